@@ -1,0 +1,50 @@
+"""Chooses where each stage of a conversion runs, and turns a runner's failure into one message."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from scanshard.beam_jobs.pool import WorkerPool
+from scanshard.errors import ScanshardError, one_line
+from scanshard.threads import usable_cores
+
+
+class BeamExecutor:
+    def __init__(self, beam_options: Sequence[str], workers: int | None, paths: Sequence[str]) -> None:
+        self.workers = workers or usable_cores()
+        self._beam_options, self._paths = beam_options, paths
+        self._pool = WorkerPool(self.workers)
+
+    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+        if not self._beam_options:
+            self._pool.start(len(task_files))  # the workers load their libraries while Beam loads here
+        from scanshard.beam_jobs import pipeline, runner_options
+
+        options = runner_options.parse(self._beam_options, self._paths)
+        if nearby:
+            options = runner_options.parse((), ())
+        pool = self._pool if runner_options.is_in_process(options) else None
+        try:
+            pipeline.run_stage(stage, task_files, options, pool)
+        except Exception as error:
+            raise self._pool.failure or _explain(error) from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close()
+
+
+def _explain(error: Exception) -> ScanshardError:
+    """Runners wrap a worker's exception in its traceback, as text."""
+    ours = re.findall(r"scanshard\.errors\.\w+: (.+?)(?: \[while running .*)?$", str(error), re.MULTILINE)
+    if ours:
+        return ScanshardError(ours[-1])
+    if isinstance(error, ScanshardError):
+        return ScanshardError(str(error).partition(" [while running ")[0])
+    last_line = str(error).strip().rpartition("\n")[2]
+    return ScanshardError(
+        f"The Beam job failed: {one_line(Exception(last_line or type(error).__name__))}. "
+        "Check the Beam options, and run the command again; finished shards are kept."
+    )

@@ -1,0 +1,54 @@
+"""The pipeline of every stage: a straight line, since some runners mishandle branches."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+
+from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
+from scanshard.console import is_verbose
+from scanshard.shards.tasks import run_task
+
+# Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even.
+_THREADS_PER_WORKER = 8
+
+
+class RunTasks(beam.PTransform):
+    """From the paths of task files to the number of tasks that ran."""
+
+    def __init__(self, run: Callable[..., None], *arguments: str) -> None:
+        super().__init__()
+        self._run, self._arguments = run, arguments
+
+    def expand(self, task_files: beam.PCollection) -> beam.PCollection:
+        return (
+            task_files
+            | "Spread" >> beam.Reshuffle()  # or a fused stage would keep every task on one worker
+            | "Run" >> beam.Map(_counted, self._run, *self._arguments)
+            | "Count"
+            >> beam.CombineGlobally(sum).without_defaults()  # a job whose last stage dies would hang
+        )
+
+
+def _counted(task_file: str, run: Callable[..., None], *arguments: str) -> int:
+    run(task_file, *arguments)
+    return 1
+
+
+def run_stage(
+    stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None
+) -> None:
+    """With a pool, Beam's threads hand each task to one of its processes."""
+    transform = RunTasks(run_task)
+    if pool:
+        transform = RunTasks(run_in_pool, pool.name)
+        pool.expect(task_files)
+        options.view_as(DirectOptions).direct_num_workers = min(
+            len(task_files), pool.size * _THREADS_PER_WORKER
+        )
+    if not is_verbose():
+        logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
+    pipeline = beam.Pipeline(options=options)
+    _ = pipeline | "Tasks" >> beam.Create(task_files, reshuffle=False) | stage.capitalize() >> transform
+    pipeline.run().wait_until_finish()

@@ -1,0 +1,6 @@
+"""Kubeflow components, one a file, each a few lines around a public function.
+
+kfp copies a component's source into the pipeline and runs it alone, so each imports what it needs inside itself.
+Options travel as JSON text, because kfp turns the integers of a dict into floats. Each step returns a value
+that the next one takes, because kfp's DockerRunner can report success for a container that failed.
+"""

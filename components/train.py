@@ -1,0 +1,25 @@
+"""Shards to a model."""
+
+from kfp.dsl import HTML, Dataset, Input, Metrics, Model, Output
+
+
+def train(
+    dataset: Input[Dataset],
+    destination: str,
+    options: str,
+    after: str,
+    model: Output[Model],
+    metrics: Output[Metrics],
+    report: Output[HTML],
+) -> str:
+    import json
+
+    import scanshard
+    from scanshard.console import reporting_errors
+
+    with reporting_errors():
+        card = scanshard.train(dataset.uri, destination, **json.loads(options))
+    model.uri, report.uri = destination, f"{destination}/report.html"
+    model.metadata.update(framework="keras", model=card.model)
+    metrics.metadata.update(card.metrics)
+    return destination

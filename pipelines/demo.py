@@ -1,0 +1,35 @@
+"""`demo`: the whole pipeline on synthetic data."""
+
+from typing import Any
+
+from scanshard import plugins, storage
+from scanshard.console import log
+from scanshard.errors import ScanshardError, did_you_mean
+from scanshard.pipelines.local import run
+
+_DEMOS = {
+    "rsna": (
+        "scanshard.synthetic.ct:write_rsna",
+        "convert: {kind: rsna, source: synthetic-rsna, validation: 0.25}\ntrain: {model: cnn, epochs: 15}\n",
+    ),
+}
+
+
+def demo(kind: str = "rsna", out: storage.AnyPath = "scanshard-demo") -> dict[str, Any]:
+    """Write synthetic data and a config into `out`, and run the pipeline there. Returns the metrics."""
+    if kind not in _DEMOS:
+        raise ScanshardError(f"There is no demo of '{kind}'. {did_you_mean(kind, _DEMOS)}")
+    folder, (writer, steps) = storage.absolute(out), _DEMOS[kind]
+    config = storage.join(folder, f"demo-{kind}.yaml")
+    if not storage.exists(config):  # written last, so its data is whole
+        if storage.list_files(storage.join(folder, "dataset")) and not any(
+            storage.exists(storage.join(folder, f"demo-{other}.yaml")) for other in _DEMOS
+        ):
+            raise ScanshardError(
+                f"{folder} holds another run, which the demo would replace. Choose another --out."
+            )
+        source = storage.join(folder, f"synthetic-{kind}")
+        log.info("Writing synthetic data to %s.", source)
+        plugins.resolve(writer)(source)
+        storage.write_text(config, f"name: demo-{kind}\noutput: .\n{steps}predict: {{split: validation}}\n")
+    return run(config)

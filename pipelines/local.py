@@ -1,0 +1,104 @@
+"""`run`: the pipeline on this machine, through kfp's local runner."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from scanshard import storage
+from scanshard.config.file import Config, read_config
+from scanshard.console import duration, is_verbose, log
+from scanshard.errors import ScanshardError
+from scanshard.pipelines.checks import check_config
+from scanshard.pipelines.definition import build_pipeline
+
+_KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}")
+
+
+def run(config: storage.AnyPath) -> dict[str, Any]:
+    """Convert, verify, train, predict and evaluate as the config says. Returns the metrics.
+
+    A rerun skips what is finished, and redoes what the config or the data has changed.
+    """
+    from kfp import local
+
+    started, checked = time.monotonic(), read_config(config)
+    check_config(checked)
+    pipeline = build_pipeline(checked, image="unused")
+    output = _StepOutput()
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _this_python(scratch):
+        warnings.simplefilter("ignore")  # kfp warns that a step's image is not used
+        local.init(
+            local.SubprocessRunner(use_venv=False),
+            os.path.join(scratch, "steps"),
+            os.path.join(scratch, "work"),
+        )
+        try:
+            with contextlib.redirect_stdout(output):
+                metrics = json.loads(pipeline().output)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise output.failure(checked) from error
+    log.info(
+        "Finished in %s. The report is %s",
+        duration(time.monotonic() - started),
+        storage.join(checked.output, "predictions", "report.html"),
+    )
+    return metrics
+
+
+@contextlib.contextmanager
+def _this_python(scratch: str) -> Iterator[None]:
+    """kfp pastes the interpreter's path into a shell command unquoted, so give it one without spaces."""
+    original = sys.executable
+    if not re.fullmatch(r"[\w./+-]+", original):
+        sys.executable = os.path.join(scratch, "python")
+        with open(sys.executable, "w") as launcher:
+            launcher.write(f'#!/bin/sh\nexec {shlex.quote(original)} "$@"\n')
+        os.chmod(sys.executable, 0o700)
+    try:
+        yield
+    finally:
+        sys.executable = original
+
+
+class _StepOutput(io.TextIOBase):
+    """Passes on what the steps say, without kfp's own chatter."""
+
+    def __init__(self) -> None:
+        self._partial, self._step, self._error = "", "", ""
+        self._in_arguments = False
+
+    def write(self, text: str) -> int:
+        if is_verbose():
+            sys.stderr.write(text)
+        if _KFP_LINE.match(text):  # the runner's own messages come whole
+            if started := re.search(r"Executing task .*?'([\w-]+)'", text):
+                self._step = started[1]
+                log.info("== %s", self._step)
+            return len(text)
+        *lines, self._partial = (self._partial + text).split("\n")
+        for line in lines:
+            self._relay(line.removeprefix("    "))
+        return len(text)
+
+    def _relay(self, line: str) -> None:
+        if line.strip() == "{" or self._in_arguments:  # kfp's executor prints its arguments as JSON
+            self._in_arguments = line != "}"
+        elif line.startswith("Error: ") or (self._error and line.strip()):
+            self._error += line + "\n"
+        elif line.strip() and not _KFP_LINE.match(line.strip()) and not is_verbose():
+            log.info("%s", line)
+
+    def failure(self, config: Config) -> ScanshardError:
+        cause = (
+            self._error.removeprefix("Error: ").strip() or "It gave no reason; perhaps it ran out of memory."
+        )
+        return ScanshardError(f"The {self._step} step of {config.path} failed. {cause}")

@@ -1,0 +1,54 @@
+"""From raw medical images to TFRecord shards, trained models and predictions.
+
+These names are the whole public API. Each is imported on first use, so that `import scanshard` is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
+
+if TYPE_CHECKING:
+    from scanshard.beam_jobs.convert import convert
+    from scanshard.pipelines.demo import demo
+    from scanshard.pipelines.local import run
+    from scanshard.prediction.predict import predict
+    from scanshard.reports.inspection import inspect
+    from scanshard.shards.verification import verify
+    from scanshard.training.loading import load
+    from scanshard.training.train import train
+
+__all__ = [
+    "RejectedInput",
+    "ScanshardError",
+    "SkippedInput",
+    "convert",
+    "demo",
+    "inspect",
+    "load",
+    "predict",
+    "run",
+    "train",
+    "verify",
+]
+
+_HOMES = {
+    "convert": "beam_jobs.convert",
+    "demo": "pipelines.demo",
+    "inspect": "reports.inspection",
+    "load": "training.loading",
+    "predict": "prediction.predict",
+    "run": "pipelines.local",
+    "train": "training.train",
+    "verify": "shards.verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scanshard' has no attribute '{name}'")
+    return getattr(import_module(f"scanshard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

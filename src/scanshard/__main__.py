@@ -1,0 +1,3 @@
+from scanshard.cli import main
+
+main()

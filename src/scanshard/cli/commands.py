@@ -1,0 +1,147 @@
+"""The commands. Each is a thin call of the public function of the same name."""
+
+import json
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import scanshard
+from scanshard.cli.flags import Verbose, with_flags
+from scanshard.config.options import ConvertOptions, PredictOptions, TrainOptions
+from scanshard.console import log
+
+app = typer.Typer(
+    help="From raw medical images to TFRecord shards, trained models and predictions. Start with: scanshard demo",
+    no_args_is_help=True,
+    rich_markup_mode=None,  # plain help appears in a third of the time
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="A folder written by convert.")]
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+
+
+def _example(command: str) -> str:
+    return f"\b\nExample:\n  scanshard {command}"
+
+
+def _suggest(*command: str) -> None:
+    log.info("Next: scanshard %s", shlex.join(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("scanshard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    pass
+
+
+@app.command(epilog=_example("demo rsna --out demo"))
+def demo(
+    kind: Annotated[str, typer.Argument(help="rsna")] = "rsna",
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "scanshard-demo",
+    verbose: Verbose = False,
+) -> None:
+    """Run the whole pipeline on synthetic data."""
+    scanshard.demo(kind, out)
+
+
+@app.command(
+    epilog=_example("convert dicom scans dataset --labels labels.csv --label-column contrast"),
+    context_settings={"allow_extra_args": True},
+)
+@with_flags(ConvertOptions)
+def convert(
+    context: typer.Context,
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, rsna, or module:class.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Convert raw data to TFRecord shards.
+
+    A rerun resumes. Anything after `--` goes to Beam.
+    """
+    if context.args and not context.args[0].startswith("-"):
+        raise scanshard.ScanshardError(
+            f"'{context.args[0]}' is one argument too many. Give one SRC folder, and quote paths that hold spaces."
+        )
+    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options)
+    if getattr(result, "classes", None):
+        _suggest("train", destination, "model")
+    elif not options["dry_run"]:
+        _suggest("inspect", destination)
+
+
+@app.command(epilog=_example("inspect dataset"))
+def inspect(
+    dataset: DatasetPath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Show one record.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Summarise a dataset, or show one record."""
+    from scanshard.reports.inspection import as_text
+
+    found = scanshard.inspect(dataset, id=id)
+    sys.stdout.write((json.dumps(found, indent=1) if as_json else as_text(found)) + "\n")
+
+
+@app.command(epilog=_example("verify dataset"))
+def verify(dataset: DatasetPath, verbose: Verbose = False) -> None:
+    """Check every byte of a dataset."""
+    scanshard.verify(dataset)
+
+
+@app.command(epilog=_example("train dataset model --size 128 --epochs 40"))
+@with_flags(TrainOptions)
+def train(
+    dataset: DatasetPath,
+    model_dir: Annotated[
+        str, typer.Argument(metavar="MODEL_DIR", envvar="AIP_MODEL_DIR", help="Where to write.")
+    ],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Train a model on a dataset.
+
+    A rerun resumes from the last checkpoint.
+    """
+    scanshard.train(dataset, model_dir, **options)
+    _suggest("predict", model_dir, dataset, "predictions")
+
+
+@app.command(epilog=_example("predict model dataset predictions --split validation"))
+@with_flags(PredictOptions)
+def predict(
+    model_dir: Annotated[
+        str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")
+    ],
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the predictions.")],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Predict each record of a dataset."""
+    scanshard.predict(model_dir, dataset, out, **options)
+
+
+@app.command(epilog=_example("run examples/contrast.yaml"))
+def run(config: ConfigPath, verbose: Verbose = False) -> None:
+    """Run the Kubeflow pipeline on this machine."""
+    scanshard.run(config)

@@ -1,0 +1,132 @@
+"""The config file of `run`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from scanshard import limits, storage
+from scanshard.config.options import ConvertOptions, PredictOptions, TrainOptions
+from scanshard.config.validation import parse_options
+from scanshard.errors import ScanshardError, did_you_mean, one_line
+from scanshard.tables import text_encoding
+
+FORMAT_VERSION = 1
+_KEYS = ("format_version", "name", "output", "convert", "train", "predict", "cloud")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Input:
+    kind: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    name: str
+    output: str
+    kind: str
+    source: str
+    convert: ConvertOptions
+    train: TrainOptions
+    predict: PredictOptions
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves values as text for their options to parse: YAML's own guesses make 8 of `010` and False of `no`."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null")
+        return None if is_null else node.value.strip()
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = re.sub(r"[-\s]", "_", str(key_node.value).strip().lstrip("-").lower())
+            if key in mapping:
+                raise yaml.MarkedYAMLError(problem=f"'{key}' is set twice", problem_mark=key_node.start_mark)
+            mapping[key] = self.construct_object(value_node, deep=True)
+        return mapping
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # nested aliases can blow a small file up to gigabytes
+            mark = self.peek_event().start_mark
+            raise yaml.MarkedYAMLError(problem="aliases (*name) are not supported", problem_mark=mark)
+        return super().compose_node(parent, index)
+
+
+def read_config(config: storage.AnyPath) -> Config:
+    path = storage.absolute(config)
+    start = storage.parent(path)
+    document = _document(path)
+    _check_version(path, document.get("format_version") or "1")
+    for key in document:
+        if key not in _KEYS:
+            raise ScanshardError(f"{path}: Unknown key '{key}'. {did_you_mean(key, _KEYS)}")
+
+    def section(name: str) -> dict[str, Any]:
+        values = document.get(name) or {}
+        if not isinstance(values, dict):
+            raise ScanshardError(
+                f"{path}: '{name}' should hold options. Write them as `option: value` below it."
+            )
+        return values
+
+    def text(key: str, default: str) -> str:
+        value = document.get(key) or default
+        if not isinstance(value, str):
+            raise ScanshardError(f"{path}: '{key}' should be one value. Write it as `{key}: {default}`.")
+        return value
+
+    convert = section("convert")
+    inputs = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
+    convert_options = parse_options(
+        ConvertOptions, convert, where=f"{path}, convert: ", start=start, also=("kind", "source")
+    )
+    data = parse_options(_Input, inputs, where=f"{path}, convert: ")
+    name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
+    return Config(
+        path=path,
+        name=name,
+        output=storage.absolute(text("output", f"runs/{name}"), start),
+        kind=data.kind,
+        source=storage.absolute(data.source, start),
+        convert=convert_options,
+        train=parse_options(TrainOptions, section("train"), where=f"{path}, train: ", start=start),
+        predict=parse_options(PredictOptions, section("predict"), where=f"{path}, predict: ", start=start),
+    )
+
+
+def _document(path: str) -> dict[str, Any]:
+    content = storage.read_bytes(path, 0, limits.MAX_CONFIG_BYTES + 1)
+    if len(content) > limits.MAX_CONFIG_BYTES:
+        raise ScanshardError(
+            f"{path} is over {limits.MAX_CONFIG_BYTES:,} bytes, so it is no config. Check the path."
+        )
+    try:
+        document = yaml.load(content.decode(text_encoding(path, content)), _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or one_line(error)
+        raise ScanshardError(
+            f"{place}: {problem}. Correct the YAML there, and indent with spaces."
+        ) from error
+    if not isinstance(document, dict):
+        raise ScanshardError(
+            f"{path} is not a config. It needs at least `convert: {{kind: ..., source: ...}}`."
+        )
+    return document
+
+
+def _check_version(path: str, version: Any) -> None:
+    if not (isinstance(version, str) and version.isdecimal() and int(version) >= 1):
+        raise ScanshardError(
+            f"{path}: format_version cannot be {version!r}. Write {FORMAT_VERSION}, or leave it out."
+        )
+    if int(version) > FORMAT_VERSION:
+        raise ScanshardError(
+            f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. Upgrade Scanshard."
+        )

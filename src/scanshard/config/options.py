@@ -1,0 +1,88 @@
+"""Every option, declared once for the command line, the config file and the Python functions."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+
+Count = Annotated[int, Gt(0)]
+Side = Annotated[int, Gt(0), Le(16_384)]
+Seed = Annotated[int, Ge(0), Lt(2**31)]
+
+
+def option(default: Any, help: str, *, kinds: tuple[str, ...] = (), path: bool = False) -> Any:
+    """`kinds` are the built-in kinds of data that use the option, if not all do."""
+    return field(default=default, metadata={"help": help, "kinds": kinds, "path": path})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions:
+    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "Compressed shard size, in 10^6 bytes.")
+    validation: Annotated[float, Ge(0), Lt(1)] = option(
+        0.2, "Share of labelled data to hold out; 0 for none."
+    )
+    folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")
+    seed: Seed = option(0, "Decides the splits and the order of records.")
+    size: Side | None = option(None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna"))
+    labels: str | None = option(None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna"), path=True)
+    label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom",))
+    id_column: str | None = option(None, "Column that names the file or UID.", kinds=("dicom",))
+    group_column: str | None = option(None, "Column whose values never straddle splits.", kinds=("dicom",))
+    max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "Fail past this share of unusable inputs.")
+    workers: Count | None = option(None, "Local worker processes.  [default: all cores]")
+    overwrite: bool = option(False, "Replace the dataset in DEST.")
+    refresh: bool = option(False, "Replace it only if inputs or options have changed.")
+    dry_run: bool = option(False, "Sample the input and say what to expect; write nothing.")
+    beam_options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions:
+    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = option("auto", "Where the model runs.")
+    tpu: str | None = option(None, "Name or grpc:// address of a remote TPU.  [default: this TPU VM]")
+    shared_disk: bool = option(False, "The remote TPU's workers can open this machine's paths.")
+    backend: Literal["tensorflow", "jax"] | None = option(None, "Keras backend.  [default: tensorflow]")
+    replicas: Count | None = option(None, "Devices to use; on CPU, virtual devices.  [default: all]")
+    precision: Literal["auto", "float32", "bfloat16", "mixed_bfloat16"] = option(
+        "auto", "Type of the layers' arithmetic; auto is bfloat16 on TPU."
+    )
+    xla: bool | None = option(None, "Compile with XLA.  [default: on, but for TensorFlow on CPU]")
+    batch_size: Count | None = option(None, "Examples a step, over all replicas.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(DeviceOptions):
+    model: str | None = option(None, "A model's name, or module:function.  [default: suits the dataset]")
+    epochs: Count = option(10, "Passes over the training data.")
+    size: Side | None = option(None, "Side of the model's input.  [default: as stored]")
+    window: str | None = option(None, "CT windows, one a channel: names or LEVEL/WIDTH, joined by commas.")
+    learning_rate: Annotated[float, Gt(0), Le(10)] | None = option(None, "Peak rate.  [default: the model's]")
+    schedule: Literal["constant", "cosine", "ramp"] | None = option(
+        None, "How the rate changes.  [default: the model's]"
+    )
+    weights: str | None = option(None, "For a backbone: imagenet, none, or a file.  [default: imagenet]")
+    freeze: bool = option(False, "Train only the layers on top of the backbone.")
+    dropout: Annotated[float, Ge(0), Lt(1)] | None = option(None, "Dropout rate.  [default: the model's]")
+    seed: Seed = option(0, "Decides the first weights, the order and the augmentation.")
+    fold: Annotated[int, Ge(0)] | None = option(None, "Fold to validate on.  [default: 0]")
+    balance: bool | None = option(None, "Draw classes equally often.  [default: for masks only]")
+    augment: bool = option(True, "Vary the training images as suits their kind.")
+    keep: Literal["last", "best"] | None = option(
+        None, "Save the last epoch or the one of least validation loss.  [default: best with --patience]"
+    )
+    patience: Count | None = option(None, "Stop after this many epochs without a better validation loss.")
+    loop: Literal["fit", "custom"] = option("fit", "Keras's fit, or TensorFlow's custom distributed loop.")
+    steps_per_execution: Count = option(1, "Steps in one call to the device.")
+    profile: bool = option(False, "Capture a trace for xprof in the logs.")
+    profile_steps: str = option("10-20", "The steps to trace.")
+    checkpoint_seconds: Annotated[float, Ge(0)] = option(300.0, "Time between checkpoints inside an epoch.")
+    overwrite: bool = option(False, "Start afresh, replacing the run in MODEL_DIR.")
+    refresh: bool = option(False, "Start afresh only if the data or options have changed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(DeviceOptions):
+    split: str | None = option(None, "Split to predict, or 'all'.  [default: test, else the held-out one]")
+    kind: str | None = option(None, "For raw input: its kind.  [default: that of the training data]")
+    flips: bool = option(False, "Average over the image's flips.")
+    import_module: str | None = option(None, "Module that registers the model's custom layers.")

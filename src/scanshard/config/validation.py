@@ -1,0 +1,83 @@
+"""Checks options against their declarations, and says what is wrong in the user's own terms."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from scanshard import storage
+from scanshard.errors import ScanshardError, did_you_mean
+
+Options = TypeVar("Options")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_options(
+    declaration: type[Options],
+    values: Mapping[str, Any],
+    *,
+    where: str = "",
+    start: str | None = None,
+    also: tuple[str, ...] = (),
+) -> Options:
+    """Build checked options.
+
+    For a config, `where` names the section, `start` is where its paths begin, and `also` are its other keys.
+    """
+    fields = {field.name: field for field in dataclasses.fields(declaration)}  # type: ignore[arg-type]
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise ScanshardError(f"{where}Unknown option '{name}'. {did_you_mean(name, [*also, *fields])}")
+        if value is None:
+            continue
+        label = f"{where}{name}" if where else flag(name)
+        checked[name] = _checked_value(fields[name].type, value, label)
+        if fields[name].metadata.get("path"):
+            checked[name] = storage.absolute(checked[name], start)
+    if checked.get("folds") and checked.get("validation"):
+        raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
+    for name, field in fields.items():
+        if name not in checked and field.default is dataclasses.MISSING:
+            raise ScanshardError(f"{where}'{name}' is missing. Add it.")
+    return declaration(**checked)
+
+
+def given(options: Any) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    return {
+        field.name: getattr(options, field.name)
+        for field in dataclasses.fields(options)
+        if getattr(options, field.name) != field.default
+    }
+
+
+def _checked_value(annotation: Any, value: Any, label: str) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, list | tuple) and str in get_args(annotation) and type(None) in get_args(annotation):
+        value = ",".join(
+            "/".join(map(str, part)) if isinstance(part, list | tuple) else str(part) for part in value
+        )
+    try:
+        checked = _adapter(annotation).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input should", "it should")
+        raise ScanshardError(f"{label} cannot be {value!r}: {problem}.") from error
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise ScanshardError(f"{label} cannot be {value!r}: it should be a number.")
+    if isinstance(checked, float) and not math.isfinite(checked):
+        raise ScanshardError(f"{label} cannot be {value!r}: it should be a finite number.")
+    return checked
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True))

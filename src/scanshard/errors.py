@@ -1,0 +1,46 @@
+"""The errors that users meet. Each message names the file, the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class ScanshardError(Exception):
+    """A fault that the user can act on. The command line prints it without a traceback."""
+
+
+class StorageError(ScanshardError):
+    """A disk or bucket failed. It says nothing about the input, so it never becomes a reject."""
+
+
+class MissingFileError(StorageError):
+    """The path holds no file."""
+
+
+class RejectedInput(ScanshardError):
+    """One input was meant for the dataset and cannot be used. The message is the reason."""
+
+
+class SkippedInput(ScanshardError):
+    """One input was never meant for the dataset. The message is the reason."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are.
+
+    >>> some_of(["a", "b", "c"], limit=2)
+    'a, b and 1 more'
+    """
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def one_line(error: BaseException) -> str:
+    """A library's exception as a short phrase to quote inside our own message."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -1,0 +1,24 @@
+"""Hashes that are the same in every process and release, unlike Python's own."""
+
+import hashlib
+import json
+from typing import Any
+
+
+def fingerprint(value: Any) -> str:
+    """A digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def pseudonym(scope: str, identifier: str) -> str:
+    """What a dataset holds in place of a patient id or UID."""
+    return _digest(f"{scope}\0{identifier}").hex()
+
+
+def seeded_order(seed: int, key: str) -> bytes:
+    """A sort key that shuffles alike whatever else is in the list."""
+    return _digest(f"{seed}\0{key}")
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).digest()

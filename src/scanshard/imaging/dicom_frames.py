@@ -1,0 +1,103 @@
+"""The frames of a DICOM image, as modality values or RGB."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.pixels import apply_color_lut, as_pixel_options
+
+from scanshard.errors import RejectedInput
+from scanshard.imaging.dicom_codecs import decoder_for
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, rejecting, text
+from scanshard.imaging.dicom_values import Display, display_of, modality_values, stored_padding
+from scanshard.imaging.hounsfield import AIR
+from scanshard.imaging.resize import resize_area
+
+_SYNTAX_OF_ENCODING = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
+
+
+@dataclass(frozen=True)
+class Frame:
+    pixels: NDArray[Any]  # height x width x channels
+    hounsfield: bool = False
+    inverted: bool = False
+    display: Display | None = None
+    padding: tuple[float, float] | None = None  # the modality values that lie outside the scan
+
+
+def read_frames(dataset: Dataset) -> Iterator[Frame]:
+    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise RejectedInput("its pixel data is missing or cut short; export or download the file again")
+    with rejecting("its pixels cannot be decoded"):
+        syntax = dataset.file_meta.get("TransferSyntaxUID")
+        if not syntax:
+            syntax = dataset.file_meta.TransferSyntaxUID = _SYNTAX_OF_ENCODING[dataset.original_encoding]  # type: ignore[index]
+        count = 0
+        for stored, properties in decoder_for(syntax).iter_array(dataset, **as_pixel_options(dataset)):
+            yield _frame(
+                dataset, count, stored.astype(stored.dtype.newbyteorder("="), copy=False), properties
+            )
+            count += 1
+        if count != frame_count(dataset):
+            raise ValueError(f"it declares {frame_count(dataset)} frames and holds {count}")
+
+
+def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict[str, Any]) -> Frame:
+    colours = properties["photometric_interpretation"]
+    if colours == "PALETTE COLOR":
+        return _palette_frame(dataset, stored)
+    if colours == "RGB" and stored.ndim == 3:
+        return Frame(stored, display=Display(0, 2 ** properties["bits_stored"] - 1))
+    if colours not in ("MONOCHROME1", "MONOCHROME2") or stored.ndim != 2:
+        raise RejectedInput(
+            f"its colour model, {colours}, is not supported; convert it to RGB or MONOCHROME2"
+        )
+
+    transform = frame_attributes(dataset, number, "PixelValueTransformationSequence")
+    # An 8-bit picture with no rescale is a screenshot from the scanner, whatever its modality.
+    hounsfield = text(dataset, "Modality") == "CT" and (
+        stored.itemsize > 1 or "RescaleIntercept" in transform
+    )
+    values = modality_values(stored, transform, prefer_int16=hounsfield)
+    padding = stored_padding(dataset, stored.dtype)
+    if padding is not None:
+        padding = modality_values(padding, transform, prefer_int16=False)
+    may_be_negative = stored.dtype.kind == "i" or min(numbers(transform, "RescaleIntercept"), default=0) < 0
+    return Frame(
+        values[..., np.newaxis],
+        hounsfield=hounsfield,
+        inverted=colours == "MONOCHROME1",
+        display=display_of(frame_attributes(dataset, number, "FrameVOILUTSequence"), signed=may_be_negative),
+        padding=None if padding is None else (float(padding.min()), float(padding.max())),
+    )
+
+
+def _palette_frame(dataset: Dataset, stored: NDArray[Any]) -> Frame:
+    colours = apply_color_lut(stored, dataset)[..., :3]
+    if dataset.original_encoding[1] is False and "RedPaletteColorLookupTableData" in dataset:
+        colours = colours.byteswap()  # pydicom reads a plain table's words as little endian in any file
+    return Frame(colours, display=Display(0, np.iinfo(colours.dtype).max))
+
+
+def resized(frame: Frame, size: int) -> Frame:
+    """Resize, first setting padding to air or black so that it does not bleed into the tissue beside it."""
+    pixels = frame.pixels
+    if frame.padding:
+        outside = (pixels >= frame.padding[0]) & (pixels <= frame.padding[1])
+        if frame.hounsfield:
+            pixels = np.where(outside, np.int16(AIR), pixels)
+        elif not outside.all():
+            inside = pixels[~outside]
+            pixels = np.where(outside, np.nanmax(inside) if frame.inverted else np.nanmin(inside), pixels)
+    if frame.hounsfield:
+        pixels = np.maximum(pixels, np.int16(AIR))
+    return dataclasses.replace(frame, pixels=resize_area(pixels, size, size), padding=None)

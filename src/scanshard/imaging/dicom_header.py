@@ -1,0 +1,129 @@
+"""Recognises DICOM files by their content and reads their attributes."""
+
+import logging
+import math
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pydicom
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.multival import MultiValue
+
+from scanshard import limits
+from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, StorageError, one_line
+
+_DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+_SOP_CLASS_TAG = 0x00080016
+_NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
+
+# Real files break the standard's small rules all the time (RSNA's UIDs are not UIDs). What matters is raised.
+warnings.filterwarnings("ignore", module=r"pydicom(\.|$)")
+logging.getLogger("pydicom").setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def rejecting(what: str) -> Iterator[None]:
+    """Make a reject of whatever pydicom raises on a malformed file, but not of a failing disk or machine."""
+    try:
+        yield
+    except (ScanshardError, MemoryError):
+        raise
+    except Exception as error:
+        # pydicom wraps what the file object raises.
+        for cause in (error, error.__cause__, error.__context__):
+            if isinstance(cause, StorageError) or (isinstance(cause, OSError) and cause.errno):
+                raise cause from None
+        detail = one_line(error).rpartition("imagecodecs: ")[2]
+        raise RejectedInput(f"{what} ({detail}); export or download the file again") from error
+
+
+def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
+    """Parse a DICOM image, or raise the reason to skip or reject the file."""
+    head = file.read(132)
+    if not looks_like_dicom(head):
+        base = name.rpartition("/")[2].lower()
+        if base.endswith(_DICOM_SUFFIXES) and not base.startswith("._"):  # macOS leaves ._ twins behind
+            problem = "its content is not DICOM" if head else "the file is empty"
+            raise RejectedInput(f"{problem}; export or download it again")
+        raise SkippedInput("not a DICOM file")
+    file.seek(0)
+    with rejecting("its header cannot be read"):
+        dataset = pydicom.dcmread(file, force=True, stop_before_pixels=not pixels)
+        _require_image(dataset)
+    return dataset
+
+
+def looks_like_dicom(head: bytes) -> bool:
+    """True for the Part 10 magic, or for a bare data set that opens with a plausible element."""
+    if head[128:132] == b"DICM" or head[:4] == b"DICM":
+        return True
+    if len(head) < 8:
+        return False
+    explicit = head[4:6] in (b"UL", b"UI", b"CS", b"OB", b"SH", b"LO", b"DA", b"UN")
+    for order in "<>":
+        group, element, length = struct.unpack(order + "HHI", head[:8])
+        if group in (0x0002, 0x0008) and element <= 0x0070 and (explicit or 0 < length <= 256):
+            return True
+    return False
+
+
+def _require_image(dataset: Dataset) -> None:
+    modality = text(dataset, "Modality")
+    if modality in _NOT_PICTURES:
+        raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
+    classes = [
+        uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")),
+        uid.UID(text(dataset, "SOPClassUID")),
+    ]
+    if "Rows" not in dataset or "SpectroscopyData" in dataset or uid.MRSpectroscopyStorage in classes:
+        if "SOPClassUID" not in dataset and any(tag > _SOP_CLASS_TAG for tag in dataset.keys()):  # noqa: SIM118
+            raise SkippedInput("a fragment of DICOM with no SOP class and no image")
+        names = [sop_class.name for sop_class in classes if sop_class]
+        if any("Image Storage" in name for name in names) or not (names or len(dataset)):
+            raise RejectedInput("its header ends before the image; export or download the file again")
+        raise SkippedInput(f"a DICOM object without an image ({names[0] if names else 'no SOP class'})")
+    height, width, frames = int(dataset.Rows), int(dataset.Columns), frame_count(dataset)
+    if not 0 < height * width <= limits.MAX_IMAGE_PIXELS or not 0 < frames <= limits.MAX_FRAMES:
+        raise RejectedInput(
+            f"it declares {frames:,} frames of {width} x {height}, outside the limits of "
+            f"{limits.MAX_FRAMES:,} frames and {limits.MAX_IMAGE_PIXELS:,} pixels; check the file"
+        )
+
+
+def frame_count(dataset: Dataset) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    """A descriptive attribute; blank if absent or malformed, since that is no reason to lose an image."""
+    try:
+        value = dataset.get(keyword)
+    except Exception:
+        return ""
+    return "" if value is None else str(value).strip(" \0")
+
+
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
+    """The values of a descriptive numeric attribute; none if absent or malformed."""
+    try:
+        value = dataset.get(keyword)
+        values = [float(each) for each in (value if isinstance(value, MultiValue | list) else [value])]
+    except Exception:
+        return []
+    return values if all(map(math.isfinite, values)) else []
+
+
+def frame_attributes(dataset: Dataset, frame: int, macro: str) -> Any:
+    """Where a frame's attributes live: its own functional group, the shared one, or the top (PS3.3 C.7.6.16)."""
+    for keyword, position in (
+        ("PerFrameFunctionalGroupsSequence", frame),
+        ("SharedFunctionalGroupsSequence", 0),
+    ):
+        groups = dataset.get(keyword)
+        if groups and position < len(groups) and groups[position].get(macro):
+            return groups[position].get(macro)[0]
+    return dataset

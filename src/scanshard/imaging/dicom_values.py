@@ -1,0 +1,111 @@
+"""From stored values to modality values, and how the file asks for them to be shown (PS3.3 C.11)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom.dataset import Dataset
+
+from scanshard.imaging.dicom_header import numbers, text
+
+_SIGMOID_WIDTHS = 3  # three widths from its centre the curve is within 1e-5 of its ends
+
+
+@dataclass(frozen=True)
+class Display:
+    """Values from `low` to `high` run from dark to bright: evenly, or along `curve`."""
+
+    low: float
+    high: float
+    curve: NDArray[np.float32] | None = None
+
+
+def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: bool) -> NDArray[Any]:
+    """Apply the Modality LUT or the rescale (C.11.1), in a type that holds every result exactly."""
+    if attributes.get("ModalityLUTSequence"):
+        first, table = _lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
+        return table[np.clip(stored.astype(np.int64) - first, 0, len(table) - 1)]
+
+    # A malformed rescale must raise: guessing one would misread every pixel.
+    slope, intercept = (attributes.get(keyword) for keyword in ("RescaleSlope", "RescaleIntercept"))
+    slope, intercept = 1.0 if slope in (None, "") else float(slope), float(intercept or 0)
+    if slope == 0 or not np.isfinite([slope, intercept]).all():
+        raise ValueError(f"a rescale slope of {slope} and intercept of {intercept} make no sense")
+    if (slope, intercept) == (1, 0) and (stored.dtype.kind == "f" or not prefer_int16):
+        return stored
+    if stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer():
+        return _rescale_integers(stored, int(slope), int(intercept))
+    exact = stored.astype(np.float64) * slope + intercept
+    narrow = exact.astype(np.float32)
+    return narrow if np.array_equal(narrow, exact, equal_nan=True) else exact
+
+
+def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArray[Any]:
+    ends = [int(stored.min()) * slope + intercept, int(stored.max()) * slope + intercept]
+    for dtype in (np.int16, np.int32):
+        bounds = np.iinfo(dtype)
+        if all(bounds.min <= number <= bounds.max for number in (*ends, slope, intercept)):
+            values = stored.astype(dtype)  # may wrap, but wraps back since the results fit
+            if slope != 1:
+                values *= slope
+            values += intercept
+            return values
+    return stored.astype(np.float64) * slope + intercept
+
+
+def stored_padding(dataset: Dataset, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """The two ends of the stored values that are padding (C.7.5.1.1.2)."""
+    if dtype.kind == "f":
+        prefix = "Float" if dtype.itemsize == 4 else "DoubleFloat"
+        ends = numbers(dataset, f"{prefix}PixelPaddingValue") + numbers(
+            dataset, f"{prefix}PixelPaddingRangeLimit"
+        )
+        return np.array([ends[0], ends[-1]], dtype) if ends else None
+    ends = numbers(dataset, "PixelPaddingValue")
+    if not ends:
+        return None
+    ends += numbers(dataset, "PixelPaddingRangeLimit")
+    # Scanners often write -2000 as the unsigned 63536: the bits are right, so cast rather than compare.
+    return np.array([int(ends[0]), int(ends[-1])]).astype(dtype)
+
+
+def display_of(attributes: Dataset, *, signed: bool) -> Display | None:
+    """The file's first VOI LUT, else its first window (C.11.2)."""
+    if attributes.get("VOILUTSequence"):
+        item = attributes.VOILUTSequence[0]
+        try:
+            first, table = _lookup_table(item, signed)
+        except (AttributeError, TypeError, ValueError):
+            pass  # only a hint for display: fall back to the window
+        else:
+            brightest = max(2 ** int(item.LUTDescriptor[2]) - 1, int(table.max()), 1)
+            return Display(first, first + max(len(table) - 1, 1), (table / brightest).astype(np.float32))
+
+    centres, widths = numbers(attributes, "WindowCenter"), numbers(attributes, "WindowWidth")
+    if not centres or not widths or widths[0] <= 0:
+        return None
+    centre, width, function = centres[0], widths[0], text(attributes, "VOILUTFunction")
+    if function == "SIGMOID":
+        reach = np.linspace(-_SIGMOID_WIDTHS, _SIGMOID_WIDTHS, 513)
+        curve = (1 / (1 + np.exp(-4 * reach))).astype(np.float32)
+        return Display(centre - _SIGMOID_WIDTHS * width, centre + _SIGMOID_WIDTHS * width, curve)
+    if function != "LINEAR_EXACT" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return Display(centre - width / 2, centre + width / 2)
+
+
+def _lookup_table(item: Dataset, signed: bool) -> tuple[int, NDArray[np.uint16]]:
+    """The first value mapped, and the entries."""
+    count, first, _ = (int(number) for number in item.LUTDescriptor)
+    count = count % 2**16 or 2**16
+    if signed and first >= 2**15:
+        first -= 2**16
+    data = item.LUTData
+    if isinstance(data, bytes):
+        word = ">u2" if item.original_encoding[1] is False else "<u2"
+        data = np.frombuffer(data, "u1" if len(data) < 2 * count else word)
+    table = np.atleast_1d(np.asarray(data)).astype(np.uint16)
+    if len(table) < count:
+        raise ValueError(f"a lookup table declares {count} entries and holds {len(table)}")
+    return first, table[:count]

@@ -1,0 +1,6 @@
+"""Sizes far above real use. Past them an input is refused before memory is spent on it."""
+
+MAX_IMAGE_PIXELS = 2**28  # 16,384 x 16,384; the largest mammograms have a tenth of that
+MAX_FRAMES = 100_000
+MAX_RECORD_BYTES = 2**30  # protobuf itself stops at 2 GiB
+MAX_CONFIG_BYTES = 2**20

@@ -1,0 +1,1 @@
+"""Batch prediction, submissions and their scores."""

@@ -1,0 +1,120 @@
+"""Streams chunks of records through the models, and stores each chunk's outputs by id."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from scanshard.config.options import PredictOptions
+from scanshard.console import counted, log, progress
+from scanshard.errors import ScanshardError
+from scanshard.imaging.resize import resize_smoothly
+from scanshard.prediction.ensemble import Member, voters
+from scanshard.prediction.inputs import Chunk, Input
+from scanshard.prediction.parts import Output, Parts, pack_map
+from scanshard.shards.dataset import REPAIR
+from scanshard.training.backends import Backend, Forward
+from scanshard.training.decoding import decode
+from scanshard.training.feeding import padded_batches
+from scanshard.training.networks import load_network, precision_policy, set_precision
+from scanshard.training.objectives import Predictor
+from scanshard.training.plan import fitted_batch_size
+
+_BATCH_FOR_EACH_REPLICA = 16
+
+
+def infer(
+    members: Sequence[Member], input: Input, parts: Parts, backend: Backend, options: PredictOptions
+) -> None:
+    finished = parts.finished()
+    pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if chunk.name not in finished]
+    if finished:
+        log.info("Resuming: %d of %s are finished.", len(finished), counted(len(input.chunks), "shard"))
+    if not pending:
+        return
+    wanted = options.batch_size or _BATCH_FOR_EACH_REPLICA * backend.replicas
+    batch_size = fitted_batch_size(wanted, backend.replicas, wanted)
+    if batch_size != wanted:
+        log.warning(
+            "Using a batch size of %d, not %d, to divide among %d replicas.",
+            batch_size,
+            wanted,
+            backend.replicas,
+        )
+    forwards = {member.folder: _forward(member, backend, options) for member in members}
+
+    done = 0
+    with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
+        for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
+            chosen, chunks = voters(members, input.fingerprint, split), list(group)
+            for start in range(0, len(chunks), input.chunks_at_once):
+                together = chunks[start : start + input.chunks_at_once]
+                _infer_chunks(chosen, forwards, input, together, parts, batch_size // backend.hosts)
+                show(done := done + sum(chunk.records for chunk in together))
+
+
+def _forward(member: Member, backend: Backend, options: PredictOptions) -> Forward:
+    flips: list[tuple[int, ...]] = []
+    if options.flips and member.card.preprocessing.input == "image":
+        flips = [(2,), (1,), (1, 2)] if member.card.task == "segment" else [(2,)]
+    with backend.scope():
+        network = load_network(member.folder, member.card)
+        set_precision(network, precision_policy(options, backend.accelerator))
+        return backend.forward(Predictor(network, flips))
+
+
+def _infer_chunks(
+    members: Sequence[Member],
+    forwards: dict[str, Forward],
+    input: Input,
+    chunks: Sequence[Chunk],
+    parts: Parts,
+    batch_size: int,
+) -> None:
+    forms = {member.card.preprocessing.model_dump_json(): member.card.preprocessing for member in members}
+    stored = dataclasses.replace(input.stored, masks=False)
+    segments = members[0].card.task == "segment"
+
+    def decoded(record: tf.Tensor) -> dict[str, Any]:
+        examples = [decode(record, form, stored) for form in forms.values()]
+        sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in ("height", "width")}
+        return {
+            "id": examples[0]["id"],
+            "inputs": tuple(each["inputs"] for each in examples),
+        } | tf.io.parse_single_example(record, sides)
+
+    reading = input.read(chunks)
+    outputs: dict[str, Output] = {}
+    count = 0
+    with reading.guard:
+        for ids, batch in padded_batches(reading.records.map(decoded, tf.data.AUTOTUNE), batch_size):
+            inputs = dict(zip(forms, batch["inputs"], strict=True))
+            votes = [
+                forwards[each.folder](inputs[each.card.preprocessing.model_dump_json()]) for each in members
+            ]
+            if not all(np.isfinite(vote).all() for vote in votes):
+                raise ScanshardError(
+                    f"The model gives NaN for the batch of '{ids[0]}'. Try --precision float32, or retrain it."
+                )
+            count += len(ids)
+            for row, id in enumerate(ids):
+                if segments:
+                    shape = int(batch["height"][row]), int(batch["width"][row])
+                    outputs[id] = pack_map(
+                        np.mean([resize_smoothly(vote[row, ..., 0], *shape) for vote in votes], axis=0)
+                    )
+                else:
+                    outputs[id] = np.mean([vote[row] for vote in votes], axis=0)
+
+    contents = reading.contents()
+    listed = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
+    if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
+        names = ", ".join(chunk.name for chunk in chunks)
+        raise ScanshardError(
+            f"The records in {names} of {input.name} are not those that its index lists. {REPAIR}"
+        )
+    for chunk, content, ids in zip(chunks, contents, listed, strict=True):
+        parts.write(chunk.name, content, [outputs[id] for id in ids])

@@ -1,0 +1,85 @@
+"""Each chunk's outputs, kept so that a stopped prediction resumes where it was."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.errors import StorageError
+from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
+from scanshard.sources.base import Reject
+
+FOLDER = ".parts"
+Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
+
+
+def pack_map(probabilities: NDArray[Any]) -> bytes:
+    """A tile's probabilities in 256 steps, compressed: most of a slide is near 0."""
+    return isal_zlib.compress(np.rint(probabilities * 255).astype(np.uint8).tobytes(), 1)
+
+
+class Parts:
+    """`key` is a fingerprint of the models, the input and the options, so nothing stale is ever found."""
+
+    def __init__(self, out: str, key: str) -> None:
+        self._root = storage.join(out, FOLDER)
+        self._key = key
+
+    def _path(self, name: str) -> str:
+        return storage.join(self._root, self._key, name)
+
+    def delete_stale(self) -> None:
+        stale = [file.path for file in storage.list_files(self._root) if "/" in file.path]
+        storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(self._key))
+
+    def finished(self) -> set[str]:
+        files = storage.list_files(self._path("").rstrip("/"))
+        return {
+            file.path.removesuffix(".parquet")
+            for file in files
+            if file.path.endswith(".parquet") and file.size
+        }
+
+    def write(self, chunk: str, content: Receipt, outputs: Sequence[Output]) -> None:
+        rows = content.rows
+        maps = [output for output in outputs if isinstance(output, bytes)]
+        if maps:
+            lengths = np.array([len(each) for each in maps])
+            storage.write_bytes(self._path(f"{chunk}.maps"), b"".join(maps))
+            rows = rows.append_column("map_file", pa.repeat(f"{chunk}.maps", len(maps)))
+            rows = rows.append_column("map_offset", pa.array(np.cumsum(lengths) - lengths))
+            rows = rows.append_column("map_length", pa.array(lengths))
+        elif outputs:
+            flat = pa.array(np.concatenate(outputs).astype(np.float32))
+            rows = rows.append_column("output", pa.FixedSizeListArray.from_arrays(flat, len(outputs[0])))
+        write_receipt(self._path(f"{chunk}.parquet"), Receipt([], content.rejects, rows))
+
+    def collect(self, chunks: Sequence[str]) -> tuple[pa.Table, list[Reject]]:
+        """All rows, less those of inputs that were rejected part of the way through."""
+        receipts = []
+        for chunk in chunks:
+            path = self._path(f"{chunk}.parquet")
+            if (receipt := read_receipt(path)) is None:
+                storage.delete([path])
+                raise StorageError(
+                    f"{path} was damaged, and has been deleted. Run the command again to redo it."
+                )
+            receipts.append(receipt)
+        rejects = list({reject.path: reject for receipt in receipts for reject in receipt.rejects}.values())
+        rows = pa.concat_tables([receipt.rows for receipt in receipts], promote_options="permissive")
+        if rejects and len(rows):
+            rows = rows.filter(~pc.field("input").isin([reject.path for reject in rejects]))
+        return rows, rejects
+
+    def read_map(self, row: dict[str, Any]) -> NDArray[np.uint8]:
+        packed = storage.read_bytes(self._path(row["map_file"]), row["map_offset"], row["map_length"])
+        return np.frombuffer(isal_zlib.decompress(packed), np.uint8).reshape(row["height"], row["width"])
+
+
+def outputs_of(rows: pa.Table) -> NDArray[np.float32]:
+    return rows["output"].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)

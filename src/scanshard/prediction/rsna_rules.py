@@ -1,0 +1,82 @@
+"""The RSNA competition's metric and consistency rules."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+EXAM_WEIGHTS = {
+    "negative_exam_for_pe": 0.0736196319,
+    "indeterminate": 0.09202453988,
+    "rv_lv_ratio_gte_1": 0.2346625767,
+    "rv_lv_ratio_lt_1": 0.0782208589,
+    "leftsided_pe": 0.06257668712,
+    "rightsided_pe": 0.06257668712,
+    "central_pe": 0.1877300613,
+    "chronic_pe": 0.1042944785,
+    "acute_and_chronic_pe": 0.1042944785,
+}
+SCORED_LABELS = tuple(EXAM_WEIGHTS)
+SLICE_WEIGHT = 0.07361963
+DECIMALS = 6  # of a probability in a submission
+
+_CLIP = 1e-15  # the organisers' own is unpublished
+_OFF, _ON = 0.5, 0.500001  # "on" is strictly above a half
+
+# Every allowed on/off pattern of SCORED_LABELS. The first two are those of an exam with no slice on.
+_PATTERNS = np.array(
+    [
+        (1, 0, 0, 0, 0, 0, 0, 0, 0),
+        (0, 1, 0, 0, 0, 0, 0, 0, 0),
+        *(
+            (0, 0, *ratio, *location, *chronic)
+            for ratio in ((1, 0), (0, 1))
+            for location in itertools.product((0, 1), repeat=3)
+            for chronic in ((0, 0), (1, 0), (0, 1))
+            if any(location)
+        ),
+    ],
+    bool,
+)
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Labels or probabilities."""
+
+    labels: NDArray[Any]  # in the order of SCORED_LABELS
+    slices: NDArray[Any]
+
+
+def make_consistent(exam: Exam) -> Exam:
+    """The probabilities that obey the rules at the least total absolute change."""
+    labels = np.where(
+        _PATTERNS, np.where(exam.labels > _OFF, exam.labels, _ON), np.minimum(exam.labels, _OFF)
+    )
+    none_on, some_on = np.minimum(exam.slices, _OFF), exam.slices.astype(np.float64)
+    if some_on.max() <= _OFF:
+        some_on[some_on.argmax()] = _ON
+    costs = np.abs(labels - exam.labels).sum(axis=1)
+    costs[:2] += np.abs(none_on - exam.slices).sum()
+    costs[2:] += np.abs(some_on - exam.slices).sum()
+    best = int(costs.argmin())
+    return Exam(labels[best], none_on if best < 2 else some_on)
+
+
+def rsna_loss(truths: list[Exam], predictions: list[Exam]) -> float:
+    """The weighted log loss. A slice weighs in proportion to its exam's share of positive slices."""
+    weights = np.array(list(EXAM_WEIGHTS.values()))
+    total = weight = 0.0
+    for truth, predicted in zip(truths, predictions, strict=True):
+        slice_weight = SLICE_WEIGHT * truth.slices.mean()
+        total += weights @ _log_loss(truth.labels, predicted.labels)
+        total += slice_weight * _log_loss(truth.slices, predicted.slices).sum()
+        weight += weights.sum() + slice_weight * len(truth.slices)
+    return float(total / weight)
+
+
+def _log_loss(truth: NDArray[Any], probability: NDArray[Any]) -> NDArray[np.float64]:
+    probability = probability.astype(np.float64)
+    return -np.log(np.clip(np.where(truth == 1, probability, 1 - probability), _CLIP, 1))

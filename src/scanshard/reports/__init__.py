@@ -1,0 +1,1 @@
+"""What people look at: summaries and self-contained HTML pages."""

@@ -1,0 +1,55 @@
+"""One self-contained HTML page. All text is escaped, and the page may load nothing from elsewhere."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, Literal
+
+import jinja2
+
+from scanshard import storage
+
+
+@dataclass(frozen=True)
+class Picture:
+    content: bytes  # PNG or JPEG
+    description: str
+    caption: str = ""
+
+    @property
+    def address(self) -> str:
+        kind = "png" if self.content.startswith(b"\x89PNG") else "jpeg"
+        return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    note: str = ""
+    table: Sequence[Sequence[Any]] = ()  # the first row is the header
+    pictures: Sequence[Picture] = ()
+    layout: Literal["charts", "gallery", "wide"] = "charts"
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    summary: str
+    sections: Sequence[Section]
+    warnings: Sequence[str] = field(default_factory=list)
+
+    def write(self, path: str) -> None:
+        source = resources.files(__package__).joinpath("page.html").read_text()
+        html = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source).render(page=self)
+        storage.write_bytes(path, html.encode(errors="backslashreplace"))
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    """
+    >>> settings({"size": 128, "fold": None, "freeze": False, "seed": 0})
+    'size 128, seed 0'
+    """
+    return ", ".join(
+        f"{name} {value}" for name, value in values.items() if value is not None and value is not False
+    )

@@ -1,0 +1,45 @@
+"""A model's `report.html`."""
+
+from collections.abc import Mapping, Sequence
+
+from scanshard.reports.charts import curves
+from scanshard.reports.page import Page, Section, settings
+from scanshard.training.card import ModelCard
+
+_METRICS = {"val_auc": "AUC", "val_accuracy": "accuracy", "val_macro_f1": "macro F1"}
+
+
+def provenance(card: ModelCard) -> list[tuple[str, str]]:
+    return [
+        ("Model", f"{card.model}, {card.steps:,} steps on {', '.join(card.trained_on)}"),
+        ("Training data", f"{card.kind}, fingerprint {card.dataset_fingerprint}"),
+        ("Conversion", settings(card.dataset_options)),
+        ("Preprocessing", settings(card.preprocessing.model_dump())),
+        ("Training", settings(card.options)),
+        ("Versions", settings(card.versions)),
+    ]
+
+
+def write_training_report(path: str, card: ModelCard, history: Sequence[Mapping[str, float]]) -> None:
+    scores = {name: value for name, value in card.metrics.items() if name != "epoch"}
+    learning = [
+        *curves("Loss", history, {"loss": "training", "val_loss": "validation"}),
+        *curves("Validation metrics", history, _METRICS),
+        *curves("Validation Dice, over all tiles", history, {"val_dice": "Dice"}),
+        *curves("Learning rate", history, {"learning_rate": "rate"}),
+    ]
+    pace = [
+        *curves("Images a second", history, {"images_per_second": "images/s"}),
+        *curves("Share of time waiting for input", history, {"input_wait": "share"}),
+    ]
+    Page(
+        f"Training of {card.model}",
+        f"The saved model is that of epoch {card.metrics['epoch']:.0f} of {len(history)}.",
+        [
+            Section("Saved model", table=[list(scores), [f"{value:.4f}" for value in scores.values()]]),
+            Section("Learning", pictures=learning),
+            Section("Throughput", pictures=pace),
+            Section("How it was made", table=[("What", "Value"), *provenance(card)]),
+        ],
+        [] if card.validated_on else ["There was no validation split, so nothing here shows overfitting."],
+    ).write(path)

@@ -1,0 +1,1 @@
+"""The dataset format: planning, writing, reading and verifying shards. Knows neither Beam nor TensorFlow."""

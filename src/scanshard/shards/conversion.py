@@ -1,0 +1,170 @@
+"""A whole conversion: decide what to do with the destination, convert, and account for every input."""
+
+import tempfile
+import time
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.console import byte_size, counted, duration, log
+from scanshard.documents import write_document
+from scanshard.errors import ScanshardError, some_of
+from scanshard.shards.assembly import Assembly, assemble
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.inputs import Listing, dataset_fingerprint, shaping_options
+from scanshard.shards.manifest import (
+    FORMAT_VERSION,
+    INDEX,
+    MANIFEST,
+    REJECTS,
+    Inputs,
+    Manifest,
+    Split,
+    read_manifest,
+)
+from scanshard.shards.receipts import write_parquet
+from scanshard.shards.summary import describe_dataset, report_rejects
+from scanshard.shards.survey import Estimate, survey
+from scanshard.shards.tasks import Executor, Job
+from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace
+from scanshard.sources.base import Catalog, Reject
+
+
+def estimate_conversion(
+    kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor
+) -> Estimate:
+    listing = Listing.of(source, destination)
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace(Job(kind, listing.root, shaping_options(options), scratch), executor)
+        estimate = survey(workspace, listing, options, executor.workers).estimate
+    log.info(
+        "Expect about %s in %s, %s, taking %s here. Nothing was written.",
+        *(counted(estimate.records, "record"), counted(estimate.shards, "shard")),
+        *(byte_size(estimate.bytes), duration(estimate.seconds)),
+    )
+    return estimate
+
+
+def run_conversion(
+    kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor
+) -> Manifest:
+    started = time.monotonic()
+    listing = Listing.of(source, destination)
+    fingerprint = dataset_fingerprint(kind, listing, options)
+    workspace = Workspace(Job(kind, listing.root, shaping_options(options), destination), executor)
+    if finished := _finished(workspace, fingerprint, options):
+        _limit_rejects(finished.inputs, options, destination)
+        log.info("%s is up to date.\n%s", destination, describe_dataset(finished))
+        return finished
+
+    with storage.exclusive(workspace.path(LOCK), destination):
+        storage.write_text(workspace.path(MARKER), MARKER_TEXT)
+        _finished(workspace, fingerprint, options)  # another job may have ended just before the lock was ours
+        # Planning reads every table, so a mistake in one costs nothing that is already there.
+        planned = survey(workspace, listing, options, executor.workers)
+        if options.overwrite:
+            workspace.keep_only([])
+        assembly = assemble(workspace, planned.tasks)
+
+        inputs, rejects = _account(planned.catalog, assembly)
+        report_rejects(workspace.path(REJECTS), rejects)
+        _limit_rejects(inputs, options, destination)
+        _require_unique_ids(assembly.index)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            kind=kind,
+            fingerprint=fingerprint,
+            classes=planned.catalog.classes,
+            options=workspace.job.options | {"max_rejected": options.max_rejected},
+            inputs=inputs,
+            facts=planned.catalog.facts,
+            splits={name: _split(name, assembly, len(planned.catalog.classes)) for name in assembly.shards},
+        )
+        write_parquet(workspace.path(INDEX), assembly.index.drop_columns("input"))
+        workspace.keep_only([INDEX, REJECTS, *assembly.receipts, *(shard.path for shard in manifest.shards)])
+        write_document(workspace.path(MANIFEST), manifest)
+    log.info(
+        "Wrote %s in %s.\n%s", destination, duration(time.monotonic() - started), describe_dataset(manifest)
+    )
+    return manifest
+
+
+def _finished(workspace: Workspace, fingerprint: str, options: ConvertOptions) -> Manifest | None:
+    """The manifest, if the folder already holds just this dataset. Refuses to write over anything else."""
+    folder, ours = workspace.job.folder, workspace.sizes()
+    if MANIFEST not in ours:
+        if MARKER not in ours and LOCK not in ours and ours:
+            raise ScanshardError(
+                f"{folder} holds files that Scanshard would replace and did not write: {some_of(sorted(ours))}. "
+                "Choose another folder."
+            )
+        return None
+    if options.overwrite and MARKER in ours:
+        return None
+    manifest = read_manifest(folder)
+    if options.overwrite:
+        return None
+    if manifest.fingerprint != fingerprint:
+        if options.refresh:
+            log.info("The inputs or options have changed, so %s is converted again.", folder)
+            return None
+        now = workspace.job.options
+        changed = [name for name, value in manifest.options.items() if now.get(name, value) != value]
+        cause = f"other options ({', '.join(changed)})" if changed else "other inputs or labels"
+        raise ScanshardError(
+            f"{folder} holds a dataset made from {cause}. Add --overwrite to replace it, or choose another folder."
+        )
+    whole = INDEX in ours and REJECTS in ours and not Dataset(folder, manifest).size_problems(manifest.shards)
+    return manifest if whole else None
+
+
+def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]]:
+    planned = {item.path for item in catalog.items}
+    written = set(pc.unique(assembly.index["input"]).to_pylist())
+    empty = planned - written - {reject.path for reject in assembly.rejects}
+    rejects = [
+        *catalog.rejects,
+        *assembly.rejects,
+        *(Reject(path, "skipped", "it gave no records") for path in empty),
+    ]
+    counts = Counter(reject.status for reject in rejects)
+    found = len(planned) + len(catalog.rejects)
+    inputs = Inputs(found=found, written=len(written), skipped=counts["skipped"], rejected=counts["rejected"])
+    return inputs, sorted(rejects, key=lambda reject: reject.path)
+
+
+def _limit_rejects(inputs: Inputs, options: ConvertOptions, folder: str) -> None:
+    meant, listed = inputs.written + inputs.rejected, storage.join(folder, REJECTS)
+    if not inputs.written:
+        raise ScanshardError(
+            f"None of the {inputs.found:,} inputs could be written. {listed} gives each reason."
+        )
+    if inputs.rejected / meant > options.max_rejected:
+        raise ScanshardError(
+            f"{inputs.rejected:,} of {meant:,} inputs were rejected ({inputs.rejected / meant:.1%}), more than "
+            f"--max-rejected {options.max_rejected:g} allows. {listed} names them. Repair them or raise the limit, "
+            "then run the command again; finished shards are kept."
+        )
+
+
+def _require_unique_ids(index: pa.Table) -> None:
+    counts = pc.value_counts(index["id"])
+    for repeated in counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
+        inputs = index.filter(pc.field("id") == repeated)["input"].to_pylist()
+        raise ScanshardError(
+            f"The id '{repeated}' is given by {some_of(inputs)}. Rename one, since ids must be unique."
+        )
+
+
+def _split(name: str, assembly: Assembly, classes: int) -> Split:
+    rows = assembly.index.select(["split", "group", "label"]).filter(pc.field("split") == name)
+    labels = Counter(rows["label"].to_pylist())
+    return Split(
+        records=len(rows),
+        groups=pc.count_distinct(rows["group"]).as_py(),
+        class_counts=[labels[label] for label in range(classes)],
+        shards=assembly.shards[name],
+    )

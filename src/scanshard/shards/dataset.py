@@ -1,0 +1,98 @@
+"""A finished dataset, opened for reading."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from scanshard import storage
+from scanshard.errors import ScanshardError, did_you_mean, one_line
+from scanshard.shards.example import decode_example
+from scanshard.shards.framing import DamagedRecords, unpack_record
+from scanshard.shards.manifest import INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
+from scanshard.sources.base import Reject
+
+REPAIR = (
+    "Delete what is damaged and run the same `scanshard convert` again: it rewrites only what is missing."
+)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: str
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, dataset: storage.AnyPath) -> Self:
+        folder = storage.absolute(dataset)
+        if storage.exists(storage.join(folder, MANIFEST)):
+            return cls(folder, read_manifest(folder))
+        if storage.list_files(storage.join(folder, WORK_FOLDER)):
+            raise ScanshardError(
+                f"{folder} is an unfinished dataset: it has no {MANIFEST}. "
+                "Run the same `scanshard convert` again to finish it."
+            )
+        raise ScanshardError(
+            f"{folder} is not a dataset: it has no {MANIFEST}. Check the path, or make one with `scanshard convert`."
+        )
+
+    def path(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def shards(self, splits: Iterable[str]) -> list[Shard]:
+        known = self.manifest.splits
+        for split in splits:
+            if split not in known:
+                raise ScanshardError(f"{self.folder} has no split '{split}'. {did_you_mean(split, known)}")
+        return [shard for split in splits for shard in known[split].shards]
+
+    def size_problems(self, shards: Iterable[Shard]) -> dict[str, str]:
+        """What is wrong with each shard that is missing or of the wrong size."""
+        sizes = {file.path: file.size for file in storage.list_files(self.folder)}
+        return {
+            shard.path: f"has {sizes[shard.path]:,} bytes instead of {shard.bytes:,}"
+            if shard.path in sizes
+            else "is missing"
+            for shard in shards
+            if sizes.get(shard.path) != shard.bytes
+        }
+
+    def require_whole(self, splits: Sequence[str]) -> None:
+        """TensorFlow reads a shard that was cut between two records without complaint, so check first."""
+        for name, problem in self.size_problems(self.shards(splits)).items():
+            raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}")
+
+    def index(self, columns: Sequence[str] | None = None, splits: Sequence[str] | None = None) -> pa.Table:
+        """The index, in the order of the shards' records. Columns that it lacks are left out."""
+        path = self.path(INDEX)
+        try:
+            file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
+            present = file.schema_arrow.names
+            wanted = present if columns is None else [name for name in columns if name in present]
+            table = file.read(list(dict.fromkeys([*wanted, "split"])))
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise ScanshardError(f"{path} is damaged ({one_line(error)}). {REPAIR}") from error
+        if splits is not None:
+            table = pa.concat_tables([table.filter(pc.field("split") == split) for split in splits])
+        return table.select(wanted)
+
+    def rejects(self) -> list[Reject]:
+        path = self.path(REJECTS)
+        try:
+            return [Reject(**json.loads(line)) for line in storage.read_bytes(path).split(b"\n") if line]
+        except (TypeError, ValueError) as error:
+            raise ScanshardError(f"{path} is damaged. {REPAIR}") from error
+
+    def record(self, row: dict[str, Any]) -> dict[str, list[Any]]:
+        """The features behind a row of the index, fetched by one ranged read."""
+        if row["shard"] not in {shard.path for shard in self.manifest.shards}:
+            raise ScanshardError(f"{self.path(INDEX)} names a shard that the manifest lacks. {REPAIR}")
+        path = self.path(row["shard"])
+        try:
+            return decode_example(unpack_record(storage.read_bytes(path, row["offset"], row["length"])))
+        except DamagedRecords as error:
+            raise ScanshardError(f"{path} is damaged at byte {row['offset']:,}: {error}. {REPAIR}") from error

@@ -1,0 +1,79 @@
+"""From items to serialised Examples with their index rows, for shards and for predicting on raw input."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import xxhash
+
+from scanshard import limits, storage
+from scanshard.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.shards.example import encode_example
+from scanshard.sources.base import Item, Record, Reject, Source
+from scanshard.threads import map_ahead
+
+Announce = Callable[[str], None]  # told each input before it is touched, so that a crash can be blamed on it
+Encoded = tuple[dict[str, Any], bytes]  # a row of the index, and the record
+
+_RECORDS_AHEAD = 256  # bounds the memory of reading ahead
+
+
+def probed(function: Callable[[str], dict[str, Any]], root: str, path: str) -> dict[str, Any] | Reject:
+    try:
+        return function(storage.join(root, path))
+    except MissingFileError:
+        return Reject(path, "rejected", "the file is missing; restore it")
+    except (RejectedInput, SkippedInput) as error:
+        return Reject.of(path, error)
+
+
+def encoded_items(
+    source: Source,
+    items: Sequence[Item],
+    ahead: int,
+    announce: Announce = lambda _: None,
+    finish: Callable[[bytes], bytes] = lambda payload: payload,
+) -> Iterator[tuple[Item, Iterable[Encoded]]]:
+    """Each item with its records, which raise its reject when iterated. Up to `ahead` are read at once."""
+
+    def stream(item: Item) -> Iterator[Encoded]:
+        announce(item.path)
+        for record in source.read(item):
+            row, payload = _encode(item, record)
+            yield row, finish(payload)
+
+    def fetch(item: Item) -> Iterator[Encoded]:
+        records: list[Encoded] = []
+        try:
+            records.extend(stream(item))
+        except (RejectedInput, SkippedInput) as error:
+            return _replay(records, error)
+        return iter(records)
+
+    ahead = min(ahead, _RECORDS_AHEAD // max(item.records for item in items))
+    return zip(items, map_ahead(fetch if ahead > 1 else stream, items, ahead), strict=True)
+
+
+def _replay(records: list[Encoded], error: Exception) -> Iterator[Encoded]:
+    yield from records
+    raise error
+
+
+def _encode(item: Item, record: Record) -> Encoded:
+    label = item.label if record.label is None else record.label
+    features = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
+    payload = encode_example(features | record.features)
+    if len(payload) > limits.MAX_RECORD_BYTES:
+        raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
+    row = {"input": item.path, "id": record.id, "group": item.group, "label": label}
+    content = record.features.get("image", record.features.get("text"))
+    if isinstance(content, bytes | str):
+        row["digest"] = xxhash.xxh3_64_hexdigest(content.encode() if isinstance(content, str) else content)
+    return row | record.columns, payload
+
+
+def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Rows may differ in their keys; a missing one becomes None."""
+    return {
+        column: [row.get(column) for row in rows]
+        for column in dict.fromkeys(key for row in rows for key in row)
+    }

@@ -1,0 +1,63 @@
+"""`tf.train.Example`, described to protobuf directly so that conversion never imports TensorFlow."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from scanshard.sources.base import Feature
+
+_SCHEMA = """
+name: "example.proto" package: "scanshard" syntax: "proto3"
+message_type { name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "FloatList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+message_type { name: "Int64List" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type {
+  name: "Feature" oneof_decl { name: "kind" }
+  field { name: "bytes_list" number: 1 type_name: "BytesList" oneof_index: 0 }
+  field { name: "float_list" number: 2 type_name: "FloatList" oneof_index: 0 }
+  field { name: "int64_list" number: 3 type_name: "Int64List" oneof_index: 0 }
+}
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type_name: "Feature" }
+}
+message_type { name: "Features" field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""  # On the wire a map is a list of entries. Declaring it as one fixes their order, and so the shard's bytes.
+
+
+@cache
+def _example_type() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("scanshard.Example"))
+
+
+def encode_example(features: Mapping[str, Feature]) -> bytes:
+    example = _example_type()()
+    add = example.features.feature.add
+    for name, value in features.items():
+        feature = add(key=name).value
+        if isinstance(value, bytes | str):
+            feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)
+        elif isinstance(value, int):
+            feature.int64_list.value.append(int(value))
+        else:
+            values = np.ravel(value)
+            (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(
+                values.tolist()
+            )
+    return example.SerializeToString()
+
+
+def decode_example(payload: bytes) -> dict[str, list[Any]]:
+    """Each feature's values. Raises protobuf's `DecodeError` if the payload is no Example."""
+    features = {}
+    for entry in _example_type().FromString(payload).features.feature:
+        kind = entry.value.WhichOneof("kind")
+        features[entry.key] = list(getattr(entry.value, kind).value) if kind else []
+    return features

@@ -1,0 +1,71 @@
+"""TFRecord framing, and the gzip member that wraps each record."""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, cast
+
+import google_crc32c
+from isal import igzip, igzip_lib, isal_zlib
+
+from scanshard import limits
+
+_COMPRESSION_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
+
+
+class DamagedRecords(ValueError):
+    """The bytes are not whole, intact TFRecords. The message says how."""
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def pack_record(payload: bytes) -> bytes:
+    """One record as a gzip member of its own. Members laid end to end are a GZIP TFRecord file."""
+    length = struct.pack("<Q", len(payload))
+    framed = b"".join((length, _checksum(length), payload, _checksum(payload)))
+    return igzip_lib.compress(framed, _COMPRESSION_LEVEL, flag=igzip_lib.COMP_GZIP)
+
+
+def unpack_record(member: bytes) -> bytes:
+    payloads = list(read_records(io.BytesIO(member)))
+    if len(payloads) != 1:
+        raise DamagedRecords(f"{len(payloads)} records stand where one should")
+    return payloads[0]
+
+
+def is_record_header(head: bytes) -> bool:
+    return len(head) >= 12 and _checksum(head[:8]) == head[8:12]
+
+
+def read_records(file: BinaryIO) -> Iterator[bytes]:
+    """The checked payloads of a seekable TFRecord file, plain or GZIP."""
+    head = file.read(12)
+    file.seek(0)
+    # A plain file whose first record is 35,615 bytes long also starts with gzip's magic.
+    if head.startswith(b"\x1f\x8b") and not is_record_header(head):
+        file = cast(BinaryIO, igzip.IGzipFile(fileobj=file))
+    number = 0
+    try:
+        while header := file.read(12):
+            number += 1
+            if not is_record_header(header):
+                raise DamagedRecords(f"record {number} has a broken header")
+            (length,) = struct.unpack("<Q", header[:8])
+            if length > limits.MAX_RECORD_BYTES:
+                raise DamagedRecords(
+                    f"record {number} is over the limit of {limits.MAX_RECORD_BYTES:,} bytes"
+                )
+            payload, checksum = file.read(length), file.read(4)
+            if len(checksum) < 4:
+                raise DamagedRecords(f"it is cut short inside record {number}")
+            if checksum != _checksum(payload):
+                raise DamagedRecords(f"record {number} fails its checksum")
+            yield payload
+    except (EOFError, igzip.BadGzipFile, zlib.error, isal_zlib.error) as error:
+        raise DamagedRecords(
+            f"its compression is broken or cut short near record {max(number, 1)}"
+        ) from error

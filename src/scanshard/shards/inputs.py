@@ -1,0 +1,107 @@
+"""The files that a conversion reads, and the fingerprint that tells when they have changed."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.errors import ScanshardError
+from scanshard.hashing import fingerprint
+from scanshard.shards.manifest import WORK_FOLDER
+from scanshard.sources import open_source
+from scanshard.sources.base import Catalog, Reject
+from scanshard.storage import FileInfo
+
+Prober = Callable[[str], dict[str, Any]]
+
+_LEAVE_SHARDS_ALONE = ("workers", "overwrite", "refresh", "dry_run", "max_rejected", "beam_options")
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: str
+    files: list[FileInfo]
+
+    @classmethod
+    def of(cls, source: str, destination: str) -> Self:
+        """A folder's files, less any dataset that is kept among them; or one file."""
+        if source == destination:
+            raise ScanshardError(
+                f"{source} is both source and destination. Choose another folder to write to."
+            )
+        if single := storage.stat(source):
+            return cls(storage.parent(source), [single])
+        files = storage.list_files(source)
+        work = f"/{WORK_FOLDER}/"
+        datasets = {file.path.partition(work)[0] + "/" for file in files if work in file.path}
+        outputs = (*datasets, f"{WORK_FOLDER}/", destination.removeprefix(source + "/") + "/")
+        files = [file for file in files if not file.path.startswith(outputs)]
+        if not files:
+            raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
+        return cls(source, files)
+
+
+def catalogued(
+    kind: str,
+    listing: Listing,
+    options: ConvertOptions,
+    probe_each: Callable[[Prober, Sequence[FileInfo]], Iterable[dict[str, Any] | Reject]],
+) -> Catalog:
+    """The source's catalogue. `probe_each` decides where its probes run."""
+
+    def probe(function: Prober, files: Sequence[FileInfo]) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
+        rejects = [Reject(file.path, "rejected", problem) for file in files if (problem := _unusable(file))]
+        usable = [file for file in files if not _unusable(file)]
+        results = {}
+        for file, outcome in zip(usable, probe_each(function, usable), strict=True):
+            if isinstance(outcome, Reject):
+                rejects.append(outcome)
+            else:
+                results[file.path] = outcome
+        return results, rejects
+
+    catalog = open_source(kind, listing.root, options).catalog(listing.files, probe)
+    if not catalog.items:
+        first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
+        example = f" For example, {first.path}: {first.reason}." if first else ""
+        raise ScanshardError(
+            f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind."
+        )
+    return catalog
+
+
+def _unusable(file: FileInfo) -> str | None:
+    if file.size == storage.UNREADABLE:
+        return "it is a broken link or not a regular file; restore or remove it"
+    try:
+        file.path.encode()
+    except UnicodeEncodeError:
+        return "its name is not valid UTF-8; rename it"
+    return None
+
+
+def versions(files: Iterable[FileInfo]) -> str:
+    digest = hashlib.sha256()
+    for path, size, version in files:
+        digest.update(f"{path}\0{size}\0{version}\n".encode(errors="backslashreplace"))
+    return digest.hexdigest()[:32]
+
+
+def shaping_options(options: ConvertOptions) -> dict[str, Any]:
+    """The options that decide what the shards hold."""
+    return {
+        name: value for name, value in dataclasses.asdict(options).items() if name not in _LEAVE_SHARDS_ALONE
+    }
+
+
+def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
+    # Defaults are left out, so that an option added by a later release does not make old datasets stale.
+    defaults = shaping_options(ConvertOptions())
+    chosen = {name: value for name, value in shaping_options(options).items() if value != defaults[name]}
+    for field in dataclasses.fields(options):
+        if field.metadata.get("path") and field.name in chosen:  # what it holds matters, not where it is
+            chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
+    return fingerprint([kind, chosen, versions(listing.files)])

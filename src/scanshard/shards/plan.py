@@ -1,0 +1,71 @@
+"""Orders the items by a seeded hash and cuts them into tasks of about one shard each."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from scanshard.hashing import seeded_order
+from scanshard.sources.base import Item
+
+_SAMPLE_RECORDS = 64
+_SAMPLE_AT_LEAST_ITEMS = 4
+_TAIL_TASKS = 8  # the last, partial shard is shared out, so that small jobs and last rounds use every core
+_SMALLEST_TASK_BYTES = 2e6
+
+
+@dataclass(frozen=True)
+class Batch:
+    split: str
+    number: int | None  # of the shard that it should fill; None if it is only part of one
+    items: list[Item]
+
+
+def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+    return sorted(items, key=lambda item: seeded_order(seed, f"{item.path}\0{item.part}"))
+
+
+def sample(ordered: Sequence[Item], *, thorough: bool) -> list[Item]:
+    """The items to convert on trial, to learn how many bytes a unit of weight becomes."""
+    chosen = []
+    records = _SAMPLE_RECORDS * (8 if thorough else 1)
+    for item in ordered:
+        chosen.append(item)
+        records -= item.records
+        if records <= 0 and len(chosen) >= _SAMPLE_AT_LEAST_ITEMS:
+            break
+    return chosen
+
+
+def plan_batches(ordered: Sequence[Item], bytes_per_weight: float, shard_bytes: float) -> list[Batch]:
+    """The plan depends on nothing about the machine or the runner, so neither do the shards."""
+    by_split = defaultdict(list)
+    for item in ordered:
+        by_split[str(item.split)].append(item)
+    shard_weight = shard_bytes / bytes_per_weight
+    batches = []
+    for split in sorted(by_split, key=split_order):
+        *full, tail = _cut(by_split[split], shard_weight)
+        batches += [Batch(split, number, items) for number, items in enumerate(full)]
+        tail_weight = max(shard_weight / _TAIL_TASKS, _SMALLEST_TASK_BYTES / bytes_per_weight)
+        batches += [Batch(split, None, items) for items in _cut(tail, tail_weight) if items]
+    return batches
+
+
+def split_order(split: str) -> tuple[float, str]:
+    if split.startswith("fold"):
+        return int(split.removeprefix("fold")), split
+    return {"train": -2, "validation": -1}.get(split, math.inf), split
+
+
+def _cut(items: list[Item], weight: float) -> Iterator[list[Item]]:
+    """Runs as near `weight` as whole items allow, then what is left, which may be nothing."""
+    run: list[Item] = []
+    total = 0.0
+    for item in items:
+        if run and total + item.weight / 2 > weight:
+            yield run
+            run, total = [], 0.0
+        run.append(item)
+        total += item.weight
+    yield run

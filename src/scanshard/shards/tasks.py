@@ -1,0 +1,160 @@
+"""What workers do. A task is a JSON file that says everything, and its result is another file.
+
+So only a path travels through the runner, any task may run twice, and none needs Beam to be tested.
+A task's `inputs` argument is never read: it ties the task's key to the versions of the files behind it.
+"""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from scanshard import plugins, storage
+from scanshard.config.options import ConvertOptions
+from scanshard.errors import RejectedInput, SkippedInput, StorageError
+from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
+from scanshard.shards.framing import pack_record
+from scanshard.shards.manifest import WORK_FOLDER, shard_name
+from scanshard.shards.receipts import Receipt, write_receipt
+from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
+from scanshard.sources import open_source
+from scanshard.sources.base import Item, Reject, Source
+from scanshard.threads import map_ahead
+
+_COPY_BYTES = 16 * 2**20
+
+
+class Executor(Protocol):
+    workers: int  # on this machine
+
+    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+        """Call `run_task` on each file. `nearby` work is too small to be worth starting a cluster."""
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    root: str
+    options: dict[str, Any]  # those that decide the shards' bytes
+    folder: str
+
+    @property
+    def shard_bytes(self) -> float:
+        return self.options["shard_mb"] * 1e6
+
+    def source(self) -> Source:
+        return _source(self.kind, self.root, json.dumps(self.options), self.folder)
+
+
+@lru_cache(maxsize=1)
+def _source(kind: str, root: str, options: str, folder: str) -> Source:
+    return open_source(kind, root, ConvertOptions(**json.loads(options)))
+
+
+def run_task(task_file: str, announce: Announce = lambda _: None) -> None:
+    task = json.loads(storage.read_bytes(task_file))
+    _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
+
+
+def item_as_json(item: Item) -> list[Any]:
+    return [
+        item.path,
+        item.group,
+        item.label,
+        item.split,
+        item.part,
+        item.weight,
+        item.records,
+        (),
+        item.details,
+    ]
+
+
+def _members(
+    job: Job, stored: list[list[Any]], announce: Announce
+) -> Iterator[tuple[Item, Iterable[Encoded]]]:
+    items = [Item(*fields) for fields in stored]
+    return encoded_items(job.source(), items, storage.requests_ahead(job.root), announce, pack_record)
+
+
+def _probe(job: Job, result: str, announce: Announce, function: str, files: list[list[Any]]) -> None:
+    probe = plugins.resolve(function)
+
+    def outcome(path: str) -> Any:
+        announce(path)
+        found = probed(probe, job.root, path)
+        return dataclasses.astuple(found) if isinstance(found, Reject) else found
+
+    outcomes = map_ahead(outcome, [path for path, *_ in files], storage.requests_ahead(job.root))
+    storage.write_text(result, json.dumps(list(outcomes)))
+
+
+def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]], inputs: str) -> None:
+    totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
+    job.source()  # its imports are not part of the pace
+    started = time.perf_counter()
+    for item, records in _members(job, items, announce):
+        try:
+            lengths = [len(member) for _, member in records]
+        except (RejectedInput, SkippedInput):
+            continue
+        totals["weight"] += item.weight
+        totals["expected"] += item.records
+        totals["records"] += len(lengths)
+        totals["bytes"] += sum(lengths)
+    storage.write_text(result, json.dumps({**totals, "seconds": time.perf_counter() - started}))
+
+
+def _write(
+    job: Job,
+    result: str,
+    announce: Announce,
+    split: str,
+    number: int | None,
+    items: list[list[Any]],
+    inputs: str,
+) -> None:
+    target = job.shard_bytes
+    key = result.rpartition("/")[2].partition(".")[0]
+
+    def name(position: int, records: int, size: int) -> str:
+        if position == 0 and number is not None and is_near(size, target):
+            return shard_name(split, number, records)
+        return f"{WORK_FOLDER}/parts/{key}-{position}"
+
+    rows, rejects = [], []
+    with PieceWriter(job.folder, name) as writer:
+        for item, records in _members(job, items, announce):
+            try:
+                for row, member in records:
+                    if writer.size + len(member) > target * (1 + SIZE_TOLERANCE):
+                        writer.finish_piece()
+                    writer.write(member)
+                    rows.append(row | {"length": len(member)})
+            except (RejectedInput, SkippedInput) as error:
+                rejects.append(Reject.of(item.path, error))  # the layout drops what it had already given
+        writer.finish_piece()
+    write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows))))
+
+
+def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list[Any]], inputs: str) -> None:
+    announce(path)
+    with PieceWriter(job.folder, lambda *_: path) as writer:
+        for part, offset, length, records in spans:
+            part_path = storage.join(job.folder, part)
+            for start in range(offset, offset + length, _COPY_BYTES):
+                wanted = min(_COPY_BYTES, offset + length - start)
+                members = storage.read_bytes(part_path, start, wanted)
+                if len(members) != wanted:
+                    raise StorageError(f"{part_path} was cut short while in use. Run the command again.")
+                writer.write(members, records if start == offset else 0)
+        writer.finish_piece()
+    write_receipt(result, Receipt(writer.pieces, [], pa.table({})))
+
+
+_STAGES: dict[str, Callable[..., None]] = {"probe": _probe, "sample": _sample, "write": _write, "join": _join}

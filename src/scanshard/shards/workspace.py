@@ -1,0 +1,138 @@
+"""The work folder of a conversion: tasks go in, results come out, and finished tasks are not run again."""
+
+import dataclasses
+import json
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from scanshard import storage
+from scanshard.console import progress
+from scanshard.errors import ScanshardError, StorageError
+from scanshard.hashing import fingerprint
+from scanshard.shards.manifest import INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
+from scanshard.shards.receipts import Receipt, read_receipt
+from scanshard.shards.tasks import Executor, Job
+from scanshard.threads import map_ahead
+
+LOCK = f"{WORK_FOLDER}/lock"
+MARKER = f"{WORK_FOLDER}/README"
+MARKER_TEXT = (
+    "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
+)
+RECORD_LAYOUT = 1  # raise it when the same input gives other bytes, so that no old receipt is trusted
+
+_RECEIPTS = f"{WORK_FOLDER}/receipts"
+_TITLES = {"probe": "Reading headers", "sample": "Sampling", "write": "Converting", "join": "Joining shards"}
+
+
+@dataclass(frozen=True)
+class Task:
+    stage: str
+    arguments: dict[str, Any]
+    size: int  # in inputs or shards, for progress
+    key: str  # a fingerprint of all that decides its result
+
+    @property
+    def result(self) -> str:
+        if self.stage in ("write", "join"):
+            return f"{_RECEIPTS}/{self.key}.parquet"
+        return f"{WORK_FOLDER}/results/{self.key}.json"
+
+
+def is_ours(path: str) -> bool:
+    """Whether a file in a dataset's folder has a name that Scanshard gives."""
+    is_draft = path.startswith(".") and path.endswith(storage.Draft.SUFFIX) and "/" not in path
+    return (
+        path in (MANIFEST, INDEX, REJECTS)
+        or path.startswith(f"{WORK_FOLDER}/")
+        or is_draft
+        or bool(SHARD_NAME.fullmatch(path))
+    )
+
+
+class Workspace:
+    def __init__(self, job: Job, executor: Executor) -> None:
+        self.job, self._executor = job, executor
+
+    def path(self, name: str) -> str:
+        return storage.join(self.job.folder, name)
+
+    def sizes(self) -> dict[str, int]:
+        return {file.path: file.size for file in storage.list_files(self.job.folder) if is_ours(file.path)}
+
+    def task(self, stage: str, size: int, **arguments: Any) -> Task:
+        key = fingerprint([RECORD_LAYOUT, stage, self.job.kind, self.job.options, arguments])
+        return Task(stage, arguments, size, key)
+
+    def run(self, tasks: Sequence[Task], *, nearby: bool = False) -> None:
+        """Run tasks of one stage, largest first so that the last round is even."""
+        if not tasks:
+            return
+        tasks = sorted(tasks, key=lambda task: -task.size)
+        stage = tasks[0].stage
+        task_files = list(map_ahead(self._write_task, tasks, storage.requests_ahead(self.job.folder)))
+        with self._watching(tasks):
+            self._executor.run(stage, task_files, nearby=nearby)
+        present = self.sizes()
+        missing = sum(task.result not in present for task in tasks)
+        if missing:
+            raise ScanshardError(
+                f"The runner reported success, but {missing} of {len(tasks)} tasks left nothing in "
+                f"{self.job.folder}. Give paths that every worker can reach, such as gs://, and run it again."
+            )
+
+    def results(self, tasks: Sequence[Task], *, nearby: bool = False) -> Iterator[Any]:
+        """The JSON results of the tasks, running those that have none yet."""
+        sizes = self.sizes()
+        self.run([task for task in tasks if not sizes.get(task.result)], nearby=nearby)
+        paths = [self.path(task.result) for task in tasks]
+        return map(json.loads, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
+
+    def receipts(self, tasks: Iterable[Task]) -> dict[str, Receipt]:
+        """The receipts that exist, by task key."""
+        present = self.sizes()
+        finished = [task for task in tasks if task.result in present]
+        paths = [self.path(task.result) for task in finished]
+        receipts = map_ahead(read_receipt, paths, storage.requests_ahead(self.job.folder))
+        return {task.key: receipt for task, receipt in zip(finished, receipts, strict=True) if receipt}
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        """Delete the rest of our files, receipts first, so that none outlives what it vouches for."""
+        doomed = self.sizes().keys() - {*names, LOCK, MARKER}
+        first = {name for name in doomed if name == MANIFEST or name.startswith(_RECEIPTS)}
+        storage.delete(map(self.path, first))
+        storage.delete(map(self.path, doomed - first))
+
+    def _write_task(self, task: Task) -> str:
+        path = self.path(f"{WORK_FOLDER}/tasks/{task.key}.json")
+        job, result = dataclasses.asdict(self.job), self.path(task.result)
+        storage.write_text(
+            path, json.dumps({"stage": task.stage, "job": job, "result": result, "arguments": task.arguments})
+        )
+        return path
+
+    @contextmanager
+    def _watching(self, tasks: Sequence[Task]) -> Iterator[None]:
+        """Show progress by counting results as they appear, which works under every runner."""
+        folder = self.path(storage.parent(tasks[0].result))
+        sizes = {task.result.rpartition("/")[2]: task.size for task in tasks}
+        unit = "shards" if tasks[0].stage == "join" else "inputs"
+        pause = 10 if storage.is_remote(folder) else 0.5 + len(tasks) / 2000
+        finished = threading.Event()
+        with progress(_TITLES[tasks[0].stage], sum(sizes.values()), unit) as update:
+
+            def watch() -> None:
+                while not finished.wait(pause):
+                    with suppress(StorageError):
+                        update(sum(sizes.get(file.path, 0) for file in storage.list_files(folder)))
+
+            watcher = threading.Thread(target=watch, daemon=True)
+            watcher.start()
+            try:
+                yield
+            finally:
+                finished.set()
+                watcher.join()

@@ -1,0 +1,93 @@
+"""What a kind of data must offer: a catalogue of references, and the records behind each one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.config.options import ConvertOptions
+from scanshard.errors import RejectedInput, SkippedInput
+from scanshard.storage import FileInfo
+
+Feature: TypeAlias = bytes | str | int | float | Sequence[int] | Sequence[float] | NDArray[Any]
+
+
+@dataclass(slots=True)
+class Item:
+    """A reference to a piece of work: a file, a table row or a region of a slide. It travels as JSON."""
+
+    path: str  # the input that it belongs to, as rejects.jsonl would name it
+    group: str  # items of one group stay in one split
+    label: int | None = None
+    split: str | None = None  # None leaves it to the planner; unlabelled items say "test"
+    part: str = ""  # tells apart the items of one input
+    weight: float = 1.0  # in proportion to the bytes that it will become
+    records: int = 1  # how many it is expected to give
+    links: tuple[str, ...] = ()  # groups that share a link also share a split
+    details: Mapping[str, Any] = field(default_factory=dict)  # anything else that `read` needs
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    path: str
+    status: Literal["skipped", "rejected"]
+    reason: str
+
+    @classmethod
+    def of(cls, path: str, error: RejectedInput | SkippedInput) -> Self:
+        return cls(path, "skipped" if isinstance(error, SkippedInput) else "rejected", str(error))
+
+
+@dataclass(slots=True)
+class Record:
+    id: str
+    features: dict[str, Feature]  # stored in the Example, beside `id`, `group` and `label`
+    columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
+    label: int | None = None  # for a label that is known only after reading; else the item's
+
+
+@dataclass
+class Catalog:
+    items: list[Item] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # kept in the manifest
+
+
+class Probe(Protocol):
+    def __call__(
+        self, function: Callable[[str], dict[str, Any]], files: Sequence[FileInfo]
+    ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
+        """Call a module-level function on each file's full path, on the workers.
+
+        Returns the JSON results by relative path, and the files for which it raised a skip or a reject.
+        """
+
+
+class Source(Protocol):
+    """A kind of data. Its class is called with the source folder and the options, in each worker."""
+
+    def __init__(self, root: str, options: ConvertOptions) -> None: ...
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        """Account for every input, as items or as a reject, without touching pixels."""
+
+    def read(self, item: Item) -> Iterable[Record]:
+        """The item's records. Raise `RejectedInput` or `SkippedInput` with the reason if there are none."""
+
+
+def image_record(id: str, pixels: NDArray[Any]) -> Record:
+    """A record that holds a height x width (x channels) array without loss."""
+    pixels = np.atleast_3d(pixels)
+    height, width, channels = pixels.shape
+    layout: dict[str, Feature] = {
+        "encoding": "raw",
+        "dtype": pixels.dtype.name,
+        "height": height,
+        "width": width,
+        "channels": channels,
+    }
+    image = pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
+    return Record(id, {"image": image, **layout}, dict(layout))

@@ -1,0 +1,69 @@
+"""DICOM files as records, for every kind of data that is made of them."""
+
+import io
+from collections.abc import Iterator
+
+from pydicom.dataset import Dataset
+
+from scanshard import storage
+from scanshard.errors import MissingFileError, RejectedInput
+from scanshard.imaging.dicom_frames import Frame, read_frames, resized
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, rejecting, text
+from scanshard.sources.base import Record, image_record
+
+
+def open_dicom(path: str) -> Dataset:
+    try:
+        content = storage.read_bytes(path)
+    except MissingFileError as error:
+        raise RejectedInput("the file is missing; download it again") from error
+    return read_dicom(io.BytesIO(content), path, pixels=True)
+
+
+def dicom_records(dataset: Dataset, id: str, size: int | None) -> Iterator[Record]:
+    """A record for each frame. Only what is listed here leaves the header, so no name or date can."""
+    for number, frame in enumerate(read_frames(dataset)):
+        record = frame_record(f"{id}#{number}" if frame_count(dataset) > 1 else id, frame, size)
+        with rejecting("its header cannot be read"):
+            describe(record, dataset, number)
+        yield record
+
+
+def frame_record(id: str, frame: Frame, size: int | None) -> Record:
+    frame = resized(frame, size) if size else frame
+    record = image_record(id, frame.pixels)
+    record.features |= {"inverted": int(frame.inverted), "hounsfield": int(frame.hounsfield)}
+    if frame.padding:
+        record.features["padding"] = frame.padding
+    has_curve = False
+    if frame.display:
+        record.features["window"] = (float(frame.display.low), float(frame.display.high))
+        if frame.display.curve is not None and not frame.hounsfield:
+            record.features["window_curve"] = frame.display.curve
+            has_curve = True
+    record.columns |= {"hounsfield": frame.hounsfield, "window_curve": has_curve}
+    return record
+
+
+def describe(record: Record, dataset: Dataset, number: int) -> None:
+    geometry = plane_of(dataset, number)
+    record.features |= geometry
+    thickness = numbers(frame_attributes(dataset, number, "PixelMeasuresSequence"), "SliceThickness")
+    record.columns |= {
+        **geometry,
+        "modality": text(dataset, "Modality"),
+        "manufacturer": text(dataset, "Manufacturer"),
+        "slice_thickness": thickness[0] if thickness else None,
+        "burned_in_annotation": text(dataset, "BurnedInAnnotation").upper() == "YES",
+    }
+
+
+def plane_of(dataset: Dataset, number: int = 0) -> dict[str, list[float]]:
+    """A frame's position and orientation in the patient, as far as the file gives them."""
+    position = numbers(frame_attributes(dataset, number, "PlanePositionSequence"), "ImagePositionPatient")
+    orientation = numbers(
+        frame_attributes(dataset, number, "PlaneOrientationSequence"), "ImageOrientationPatient"
+    )
+    return ({"position": position} if len(position) == 3 else {}) | (
+        {"orientation": orientation} if len(orientation) == 6 else {}
+    )

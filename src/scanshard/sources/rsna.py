@@ -1,0 +1,101 @@
+"""The RSNA-STR pulmonary embolism folder, as downloaded: `train.csv`, `test.csv`, `train/` and `test/`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.console import counted, log
+from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, some_of
+from scanshard.hashing import pseudonym
+from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.imaging.dicom_header import frame_count
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject
+from scanshard.sources.classes import BINARY_CLASSES
+from scanshard.sources.dicom_records import dicom_records, open_dicom
+from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices
+from scanshard.storage import FileInfo
+
+
+class RsnaSource:
+    def __init__(self, root: str, options: ConvertOptions) -> None:
+        require_decoders()
+        self._root, self._options = root, options
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        unclaimed = {file.path for file in files if file.size != storage.UNREADABLE}
+        catalog = Catalog(classes=BINARY_CLASSES)
+        seen: dict[str, SliceRow] = {}
+        repeated = []
+        series_details: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
+        for folder, table in self._tables(unclaimed).items():
+            for row in read_slices(table, labelled=folder == "train"):
+                path = f"{folder}/{row.study}/{row.series}/{row.image}.dcm"
+                first = seen.setdefault(row.image, row)
+                if first is not row:
+                    if first.label != row.label:
+                        raise ScanshardError(
+                            f"{table}, line {row.line}: image {row.image} was listed on line {first.line} "
+                            "with another label. Keep one of the two rows."
+                        )
+                    repeated.append(row.image)
+                    catalog.rejects.append(
+                        Reject(path, "skipped", f"line {row.line} repeats image {row.image}")
+                    )
+                elif path not in unclaimed:
+                    catalog.rejects.append(Reject(path, "rejected", "the file is missing; download it again"))
+                else:
+                    if (row.study, row.series) not in series_details:  # one copy for all its slices
+                        details = {"study": row.study, "series": row.series, "exam_labels": row.exam_labels}
+                        series_details[row.study, row.series] = (pseudonym("study", row.study), details)
+                    group, details = series_details[row.study, row.series]
+                    split = "test" if folder == "test" else None
+                    catalog.items.append(Item(path, group, row.label, split, details=details))
+                unclaimed.discard(path)
+        if repeated:
+            log.warning(
+                "%s repeated an image id, written once: %s.", counted(len(repeated), "row"), some_of(repeated)
+            )
+        strays = sorted(path for path in unclaimed if path.startswith(("train/", "test/")))
+        if strays:
+            log.warning("%s had no row in the tables: %s.", counted(len(strays), "file"), some_of(strays))
+        catalog.rejects += [Reject(path, "skipped", "no row of the tables names it") for path in strays]
+        return catalog
+
+    def _tables(self, paths: set[str]) -> dict[str, str]:
+        tables = {
+            name: storage.join(self._root, f"{name}.csv")
+            for name in ("train", "test")
+            if f"{name}.csv" in paths
+        }
+        if self._options.labels:
+            tables = {"train": "", **tables} | {"train": self._options.labels}
+        if not tables:
+            raise ScanshardError(
+                f"{self._root} holds neither train.csv nor test.csv. Give the competition's folder as "
+                "downloaded, or use `convert dicom` for other scans."
+            )
+        folders = {path.partition("/")[0] for path in paths}
+        if folders & tables.keys():
+            for name in sorted(tables.keys() - folders):
+                log.warning("%s has no %s/ folder, so %s is left out.", self._root, name, tables.pop(name))
+        return tables
+
+    def read(self, item: Item) -> Iterator[Record]:
+        try:
+            dataset = open_dicom(storage.join(self._root, item.path))
+        except SkippedInput as error:
+            raise RejectedInput(f"it is {error}; download it again") from error
+        if frame_count(dataset) != 1:
+            raise RejectedInput("it holds several frames, where a slice was expected; download it again")
+        details = item.details
+        extras = {"study": details["study"], "series": details["series"]}
+        extras |= dict(zip(EXAM_LABELS, details["exam_labels"], strict=False))
+        for record in dicom_records(dataset, image_id(item.path), self._options.size):
+            record.features |= extras
+            record.columns |= extras
+            yield record
+
+
+def image_id(path: str) -> str:
+    return path.rpartition("/")[2].removesuffix(".dcm")

@@ -1,0 +1,164 @@
+"""One way to read and write paths, whether they are local or `gs://`."""
+
+import os
+import posixpath
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import BinaryIO, Self, TypeAlias
+
+from scanshard.errors import ScanshardError
+from scanshard.storage.base import UNREADABLE, FileInfo, Store
+from scanshard.storage.local import LocalStore, explained
+from scanshard.threads import map_ahead
+
+__all__ = ["UNREADABLE", "FileInfo"]
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+REMOTE_REQUESTS = 16  # how many requests one task keeps in flight to hide a bucket's latency
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith("gs://")
+
+
+def absolute(path: AnyPath, start: str | None = None) -> str:
+    """The one spelling of a path; a relative one begins at `start` or the working folder."""
+    text = os.fspath(path)
+    if is_remote(text):
+        return text.rstrip("/")
+    if text.startswith("gs:/"):
+        raise ScanshardError(f"'{text}' lacks a slash. Give gs:// paths as strings, not as Path objects.")
+    if "://" in text:
+        raise ScanshardError(f"Cannot open {text}: use a local path or gs://BUCKET/PATH.")
+    text = os.path.expanduser(text)
+    if start and is_remote(start) and not os.path.isabs(text):
+        return "gs://" + posixpath.normpath(posixpath.join(start.removeprefix("gs://"), text))
+    return os.path.abspath(os.path.join(start or "", text))
+
+
+join = posixpath.join
+parent = posixpath.dirname
+
+
+def requests_ahead(path: str) -> int:
+    return REMOTE_REQUESTS if is_remote(path) else 1
+
+
+def list_files(folder: str) -> list[FileInfo]:
+    """Every file below a folder, sorted by path; none if the folder does not exist."""
+    return sorted(_store(folder).list_files(folder))
+
+
+def stat(path: str) -> FileInfo | None:
+    return _store(path).stat(path)
+
+
+def exists(path: str) -> bool:
+    return stat(path) is not None
+
+
+def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
+    return _store(path).read_bytes(path, start, length)
+
+
+def open_read(path: str) -> BinaryIO:
+    """A seekable file that fetches only the ranges that are read."""
+    return _store(path).open_read(path)
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    with Draft(parent(path)) as draft:
+        draft.write(content)
+        draft.publish(path)
+
+
+def write_text(path: str, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def delete(paths: Iterable[str]) -> None:
+    doomed = list(paths)
+    ahead = requests_ahead(doomed[0]) if doomed else 1
+    list(map_ahead(lambda path: _store(path).delete(path), doomed, ahead))
+
+
+def delete_folder(folder: str) -> None:
+    delete(join(folder, file.path) for file in list_files(folder))
+    if not is_remote(folder):
+        for emptied, _, _ in os.walk(folder, topdown=False):
+            with suppress(OSError):
+                os.rmdir(emptied)
+
+
+@contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """A local path with the file's content, for libraries that know no buckets."""
+    if not is_remote(path):
+        open_read(path).close()
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, posixpath.basename(path))
+        write_bytes(copy, read_bytes(path))
+        yield copy
+
+
+def copy_folder(source: str, destination: str) -> None:
+    for file in list_files(source):
+        write_bytes(join(destination, file.path), read_bytes(join(source, file.path)))
+
+
+@contextmanager
+def exclusive(lock_path: str, folder: str) -> Iterator[None]:
+    """Keep other jobs out of a folder."""
+    with _store(lock_path).lock(lock_path) as acquired:
+        if not acquired:
+            raise ScanshardError(
+                f"Another job is writing to {folder}. Wait for it to end, or choose another folder."
+            )
+        yield
+
+
+class Draft:
+    """A file that nobody sees until it is published whole, under a name chosen at the end."""
+
+    SUFFIX = ".draft"
+
+    def __init__(self, folder: str) -> None:
+        self._store = _store(folder)
+        self._folder = self._store.scratch_folder(folder) or tempfile.gettempdir()
+        self._path = os.path.join(self._folder, f".{secrets.token_hex(8)}{self.SUFFIX}")
+        with explained("write in", self._folder):
+            self._file = open(self._path, "xb")  # noqa: SIM115
+
+    def write(self, content: bytes) -> None:
+        with explained("write in", self._folder):
+            self._file.write(content)
+
+    def publish(self, path: str, *, replace: bool = True) -> None:
+        with explained("write", path):
+            self._file.close()
+        self._store.publish(self._path, path, replace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            os.remove(self._path)
+
+
+def _store(path: str) -> Store:
+    return _gcs() if is_remote(path) else LocalStore()
+
+
+@cache
+def _gcs() -> Store:
+    from scanshard.storage.gcs import GcsStore  # slow to import, and local runs must not look for credentials
+
+    return GcsStore()

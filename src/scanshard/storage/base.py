@@ -1,0 +1,33 @@
+"""What a place that holds files must offer."""
+
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, Protocol
+
+UNREADABLE = -1  # the size given to a broken link or a device, so that it is still accounted for
+
+
+class FileInfo(NamedTuple):
+    path: str  # relative to the folder that was listed, with forward slashes
+    size: int
+    version: int  # modification time on disk, generation on GCS
+
+
+class Store(Protocol):
+    def list_files(self, folder: str) -> list[FileInfo]: ...
+
+    def stat(self, path: str) -> FileInfo | None: ...
+
+    def read_bytes(self, path: str, start: int, length: int | None) -> bytes: ...
+
+    def open_read(self, path: str) -> BinaryIO: ...
+
+    def scratch_folder(self, folder: str) -> str | None:
+        """Where on this machine to prepare a file that will be published under `folder`."""
+
+    def publish(self, scratch_file: str, path: str, replace: bool) -> None:
+        """Make a finished local file appear at `path`, all at once."""
+
+    def delete(self, path: str) -> None: ...
+
+    def lock(self, path: str) -> AbstractContextManager[bool]:
+        """Yield whether this process got the lock."""

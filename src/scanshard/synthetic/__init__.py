@@ -1,0 +1,1 @@
+"""Synthetic data in the competitions' layouts, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,216 @@
+"""The one reader of tables, for CSV and .xlsx files as people and spreadsheets save them.
+
+Cells stay text: `007` is not 7 and `NA` is not a gap.
+"""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+import sys
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from isal import igzip, isal_zlib
+
+from scanshard import storage
+from scanshard.errors import ScanshardError, did_you_mean, one_line
+
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 30
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+csv.field_size_limit(sys.maxsize)  # a slide's RLE is one field of millions of characters
+
+
+def column_key(name: str) -> str:
+    """
+    >>> column_key(" Patient ID ") == column_key("patient_id")
+    True
+    """
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def clean(cell: str) -> str:
+    """An id or label without the padding, invisible marks and `="..."` guard that editors add."""
+    text = cell.strip()
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\u200b\u200e\u200f\ufeff]", "", text)).strip()
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: list[str]
+    _body: Callable[[], Iterator[Row]]
+
+    def find(self, *names: str) -> int | None:
+        """The position of the first of these columns that the table has."""
+        keys = [column_key(column) for column in self.columns]
+        for name in names:
+            if keys.count(column_key(name)) == 1:
+                return keys.index(column_key(name))
+            if self.columns.count(name) == 1:
+                return self.columns.index(name)
+            if column_key(name) in keys:
+                raise ScanshardError(f"{self.path} has several columns called '{name}'. Rename all but one.")
+        return None
+
+    def require(self, *names: str) -> int:
+        position = self.find(*names)
+        if position is None:
+            raise ScanshardError(
+                f"{self.path} has no column '{names[0]}'. {did_you_mean(names[0], self.columns)}"
+            )
+        return position
+
+    def rows(self) -> Iterator[Row]:
+        """Each row that holds anything, with one cell for each column."""
+        width = len(self.columns)
+        for line, cells in self._body():
+            if not (cells and cells[0].strip()) and not any(map(clean, cells)):
+                continue
+            if len(cells) < width or any(map(clean, cells[width:])):
+                raise ScanshardError(
+                    f"{self.path}, line {line}: {len(cells)} cells under a header of {width}. "
+                    "Complete or remove the line, and quote any cell that holds the separator."
+                )
+            if clean(cells[0]) == self.columns[0] and [clean(cell) for cell in cells[:width]] == self.columns:
+                continue  # files joined end to end repeat their header
+            yield line, cells if len(cells) == width else cells[:width]
+
+
+def read_table(path: str, expected: Iterable[str] = ()) -> Table:
+    """Open a table. `expected` column names help to tell the header from a title above it."""
+    content = _unpacked(path, storage.read_bytes(path))
+    readings = (
+        [_workbook_rows(path, content)] if content.startswith(b"PK\x03\x04") else _csv_rows(path, content)
+    )
+    keys = {column_key(name) for name in expected}
+    headers = [(_find_header(reading, keys), reading) for reading in readings]
+    (_, position, columns), reading = max(headers, key=lambda header: header[0][0])
+    if not columns:
+        list(itertools.islice(reading(), _HEADER_WITHIN_ROWS))  # raises the better message, if there is one
+        raise ScanshardError(f"{path} is empty. It needs a header and a row for each item.")
+    return Table(path, columns, lambda: itertools.islice(reading(), position + 1, None))
+
+
+def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file in which no cell can pass for a spreadsheet formula."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([_as_text(cell) for cell in row] for row in itertools.chain([header], rows))
+    storage.write_text(path, text.getvalue())
+
+
+def _as_text(cell: object) -> object:
+    is_formula = (
+        isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
+    )
+    return f"'{cell}" if is_formula else cell
+
+
+def _find_header(
+    reading: Callable[[], Iterator[Row]], expected: set[str]
+) -> tuple[tuple[int, int], int, list[str]]:
+    """The likeliest header under one reading of the file: its score, position and names."""
+    best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 0, [])
+    try:
+        for position, (_, cells) in enumerate(itertools.islice(reading(), _HEADER_WITHIN_ROWS)):
+            names = [clean(cell) for cell in cells]
+            while names and not names[-1]:
+                names.pop()
+            known = len(expected & {column_key(name) for name in names if len(name) < 200})
+            score = (known, min(sum(map(bool, names)), 2))
+            if names and score > best[0]:
+                best = (score, position, names)
+            if known and len(names) > 1:
+                break
+    except ScanshardError:
+        pass  # quotes make sense under the right separator only
+    return best
+
+
+def _unpacked(path: str, content: bytes) -> bytes:
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise ScanshardError(f"{path} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        return igzip.decompress(content)
+    except (OSError, EOFError, zlib.error, isal_zlib.error) as error:
+        raise ScanshardError(f"{path} is a damaged GZIP file ({one_line(error)}). Fetch it again.") from error
+
+
+def text_encoding(path: str, content: bytes) -> str:
+    """The encoding of a text file, judged by its content."""
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        candidates: Sequence[str] = ["utf-32"]
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        candidates = ["utf-16"]
+    elif content[:2].count(0) == 1:
+        candidates = ["utf-16-le" if content[0] else "utf-16-be"]
+    else:
+        candidates = ["utf-8-sig", "cp1252"]
+    for encoding in candidates:
+        try:
+            text = content.decode(encoding)
+        except UnicodeError:
+            continue
+        # Windows text never reads as UTF-8 by chance, so a mix of the two is a damaged UTF-8 file.
+        mixed = encoding == "cp1252" and re.search(
+            rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}", content
+        )
+        if "\0" not in text[:4096] and not mixed:
+            return encoding
+    raise ScanshardError(f"{path} is not text in one known encoding. Save it as UTF-8.")
+
+
+def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
+    """One reading of the file for each separator that it might use."""
+    encoding = text_encoding(path, content)
+
+    def reading(delimiter: str) -> Callable[[], Iterator[Row]]:
+        def rows() -> Iterator[Row]:
+            lines = io.TextIOWrapper(io.BytesIO(content.removesuffix(b"\x1a")), encoding, newline="")
+            reader = csv.reader(lines, delimiter=delimiter, strict=True)
+            line = 1
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise ScanshardError(
+                    f"{path}, line {line}: its quotes do not pair up ({error}). Close or double the stray quote."
+                ) from error
+
+        return rows
+
+    return [reading(delimiter) for delimiter in _DELIMITERS]
+
+
+def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
+    import openpyxl
+
+    try:
+        workbook = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+    except Exception as error:
+        raise ScanshardError(
+            f"{path} is not a readable .xlsx workbook ({one_line(error)}). Unzip it, or save it as CSV."
+        ) from error
+    sheets = [sheet for sheet in workbook.worksheets if any(any(row) for row in sheet.values)]
+    if len(sheets) > 1:
+        titles = ", ".join(sheet.title for sheet in sheets)
+        raise ScanshardError(
+            f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV."
+        )
+    rows = [
+        ["" if value is None else str(value) for value in row] for sheet in sheets for row in sheet.values
+    ]
+    return lambda: enumerate(rows, start=1)

@@ -1,0 +1,116 @@
+"""JAX: Keras's data parallelism, over one host or several."""
+
+import os
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+import tensorflow as tf
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from scanshard.config.options import DeviceOptions
+from scanshard.errors import ScanshardError, one_line
+from scanshard.training.backends import Batches, Forward, first_devices
+
+
+def start(accelerator: str, options: DeviceOptions) -> "JaxBackend":
+    if options.tpu not in (None, "local"):
+        raise ScanshardError(
+            "JAX cannot drive a remote TPU. Run the command on each of the TPU VM's hosts, without --tpu."
+        )
+    with suppress(RuntimeError):  # too late if the library has started; the count is checked below
+        for kind in ("GPU", "TPU"):
+            tf.config.set_visible_devices([], kind)  # TensorFlow only feeds, and must not take the memory
+    with suppress(RuntimeError):
+        if accelerator == "cpu" and options.replicas:
+            jax.config.update(
+                "jax_num_cpu_devices", max(options.replicas // int(os.environ.get("JAX_NUM_PROCESSES", 1)), 1)
+            )
+    try:
+        _join_hosts(accelerator)
+        devices = jax.devices(accelerator)
+    except (RuntimeError, AssertionError) as error:
+        extra = {"tpu": "jax[tpu]", "gpu": "jax[cuda12]"}.get(accelerator, "jax")
+        raise ScanshardError(
+            f'JAX cannot start the {accelerator.upper()} ({one_line(error)}). Check that "{extra}" is installed.'
+        ) from error
+    if jax.process_count() == 1:
+        devices = first_devices(
+            devices, options.replicas or (1 if accelerator == "cpu" else None), accelerator
+        )
+    return JaxBackend(devices, accelerator)
+
+
+def _join_hosts(accelerator: str) -> None:
+    if jax.distributed.is_initialized():
+        return
+    if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        count, number = (os.environ.get(name, "") for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
+        if not (count.isdecimal() and number.isdecimal()):
+            raise ScanshardError(
+                "JAX_COORDINATOR_ADDRESS is set. Also set JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+            )
+        jax.distributed.initialize(
+            address,
+            int(count),
+            int(number),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    elif accelerator == "tpu" and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        jax.distributed.initialize()  # finds the slice's other hosts by itself
+
+
+class JaxBackend:
+    name = "jax"
+    xla = True
+
+    def __init__(self, devices: list[Any], accelerator: str) -> None:
+        self.accelerator, self.replicas = accelerator, len(devices)
+        self.hosts, self.host = jax.process_count(), jax.process_index()
+        self._distribution = keras.distribution.DataParallel(devices=devices, auto_shard_dataset=False)
+        self._local = Mesh(
+            np.array([each for each in devices if each.process_index == self.host]), ("batch",)
+        )
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return self._distribution.scope()
+
+    def distribute(self, batches: Batches, batch_size: int) -> Any:
+        return batches(batch_size // self.hosts)
+
+    def forward(self, model: Any) -> Forward:
+        everywhere, divided = (
+            NamedSharding(self._local, spec) for spec in (PartitionSpec(), PartitionSpec("batch"))
+        )
+
+        @jax.jit
+        def infer(state: Any, inputs: Any) -> Any:
+            return model.stateless_call(*state, inputs, training=False)[0]
+
+        def run(batch: Any) -> NDArray[Any]:
+            state = [
+                [each.value if self.hosts == 1 else each.value.addressable_data(0) for each in variables]
+                for variables in (model.trainable_variables, model.non_trainable_variables)
+            ]
+            return np.asarray(infer(jax.device_put(state, everywhere), jax.device_put(batch, divided)))
+
+        return run
+
+    def settle(self, model: Any) -> None:
+        model.jax_state_sync()
+
+    def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
+        return (
+            values if self.hosts == 1 else np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
+        )
+
+    def start_trace(self, folder: str) -> None:
+        jax.profiler.start_trace(folder)
+
+    def stop_trace(self) -> None:
+        jax.profiler.stop_trace()

@@ -1,0 +1,96 @@
+"""Checkpoints: weights, optimiser and progress in one file that appears whole or not at all."""
+
+import dataclasses
+import io
+import json
+import re
+import zipfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.console import log
+from scanshard.errors import ScanshardError
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"step-\d{9,}\.npz")
+_KEPT = 2
+
+
+@dataclass
+class Progress:
+    identity: dict[str, Any]
+    step: int = 0
+    epoch_loss: float = 0.0  # summed over the steps of the unfinished epoch
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def best_epoch(self) -> int:
+        return (
+            min(range(len(self.history)), key=lambda epoch: self.history[epoch].get("val_loss", -epoch)) + 1
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    values: list[NDArray[Any]]  # of the model's and the optimiser's variables
+    best: list[NDArray[Any]]  # the best epoch's weights, if they are wanted
+
+
+class Checkpoints:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        header = {"format_version": FORMAT_VERSION, **dataclasses.asdict(checkpoint.progress)}
+        arrays: dict[str, Any] = {
+            f"{group}{number:05d}": array
+            for group, values in (("value", checkpoint.values), ("best", checkpoint.best))
+            for number, array in enumerate(values)
+        }
+        content = io.BytesIO()
+        np.savez(content, progress=json.dumps(header), **arrays)
+        storage.write_bytes(
+            storage.join(self.folder, f"step-{checkpoint.progress.step:09d}.npz"), content.getvalue()
+        )
+        storage.delete(self._paths()[:-_KEPT])
+
+    def latest(self) -> Checkpoint | None:
+        paths = self._paths()
+        for path in reversed(paths):
+            try:
+                return _read(path)
+            except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
+                log.warning("%s is damaged, and is passed over.", path)
+        if paths:
+            raise ScanshardError(
+                f"No checkpoint in {self.folder} can be read. Add --overwrite to start afresh."
+            )
+        return None
+
+    def clear(self) -> None:
+        storage.delete(self._paths())
+
+    def _paths(self) -> list[str]:
+        return [
+            storage.join(self.folder, f.path)
+            for f in storage.list_files(self.folder)
+            if _NAME.fullmatch(f.path)
+        ]
+
+
+def _read(path: str) -> Checkpoint:
+    with np.load(io.BytesIO(storage.read_bytes(path)), allow_pickle=False) as arrays:
+        header = json.loads(str(arrays["progress"]))
+        if (version := header.pop("format_version")) > FORMAT_VERSION:
+            raise ScanshardError(
+                f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. Upgrade Scanshard."
+            )
+        values, best = (
+            [arrays[name] for name in sorted(arrays) if name.startswith(group)] for group in ("value", "best")
+        )
+    return Checkpoint(Progress(**header), values, best)

@@ -1,0 +1,111 @@
+"""The two training loops. Both only take steps; what happens between steps is the `Observer`'s."""
+
+import math
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+
+from scanshard.config.options import TrainOptions
+from scanshard.console import log
+from scanshard.errors import ScanshardError
+from scanshard.training.backends import Backend
+
+
+class Observer(Protocol):
+    def steps_left_in_epoch(self) -> int: ...
+
+    def after_steps(self, count: int, mean_loss: float) -> bool:
+        """Returns whether to go on."""
+
+
+def choose_loop(options: TrainOptions, backend: Backend) -> str:
+    if backend.name == "jax":
+        if options.loop == "custom":
+            raise ScanshardError("--loop custom is TensorFlow's. With --backend jax, leave it out.")
+        return "fit"
+    mirrored = backend.replicas > 1 and backend.accelerator != "tpu"
+    if options.loop == "fit" and mirrored and (backend.hosts > 1 or options.steps_per_execution > 1):
+        log.info(
+            "Using --loop custom: over several replicas, Keras's fit cannot take many steps a call or span hosts."
+        )
+        return "custom"
+    return options.loop
+
+
+def run_fit(
+    model: keras.Model,
+    backend: Backend,
+    batches: Any,
+    observer: Observer,
+    *,
+    steps: int,
+    per_epoch: int,
+    per_call: int,
+) -> None:
+    # fit's calls are all of one length, which must therefore divide an epoch.
+    common = math.gcd(per_epoch, observer.steps_left_in_epoch())
+    length = max(divisor for divisor in range(1, min(per_call, common) + 1) if common % divisor == 0)
+    if length != per_call:
+        log.info("Taking %d steps a call, which divides the epoch's %d.", length, per_epoch)
+
+    class Relay(keras.callbacks.Callback):
+        calls, total = 0, 0.0
+
+        def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
+            # Keras reports a running mean, which is restarted each epoch to keep it precise.
+            self.calls, previous = self.calls + 1, self.total
+            self.total = float(logs["loss"]) * self.calls
+            ends_epoch = observer.steps_left_in_epoch() == length
+            model.stop_training = not observer.after_steps(length, self.total - previous)
+            if ends_epoch:
+                backend.settle(model)
+                model.reset_metrics()
+                self.calls, self.total = 0, 0.0
+
+    xla = backend.xla and (backend.name == "jax" or backend.replicas == 1)  # else Keras turns it off, noisily
+    model.compile(
+        model.optimizer, model.loss, jit_compile=xla, steps_per_execution=length, auto_scale_loss=False
+    )
+    model.fit(batches, steps_per_epoch=steps, callbacks=[Relay()], verbose=0, shuffle=False)
+
+
+def run_custom(
+    model: keras.Model, backend: Any, batches: Any, observer: Observer, *, batch_size: int, per_call: int
+) -> None:
+    strategy, weights = backend.strategy, model.trainable_weights
+    # Batch normalisation talks to the other replicas, which cannot happen inside one replica's compiled function.
+    is_alone = backend.replicas == 1 or not any(
+        isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for layer in model._flatten_layers()
+    )
+
+    def loss_and_gradients(inputs: Any, target: Any) -> tuple[tf.Tensor, list[Any]]:
+        with tf.GradientTape() as tape:
+            # Gradients are summed over replicas, so each divides by the global batch.
+            loss = tf.reduce_sum(model.loss(target, model(inputs, training=True))) / batch_size
+            if model.losses:
+                loss += tf.add_n(model.losses) / backend.replicas
+        return loss, tape.gradient(loss, weights)
+
+    compute = loss_and_gradients
+    if backend.xla and is_alone:
+        compute = tf.function(loss_and_gradients, jit_compile=True, autograph=False)
+
+    def step(inputs: Any, target: Any) -> tf.Tensor:
+        loss, gradients = compute(inputs, target)
+        model.optimizer.apply(gradients, weights)
+        return loss
+
+    @tf.function
+    def take_steps(iterator: Any, count: tf.Tensor) -> tf.Tensor:
+        total = tf.constant(0.0)
+        for _ in tf.range(count):
+            tf.autograph.experimental.set_loop_options(parallel_iterations=1)
+            total += strategy.reduce("SUM", strategy.run(step, next(iterator)), axis=None)
+        return total
+
+    iterator, going = iter(batches), True
+    while going:
+        count = min(per_call, observer.steps_left_in_epoch())
+        going = observer.after_steps(count, float(take_steps(iterator, tf.constant(count))) / count)

@@ -1,0 +1,54 @@
+"""Saving, loading and setting the precision of a Keras network."""
+
+import os
+import tempfile
+
+import google_crc32c
+import keras
+
+from scanshard import storage
+from scanshard.config.options import DeviceOptions
+from scanshard.errors import ScanshardError, one_line
+from scanshard.training.card import NETWORK, ModelCard
+
+
+def precision_policy(options: DeviceOptions, accelerator: str) -> str:
+    wants_bfloat16 = accelerator == "tpu" if options.precision == "auto" else options.precision != "float32"
+    return "mixed_bfloat16" if wants_bfloat16 else "float32"
+
+
+def set_precision(network: keras.Model, policy: str) -> None:
+    """Weights stay float32 under either policy, and so does the last layer's arithmetic."""
+    for layer in network._flatten_layers():
+        is_outer = isinstance(layer, keras.Model | keras.layers.InputLayer)
+        if not is_outer:
+            layer.dtype_policy = "float32" if layer is network.layers[-1] else policy
+
+
+def save_network(network: keras.Model, folder: str) -> int:
+    """Returns the file's checksum. It is saved as float32, so that it runs well anywhere."""
+    set_precision(network, "float32")
+    with tempfile.TemporaryDirectory() as scratch:
+        network.save(os.path.join(scratch, NETWORK))
+        content = storage.read_bytes(os.path.join(scratch, NETWORK))
+    storage.write_bytes(storage.join(folder, NETWORK), content)
+    return google_crc32c.value(content)
+
+
+def load_network(folder: str, card: ModelCard) -> keras.Model:
+    path = storage.join(folder, NETWORK)
+    with storage.local_copy(path) as local:
+        try:
+            network = keras.saving.load_model(local, compile=False, safe_mode=True)
+        except Exception as error:
+            is_intact = google_crc32c.value(storage.read_bytes(local)) == card.network_crc32c
+            remedy = (
+                "Register custom layers with keras.saving.register_keras_serializable, name their module "
+                "with --import-module, and use no Lambda layer."
+                if is_intact
+                else "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
+            )
+            raise ScanshardError(
+                f"Keras's safe mode cannot load {path} ({one_line(error)[:160]}). {remedy}"
+            ) from error
+    return network

@@ -1,0 +1,82 @@
+import ipaddress
+import logging
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+from scanshard.console import log
+from scanshard.synthetic.ct import write_rsna
+from scanshard.training.devices import import_tensorflow
+from tests.support import convert
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# TensorFlow fixes its devices on first use, so every test in a process shares these eight.
+tf = import_tensorflow()
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
+)
+tf.config.list_logical_devices()
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Fails a test whose Python code looks up any host but this one."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **keywords):
+        if host not in (None, "localhost") and not (
+            host[0].isdigit() and ipaddress.ip_address(host).is_loopback
+        ):
+            pytest.fail(f"the test tried to reach {host}")
+        return look_up(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def said(caplog):
+    """A function that returns all that Scanshard has logged in this test."""
+    log.addHandler(caplog.handler)
+    caplog.handler.setLevel(logging.INFO)
+    yield lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "scanshard")
+    log.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def real():
+    folder = os.environ.get("SCANSHARD_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real data: set SCANSHARD_TEST_DATA (see docs/contributing.md)")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def rsna_folder(tmp_path_factory):
+    """Synthetic: 16 training and 2 test exams of 6 slices. Not to be changed."""
+    folder = tmp_path_factory.mktemp("rsna")
+    write_rsna(str(folder), exams=16, test_exams=2, slices=6, size=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def rsna_dataset(rsna_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rsna-dataset")
+    convert("rsna", rsna_folder, folder, validation=0.25, shard_mb=0.03)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def rsna_model(rsna_dataset, tmp_path_factory):
+    import scanshard
+
+    folder = tmp_path_factory.mktemp("rsna-model")
+    scanshard.train(rsna_dataset, folder, epochs=3)
+    return folder

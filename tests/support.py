@@ -1,0 +1,172 @@
+"""Builders of test input, and readers that use stock libraries rather than Scanshard."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pyarrow.parquet as pq
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.encaps import encapsulate
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.config.validation import parse_options
+from scanshard.shards.conversion import estimate_conversion, run_conversion
+from scanshard.shards.tasks import run_task
+from scanshard.sources import check_kind
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "scanshard"]
+
+
+class SerialExecutor:
+    """The same work without Beam: quick, and the reference for what every runner must write."""
+
+    workers = 1
+
+    def __init__(self):
+        self.stages = []
+
+    def run(self, stage, task_files, *, nearby=False):
+        for task_file in task_files:
+            self.stages.append(stage)
+            run_task(task_file)
+
+
+def convert(kind, source, destination, executor=None, **options):
+    checked = parse_options(ConvertOptions, options)
+    check_kind(kind, checked)
+    work = estimate_conversion if checked.dry_run else run_conversion
+    return work(
+        kind, storage.absolute(source), storage.absolute(destination), checked, executor or SerialExecutor()
+    )
+
+
+def cli(*arguments, env=None, check=True, **keywords):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=600,
+        **keywords,
+    )
+    assert "Traceback" not in done.stderr + done.stdout, done.stderr
+    assert (done.returncode == 0) == check, done.stderr
+    return done
+
+
+def manifest(folder):
+    return json.loads((Path(folder) / "manifest.json").read_text())
+
+
+def index(folder):
+    return pq.read_table(Path(folder) / "index.parquet").to_pylist()
+
+
+def rejects(folder):
+    lines = (Path(folder) / "rejects.jsonl").read_text().splitlines()
+    return {each["path"]: each for each in map(json.loads, lines)}
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.tfrec.gz"))}
+
+
+def records(folder, split=None):
+    """Each record by id, as stock TensorFlow reads it, with `pixels` decoded."""
+    import tensorflow as tf
+
+    found = {}
+    for name, listed in manifest(folder)["splits"].items():
+        for shard in listed["shards"] if split in (None, name) else ():
+            payloads = list(
+                tf.data.TFRecordDataset(str(Path(folder) / shard["path"]), "GZIP").as_numpy_iterator()
+            )
+            assert len(payloads) == shard["records"]
+            for payload in payloads:
+                record = {"split": name}
+                for key, feature in tf.train.Example.FromString(payload).features.feature.items():
+                    values = list(getattr(feature, feature.WhichOneof("kind")).value)
+                    record[key] = values[0] if len(values) == 1 and key != "tokens" else values
+                if record.get("encoding") == b"raw":
+                    shape = record["height"], record["width"], record["channels"]
+                    record["pixels"] = np.frombuffer(record["image"], record["dtype"].decode()).reshape(shape)
+                assert record["id"].decode() not in found
+                found[record["id"].decode()] = record
+    return found
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_csv(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def probabilities(folder):
+    return {row["id"]: float(row["probability"]) for row in read_csv(Path(folder) / "predictions.csv")}
+
+
+def noise(shape=(16, 16), seed=0, high=2000, dtype=np.uint16):
+    return np.random.default_rng(seed).integers(0, high, shape).astype(dtype)
+
+
+def dicom(pixels, photometric="MONOCHROME2", bits=None, **attributes):
+    """A synthetic image; CT unless told otherwise."""
+    dataset = Dataset()
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    dataset.SOPClassUID, dataset.SOPInstanceUID = uid.CTImageStorage, uid.generate_uid()
+    dataset.Modality = "CT"
+    dataset.set_pixel_data(pixels, photometric, bits or pixels.itemsize * 8, generate_instance_uid=False)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
+    return dataset
+
+
+def encapsulated(dataset, syntax, *streams):
+    dataset.PixelData = encapsulate([bytes(stream) for stream in streams])
+    dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return dataset
+
+
+def as_jpeg_lossless(dataset):
+    stream = imagecodecs.jpeg8_encode(
+        dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16
+    )
+    return encapsulated(dataset, uid.JPEGLosslessSV1, stream)
+
+
+def save(dataset, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return Path(path)
+
+
+def write_scans(folder, patients=10, each=2, shape=(16, 16)):
+    """Synthetic CT files with a labels.csv; odd patients are brighter, and positive."""
+    rows = [("file", "label")]
+    for patient in range(patients):
+        for number in range(each):
+            pixels = noise(shape, patient * each + number, 100) + 1000 + 150 * (patient % 2)
+            name = f"p{patient}/scan{patient}-{number}.dcm"
+            save(
+                dicom(pixels, PatientID=f"PAT{patient}", RescaleSlope=1, RescaleIntercept=-1024),
+                Path(folder) / name,
+            )
+            rows.append((name, patient % 2))
+    return write_csv(Path(folder) / "labels.csv", rows)

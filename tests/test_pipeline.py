@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import pytest
+
+import scanshard
+from scanshard import ScanshardError
+from tests.support import ROOT, cli, index, manifest, read_csv, write_scans
+
+
+def test_the_demo_learns_its_finding(tmp_path):
+    done = cli("demo", "--out", tmp_path / "a demo")
+    out = tmp_path / "a demo"
+    metrics = json.loads((out / "predictions/metrics.json").read_text())
+    assert metrics["auc"] > 0.9
+    assert metrics["rsna_loss"] < metrics["rsna_loss_baseline"]
+    assert done.stderr.splitlines()[-1].endswith(str(out / "predictions/report.html"))
+    assert {"model.keras", "model.json", "history.csv", "checkpoints", "report.html"} <= {
+        path.name for path in (out / "model").iterdir()
+    }
+    for noise in ("KFP", "parameterValues", "absl", "cuda", "WARNING"):
+        assert noise not in done.stderr + done.stdout
+
+
+def test_the_example_config_on_real_scans(real, tmp_path):
+    (tmp_path / "scans").symlink_to(real / "dicom-labelled/ct-contrast")
+    assert scanshard.run(shutil.copy(ROOT / "examples/contrast.yaml", tmp_path))["auc"] >= 0.75
+    held_out = [
+        row["id"] for row in index(tmp_path / "runs/contrast/dataset") if row["split"] == "validation"
+    ]
+    assert [row["id"] for row in read_csv(tmp_path / "runs/contrast/predictions/predictions.csv")] == sorted(
+        held_out
+    )
+
+
+def test_a_label_changed_in_place_is_never_served_from_a_cache(tmp_path):
+    labels, config = write_scans(tmp_path / "scans"), tmp_path / "c.yaml"
+    config.write_text(
+        "output: run\nconvert: {kind: dicom, source: scans, labels: scans/labels.csv}\ntrain: {epochs: 1}\n"
+    )
+    scanshard.run(config)
+    before = manifest(tmp_path / "run/dataset")["fingerprint"]
+    labels.write_text(labels.read_text().replace(",0", ",healthy").replace(",1", ",sick"))
+    scanshard.run(config)
+    card = json.loads((tmp_path / "run/model/model.json").read_text())
+    assert card["dataset_fingerprint"] == manifest(tmp_path / "run/dataset")["fingerprint"] != before
+    assert list(read_csv(tmp_path / "run/predictions/probabilities.csv")[0]) == [
+        "id",
+        "class",
+        "healthy",
+        "sick",
+    ]
+
+
+def test_a_failing_step_fails_the_run_with_its_own_message(tmp_path):
+    (tmp_path / "c.yaml").write_text("convert: {kind: dicom, source: absent}")
+    with pytest.raises(
+        ScanshardError, match=r"^The convert step of .*c\.yaml failed\. .*absent does not exist.*path\.$"
+    ):
+        scanshard.run(tmp_path / "c.yaml")
