@@ -109,7 +109,7 @@ def test_beam_reads_the_shards(rsna_dataset):
 
 def flip_a_bit(path, rows):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 4
+    content[rows[3]["offset"] + 500] ^= 4
     path.write_bytes(content)
 
 

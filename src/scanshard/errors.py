@@ -37,7 +37,7 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
     >>> some_of(["a", "b", "c"], limit=2)
     'a, b and 1 more'
     """
-    shown = ", ".join(names[:limit])
+    shown = ", ".join(names[:limit]).encode(errors="backslashreplace").decode()
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 
 from scanshard import storage
 from scanshard.errors import ScanshardError, did_you_mean, one_line
@@ -41,6 +41,8 @@ def clean(cell: str) -> str:
     text = cell.strip()
     if not text.isascii():
         text = unicodedata.normalize("NFC", re.sub("[\u200b\u200e\u200f\ufeff]", "", text)).strip()
+    if cell.startswith(' "') and text.endswith('"'):  # typed after ", ", where CSV sees no quoting
+        return text[1:-1]
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text
 
 
@@ -144,7 +146,7 @@ def _unpacked(path: str, content: bytes) -> bytes:
         return content
     try:
         return igzip.decompress(content)
-    except (OSError, EOFError, zlib.error, isal_zlib.error) as error:
+    except (OSError, EOFError, zlib.error, igzip_lib.IsalError) as error:
         raise ScanshardError(f"{path} is a damaged GZIP file ({one_line(error)}). Fetch it again.") from error
 
 

@@ -81,7 +81,7 @@ def read_config(config: storage.AnyPath) -> Config:
         return value
 
     convert = section("convert")
-    inputs = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
+    inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
     convert_options = parse_options(
         ConvertOptions, convert, where=f"{path}, convert: ", start=start, also=("kind", "source")
     )

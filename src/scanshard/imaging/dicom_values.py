@@ -46,7 +46,7 @@ def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArr
     for dtype in (np.int16, np.int32):
         bounds = np.iinfo(dtype)
         if all(bounds.min <= number <= bounds.max for number in (*ends, slope, intercept)):
-            values = stored.astype(dtype)  # may wrap, but wraps back since the results fit
+            values: NDArray[Any] = stored.astype(dtype)  # may wrap, but wraps back since the results fit
             if slope != 1:
                 values *= slope
             values += intercept

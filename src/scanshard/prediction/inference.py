@@ -110,7 +110,7 @@ def _infer_chunks(
                     outputs[id] = np.mean([vote[row] for vote in votes], axis=0)
 
     contents = reading.contents()
-    listed = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
+    listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
     if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)
         raise ScanshardError(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, cast
 
 import google_crc32c
-from isal import igzip, igzip_lib, isal_zlib
+from isal import igzip, igzip_lib
 
 from scanshard import limits
 
@@ -65,7 +65,7 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
             if checksum != _checksum(payload):
                 raise DamagedRecords(f"record {number} fails its checksum")
             yield payload
-    except (EOFError, igzip.BadGzipFile, zlib.error, isal_zlib.error) as error:
+    except (EOFError, igzip.BadGzipFile, zlib.error, igzip_lib.IsalError) as error:
         raise DamagedRecords(
             f"its compression is broken or cut short near record {max(number, 1)}"
         ) from error

@@ -27,7 +27,7 @@ def write_rsna(
             study, series = random.bytes(6).hex(), random.bytes(6).hex()
             labels = _exam_labels(random, positive=number % 2 == 0)
             length = random.integers(max(slices // 3, 1), slices * 2 // 3 + 2)
-            first = random.integers(0, max(slices - length, 0) + 1)
+            first = random.integers(0, max(slices - int(length), 0) + 1)
             scale = random.uniform(0.9, 1.05)
             for position in random.permutation(slices):
                 image = random.bytes(6).hex()
@@ -60,7 +60,7 @@ def chest_slice(
     large_heart: bool = False,
 ) -> NDArray[np.int16]:
     """Hounsfield units."""
-    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] / scale  # type: ignore[misc]
+    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] / scale
     pixels = np.full((size, size), -1000.0)
 
     def paint(value: float, centre: tuple[float, float], width: float, height: float) -> None:

@@ -67,7 +67,7 @@ def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored)
         is_whole &= ~has_curve
 
     shape = (target.height, target.width, target.planes)
-    if stored.shapes != {shape}:
+    if not stored.are_all(shape):
         values = _with_planes(_resized(tf.cast(pixels, tf.float32), target), target.planes)
         # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.
         pixels = tf.cast(tf.where(is_whole, tf.round(values), values), pixels.dtype)
@@ -178,6 +178,6 @@ def _mask(features: Example, target: ImagePreprocessing, stored: Stored) -> tf.T
         lambda: tf.zeros(shape, tf.uint8),
         lambda: tf.reshape(tf.io.decode_raw(features["mask"], tf.uint8), shape),
     )
-    if stored.shapes != {(target.height, target.width, target.planes)}:
+    if not stored.are_all((target.height, target.width, target.planes)):
         mask = tf.cast(_resized(mask, target) >= 0.5, tf.uint8)
     return tf.ensure_shape(mask, (target.height, target.width, 1))

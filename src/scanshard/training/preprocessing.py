@@ -69,6 +69,9 @@ class Stored:
         wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
         return cls(frozenset(_SMALL_TYPES | wide), None, jpeg=True, curves=True)
 
+    def are_all(self, shape: tuple[int, int, int]) -> bool:
+        return self.shapes == frozenset([shape])
+
     @property
     def device_dtype(self) -> str:
         """The stored type where all records share one: it is a half or a quarter of float32's bytes."""

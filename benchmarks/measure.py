@@ -1,0 +1,49 @@
+"""Times whole processes, and watches the memory of their largest member."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+SCANSHARD = [sys.executable, "-m", "scanshard"]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int  # resident, of the largest single process
+    output: str
+
+
+def run(command: Sequence[object]) -> Run:
+    peak = 0
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, *(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.2)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{text}")
+    return Run(seconds, peak, text)
+
+
+def median_seconds(runs: Iterable[Run]) -> float:
+    return statistics.median(each.seconds for each in runs)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

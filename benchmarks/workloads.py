@@ -1,0 +1,87 @@
+"""Builds the benchmarks' input once: from real images if there are any, else synthetic."""
+
+import io
+import itertools
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pydicom
+import tifffile
+from pydicom.encaps import encapsulate
+
+from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, SLICE_LABEL
+from scanshard.synthetic.ct import chest_slice, ct_file
+from scanshard.tables import write_table
+
+SLICES_PER_EXAM = 250
+JPEG_EVERY = 15  # exams; 6.6% of RSNA's training slices are JPEG Lossless
+
+
+def slices(folder: Path, data: Path | None, count: int) -> Path:
+    """An RSNA-shaped tree of 512 x 512 slices."""
+    if (folder / "train.csv").exists():
+        return folder
+    if data:
+        paths = sorted([*(data / "ct-series").rglob("*.dcm"), *(data / "dicom-labelled").rglob("*.dcm")])
+        plain = [path.read_bytes() for path in paths]
+    else:
+        random = np.random.default_rng(0)
+        plain = [ct_file(chest_slice(random, 512), "1", "1", str(number), number) for number in range(60)]
+    compressed = list(map(_as_jpeg_lossless, plain))
+    rows = []
+    for number in range(count):
+        exam = number // SLICES_PER_EXAM
+        ids = f"{exam:012x}", f"{exam + 2**40:012x}", f"{number + 2**44:012x}"
+        path = folder / "train" / ids[0] / ids[1] / f"{ids[2]}.dcm"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes((compressed if exam % JPEG_EVERY == 7 else plain)[number % len(plain)])
+        rows.append([*ids, int(exam % 3 == 0 and number % 6 == 0), *[0] * len(EXAM_LABELS)])
+    write_table(str(folder / "train.csv"), (*ID_COLUMNS, SLICE_LABEL, *EXAM_LABELS), rows)
+    return folder
+
+
+def _as_jpeg_lossless(content: bytes) -> bytes:
+    dataset, saved = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
+    stream = imagecodecs.jpeg8_encode(dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16)
+    dataset.PixelData = encapsulate([bytes(stream)])
+    dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    dataset.save_as(saved)
+    return saved.getvalue()
+
+
+def slides(folder: Path, data: Path | None, count: int, width: int, height: int) -> Path:
+    """A HuBMAP-shaped folder of tiled, uncompressed BigTIFF mosaics, with their RLE."""
+    if (folder / "train.csv").exists():
+        return folder
+    (folder / "train").mkdir(parents=True, exist_ok=True)
+    fields = _fields(data)
+    rows = []
+    for number in range(count):
+        picks = np.random.default_rng(number).integers(0, len(fields), (height // 960 + 1, width // 1920 + 1))
+        tiles = (
+            fields[picks[y // 960, x // 1920]][0][y % 960 :, x % 1920 :][:240, :240]
+            for y, x in itertools.product(range(0, height, 240), range(0, width, 240))
+        )
+        path = folder / "train" / f"slide{number}.tiff"
+        tifffile.imwrite(path, tiles, shape=(height, width, 3), dtype="uint8", tile=(240, 240), bigtiff=True, photometric="rgb")
+        runs = []
+        for column in range(picks.shape[1]):
+            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[:height, : width - column * 1920]
+            edges = np.flatnonzero(np.diff(strip.T.ravel(), prepend=False, append=False)).reshape(-1, 2)
+            runs += [f"{start + 1 + column * 1920 * height} {end - start}" for start, end in edges]
+        rows.append((path.stem, " ".join(runs)))
+    write_table(str(folder / "train.csv"), ("id", "encoding"), rows)
+    return folder
+
+
+def _fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pictures of 1920 x 960 with their masks."""
+    if data is None:
+        from scanshard.synthetic.slides import tissue_field
+
+        return [tissue_field(np.random.default_rng(seed), 960, 1920, margin=0)[:2] for seed in range(5)]
+    folder = data / "histology/glomeruli-ihc"
+    pairs = zip(sorted(folder.glob("*.jpg")), sorted(folder.glob("*_mask.png")), strict=True)
+    return [(imagecodecs.imread(image)[:960], imagecodecs.imread(mask)[:960] > 0) for image, mask in pairs]
