@@ -42,7 +42,9 @@ def compare(suite: str, kind: str, source: Path, settings: argparse.Namespace) -
             (
                 name,
                 f"{median_seconds(each):.1f}",
-                f"{min(one.seconds for one in each):.1f}-{max(one.seconds for one in each):.1f}" if len(each) > 1 else "one run",
+                f"{min(one.seconds for one in each):.1f}-{max(one.seconds for one in each):.1f}"
+                if len(each) > 1
+                else "one run",
                 f"{median_seconds(each) / median_seconds(runs['Scanshard']):.2f}x",
                 f"{max(one.peak_bytes for one in each) / 1e6:,.0f}",
                 f"{sizes[name] / 1e6:,.0f}" if sizes.get(name) else "",
@@ -60,7 +62,16 @@ def slices(settings: argparse.Namespace) -> None:
     compare("slices", "rsna", slice_folder(settings), settings)
 
 
-SUITES = {"slices": slices}
+def slides(settings: argparse.Namespace) -> None:
+    compare(
+        "slides",
+        "hubmap",
+        workloads.slides(settings.folder / "slides", settings.data, 2, 20_160, 20_160),
+        settings,
+    )
+
+
+SUITES = {"slices": slices, "slides": slides}
 
 
 def main() -> None:

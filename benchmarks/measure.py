@@ -28,7 +28,9 @@ def run(command: Sequence[object]) -> Run:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, *(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+                peak = max(
+                    peak, *(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+                )
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.2)
         seconds = time.perf_counter() - started

@@ -43,7 +43,9 @@ def slices(folder: Path, data: Path | None, count: int) -> Path:
 
 def _as_jpeg_lossless(content: bytes) -> bytes:
     dataset, saved = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
-    stream = imagecodecs.jpeg8_encode(dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16)
+    stream = imagecodecs.jpeg8_encode(
+        dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16
+    )
     dataset.PixelData = encapsulate([bytes(stream)])
     dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
@@ -65,10 +67,20 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
             for y, x in itertools.product(range(0, height, 240), range(0, width, 240))
         )
         path = folder / "train" / f"slide{number}.tiff"
-        tifffile.imwrite(path, tiles, shape=(height, width, 3), dtype="uint8", tile=(240, 240), bigtiff=True, photometric="rgb")
+        tifffile.imwrite(
+            path,
+            tiles,
+            shape=(height, width, 3),
+            dtype="uint8",
+            tile=(240, 240),
+            bigtiff=True,
+            photometric="rgb",
+        )
         runs = []
         for column in range(picks.shape[1]):
-            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[:height, : width - column * 1920]
+            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[
+                :height, : width - column * 1920
+            ]
             edges = np.flatnonzero(np.diff(strip.T.ravel(), prepend=False, append=False)).reshape(-1, 2)
             runs += [f"{start + 1 + column * 1920 * height} {end - start}" for start, end in edges]
         rows.append((path.stem, " ".join(runs)))
@@ -81,7 +93,7 @@ def _fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     if data is None:
         from scanshard.synthetic.slides import tissue_field
 
-        return [tissue_field(np.random.default_rng(seed), 960, 1920, margin=0)[:2] for seed in range(5)]
+        return [tissue_field(np.random.default_rng(seed), 960, 1920, margin=0) for seed in range(5)]
     folder = data / "histology/glomeruli-ihc"
     pairs = zip(sorted(folder.glob("*.jpg")), sorted(folder.glob("*_mask.png")), strict=True)
     return [(imagecodecs.imread(image)[:960], imagecodecs.imread(mask)[:960] > 0) for image, mask in pairs]

@@ -3,7 +3,7 @@
 from scanshard.config.file import Config
 from scanshard.errors import ScanshardError, did_you_mean
 from scanshard.sources import check_kind
-from scanshard.training.models import RECIPES
+from scanshard.training.models import find_recipe
 from scanshard.training.windows import parse_windows
 
 
@@ -23,8 +23,8 @@ def _check(config: Config) -> None:
         raise ScanshardError(
             "The output lies inside the source, so each run would change its own input. Move it."
         )
-    if train.model and ":" not in train.model and train.model not in RECIPES:
-        raise ScanshardError(f"Unknown model '{train.model}'. {did_you_mean(train.model, RECIPES)}")
+    if train.model:
+        find_recipe(train.model)
     if train.window:
         parse_windows(train.window)
     if train.fold is not None and train.fold >= folds:

@@ -16,6 +16,7 @@ from scanshard.components.train import train
 from scanshard.components.verify import verify
 from scanshard.config.file import Config
 from scanshard.config.validation import given
+from scanshard.training.models import is_custom
 
 
 def pipeline_name(config: Config) -> str:
@@ -72,6 +73,6 @@ def _prediction_options(config: Config) -> dict[str, Any]:
     """Prediction runs where training did, unless the config says otherwise."""
     devices = ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision")
     inherited = {name: value for name, value in given(config.train).items() if name in devices}
-    if ":" in (config.train.model or ""):
-        inherited["import_module"] = str(config.train.model).partition(":")[0]
+    if config.train.model and is_custom(config.train.model):
+        inherited["import_module"] = config.train.model.partition(":")[0]
     return inherited | given(config.predict)

@@ -12,6 +12,11 @@ _DEMOS = {
         "scanshard.synthetic.ct:write_rsna",
         "convert: {kind: rsna, source: synthetic-rsna, validation: 0.25}\ntrain: {model: cnn, epochs: 15}\n",
     ),
+    "hubmap": (
+        "scanshard.synthetic.slides:write_hubmap",
+        "convert: {kind: hubmap, source: synthetic-hubmap, tile: 64, overlap: 16, downscale: 2}\n"
+        "train: {model: unet, epochs: 10}\n",
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -170,3 +171,65 @@ def write_scans(folder, patients=10, each=2, shape=(16, 16)):
             )
             rows.append((name, patient % 2))
     return write_csv(Path(folder) / "labels.csv", rows)
+
+
+def naive_rle(mask):
+    runs = []
+    for number, is_on in enumerate(mask.T.ravel().tolist(), start=1):
+        if is_on and runs and sum(runs[-2:]) == number:
+            runs[-1] += 1
+        elif is_on:
+            runs += [number, 1]
+    return " ".join(map(str, runs))
+
+
+def naive_mask(rle, height, width):
+    flat, numbers = np.zeros(height * width, bool), list(map(int, rle.split()))
+    for start, length in zip(numbers[::2], numbers[1::2], strict=True):
+        flat[start - 1 : start - 1 + length] = True
+    return flat.reshape(width, height).T
+
+
+def write_kidney_fields(real, folder):
+    """The five real fields as a folder of slides with their outlines."""
+    import tifffile
+
+    Path(folder).mkdir(parents=True)
+    for path in (real / "histology/glomeruli-ihc").glob("*.jpg"):
+        name = f"R22{path.stem[-2:]}"
+        tifffile.imwrite(folder / f"{name}.tiff", imagecodecs.imread(path), tile=(256, 256))
+        (folder / f"{name}.json").write_bytes(path.with_name(f"{name}.json").read_bytes())
+    return folder
+
+
+def weights(model_dir):
+    import keras
+
+    return np.concatenate(
+        [each.ravel() for each in keras.saving.load_model(Path(model_dir) / "model.keras").get_weights()]
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, env=None):
+    """The command line, left running."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, env=environment
+    )
+
+
+def without_network():
+    """A prefix that leaves a command only loopback, or nothing where the machine does not allow that."""
+    prefix = ["unshare", "--net", "--map-root-user", sys.executable, "-m", "tests.loopback"]
+    try:
+        return (
+            prefix if subprocess.run([*prefix, "true"], cwd=ROOT, capture_output=True).returncode == 0 else []
+        )
+    except FileNotFoundError:
+        return []

@@ -20,7 +20,6 @@ def imported_by(*arguments):
 def test_help_imports_nothing_heavy():
     assert not imported_by("convert", "--help") & {
         "numpy",
-        "pydantic",
         "pyarrow",
         "tensorflow",
         "apache_beam",

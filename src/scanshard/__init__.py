@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.local import run
     from scanshard.prediction.predict import predict
+    from scanshard.prediction.scoring import score
     from scanshard.reports.inspection import inspect
     from scanshard.shards.verification import verify
     from scanshard.training.loading import load
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "predict",
     "run",
+    "score",
     "train",
     "verify",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "load": "training.loading",
     "predict": "prediction.predict",
     "run": "pipelines.local",
+    "score": "prediction.scoring",
     "train": "training.train",
     "verify": "shards.verification",
 }

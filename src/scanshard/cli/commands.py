@@ -52,7 +52,7 @@ def _options(
 
 @app.command(epilog=_example("demo rsna --out demo"))
 def demo(
-    kind: Annotated[str, typer.Argument(help="rsna")] = "rsna",
+    kind: Annotated[str, typer.Argument(help="rsna or hubmap.")] = "rsna",
     out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "scanshard-demo",
     verbose: Verbose = False,
 ) -> None:
@@ -67,7 +67,7 @@ def demo(
 @with_flags(ConvertOptions)
 def convert(
     context: typer.Context,
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, rsna, or module:class.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, or module:class.")],
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
     verbose: Verbose = False,
@@ -139,6 +139,18 @@ def predict(
 ) -> None:
     """Predict each record of a dataset."""
     scanshard.predict(model_dir, dataset, out, **options)
+
+
+@app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"))
+def score(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="rsna, hubmap, images, text or dicom.")],
+    truth: Annotated[str, typer.Argument(metavar="TRUTH_CSV")],
+    submission: Annotated[str, typer.Argument(metavar="SUBMISSION_CSV")],
+    partial: Annotated[bool, typer.Option("--partial", help="The submission may leave some out.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Print a submission's metrics as JSON."""
+    print(json.dumps(scanshard.score(kind, truth, submission, partial=partial)))
 
 
 @app.command(epilog=_example("run examples/contrast.yaml"))

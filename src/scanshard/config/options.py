@@ -24,10 +24,23 @@ class ConvertOptions:
     folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")
     seed: Seed = option(0, "Decides the splits and the order of records.")
     size: Side | None = option(None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna"))
-    labels: str | None = option(None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna"), path=True)
+    labels: str | None = option(
+        None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna", "hubmap"), path=True
+    )
     label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom",))
     id_column: str | None = option(None, "Column that names the file or UID.", kinds=("dicom",))
     group_column: str | None = option(None, "Column whose values never straddle splits.", kinds=("dicom",))
+    tile: Annotated[int, Ge(8), Le(4096)] = option(
+        512, "Side of a tile, after downscaling.", kinds=("hubmap",)
+    )
+    overlap: Annotated[int, Ge(0)] = option(0, "Pixels that neighbouring tiles share.", kinds=("hubmap",))
+    downscale: Annotated[int, Ge(1), Le(256)] = option(1, "Shrink slides by this factor.", kinds=("hubmap",))
+    tiles: Literal["tissue", "positive", "negative", "all"] = option(
+        "tissue", "Which tiles to keep.", kinds=("hubmap",)
+    )
+    region: str | None = option(
+        None, "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",)
+    )
     max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "Fail past this share of unusable inputs.")
     workers: Count | None = option(None, "Local worker processes.  [default: all cores]")
     overwrite: bool = option(False, "Replace the dataset in DEST.")

@@ -14,6 +14,8 @@ from scanshard.errors import ScanshardError, did_you_mean
 
 Options = TypeVar("Options")
 
+_FILE_ENDINGS = (".h5", ".keras", ".json", ".txt")
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -42,8 +44,14 @@ def parse_options(
         checked[name] = _checked_value(fields[name].type, value, label)
         if fields[name].metadata.get("path"):
             checked[name] = storage.absolute(checked[name], start)
+        if name in ("weights", "tokenizer") and checked[name].lower().endswith(_FILE_ENDINGS):  # else a name
+            checked[name] = storage.absolute(checked[name], start)
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
+    if checked.get("overlap", 0) >= checked.get("tile", 512):
+        raise ScanshardError(
+            f"{where}The overlap must be less than the tile. Lower it, or raise the tile's side."
+        )
     for name, field in fields.items():
         if name not in checked and field.default is dataclasses.MISSING:
             raise ScanshardError(f"{where}'{name}' is missing. Add it.")

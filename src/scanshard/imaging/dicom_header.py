@@ -4,8 +4,6 @@ import logging
 import math
 import struct
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import pydicom
@@ -14,7 +12,8 @@ from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
 
 from scanshard import limits
-from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, StorageError, one_line
+from scanshard.errors import RejectedInput, SkippedInput
+from scanshard.imaging.faults import rejecting
 
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SOP_CLASS_TAG = 0x00080016
@@ -23,22 +22,6 @@ _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have 
 # Real files break the standard's small rules all the time (RSNA's UIDs are not UIDs). What matters is raised.
 warnings.filterwarnings("ignore", module=r"pydicom(\.|$)")
 logging.getLogger("pydicom").setLevel(logging.CRITICAL)
-
-
-@contextmanager
-def rejecting(what: str) -> Iterator[None]:
-    """Make a reject of whatever pydicom raises on a malformed file, but not of a failing disk or machine."""
-    try:
-        yield
-    except (ScanshardError, MemoryError):
-        raise
-    except Exception as error:
-        # pydicom wraps what the file object raises.
-        for cause in (error, error.__cause__, error.__context__):
-            if isinstance(cause, StorageError) or (isinstance(cause, OSError) and cause.errno):
-                raise cause from None
-        detail = one_line(error).rpartition("imagecodecs: ")[2]
-        raise RejectedInput(f"{what} ({detail}); export or download the file again") from error
 
 
 def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:

@@ -14,7 +14,8 @@ from scanshard.errors import ScanshardError
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.prediction.ensemble import Member, voters
 from scanshard.prediction.inputs import Chunk, Input
-from scanshard.prediction.parts import Output, Parts, pack_map
+from scanshard.prediction.parts import Output, Parts
+from scanshard.prediction.tile_maps import overlay_scale, pack_tile
 from scanshard.shards.dataset import REPAIR
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.decoding import decode
@@ -24,6 +25,7 @@ from scanshard.training.objectives import Predictor
 from scanshard.training.plan import fitted_batch_size
 
 _BATCH_FOR_EACH_REPLICA = 16
+_TILE_FEATURES = ("width", "downscale", "slide_height", "slide_width")
 
 
 def infer(
@@ -80,7 +82,7 @@ def _infer_chunks(
 
     def decoded(record: tf.Tensor) -> dict[str, Any]:
         examples = [decode(record, form, stored) for form in forms.values()]
-        sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in ("height", "width")}
+        sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in _TILE_FEATURES}
         return {
             "id": examples[0]["id"],
             "inputs": tuple(each["inputs"] for each in examples),
@@ -101,16 +103,13 @@ def _infer_chunks(
                 )
             count += len(ids)
             for row, id in enumerate(ids):
-                if segments:
-                    shape = int(batch["height"][row]), int(batch["width"][row])
-                    outputs[id] = pack_map(
-                        np.mean([resize_smoothly(vote[row, ..., 0], *shape) for vote in votes], axis=0)
-                    )
-                else:
-                    outputs[id] = np.mean([vote[row] for vote in votes], axis=0)
+                own = [vote[row] for vote in votes]
+                outputs[id] = _packed_tile(own, batch, row) if segments else np.mean(own, axis=0)
 
     contents = reading.contents()
-    listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
+    listed: list[list[str]] = [
+        content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents
+    ]
     if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)
         raise ScanshardError(
@@ -118,3 +117,11 @@ def _infer_chunks(
         )
     for chunk, content, ids in zip(chunks, contents, listed, strict=True):
         parts.write(chunk.name, content, [outputs[id] for id in ids])
+
+
+def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
+    side, downscale, *slide = (int(batch[name][row]) for name in _TILE_FEATURES)
+    probabilities = np.mean([resize_smoothly(vote[..., 0], side, side) for vote in votes], axis=0)
+    return pack_tile(
+        probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide))
+    )

@@ -26,7 +26,7 @@ from scanshard.training.preprocessing import Stored
 
 _RAW_CHUNK_RECORDS = 2000
 # Options that shape a record carry over from the training data. Those that pick or label records do not.
-_RECORD_OPTIONS = ("size", "neighbors", "tile", "overlap", "downscale", "max_tokens")
+_RECORD_OPTIONS = ("size", "neighbors", "tile", "overlap", "downscale", "region", "max_tokens")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Input(Protocol):
 
     def read(self, chunks: Sequence[Chunk]) -> Reading: ...
 
+    def attachment(self, name: str) -> bytes: ...
+
 
 def open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
     if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
@@ -79,6 +81,9 @@ class DatasetInput:
         ]
         self.chunks_at_once = min(usable_cores(), 16)
         self._index = dataset.index(None, splits)
+
+    def attachment(self, name: str) -> bytes:
+        return self.dataset.attachment(name)
 
     def _splits(self, members: Sequence[Member], split: str | None) -> list[str]:
         present = list(self.dataset.manifest.splits)
@@ -115,6 +120,8 @@ class RawInput:
         shaping = {
             name: card.dataset_options[name] for name in _RECORD_OPTIONS if name in card.dataset_options
         }
+        if card.dataset_options.get("tiles") == "all":
+            shaping["tiles"] = "all"
         convert_options = dataclasses.replace(ConvertOptions(), **shaping)
         listing = Listing.of(path, out)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
@@ -128,13 +135,16 @@ class RawInput:
         )
         self.fingerprint = dataset_fingerprint(self.kind, listing, convert_options)
         self.classes, self.facts, self.rejects = catalog.classes, catalog.facts, catalog.rejects
-        self.stored = Stored.anything()
+        self.stored, self._attachments = Stored.anything(), catalog.attachments
         self._source = open_source(self.kind, listing.root, convert_options)
         self._items = self._chunked(catalog.items, options.split)
         self.chunks = [
             Chunk(name, name.partition("-")[0], sum(item.records for item in items))
             for name, items in self._items.items()
         ]
+
+    def attachment(self, name: str) -> bytes:
+        return self._attachments[name]
 
     def _chunked(self, items: Sequence[Item], split: str | None) -> dict[str, list[Item]]:
         present = {item.split or "train" for item in items}

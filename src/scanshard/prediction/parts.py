@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from isal import isal_zlib
 from numpy.typing import NDArray
 
 from scanshard import storage
@@ -16,11 +15,6 @@ from scanshard.sources.base import Reject
 
 FOLDER = ".parts"
 Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
-
-
-def pack_map(probabilities: NDArray[Any]) -> bytes:
-    """A tile's probabilities in 256 steps, compressed: most of a slide is near 0."""
-    return isal_zlib.compress(np.rint(probabilities * 255).astype(np.uint8).tobytes(), 1)
 
 
 class Parts:
@@ -76,9 +70,8 @@ class Parts:
             rows = rows.filter(~pc.field("input").isin([reject.path for reject in rejects]))
         return rows, rejects
 
-    def read_map(self, row: dict[str, Any]) -> NDArray[np.uint8]:
-        packed = storage.read_bytes(self._path(row["map_file"]), row["map_offset"], row["map_length"])
-        return np.frombuffer(isal_zlib.decompress(packed), np.uint8).reshape(row["height"], row["width"])
+    def read_map(self, row: dict[str, Any]) -> bytes:
+        return storage.read_bytes(self._path(row["map_file"]), row["map_offset"], row["map_length"])
 
 
 def outputs_of(rows: pa.Table) -> NDArray[np.float32]:

@@ -40,6 +40,7 @@ def predict(
     input = open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
         _require_fit(member, input)
+    devices.require_reachable(input.name, checked)
     backend = devices.start(checked)
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import precision_policy
@@ -54,10 +55,17 @@ def predict(
     parts = Parts(
         out, fingerprint([networks, input.fingerprint, chunks, checked.flips, precision, backend.name])
     )
+    was_ours = bool(storage.list_files(storage.join(out, FOLDER)))
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
             parts.delete_stale()
             storage.delete(storage.join(out, name) for name in results.FILES)
+            slides = storage.join(out, results.SLIDES_FOLDER)
+            storage.delete(
+                storage.join(slides, f.path)
+                for f in storage.list_files(slides)
+                if was_ours and f.path.endswith((".png", ".geojson"))
+            )
         infer(members, input, parts, backend, checked)
         backend.sum_over_hosts(np.zeros(1, np.float32))  # all parts are written
         metrics = _write_results(out, members, input, parts) if backend.host == 0 else {}
@@ -68,6 +76,10 @@ def predict(
 def _require_fit(member: Member, input: Input) -> None:
     preprocessing = member.card.preprocessing
     planes = {channels for _, _, channels in input.stored.shapes or ()}
+    if member.card.task == "segment" and input.kind != "hubmap":
+        raise ScanshardError(
+            f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
+        )
     if not input.stored.dtypes:
         raise ScanshardError(f"{member.folder} takes images, and {input.name} has none. Check the two paths.")
     if not preprocessing.colour and preprocessing.planes > 1 and planes - {preprocessing.planes}:
@@ -79,6 +91,7 @@ def _require_fit(member: Member, input: Input) -> None:
 
 def _write_results(out: str, members: Sequence[Member], input: Input, parts: Parts) -> dict[str, Any]:
     from scanshard.prediction.classification import write_classes
+    from scanshard.prediction.segmentation import write_masks
     from scanshard.reports.predictions import write_prediction_report
 
     card = members[0].card
@@ -90,7 +103,11 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
         raise ScanshardError(
             f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason."
         )
-    found = write_classes(out, rows, rejects, input, card)
+    found = (
+        write_masks(out, rows, parts, input)
+        if card.task == "segment"
+        else write_classes(out, rows, rejects, input, card)
+    )
     if found.metrics:
         storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")
     dataset = input.dataset if isinstance(input, DatasetInput) else None

@@ -1,6 +1,7 @@
 """The files of a prediction, and what its report is made from."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,15 @@ PROBABILITIES = "probabilities.csv"
 SUBMISSION = "submission.csv"
 METRICS = "metrics.json"
 REPORT = "report.html"
+SLIDES_FOLDER = "slides"
 FILES = (PREDICTIONS, PROBABILITIES, SUBMISSION, METRICS, REPORT)
+
+
+@dataclass(frozen=True)
+class SlideResult:
+    id: str
+    dice: float | None
+    overlay: bytes  # a small JPEG
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,10 @@ class Results:
     metrics: dict[str, Any] = field(default_factory=dict)
     labels: NDArray[Any] | None = None  # in the model's classes; -1 where there is none
     probabilities: NDArray[Any] | None = None  # a column for each class
+    slides: Sequence[SlideResult] = ()
+    tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = (
+        None  # from a row to its probabilities, 0..255
+    )
 
 
 def read_metrics(folder: str) -> dict[str, Any]:

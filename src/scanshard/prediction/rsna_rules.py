@@ -42,12 +42,17 @@ _PATTERNS = np.array(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Exam:
     """Labels or probabilities."""
 
     labels: NDArray[Any]  # in the order of SCORED_LABELS
     slices: NDArray[Any]
+
+    @property
+    def is_consistent(self) -> bool:
+        allowed = _PATTERNS[2:] if (self.slices > _OFF).any() else _PATTERNS[:2]
+        return bool((allowed == (self.labels > _OFF)).all(axis=1).any())
 
 
 def make_consistent(exam: Exam) -> Exam:

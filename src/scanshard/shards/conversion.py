@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections import Counter
 
+import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,10 +17,12 @@ from scanshard.shards.assembly import Assembly, assemble
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.inputs import Listing, dataset_fingerprint, shaping_options
 from scanshard.shards.manifest import (
+    ATTACHMENTS,
     FORMAT_VERSION,
     INDEX,
     MANIFEST,
     REJECTS,
+    Attachment,
     Inputs,
     Manifest,
     Split,
@@ -65,6 +68,8 @@ def run_conversion(
         _finished(workspace, fingerprint, options)  # another job may have ended just before the lock was ours
         # Planning reads every table, so a mistake in one costs nothing that is already there.
         planned = survey(workspace, listing, options, executor.workers)
+        if MANIFEST in workspace.sizes():
+            storage.delete(map(workspace.path, [MANIFEST, *_old_attachments(destination)]))
         if options.overwrite:
             workspace.keep_only([])
         assembly = assemble(workspace, planned.tasks)
@@ -81,6 +86,10 @@ def run_conversion(
             options=workspace.job.options | {"max_rejected": options.max_rejected},
             inputs=inputs,
             facts=planned.catalog.facts,
+            attachments={
+                name: _attach(workspace, name, content)
+                for name, content in planned.catalog.attachments.items()
+            },
             splits={name: _split(name, assembly, len(planned.catalog.classes)) for name in assembly.shards},
         )
         write_parquet(workspace.path(INDEX), assembly.index.drop_columns("input"))
@@ -118,7 +127,13 @@ def _finished(workspace: Workspace, fingerprint: str, options: ConvertOptions) -
             f"{folder} holds a dataset made from {cause}. Add --overwrite to replace it, or choose another folder."
         )
     whole = INDEX in ours and REJECTS in ours and not Dataset(folder, manifest).size_problems(manifest.shards)
-    return manifest if whole else None
+    attached = all(storage.exists(workspace.path(f"{ATTACHMENTS}/{name}")) for name in manifest.attachments)
+    return manifest if whole and attached else None
+
+
+def _attach(workspace: Workspace, name: str, content: bytes) -> Attachment:
+    storage.write_bytes(workspace.path(f"{ATTACHMENTS}/{name}"), content)
+    return Attachment(bytes=len(content), crc32c=google_crc32c.value(content))
 
 
 def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]]:
@@ -148,6 +163,13 @@ def _limit_rejects(inputs: Inputs, options: ConvertOptions, folder: str) -> None
             f"--max-rejected {options.max_rejected:g} allows. {listed} names them. Repair them or raise the limit, "
             "then run the command again; finished shards are kept."
         )
+
+
+def _old_attachments(folder: str) -> list[str]:
+    try:
+        return [f"{ATTACHMENTS}/{name}" for name in read_manifest(folder).attachments]
+    except ScanshardError:
+        return []
 
 
 def _require_unique_ids(index: pa.Table) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -13,7 +14,16 @@ from scanshard import storage
 from scanshard.errors import ScanshardError, did_you_mean, one_line
 from scanshard.shards.example import decode_example
 from scanshard.shards.framing import DamagedRecords, unpack_record
-from scanshard.shards.manifest import INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
+from scanshard.shards.manifest import (
+    ATTACHMENTS,
+    INDEX,
+    MANIFEST,
+    REJECTS,
+    WORK_FOLDER,
+    Manifest,
+    Shard,
+    read_manifest,
+)
 from scanshard.sources.base import Reject
 
 REPAIR = (
@@ -79,6 +89,13 @@ class Dataset:
         if splits is not None:
             table = pa.concat_tables([table.filter(pc.field("split") == split) for split in splits])
         return table.select(wanted)
+
+    def attachment(self, name: str) -> bytes:
+        path = self.path(f"{ATTACHMENTS}/{name}")
+        content = storage.read_bytes(path) if storage.exists(path) else None
+        if content is None or google_crc32c.value(content) != self.manifest.attachments[name].crc32c:
+            raise ScanshardError(f"{path} is missing or fails its checksum. {REPAIR}")
+        return content
 
     def rejects(self) -> list[Reject]:
         path = self.path(REJECTS)

@@ -60,7 +60,11 @@ def _replay(records: list[Encoded], error: Exception) -> Iterator[Encoded]:
 
 def _encode(item: Item, record: Record) -> Encoded:
     label = item.label if record.label is None else record.label
-    features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
+    features: dict[str, Any] = {
+        "id": record.id,
+        "group": item.group,
+        **({} if label is None else {"label": label}),
+    }
     payload = encode_example(features | record.features)
     if len(payload) > limits.MAX_RECORD_BYTES:
         raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, NonNegativeInt, StringConstraints
 
 from scanshard import storage
 from scanshard.documents import read_document
@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 REJECTS = "rejects.jsonl"
+ATTACHMENTS = "attachments"
 WORK_FOLDER = ".scanshard"
 SHARD_NAME = re.compile(r"(train|validation|test|fold\d+)-\d{5,}-\d+\.tfrec\.gz")
 
@@ -44,6 +45,11 @@ class Split(BaseModel):
         return sum(shard.bytes for shard in self.shards)
 
 
+class Attachment(BaseModel):
+    bytes: NonNegativeInt
+    crc32c: NonNegativeInt
+
+
 class Inputs(BaseModel):
     found: NonNegativeInt
     written: NonNegativeInt
@@ -59,6 +65,7 @@ class Manifest(BaseModel):
     options: dict[str, Any]
     inputs: Inputs
     facts: dict[str, Any]  # whatever else the kind of data recorded
+    attachments: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")], Attachment]
     splits: dict[str, Split]
 
     @property

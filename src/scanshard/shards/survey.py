@@ -17,6 +17,7 @@ from scanshard.storage import FileInfo
 _PROBE_TASKS = 64
 _PROBE_FILES = range(64, 4097)  # a task's files: enough to be worth its overhead, few enough to be redone
 _SAMPLE_TASKS = 4
+_LEAST_KEPT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,11 @@ def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, work
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
     weight = sum(item.weight for item in ordered)
     if sampled["bytes"]:
-        bytes_per_weight = sampled["bytes"] / sampled["weight"]
+        # A sample that was mostly background must not make the tasks so large that workers stand idle.
+        kept = max(sampled["records"] / sampled["expected"], _LEAST_KEPT_SHARE)
+        bytes_per_weight = (
+            sampled["bytes"] / sampled["weight"] * kept * sampled["expected"] / sampled["records"]
+        )
     else:  # nothing to learn from; the layout repairs whatever this gets wrong
         bytes_per_weight = workspace.job.shard_bytes * len(ordered) / (weight * len(chosen) * 4)
 

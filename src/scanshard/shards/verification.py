@@ -47,6 +47,9 @@ def verify(dataset: storage.AnyPath) -> Manifest:
         lines = "".join(f"\n  {name} {problem}" for name, problem in problems.items())
         raise ScanshardError(f"{data.folder} is damaged:{lines}\n{REPAIR}")
 
+    for name in data.manifest.attachments:
+        data.attachment(name)
+
     known = {shard.path for shard in shards}
     strays = [
         f.path

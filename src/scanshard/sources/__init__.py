@@ -11,6 +11,7 @@ from scanshard.sources.base import Source
 KINDS = {
     "dicom": "scanshard.sources.dicom:DicomSource",
     "rsna": "scanshard.sources.rsna:RsnaSource",
+    "hubmap": "scanshard.sources.hubmap:HubmapSource",
 }
 
 

@@ -54,6 +54,7 @@ class Catalog:
     rejects: list[Reject] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # kept in the manifest
+    attachments: dict[str, bytes] = field(default_factory=dict)  # files that travel with the dataset, by name
 
 
 class Probe(Protocol):

@@ -8,7 +8,8 @@ from pydicom.dataset import Dataset
 from scanshard import storage
 from scanshard.errors import MissingFileError, RejectedInput
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
-from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, rejecting, text
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
+from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
 
 

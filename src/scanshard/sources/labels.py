@@ -118,7 +118,10 @@ def _id_column(
     candidates = [table.require(options.id_column)] if options.id_column else range(len(table.columns))
     usual = table.find(*_ID_COLUMNS)
     best: tuple[int, list[int], Finder] | None = None
-    finders: list[Finder] = [_FileFinder(list(headers), root), *(_by_header(key, headers) for key in HEADER_KEYS)]
+    finders: list[Finder] = [
+        _FileFinder(list(headers), root),
+        *(_by_header(key, headers) for key in HEADER_KEYS),
+    ]
     for find in finders:
         hits = {
             column: sum(bool(find(cell)) for cell in {cells[column] for _, cells in rows})

@@ -100,7 +100,7 @@ def start(options: DeviceOptions) -> "Backend":
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
     import_tensorflow()
-    with _quietly():
+    with quietly():
         backend: Backend = importlib.import_module(f"scanshard.training.backends.{name}").start(
             accelerator, options
         )
@@ -113,7 +113,7 @@ def start(options: DeviceOptions) -> "Backend":
 def import_tensorflow() -> Any:
     if not is_verbose():
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _quietly():
+    with quietly():
         import tensorflow as tf
     if not is_verbose():
         tf.get_logger().setLevel(logging.ERROR)
@@ -121,7 +121,7 @@ def import_tensorflow() -> Any:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Native code logs at start-up whatever its log level, straight to the file descriptor."""
     if is_verbose():
         yield

@@ -10,7 +10,7 @@ import tensorflow as tf
 from scanshard import storage
 from scanshard.console import counted, log
 from scanshard.documents import write_document
-from scanshard.errors import ScanshardError
+from scanshard.errors import ScanshardError, some_of
 from scanshard.training import loops, models
 from scanshard.training.backends import Backend
 from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, library_versions
@@ -117,6 +117,12 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
         raise ScanshardError(
             f"Each of the {backend.hosts} hosts reads its own shards, and {plan.dataset.folder} has only "
             f"{len(shards)} to train on. Convert with a smaller --shard-mb."
+        )
+    if backend.hosts > 1:
+        log.info(
+            "Host %d reads its shards: %s.",
+            backend.host,
+            some_of([shard.path for shard in host_shards(shards, backend)]),
         )
     feed = Feed(
         plan.dataset,

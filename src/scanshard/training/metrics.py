@@ -22,20 +22,27 @@ def area_under_roc(labels: NDArray[Any], probabilities: NDArray[Any]) -> float |
     return float(np.mean([metrics.roc_auc_score(labels == each, probabilities[:, each]) for each in scored]))
 
 
-def classification_metrics(labels: NDArray[Any], probabilities: NDArray[Any]) -> dict[str, float]:
-    chosen = probabilities.argmax(axis=1)
+def choice_metrics(labels: NDArray[Any], chosen: NDArray[Any]) -> dict[str, float]:
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(
         labels, chosen, average="macro", zero_division=0
     )
     found = {
-        "auc": area_under_roc(labels, probabilities),
         "accuracy": np.mean(labels == chosen),
         "macro_f1": f1,
         "macro_precision": precision,
         "macro_recall": recall,
-        "log_loss": -np.mean(np.log(np.clip(probabilities[np.arange(len(labels)), labels], 1e-15, 1))),
     }
-    return {name: float(value) for name, value in found.items() if value is not None}
+    return {name: float(value) for name, value in found.items()}
+
+
+def classification_metrics(labels: NDArray[Any], probabilities: NDArray[Any]) -> dict[str, float]:
+    auc = area_under_roc(labels, probabilities)
+    given_to_truth = probabilities[np.arange(len(labels)), labels]
+    return {
+        **({} if auc is None else {"auc": auc}),
+        **choice_metrics(labels, probabilities.argmax(axis=1)),
+        "log_loss": float(-np.log(np.clip(given_to_truth, 1e-15, 1)).mean()),
+    }
 
 
 def dice(overlap: float, sizes: float) -> float:

@@ -10,6 +10,8 @@ from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.errors import ScanshardError, one_line
 from scanshard.training.card import NETWORK, ModelCard
+from scanshard.training.models import HUB_PREFIX
+from scanshard.training.models.hub import import_hub
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -39,7 +41,11 @@ def load_network(folder: str, card: ModelCard) -> keras.Model:
     path = storage.join(folder, NETWORK)
     with storage.local_copy(path) as local:
         try:
+            if card.model.startswith(HUB_PREFIX):
+                import_hub()  # registers its layers
             network = keras.saving.load_model(local, compile=False, safe_mode=True)
+        except ScanshardError:
+            raise
         except Exception as error:
             is_intact = google_crc32c.value(storage.read_bytes(local)) == card.network_crc32c
             remedy = (

@@ -10,8 +10,11 @@ from scanshard.errors import ScanshardError, some_of
 from scanshard.shards.dataset import Dataset
 from scanshard.sources.rsna_tables import EXAM_LABELS
 from scanshard.training.card import Task
-from scanshard.training.models import DEFAULTS, ModelSpec, Recipe, recipe_for
+from scanshard.training.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.training.preprocessing import Preprocessing, Stored, choose_preprocessing
+
+_FROZEN_RATE = 2e-3  # a new head has no pretrained weights to spoil
+_RAMP_RATE = 5e-5  # for each replica
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,10 @@ class Plan:
 
     def learning_rate(self, replicas: int) -> float:
         if self.schedule == "ramp":
-            return (self.options.learning_rate or 5e-5) * replicas
-        return self.options.learning_rate or self.recipe.learning_rate
+            return (self.options.learning_rate or _RAMP_RATE) * replicas
+        return self.options.learning_rate or (
+            _FROZEN_RATE if self.options.freeze else self.recipe.learning_rate
+        )
 
     def batch_size(self, replicas: int, accelerator: str) -> int:
         wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
@@ -146,7 +151,7 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
     recipe = recipe_for(name, use)
     if (
         not recipe.pretrained
-        and recipe.builder != name
+        and not is_custom(name)
         and (options.freeze or options.weights not in (None, "none"))
     ):
         raise ScanshardError(

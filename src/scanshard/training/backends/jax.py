@@ -61,7 +61,9 @@ def _join_hosts(accelerator: str) -> None:
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    elif accelerator == "tpu" and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+    elif accelerator == "tpu" and (
+        "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or "TPU_CONFIG" in os.environ
+    ):
         jax.distributed.initialize()  # finds the slice's other hosts by itself
 
 

@@ -36,23 +36,53 @@ class Recipe:
 
 
 _HERE = "scanshard.training.models"
+# A backbone's class in `keras.applications`, and the input scaling that its weights were trained with.
+APPLICATIONS = {
+    "vgg16": ("VGG16", "caffe"),
+    "xception": ("Xception", "symmetric"),
+    "densenet": ("DenseNet201", "torch"),
+    **{f"densenet{depth}": (f"DenseNet{depth}", "torch") for depth in (121, 169, 201)},
+    "efficientnet": ("EfficientNetB0", "bytes"),
+    **{f"efficientnetb{size}": (f"EfficientNetB{size}", "bytes") for size in range(8)},
+    **{f"efficientnetv2{size}": (f"EfficientNetV2{size.upper()}", "bytes") for size in ("b0", "s", "m")},
+    "resnet": ("ResNet50", "caffe"),
+    **{f"resnet{depth}": (f"ResNet{depth}", "caffe") for depth in (50, 101, 152)},
+    "resnet50v2": ("ResNet50V2", "symmetric"),
+}
+HUB_PREFIX = "hf://"
 RECIPES = {
     "cnn": Recipe(f"{_HERE}.classifiers:cnn", ("classify",), learning_rate=2e-3),
     "rsna-cnn": Recipe(f"{_HERE}.classifiers:rsna_cnn", ("classify",), 5e-5, "constant", 128, beta_1=0.1),
+    "unet": Recipe(f"{_HERE}.unet:unet", ("segment",), learning_rate=2e-3),
+    **{
+        name: Recipe(f"{_HERE}.backbones:backbone", ("classify", "segment"), 2e-4, pretrained=True)
+        for name in APPLICATIONS
+    },
 }
-DEFAULTS = {"classify": "cnn"}
+DEFAULTS = {"classify": "cnn", "segment": "unet"}
 _DATA = {"classify": "labelled images", "segment": "tiles with masks", "text": "text"}
 
 
 def recipe_for(name: str, use: str) -> Recipe:
-    if name not in RECIPES:
-        if ":" in name:
-            plugins.resolve(name)
-            return Recipe(name)
-        raise ScanshardError(f"Unknown model '{name}'. {did_you_mean(name, RECIPES)}")
-    if use not in RECIPES[name].uses:
+    recipe = find_recipe(name)
+    if use not in recipe.uses:
         raise ScanshardError(f"The model '{name}' does not take {_DATA[use]}. Use --model {DEFAULTS[use]}.")
-    return RECIPES[name]
+    return recipe
+
+
+def find_recipe(name: str) -> Recipe:
+    if name.startswith(HUB_PREFIX):
+        return RECIPES["resnet"]
+    if is_custom(name):
+        return Recipe(name)
+    key = name.lower().replace("efficientnet-", "efficientnet")
+    if key not in RECIPES:
+        raise ScanshardError(f"Unknown model '{name}'. {did_you_mean(name, RECIPES)}")
+    return RECIPES[key]
+
+
+def is_custom(name: str) -> bool:
+    return ":" in name and not name.startswith(HUB_PREFIX)
 
 
 def build(recipe: Recipe, spec: ModelSpec) -> Any:

@@ -1,0 +1,101 @@
+"""Between GeoJSON outlines and runs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard import limits
+from scanshard.imaging.runs import Runs, counting_from
+
+
+@dataclass(frozen=True)
+class Outline:
+    name: str  # of its class
+    rings: list[NDArray[np.float64]]  # the outside, then any holes; none for a line or a point
+
+
+def read_outlines(content: bytes) -> list[Outline]:
+    """From a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
+    try:
+        document = json.loads(content)
+        features = document if isinstance(document, list) else document.get("features", [document])
+        return [outline for feature in features for outline in _outlines(feature, feature["geometry"])]
+    except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError("it is not a list of GeoJSON features") from error
+
+
+def _outlines(feature: dict[str, Any], geometry: dict[str, Any]) -> Iterator[Outline]:
+    properties = feature.get("properties") or {}
+    classification = properties.get("classification") or {}
+    name = str(
+        (classification if isinstance(classification, str) else classification.get("name"))
+        or properties.get("name")
+        or ""
+    )
+    if geometry["type"] == "GeometryCollection":
+        for member in geometry["geometries"]:
+            yield from _outlines(feature, member)
+    elif geometry["type"] in ("Polygon", "MultiPolygon"):
+        yield from (Outline(name, rings) for rings in _polygons(geometry["coordinates"]))
+    else:
+        yield Outline(name, [])
+
+
+def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:
+    """Goes by the nesting and not the type, which one of the competition's files has wrong."""
+    if not coordinates:
+        return
+    if isinstance(coordinates[0][0][0], list):
+        for part in coordinates:
+            yield from _polygons(part)
+        return
+    rings = [np.array(ring, np.float64)[:, :2] for ring in coordinates]
+    if not all(ring.shape[1] == 2 and (np.abs(ring) <= 2 * limits.MAX_SLIDE_SIDE).all() for ring in rings):
+        raise ValueError("a point is not a pair of pixel coordinates")
+    yield rings
+
+
+def rasterise(outlines: Sequence[Outline], height: int, width: int) -> Runs:
+    """The pixels whose centres lie inside any outline and outside its holes."""
+    return Runs.union(_filled(outline.rings, height, width) for outline in outlines if outline.rings)
+
+
+def _filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:
+    start, end = np.concatenate(rings), np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
+    first, last = (
+        np.ceil(side(start[:, 0], end[:, 0]) - 0.5).clip(0, width).astype(np.int64)
+        for side in (np.minimum, np.maximum)
+    )
+    if (last - first).sum() > 2 * limits.MAX_RLE_RUNS:
+        raise ValueError(f"an outline is over the limit of {limits.MAX_RLE_RUNS:,} runs")
+    edges, columns = np.repeat(np.arange(len(start)), last - first), counting_from(first, last - first)
+    (x0, y0), (x1, y1) = start[edges].T, end[edges].T
+    rows = np.ceil(y0 + (columns + 0.5 - x0) * (y1 - y0) / (x1 - x0) - 0.5).clip(0, height).astype(np.int64)
+    crossings = np.sort(columns * height + rows)  # down each column, edges enter and leave the shape in turn
+    return Runs.merged(crossings[0::2], crossings[1::2])
+
+
+def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
+    """The mask's exact outlines, along pixel edges, as annotations that QuPath imports."""
+    import shapely
+
+    columns, tops, bottoms = runs.segments(height, 0, 0, width, height)
+    # Shapes on either side of an empty column cannot touch, and smaller unions are much faster.
+    bands = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns) > 1) + 1)
+    shapes = [
+        shapely.disjoint_subset_union_all(
+            shapely.box(columns[band], tops[band], columns[band] + 1, bottoms[band])
+        )
+        for band in bands
+        if len(band)
+    ]
+    properties = {"objectType": "annotation", "classification": {"name": name, "color": [0, 158, 115]}}
+    features = [
+        {"type": "Feature", "geometry": json.loads(shapely.to_geojson(polygon)), "properties": properties}
+        for polygon in shapely.simplify(shapely.get_parts(np.array(shapes, object)), 0)
+    ]
+    return json.dumps({"type": "FeatureCollection", "features": features})

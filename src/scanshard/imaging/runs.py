@@ -1,0 +1,129 @@
+"""A mask as runs down its columns, as in the competitions' RLE. No operation here makes the whole mask."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard import limits
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Half-open ranges of `x * height + y`: sorted, and neither touching nor overlapping."""
+
+    starts: Integers
+    ends: Integers
+
+    @classmethod
+    def merged(cls, starts: NDArray[Any], ends: NDArray[Any]) -> Self:
+        """The union of any ranges."""
+        filled = ends > starts
+        order = np.argsort(starts[filled], kind="stable")
+        starts, reach = (
+            starts[filled][order].astype(np.int64),
+            np.maximum.accumulate(ends[filled][order]).astype(np.int64),
+        )
+        if not len(starts):
+            return cls(starts, reach)
+        gaps = starts[1:] > reach[:-1]
+        return cls(starts[np.append(True, gaps)], reach[np.append(gaps, True)])
+
+    @classmethod
+    def union(cls, parts: Iterable["Runs"]) -> Self:
+        pairs = [(np.zeros(0, np.int64),) * 2, *((part.starts, part.ends) for part in parts)]
+        return cls.merged(*(np.concatenate(side) for side in zip(*pairs, strict=True)))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From one-based `start length` pairs. Raises `ValueError` with the cause.
+
+        >>> Runs.parse("2 2").mask(2, 3).tolist()
+        [[0, 1, 0], [1, 0, 0]]
+        """
+        if len(text) > limits.MAX_RLE_RUNS * 24 or text.count(" ") > limits.MAX_RLE_RUNS * 2:
+            raise ValueError(f"it is over the limit of {limits.MAX_RLE_RUNS:,} runs")
+        if stray := re.search(r"[^0-9\s]\S{0,9}|[0-9]{16}", text, re.ASCII):
+            raise ValueError(f"'{stray[0]}' is not a pixel number")
+        numbers = np.array(text.split(), np.int64)
+        if len(numbers) % 2:
+            cut = "; Excel cuts a cell at this length" if 32_750 <= len(text) <= 32_767 else ""
+            raise ValueError(f"it has an odd count of numbers, so it may be cut short{cut}")
+        starts, lengths = numbers[0::2] - 1, numbers[1::2]
+        if (starts < 0).any() or (lengths <= 0).any():
+            raise ValueError("it has a 0, where pixels are counted from 1 and runs are not empty")
+        order = np.argsort(starts, kind="stable")
+        if (starts[order][1:] < (starts + lengths)[order][:-1]).any():
+            raise ValueError("its runs overlap")
+        return cls.merged(starts, starts + lengths)
+
+    @classmethod
+    def of_columns(cls, columns: NDArray[np.bool_], first: int = 0) -> Self:
+        """From a mask laid out width x height, whose first pixel is number `first`."""
+        edges = np.flatnonzero(np.diff(columns.ravel(), prepend=False, append=False)) + first
+        return cls(edges[0::2], edges[1::2])
+
+    def text(self) -> str:
+        return " ".join(
+            map(str, np.stack([self.starts + 1, self.ends - self.starts], axis=1).ravel().tolist())
+        )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def area(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def overlap(self, other: "Runs") -> int:
+        return self.area + other.area - Runs.union([self, other]).area
+
+    def segments(
+        self, height: int, x: int, y: int, width: int, tall: int
+    ) -> tuple[Integers, Integers, Integers]:
+        """The column, top and bottom of each piece of a run inside a box, relative to the box's corner."""
+        tops = np.arange(x, x + width, dtype=np.int64) * height + y
+        bottoms = tops + max(min(tall, height - y), 0)
+        first = np.searchsorted(self.ends, tops, side="right")
+        counts = np.where(bottoms > tops, np.searchsorted(self.starts, bottoms) - first, 0)
+        columns = np.repeat(np.arange(width), counts)
+        runs = counting_from(first, counts)
+        origin = tops[columns]
+        return (
+            columns,
+            np.maximum(self.starts[runs] - origin, 0),
+            np.minimum(self.ends[runs], bottoms[columns]) - origin,
+        )
+
+    def crop(self, height: int, x: int, y: int, width: int, tall: int) -> "Runs":
+        """The runs of a box, as a mask of its own that is `tall` high."""
+        columns, tops, bottoms = self.segments(height, x, y, width, tall)
+        return Runs.merged(columns * tall + tops, columns * tall + bottoms)
+
+    def mask(self, height: int, width: int, downscale: int = 1) -> NDArray[np.uint8]:
+        """A small mask as 0s and 1s. Downscaled, a pixel is on if half of what it covers is."""
+        if not len(self):
+            return np.zeros((height // downscale, width // downscale), np.uint8)
+        columns, tops, bottoms = self.segments(height, 0, 0, width, height)
+        steps = np.zeros((height + 1, width // downscale), np.int16)
+        np.add.at(steps, (tops, columns // downscale), 1)
+        np.add.at(steps, (bottoms, columns // downscale), -1)
+        covered = np.cumsum(steps[:-1], axis=0, dtype=np.int16)
+        if downscale == 1:
+            return covered.astype(np.uint8)
+        return (2 * covered.reshape(-1, downscale, covered.shape[1]).sum(axis=1) >= downscale**2).astype(
+            np.uint8
+        )
+
+
+def counting_from(firsts: Integers, counts: Integers) -> Integers:
+    """
+    >>> counting_from(np.array([5, 0, 2]), np.array([2, 0, 3])).tolist()
+    [5, 6, 2, 3, 4]
+    """
+    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)

@@ -1,0 +1,133 @@
+"""Finds the picture in a TIFF, BigTIFF, OME-TIFF or SVS file: which pages hold it, at which scales."""
+
+import itertools
+import logging
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import tifffile
+
+from scanshard import limits
+from scanshard.errors import RejectedInput, SkippedInput
+from scanshard.imaging.faults import rejecting
+
+_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|btf|tf8)$", re.IGNORECASE)
+_PAGES_READ = 256
+_NOT_A_LEVEL = re.compile(
+    r"^(label|macro|thumbnail)\b|<ImageType>(Label|Overview|Thumbnail)", re.IGNORECASE | re.MULTILINE
+)
+JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+
+logging.getLogger("tifffile").setLevel(
+    logging.CRITICAL
+)  # some of the competition's slides have unsorted tags
+
+
+@dataclass(frozen=True)
+class Level:
+    pages: list[Any]  # one, or three grey ones that are red, green and blue
+    factor: int  # full-resolution pixels to one of its own
+
+    @property
+    def height(self) -> int:
+        return self.pages[0].imagelength
+
+    @property
+    def width(self) -> int:
+        return self.pages[0].imagewidth
+
+    @property
+    def segment(self) -> tuple[int, int]:
+        """The height and width of the least that can be read."""
+        return max(map(segment_shape, self.pages))
+
+
+def segment_shape(page: Any) -> tuple[int, int]:
+    if page.is_tiled:
+        return page.tilelength, page.tilewidth
+    return 1 if is_plain(page) else min(page.rowsperstrip, page.imagelength), page.imagewidth
+
+
+def is_plain(page: Any) -> bool:
+    """Whether the file holds the pixels just as they are, so that any row can be read by itself."""
+    return page.compression == 1 and page.predictor == 1 and page.fillorder == 1
+
+
+def read_levels(file: BinaryIO, name: str) -> list[Level]:
+    """The full picture first, then its pyramid. Thumbnails, labels and overviews are left out."""
+    if file.read(4) not in _MAGIC:
+        if SLIDE_SUFFIX.search(name) and not name.rpartition("/")[2].startswith("._"):
+            raise RejectedInput("its content is not TIFF; export or download it again")
+        raise SkippedInput("not a TIFF or SVS slide")
+    size = file.seek(0, 2)
+    file.seek(0)
+    with rejecting("its structure cannot be read"):
+        tiff = tifffile.TiffFile(file, name="slide", size=size, is_ome=False, is_shaped=False)
+        top = [page.aspage() for page in itertools.islice(tiff.pages, _PAGES_READ)]
+        nested = [child.aspage() for page in top for child in page.pages or ()]
+        by_size = defaultdict(list)
+        for page in (*top, *nested):
+            by_size[page.imagelength, page.imagewidth].append(page)
+        full, *smaller = (by_size[size] for size in sorted(by_size, key=lambda size: -size[0] * size[1]))
+        _require_picture(full, size)
+        levels = [Level(full, 1)]
+        for pages in smaller:
+            if factor := _factor(pages, full, pages[0] in nested):
+                _require_picture(pages, size)
+                levels.append(Level(pages, factor))
+        for level in levels:
+            for page in level.pages:
+                _ = page.decode  # built on first use, from the file
+    return levels
+
+
+def _factor(pages: list[Any], full: list[Any], is_nested: bool) -> int | None:
+    """The whole number by which pages scale the full picture down, if they are a level of its pyramid."""
+    page, base = pages[0], full[0]
+    is_level = is_nested or page.is_tiled or (page.is_reduced and not base.is_tiled)
+    is_alike = (len(pages), page.samplesperpixel, page.dtype) == (len(full), base.samplesperpixel, base.dtype)
+    factor = round(base.imagewidth / page.imagewidth)
+    fits = (
+        abs(base.imagewidth / factor - page.imagewidth) <= 1
+        and abs(base.imagelength / factor - page.imagelength) <= 1
+    )
+    return (
+        factor
+        if is_level and is_alike and fits and factor > 1 and not _NOT_A_LEVEL.search(page.description)
+        else None
+    )
+
+
+def _require_picture(pages: list[Any], file_size: int) -> None:
+    page = pages[0]
+    planes = [each.samplesperpixel - len(each.extrasamples) * (each.photometric == 2) for each in pages]
+    if planes not in ([1], [3], [1, 1, 1]) or page.imagedepth != 1:
+        raise RejectedInput(
+            f"it has {sum(planes) * page.imagedepth} full-size planes, not one picture; export it as RGB"
+        )
+    if any(each.dtype != np.uint8 or each.bitspersample != 8 for each in pages):
+        raise RejectedInput(f"its samples have {page.bitspersample} bits; export it as 8-bit RGB")
+    if page.photometric not in (1, 2) and not (
+        page.photometric == 6 and page.compression in (*JPEG_COMPRESSIONS, 33003)
+    ):
+        raise RejectedInput(
+            f"its colour model, {getattr(page.photometric, 'name', '?')}, is not supported; export it as RGB"
+        )
+    if max(page.imagelength, page.imagewidth) > limits.MAX_SLIDE_SIDE:
+        raise RejectedInput(f"a side is over the limit of {limits.MAX_SLIDE_SIDE:,} pixels; check the file")
+    for each in pages:
+        tall, wide = segment_shape(each)
+        if tall * wide * 3 > limits.MAX_SEGMENT_BYTES:
+            raise RejectedInput(
+                f"it is stored in compressed pieces of {wide} x {tall} pixels, which must be decoded whole and are over "
+                f"the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; retile it with `vips tiffsave IN OUT --tile --bigtiff`"
+            )
+        if (
+            len(each.dataoffsets) < np.prod(each.chunked)
+            or np.add(each.dataoffsets, each.databytecounts).max() > file_size
+        ):
+            raise RejectedInput("the file is cut short; download it again")

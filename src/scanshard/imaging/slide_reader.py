@@ -1,0 +1,185 @@
+"""Reads a region of a slide as a stream of rows, by byte ranges, decoding each stored piece once."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from scanshard import storage
+from scanshard.imaging.faults import rejecting
+from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS, Level, is_plain, read_levels
+
+Pixels: TypeAlias = NDArray[np.uint8]  # rows x columns x 3
+
+BACKGROUND = 255  # for what lies past the slide's edge, and for pieces that the scanner left out
+_PLAIN_READ_BYTES = 8 * 2**20
+_LARGEST_GAP_BYTES = 64 * 2**10  # cheaper to read through than to ask again
+_APERIO_YCBCR = 33003
+
+
+class Slide:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with storage.open_read(path) as file:
+            self.levels = read_levels(file, path)
+        self.height, self.width = self.levels[0].height, self.levels[0].width
+
+    def level_for(self, downscale: int) -> Level:
+        """The smallest level from which whole pixels average to the wanted scale."""
+        return max(
+            (level for level in self.levels if downscale % level.factor == 0), key=lambda level: level.factor
+        )
+
+    def rows(self, x: int, y: int, width: int, height: int, downscale: int = 1) -> "RowStream":
+        """A region, given in downscaled pixels. It may reach past the slide's right and bottom edges."""
+        level = self.level_for(downscale)
+        step = downscale // level.factor
+        left, top = min(x * step, level.width - 1), min(y * step, level.height - 1)
+        right, bottom = min((x + width) * step, level.width), min((y + height) * step, level.height)
+        inside = min(width, -(-self.width // downscale) - x), min(height, -(-self.height // downscale) - y)
+        planes = [RowStream(self._page_rows(page, left, top, right, bottom)) for page in level.pages]
+        return RowStream(_finished_rows(planes, bottom - top, step, inside, (width, height)))
+
+    def _page_rows(self, page: Any, left: int, top: int, right: int, bottom: int) -> Iterator[Pixels]:
+        planes, _, _, _, samples = page.shaped
+        if is_plain(page) and not page.is_tiled:
+            yield from (rows[:, left:right] for rows in self._plain_rows(page, top, bottom))
+            return
+        tall, wide = (
+            (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
+        )
+        down, across = -(-page.imagelength // tall), -(-page.imagewidth // wide)
+        columns = range(left // wide, (right - 1) // wide + 1)
+        rows = range(top // tall, (bottom - 1) // tall + 1)
+        together = max(
+            _PLAIN_READ_BYTES // (tall * wide * len(columns) * 3), 1
+        )  # thin strips share a request
+        for batch in (rows[start : start + together] for start in range(0, len(rows), together)):
+            first, last = max(batch[0] * tall, top), min((batch[-1] + 1) * tall, bottom)
+            slab = np.empty((last - first, right - left, planes * samples), np.uint8)
+            places = [(plane, row, column) for plane in range(planes) for row in batch for column in columns]
+            numbers = [(plane * down + row) * across + column for plane, row, column in places]
+            contents = self._fetch(
+                [(page.dataoffsets[number], page.databytecounts[number]) for number in numbers]
+            )
+            for (plane, row, column), number, content in zip(places, numbers, contents, strict=True):
+                y0, x0 = max(row * tall, first), max(column * wide, left)
+                y1, x1 = min((row + 1) * tall, last), min((column + 1) * wide, right)
+                target = slab[
+                    y0 - first : y1 - first, x0 - left : x1 - left, plane * samples : (plane + 1) * samples
+                ]
+                with rejecting(f"its pixels near x={x0}, y={y0} cannot be decoded"):
+                    piece = _decoded(page, content, number)
+                    y0, x0 = y0 - row * tall, x0 - column * wide
+                    target[:] = (
+                        BACKGROUND if piece is None else piece[y0:, x0:][: len(target), : target.shape[1]]
+                    )
+            yield slab
+
+    def _plain_rows(self, page: Any, top: int, bottom: int) -> Iterator[Pixels]:
+        planes, _, height, width, samples = page.shaped
+        row_bytes, strips = width * samples, -(-height // page.rowsperstrip)
+        together = max(_PLAIN_READ_BYTES // row_bytes, 1)
+        for first in range(top, bottom, together):
+            places = [divmod(row, page.rowsperstrip) for row in range(first, min(first + together, bottom))]
+            ranges = [
+                (page.dataoffsets[plane * strips + strip] + row * row_bytes, row_bytes)
+                for plane in range(planes)
+                for strip, row in places
+            ]
+            with rejecting(f"its pixels near y={first} cannot be read"):
+                rows = np.frombuffer(b"".join(self._fetch(ranges)), np.uint8).reshape(
+                    planes, len(places), width, samples
+                )
+            yield rows[0] if planes == 1 else np.concatenate(rows, axis=2)
+
+    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        """The bytes of each range, with neighbours fetched in one request."""
+        requests: list[list[int]] = []
+        for start, length in sorted(each for each in ranges if each[1]):
+            if requests and start <= requests[-1][1] + _LARGEST_GAP_BYTES:
+                requests[-1][1] = max(requests[-1][1], start + length)
+            else:
+                requests.append([start, start + length])
+        fetched = [memoryview(storage.read_bytes(self.path, start, end - start)) for start, end in requests]
+        owners = (
+            np.searchsorted([start for start, _ in requests], [start for start, _ in ranges], side="right")
+            - 1
+        )
+        return [
+            fetched[owner][start - requests[owner][0] :][:length] if length else memoryview(b"")
+            for (start, length), owner in zip(ranges, owners, strict=True)
+        ]
+
+
+def _decoded(page: Any, content: memoryview, number: int) -> Pixels | None:
+    if not len(content):
+        return None
+    if page.compression in JPEG_COMPRESSIONS and b"\xff\xd9" not in bytes(content[-4096:]):
+        raise ValueError("the compressed stream is cut short")  # libjpeg would fill the rest with grey
+    stream = content if is_plain(page) else bytes(content)
+    piece = page.decode(stream, number, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0][0]
+    if page.compression == _APERIO_YCBCR and not _is_converted_by_codec(bytes(content[:64])):
+        return np.asarray(Image.frombytes("YCbCr", piece.shape[1::-1], piece.tobytes()).convert("RGB"))
+    return piece
+
+
+def _is_converted_by_codec(head: bytes) -> bool:
+    """OpenJPEG takes a stream for YCbCr, and converts it, only if its chroma is subsampled."""
+    return not head.startswith(b"\xff\x4f\xff\x51") or head[46] != 1  # the second component's step, in SIZ
+
+
+def _finished_rows(
+    planes: list["RowStream"], available: int, step: int, inside: tuple[int, int], size: tuple[int, int]
+) -> Iterator[Pixels]:
+    """Joins the planes into RGB, averages `step` x `step` pixels into one, and pads to the size."""
+    done = 0
+    while available:
+        count = min(max(planes[0].ready() // step, 1) * step, available)
+        available -= count
+        taken = [plane.take(count) for plane in planes]
+        rows = np.concatenate(taken, axis=2) if len(taken) > 1 else taken[0][..., :3]
+        if step > 1:
+            rows = np.atleast_3d(Image.fromarray(rows[..., 0] if rows.shape[2] == 1 else rows).reduce(step))
+        rows = rows[: inside[1] - done, : inside[0]]
+        # A level's size is rounded down, so it may end a pixel before the slide does.
+        short = (
+            (0 if available else inside[1] - done - len(rows)),
+            inside[0] - rows.shape[1],
+            3 - rows.shape[2],
+        )
+        if any(short):
+            rows = np.pad(rows, [(0, missing) for missing in short], "edge")
+        done += len(rows)
+        if inside[0] < size[0]:
+            rows = np.pad(rows, ((0, 0), (0, size[0] - inside[0]), (0, 0)), constant_values=BACKGROUND)
+        yield rows
+    yield np.full((size[1] - done, size[0], 3), BACKGROUND, np.uint8)
+
+
+class RowStream:
+    """Hands out rows in any count, from slabs of whatever height they come in."""
+
+    def __init__(self, slabs: Iterator[Pixels]) -> None:
+        self._slabs = slabs
+        self._slab: Pixels = np.empty((0, 0, 0), np.uint8)
+
+    def ready(self) -> int:
+        """How many rows can be taken without a copy."""
+        while not len(self._slab):
+            self._slab = next(self._slabs)
+        return min(len(self._slab), max(_PLAIN_READ_BYTES // self._slab[0].size, 1))
+
+    def pieces(self, count: int) -> list[Pixels]:
+        taken = []
+        while count:
+            self.ready()
+            taken.append(self._slab[:count])
+            count, self._slab = count - len(taken[-1]), self._slab[count:]
+        return taken
+
+    def take(self, count: int) -> Pixels:
+        taken = self.pieces(count)
+        return taken[0] if len(taken) == 1 else np.concatenate(taken)

@@ -1,0 +1,232 @@
+"""Whole slides with their masks: the HuBMAP kidney folder as downloaded, or any folder of slides."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.console import byte_size, counted, log
+from scanshard.errors import RejectedInput, ScanshardError, some_of
+from scanshard.hashing import pseudonym
+from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.imaging.slide_reader import Pixels, Slide
+from scanshard.imaging.tiling import Grid, has_tissue
+from scanshard.sources import hubmap_annotations as annotations
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
+from scanshard.sources.classes import BINARY_CLASSES
+from scanshard.sources.hubmap_annotations import slide_id
+from scanshard.storage import FileInfo
+
+SLIDES = "slides.json"  # attachment: each slide's size and full-resolution mask, for scoring whole slides
+
+_SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
+_BLOCKS_PER_SHARD = 4
+_BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
+_SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
+_WHOLE_DECODE_BYTES = 2**26
+
+
+def read_layout(path: str) -> dict[str, Any]:
+    slide = Slide(path)
+    segments = [(level.factor, level.segment) for level in slide.levels]
+    return {"height": slide.height, "width": slide.width, "segments": segments}
+
+
+@lru_cache(maxsize=32)
+def _open_slide(path: str, version: tuple[int, ...]) -> Slide:
+    return Slide(path)
+
+
+class HubmapSource:
+    def __init__(self, root: str, options: ConvertOptions) -> None:
+        self._root, self._options = root, options
+        self._grid = Grid(options.tile, options.overlap, options.downscale)
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        by_path = {file.path: file for file in files}
+        layouts, rejects = probe(
+            read_layout, [file for file in files if not file.path.lower().endswith(_SIDE_FILES)]
+        )
+        catalog = Catalog(rejects=rejects, classes=BINARY_CLASSES)
+
+        def side_file(*names: str) -> str | None:
+            return next((storage.join(self._root, name) for name in names if name in by_path), None)
+
+        table = self._options.labels or side_file("train.csv")
+        masks = annotations.read_masks(table) if table else {}
+        information = side_file(
+            *(path for path in by_path if "dataset_information" in path and path.endswith(".csv"))
+        )
+        donors = annotations.read_donors(information) if information else {}
+        slides: dict[str, dict[str, Any]] = {}
+        for path, layout in layouts.items():
+            id, stem, size = slide_id(path), SLIDE_SUFFIX.sub("", path), (layout["height"], layout["width"])
+            if id in slides:
+                raise ScanshardError(f"{slides[id]['path']} and {path} are both slide '{id}'. Rename one.")
+            mask = (
+                None
+                if path.startswith("test/")
+                else self._mask(id, size, masks, table, side_file(f"{stem}.json", f"{stem}.geojson"))
+            )
+            slides[id] = {
+                "path": path,
+                "height": size[0],
+                "width": size[1],
+                "rle": None if mask is None else mask.text(),
+            }
+            region = None
+            try:
+                if self._options.region:
+                    anatomy = side_file(f"{stem}-anatomical-structure.json")
+                    region = annotations.region_from_outlines(anatomy, self._options.region, *size)
+            except RejectedInput as error:
+                catalog.rejects.append(Reject.of(path, error))
+                continue
+            # A test slide must be predicted whoever its donor is, so it is a group of its own.
+            group = (
+                pseudonym("patient", donors[id])
+                if id in donors and mask is not None
+                else pseudonym("slide", id)
+            )
+            blocks = list(self._blocks(by_path[path], group, layout, mask, region))
+            catalog.items += blocks
+            catalog.rejects += (
+                [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
+            )
+
+        present = slides.keys() | {slide_id(reject.path) for reject in rejects if reject.status == "rejected"}
+        catalog.rejects += [
+            Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again")
+            for id in masks.keys() - present
+        ]
+        _warn(slides, donors)
+        header, wanted = ["id", "predicted"], list[str]()
+        if sample := side_file("sample_submission.csv"):
+            header, wanted = annotations.read_sample_submission(sample)
+        unreadable = sorted(present - slides.keys() - masks.keys())
+        test = [*wanted, *(id for id, slide in slides.items() if slide["rle"] is None), *unreadable]
+        catalog.facts |= {
+            "submission_header": header,
+            "test_slides": list(dict.fromkeys(test)),
+            "tiles": self._options.tiles,
+        }
+        catalog.attachments[SLIDES] = json.dumps(slides).encode()
+        return catalog
+
+    def _mask(
+        self, id: str, size: tuple[int, int], masks: dict[str, Runs], table: str | None, outlines: str | None
+    ) -> Runs | None:
+        if id not in masks:
+            return annotations.mask_from_outlines(outlines, *size) if outlines else None
+        if len(masks[id]) and masks[id].ends[-1] > math.prod(size):
+            raise ScanshardError(
+                f"{table}: the RLE of slide {id} reaches pixel {masks[id].ends[-1]:,}, and the slide has only "
+                f"{size[1]} x {size[0]}. Check that the row belongs to this slide at this size."
+            )
+        return masks[id]
+
+    def _blocks(
+        self, file: FileInfo, group: str, layout: dict[str, Any], mask: Runs | None, region: Runs | None
+    ) -> Iterator[Item]:
+        """The slide in blocks of tiles, so that it spreads over many workers and many shards."""
+        grid, height = self._grid, layout["height"]
+        rows, columns = grid.count(height), grid.count(layout["width"])
+        down, across = self._block_shape(file.path, layout, columns)
+        step = grid.stride * grid.downscale
+        for row in range(0, rows, down):
+            for column in range(0, columns, across):
+                block = [column, row, min(across, columns - column), min(down, rows - row)]
+                box = column * step, row * step, *(grid.extent(count) * grid.downscale for count in block[2:])
+                crops = {
+                    name: runs.crop(height, *box).text()
+                    for name, runs in (("mask", mask), ("region", region))
+                    if runs is not None
+                }
+                if crops.get("region") == "" or (
+                    self._options.tiles == "positive" and crops.get("mask") == ""
+                ):
+                    continue
+                tiles = block[2] * block[3]
+                details = {"block": block, "version": file[1:], **crops}
+                split = "test" if mask is None else None
+                yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, details=details)
+
+    def _block_shape(self, path: str, layout: dict[str, Any], columns: int) -> tuple[int, int]:
+        grid = self._grid
+        factor, (tall, wide) = max(each for each in layout["segments"] if grid.downscale % each[0] == 0)
+        if tall * wide * 3 > _WHOLE_DECODE_BYTES:
+            log.warning(
+                "%s is stored in compressed pieces of %s, and each must be decoded whole by one worker. "
+                "A tiled copy would convert in parallel, with less memory.",
+                *(path, byte_size(tall * wide * 3)),
+            )
+
+        def least(segment: int) -> int:
+            shared = max(segment * factor / grid.downscale, grid.overlap / 2)
+            return math.ceil(_SEGMENTS_PER_BLOCK * shared / grid.stride)
+
+        tiles = self._options.shard_mb * 1e6 / _BLOCKS_PER_SHARD / (grid.tile**2 * _BYTES_PER_PIXEL)
+        across = min(max(round(math.sqrt(tiles)), least(wide)), columns)
+        return max(round(tiles / across), least(tall)), across
+
+    def read(self, item: Item) -> Iterator[Record]:
+        grid, details = self._grid, item.details
+        slide = _open_slide(storage.join(self._root, item.path), tuple(details["version"]))
+        first_column, first_row, _, rows = details["block"]
+        masks = {name: Runs.parse(details[name]) for name in ("mask", "region") if name in details}
+        step, side = grid.stride * grid.downscale, grid.tile * grid.downscale
+        for column, row, pixels in grid.tiles(slide, *details["block"]):
+            box = (column - first_column) * step, (row - first_row) * step, side, side
+            crops = {
+                name: runs.crop(grid.extent(rows) * grid.downscale, *box) for name, runs in masks.items()
+            }
+            if "region" in crops and not len(crops["region"]):
+                continue
+            mask = crops["mask"].mask(side, side, grid.downscale) if "mask" in crops else None
+            mask_pixels = None if mask is None else int(np.count_nonzero(mask))
+            if not self._is_wanted(pixels, bool(len(crops.get("mask", ()))), mask_pixels):
+                continue
+            place: dict[str, Any] = {"slide": slide_id(item.path), "x": column * step, "y": row * step}
+            place |= {"downscale": grid.downscale, "slide_width": slide.width, "slide_height": slide.height}
+            record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
+            record.features |= place | ({} if mask is None else {"mask": mask.tobytes()})
+            record.columns |= place | {"mask_pixels": mask_pixels}
+            record.label = None if mask is None else int(bool(mask_pixels))
+            yield record
+
+    def _is_wanted(self, pixels: Pixels, touches_mask: bool, mask_pixels: int | None) -> bool:
+        wanted = self._options.tiles
+        if wanted == "all":
+            return True
+        if wanted == "tissue" or mask_pixels is None:  # a slide without a mask has no positives or negatives
+            return touches_mask or has_tissue(pixels)
+        return (
+            bool(mask_pixels)
+            if wanted == "positive"
+            else not mask_pixels and (touches_mask or has_tissue(pixels))
+        )
+
+
+def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str]) -> None:
+    labelled = [id for id, slide in slides.items() if slide["rle"] is not None]
+    bare = [
+        id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")
+    ]
+    if labelled and bare:
+        log.warning(
+            "%s had no mask, and went to the test split: %s.", counted(len(bare), "slide"), some_of(bare)
+        )
+    if donors and (unknown := [id for id in labelled if id not in donors]):
+        log.warning("The information table has no donor for %s, so each is its own group.", some_of(unknown))
+    trained = {donors[id] for id in labelled if id in donors}
+    if shared := [id for id in slides if id not in labelled and donors.get(id) in trained]:
+        log.warning(
+            "Test slides that share a donor with a labelled one, which flatters their scores: %s.",
+            some_of(shared),
+        )

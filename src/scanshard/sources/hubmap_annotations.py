@@ -1,0 +1,108 @@
+"""The tables and outlines that come with slides."""
+
+from collections.abc import Sequence
+
+from scanshard import storage
+from scanshard.console import counted, log
+from scanshard.errors import RejectedInput, ScanshardError
+from scanshard.imaging.polygons import Outline, rasterise, read_outlines
+from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.tables import clean, read_table
+
+_ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
+_RLE_COLUMNS = ("encoding", "predicted", "pixels", "rle", "EncodedPixels")
+
+
+def slide_id(path: str) -> str:
+    """
+    >>> slide_id("train/0486052bb.tiff"), slide_id("a.b.ome.tif")
+    ('0486052bb', 'a.b')
+    """
+    return SLIDE_SUFFIX.sub("", path.rpartition("/")[2])
+
+
+def read_masks(path: str) -> dict[str, Runs]:
+    """A table of slide ids and RLE: train.csv or a submission."""
+    table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
+    id_at, rle_at = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    masks: dict[str, Runs] = {}
+    for line, cells in table.rows():
+        id = slide_id(clean(cells[id_at]))
+        try:
+            runs = Runs.parse(clean(cells[rle_at]).replace("\xa0", " "))
+        except ValueError as error:
+            raise ScanshardError(
+                f"{path}, line {line}: the RLE of slide {id} is wrong: {error}. Export it again."
+            ) from error
+        if len(cells[rle_at]) == 32_767:
+            raise ScanshardError(
+                f"{path}, line {line}: Excel has cut the RLE of slide {id} short. Use the original file."
+            )
+        if not id or (id in masks and masks[id].text() != runs.text()):
+            raise ScanshardError(
+                f"{path}, line {line}: the id '{id}' is blank or has two masks. Give each slide one row."
+            )
+        masks[id] = runs
+    return masks
+
+
+def read_sample_submission(path: str) -> tuple[list[str], list[str]]:
+    """Its header and its ids."""
+    table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
+    positions = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    return [table.columns[each] for each in positions], [
+        clean(cells[positions[0]]) for _, cells in table.rows()
+    ]
+
+
+def read_donors(path: str) -> dict[str, str]:
+    table = read_table(path, ("image_file", "patient_number"))
+    slide_at, donor_at = (
+        table.require(*reversed(_ID_COLUMNS)),
+        table.require("patient_number", "donor", "patient_id"),
+    )
+    donors: dict[str, str] = {}
+    for line, cells in table.rows():
+        id, donor = slide_id(clean(cells[slide_at])), clean(cells[donor_at]).removesuffix(".0")
+        if donor and donors.setdefault(id, donor) != donor:
+            raise ScanshardError(f"{path}, line {line}: slide {id} has two donors. Keep one of its rows.")
+    return donors
+
+
+def mask_from_outlines(path: str, height: int, width: int) -> Runs:
+    outlines = _outlines(path)
+    if flat := sum(not outline.rings for outline in outlines):
+        log.warning("%s has %s without an area, which the mask leaves out.", path, counted(flat, "shape"))
+    if len(names := sorted({outline.name for outline in outlines})) > 1:
+        log.warning("%s has several classes (%s). All of them count as mask.", path, ", ".join(names))
+    if any(outline.rings and (outline.rings[0].min(axis=0) > (width, height)).any() for outline in outlines):
+        raise ScanshardError(
+            f"{path} has outlines beyond its slide of {width} x {height}. Check that they are in this slide's pixels."
+        )
+    return _rasterised(path, outlines, height, width)
+
+
+def region_from_outlines(path: str | None, region: str, height: int, width: int) -> Runs:
+    outlines = _outlines(path) if path else []
+    chosen = [outline for outline in outlines if outline.name.casefold() == region.casefold()]
+    if not path or not chosen:
+        has = ", ".join(sorted({outline.name for outline in outlines})) or "no anatomy file"
+        raise RejectedInput(f"it has no region '{region}' (it has {has}); choose another --region")
+    return _rasterised(path, chosen, height, width)
+
+
+def _outlines(path: str) -> list[Outline]:
+    try:
+        return read_outlines(storage.read_bytes(path))
+    except ValueError as error:
+        raise ScanshardError(
+            f"{path} cannot be read as outlines: {error}. Export it from QuPath as GeoJSON."
+        ) from error
+
+
+def _rasterised(path: str, outlines: Sequence[Outline], height: int, width: int) -> Runs:
+    try:
+        return rasterise(outlines, height, width)
+    except ValueError as error:
+        raise ScanshardError(f"{path} cannot be drawn: {error}. Simplify its outlines.") from error

@@ -1,0 +1,35 @@
+"""Models that only tests need."""
+
+import keras
+
+
+def with_batch_norm(spec):
+    layers = [
+        keras.layers.Conv2D(4, 3, use_bias=False),
+        keras.layers.BatchNormalization(synchronized=True),
+        keras.layers.GlobalMaxPooling2D(),
+    ]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers, keras.layers.Dense(spec.outputs)])
+
+
+def blind(spec):
+    """Sees nothing, so it can only learn the prevalence."""
+    layers = [
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Rescaling(0.0),
+        keras.layers.Dense(spec.outputs),
+    ]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers])
+
+
+def wrong_shape(spec):
+    return keras.Sequential([keras.Input(spec.input_shape), keras.layers.Dense(7)])
+
+
+def with_lambda(spec):
+    layers = [
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Lambda(lambda x: x + 1),
+        keras.layers.Dense(1),
+    ]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers])
