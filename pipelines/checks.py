@@ -25,6 +25,10 @@ def _check(config: Config) -> None:
         )
     if train.model:
         find_recipe(train.model)
+    if config.exams and (config.kind != "rsna" or config.convert.negatives_per_positive):
+        raise ScanshardError(
+            "The exam stage needs whole, unthinned RSNA exams. Remove `exams`, or thin with `balance: true`."
+        )
     if train.window:
         parse_windows(train.window)
     if train.fold is not None and train.fold >= folds:

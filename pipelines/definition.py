@@ -13,8 +13,10 @@ from scanshard.components.evaluate import evaluate
 from scanshard.components.gather import gather
 from scanshard.components.predict import predict
 from scanshard.components.train import train
+from scanshard.components.train_exams import train_exams
 from scanshard.components.verify import verify
 from scanshard.config.file import Config
+from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
 from scanshard.training.models import is_custom
 
@@ -44,7 +46,17 @@ def build_pipeline(config: Config, image: str) -> Any:
 
         def trained(destination: str, **more: Any) -> Any:
             options = json.dumps(given(config.train) | {"refresh": True, **more})
-            return step(train, dataset=dataset, destination=destination, options=options, after=verified)
+            task = step(train, dataset=dataset, destination=destination, options=options, after=verified)
+            if config.exams is None:
+                return task
+            options = json.dumps(_following_training(config, config.exams))
+            return step(
+                train_exams,
+                dataset=dataset,
+                slice_model=task.outputs["model"],
+                options=options,
+                after=task.outputs["Output"],
+            )
 
         if config.convert.folds and config.train.fold is None:
             folds = [
@@ -58,7 +70,7 @@ def build_pipeline(config: Config, image: str) -> Any:
             model=models.outputs["model"],
             dataset=dataset,
             destination=place("predictions"),
-            options=json.dumps(_prediction_options(config)),
+            options=json.dumps(_following_training(config, config.predict)),
             after=models.outputs["Output"],
         )
         evaluated = step(
@@ -69,10 +81,10 @@ def build_pipeline(config: Config, image: str) -> Any:
     return dsl.pipeline(pipeline, name=pipeline_name(config))
 
 
-def _prediction_options(config: Config) -> dict[str, Any]:
-    """Prediction runs where training did, unless the config says otherwise."""
+def _following_training(config: Config, options: DeviceOptions) -> dict[str, Any]:
+    """A later step runs where training did, unless the config says otherwise."""
     devices = ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision")
     inherited = {name: value for name, value in given(config.train).items() if name in devices}
     if config.train.model and is_custom(config.train.model):
         inherited["import_module"] = config.train.model.partition(":")[0]
-    return inherited | given(config.predict)
+    return inherited | given(options)

@@ -27,8 +27,10 @@ tf.config.list_logical_devices()
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, request):
     """Fails a test whose Python code looks up any host but this one."""
+    if request.node.get_closest_marker("hub"):
+        return
     look_up = socket.getaddrinfo
 
     def guarded(host, *arguments, **keywords):

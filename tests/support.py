@@ -233,3 +233,58 @@ def without_network():
         )
     except FileNotFoundError:
         return []
+
+
+def write_comments(path, count=120, text="comment_text", language=None, labelled=True, seed=0):
+    """Synthetic comments; those that say "awful" are toxic."""
+    random, words = (
+        np.random.default_rng(seed),
+        ["the", "page", "edit", "Source", "şimdi", "año", "please", "why"],
+    )
+    rows = [["id", text, *["lang"] * bool(language), *["toxic"] * labelled]]
+    for number in range(count):
+        comment = [*random.choice(words, random.integers(5, 10)), *["awful"] * (number % 3 == 0)]
+        tail = [*([language[number % 2]] if language else []), *[int(number % 3 == 0)] * labelled]
+        rows.append([number, " ".join(random.permutation(comment)), *tail])
+    return write_csv(path, rows)
+
+
+def write_photos(folder, each=8):
+    """Synthetic JPEGs in a folder for each colour."""
+    for channel, name in enumerate(("red", "green", "blue")):
+        (folder / name).mkdir(parents=True)
+        for number in range(each):
+            pixels = noise((24 + number, 32, 3), channel * 100 + number, 90, np.uint8)
+            pixels[..., channel] += 150
+            (folder / name / f"{number}.jpg").write_bytes(imagecodecs.jpeg8_encode(pixels))
+    return folder
+
+
+def write_tfrecords(path, examples, compression=""):
+    """With stock TensorFlow."""
+    import tensorflow as tf
+
+    def feature(value):
+        if isinstance(value, bytes):
+            return tf.train.Feature(bytes_list=tf.train.BytesList(value=[value]))
+        return tf.train.Feature(int64_list=tf.train.Int64List(value=[int(value)]))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for example in examples:
+            features = tf.train.Features(feature={name: feature(value) for name, value in example.items()})
+            writer.write(tf.train.Example(features=features).SerializeToString())
+    return path
+
+
+def write_flower_records(folder):
+    """Synthetic pictures in the layout of Kaggle's flower shards."""
+    for split, count in (("train", 18), ("val", 6), ("test", 4)):
+        examples = []
+        for number in range(count):
+            pixels = noise((32, 32, 3), count * 100 + number, 90, np.uint8)
+            pixels[..., number % 3] += 150
+            answer = {"id": f"0000{number}e001".encode()} if split == "test" else {"class": number % 3}
+            examples.append({"image": imagecodecs.jpeg8_encode(pixels), **answer})
+        write_tfrecords(folder / split / f"00-32x32-{count}.tfrec", examples)
+    return folder

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.shards.example import decode_example, encode_example
-from scanshard.shards.framing import DamagedRecords, pack_record, read_records
+from scanshard.records.example import decode_example, encode_example
+from scanshard.records.framing import DamagedRecords, pack_record, read_records
 from scanshard.shards.manifest import read_manifest
 from tests.support import index, manifest, records
 

@@ -11,7 +11,7 @@ from scanshard.synthetic.slides import write_hubmap
 from scanshard.training import objectives
 from scanshard.training.models import APPLICATIONS, ModelSpec
 from scanshard.training.models.backbones import backbone
-from tests.support import convert, noise
+from tests.support import convert, noise, write_comments
 
 FAMILIES = ["vgg16", "xception", "densenet121", "efficientnetb0", "resnet50"]
 
@@ -22,10 +22,15 @@ def datasets(rsna_folder, tmp_path_factory):
     convert("rsna", rsna_folder, folder / "classify", validation=0.25)
     write_hubmap(str(folder / "slides"), slides=2, height=200, width=200)
     convert("hubmap", folder / "slides", folder / "segment", tile=40, tiles="all")
+    convert("text", write_comments(folder / "comments.csv"), folder / "text", tokenizer="fit", max_tokens=12)
     return folder
 
 
 def cases():
+    yield from (
+        ("bilstm-small", "text", "fit"),
+        pytest.param("bilstm", "text", "custom", marks=pytest.mark.slow),
+    )
     yield from (("cnn", "classify", loop) for loop in ("fit", "custom"))
     yield from (
         ("rsna-cnn", "classify", "custom"),
@@ -98,7 +103,9 @@ def test_weights_from_a_file_are_frozen_or_fine_tuned(datasets, tmp_path, freeze
 
 def test_efficientnets_imagenet_file_equals_its_download(tmp_path, monkeypatch):
     source = keras.applications.EfficientNetB0(include_top=False, weights=None)
-    source.layers[2].set_weights([np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225]), 0])
+    source.layers[2].set_weights(
+        [np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225]), np.array(0)]
+    )
     source.save_weights(tmp_path / "b0.weights.h5")
     monkeypatch.setattr(
         "keras.src.utils.file_utils.get_file", lambda *_, **__: str(tmp_path / "b0.weights.h5")

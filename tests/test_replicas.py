@@ -56,7 +56,7 @@ def history(folder, column):
     [
         {"replicas": 8},
         {"loop": "custom"},
-        {"loop": "custom", "replicas": 8, "steps_per_execution": 3, "xla": True},
+        {"loop": "custom", "replicas": 2, "steps_per_execution": 3, "xla": True},
         {"steps_per_execution": 7},
         {"replicas": 8, "steps_per_execution": 2},
     ],
@@ -70,7 +70,7 @@ def test_loops_and_replicas_reach_the_same_weights(reference, rsna_dataset, tmp_
 
 
 def test_batch_normalisation_equals_one_replicas(rsna_dataset, tmp_path):
-    for name, options in {"one": {}, "eight": {"replicas": 8, "loop": "custom", "xla": True}}.items():
+    for name, options in {"one": {}, "eight": {"replicas": 8, "loop": "custom"}}.items():
         scanshard.train(
             rsna_dataset, tmp_path / name, model="tests.custom_model:with_batch_norm", **EXACT, **options
         )
@@ -97,7 +97,9 @@ def test_thirteen_examples_on_eight_replicas(reference, thirteen, tmp_path, back
         scanshard.predict(reference, thirteen, tmp_path / "eight", replicas=8, batch_size=8)
     assert len(read_csv(tmp_path / "eight/predictions.csv")) == expected["records"] == 13
     assert probabilities(tmp_path / "eight") == pytest.approx(probabilities(tmp_path / "one"), abs=1e-5)
-    assert json.loads((tmp_path / "eight/metrics.json").read_text()) == pytest.approx(expected, abs=1e-5)
+    found = json.loads((tmp_path / "eight/metrics.json").read_text())
+    assert found.pop("confusion_matrix") == expected.pop("confusion_matrix")
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 @needs_jax

@@ -10,6 +10,7 @@ from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
 
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
+    from scanshard.exams.train import train_exams
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.local import run
     from scanshard.prediction.predict import predict
@@ -31,6 +32,7 @@ __all__ = [
     "run",
     "score",
     "train",
+    "train_exams",
     "verify",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "run": "pipelines.local",
     "score": "prediction.scoring",
     "train": "training.train",
+    "train_exams": "exams.train",
     "verify": "shards.verification",
 }
 

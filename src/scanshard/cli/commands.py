@@ -9,7 +9,7 @@ import typer
 
 import scanshard
 from scanshard.cli.flags import Verbose, with_flags
-from scanshard.config.options import ConvertOptions, PredictOptions, TrainOptions
+from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
 from scanshard.console import log
 
 app = typer.Typer(
@@ -67,7 +67,10 @@ def demo(
 @with_flags(ConvertOptions)
 def convert(
     context: typer.Context,
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, or module:class.")],
+    kind: Annotated[
+        str,
+        typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, images, text, tfrecords, or module:class."),
+    ],
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
     verbose: Verbose = False,
@@ -123,6 +126,19 @@ def train(
     A rerun resumes from the last checkpoint.
     """
     scanshard.train(dataset, model_dir, **options)
+    _suggest("predict", model_dir, dataset, "predictions")
+
+
+@app.command(epilog=_example("train-exams dataset model"))
+@with_flags(ExamOptions)
+def train_exams(
+    dataset: DatasetPath,
+    model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A trained slice model.")],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Add RSNA's whole-exam stage to a slice model."""
+    scanshard.train_exams(dataset, model_dir, **options)
     _suggest("predict", model_dir, dataset, "predictions")
 
 

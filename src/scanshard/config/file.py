@@ -7,13 +7,13 @@ from typing import Any
 import yaml
 
 from scanshard import limits, storage
-from scanshard.config.options import ConvertOptions, PredictOptions, TrainOptions
+from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
 from scanshard.config.validation import parse_options
 from scanshard.errors import ScanshardError, did_you_mean, one_line
 from scanshard.tables import text_encoding
 
 FORMAT_VERSION = 1
-_KEYS = ("format_version", "name", "output", "convert", "train", "predict", "cloud")
+_KEYS = ("format_version", "name", "output", "convert", "train", "exams", "predict", "cloud")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Config:
     source: str
     convert: ConvertOptions
     train: TrainOptions
+    exams: ExamOptions | None  # RSNA's second stage, unless `exams: off`
     predict: PredictOptions
 
 
@@ -87,6 +88,10 @@ def read_config(config: storage.AnyPath) -> Config:
     )
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
     name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
+    exams = None
+    by_default = data.kind == "rsna" and convert_options.negatives_per_positive is None
+    if document.get("exams") not in ("off", "false", "no") and (by_default or "exams" in document):
+        exams = parse_options(ExamOptions, section("exams"), where=f"{path}, exams: ")
     return Config(
         path=path,
         name=name,
@@ -95,6 +100,7 @@ def read_config(config: storage.AnyPath) -> Config:
         source=storage.absolute(data.source, start),
         convert=convert_options,
         train=parse_options(TrainOptions, section("train"), where=f"{path}, train: ", start=start),
+        exams=exams,
         predict=parse_options(PredictOptions, section("predict"), where=f"{path}, predict: ", start=start),
     )
 

@@ -23,13 +23,30 @@ class ConvertOptions:
     )
     folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")
     seed: Seed = option(0, "Decides the splits and the order of records.")
-    size: Side | None = option(None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna"))
-    labels: str | None = option(
-        None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna", "hubmap"), path=True
+    size: Side | None = option(
+        None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images")
     )
-    label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom",))
-    id_column: str | None = option(None, "Column that names the file or UID.", kinds=("dicom",))
-    group_column: str | None = option(None, "Column whose values never straddle splits.", kinds=("dicom",))
+    labels: str | None = option(
+        None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna", "hubmap", "images"), path=True
+    )
+    label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom", "images", "text"))
+    id_column: str | None = option(
+        None, "Column that names the file, UID or row.", kinds=("dicom", "images", "text")
+    )
+    group_column: str | None = option(
+        None, "Column whose values never straddle splits.", kinds=("dicom", "images", "text")
+    )
+    text_column: str | None = option(None, "Column that holds the text.", kinds=("text",))
+    tokenizer: str | None = option(
+        None, "A hub name, a file, or fit.  [default: multilingual WordPiece]", kinds=("text",)
+    )
+    max_tokens: Annotated[int, Gt(0), Le(100_000)] = option(256, "Tokens kept of each text.", kinds=("text",))
+    neighbors: Annotated[int, Ge(0), Le(16)] = option(
+        0, "Add this many slices on each side as channels.", kinds=("rsna",)
+    )
+    negatives_per_positive: Annotated[float, Gt(0)] | None = option(
+        None, "Thin the training split to this ratio.", kinds=("rsna",)
+    )
     tile: Annotated[int, Ge(8), Le(4096)] = option(
         512, "Side of a tile, after downscaling.", kinds=("hubmap",)
     )
@@ -60,6 +77,7 @@ class DeviceOptions:
         "auto", "Type of the layers' arithmetic; auto is bfloat16 on TPU."
     )
     xla: bool | None = option(None, "Compile with XLA.  [default: on, but for TensorFlow on CPU]")
+    import_module: str | None = option(None, "Module that registers the model's custom layers.")
     batch_size: Count | None = option(None, "Examples a step, over all replicas.")
 
 
@@ -98,4 +116,13 @@ class PredictOptions(DeviceOptions):
     split: str | None = option(None, "Split to predict, or 'all'.  [default: test, else the held-out one]")
     kind: str | None = option(None, "For raw input: its kind.  [default: that of the training data]")
     flips: bool = option(False, "Average over the image's flips.")
-    import_module: str | None = option(None, "Module that registers the model's custom layers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExamOptions(DeviceOptions):
+    epochs: Count = option(15, "Passes over the training exams.")
+    length: Annotated[int, Gt(0), Le(4096)] = option(
+        192, "Steps of an exam; longer exams pool neighbouring slices."
+    )
+    learning_rate: Annotated[float, Gt(0), Le(10)] = option(3e-3, "Peak rate.")
+    seed: Seed = option(0, "Decides the first weights and the order.")

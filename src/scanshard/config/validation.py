@@ -48,6 +48,10 @@ def parse_options(
             checked[name] = storage.absolute(checked[name], start)
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
+    if checked.get("folds") and checked.get("negatives_per_positive"):
+        raise ScanshardError(
+            f"{where}Every fold also validates, so none may be thinned. Train with --balance instead."
+        )
     if checked.get("overlap", 0) >= checked.get("tile", 512):
         raise ScanshardError(
             f"{where}The overlap must be less than the tile. Lower it, or raise the tile's side."

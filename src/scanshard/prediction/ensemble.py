@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from scanshard import storage
 from scanshard.errors import ScanshardError
+from scanshard.exams.card import ExamCard, read_exam_card
 from scanshard.training.card import CARD, ModelCard, read_card
 
 
@@ -14,12 +15,13 @@ from scanshard.training.card import CARD, ModelCard, read_card
 class Member:
     folder: str
     card: ModelCard
+    exams: ExamCard | None = None
 
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
     """One model's folder, a folder of `fold0`, `fold1`..., or several in a list or joined by commas."""
     names = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
-    members = [Member(folder, read_card(folder)) for name in names for folder in _folders(os.fspath(name))]
+    members = [_member(folder) for name in names for folder in _folders(os.fspath(name))]
     if not members:
         raise ScanshardError("No model was given. Name a folder that `scanshard train` wrote.")
     first = members[0]
@@ -29,6 +31,11 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
                 f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. Leave one out."
             )
     return members
+
+
+def _member(folder: str) -> Member:
+    card = read_card(folder)
+    return Member(folder, card, read_exam_card(folder, card))
 
 
 def _folders(name: str) -> list[str]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from scanshard import plugins
 from scanshard.config.options import PredictOptions
 from scanshard.console import counted, log, progress
 from scanshard.errors import ScanshardError
@@ -20,6 +22,8 @@ from scanshard.shards.dataset import REPAIR
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.decoding import decode
 from scanshard.training.feeding import padded_batches
+from scanshard.training.models import HUB_PREFIX
+from scanshard.training.models.hub import import_hub
 from scanshard.training.networks import load_network, precision_policy, set_precision
 from scanshard.training.objectives import Predictor
 from scanshard.training.plan import fitted_batch_size
@@ -29,8 +33,15 @@ _TILE_FEATURES = ("width", "downscale", "slide_height", "slide_width")
 
 
 def infer(
-    members: Sequence[Member], input: Input, parts: Parts, backend: Backend, options: PredictOptions
+    members: Sequence[Member],
+    input: Input,
+    parts: Parts,
+    backend: Backend,
+    options: PredictOptions,
+    *,
+    embed: bool = False,
 ) -> None:
+    """With `embed`, each record's output is followed by every member's logit and embedding."""
     finished = parts.finished()
     pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if chunk.name not in finished]
     if finished:
@@ -46,7 +57,7 @@ def infer(
             wanted,
             backend.replicas,
         )
-    forwards = {member.folder: _forward(member, backend, options) for member in members}
+    forwards = {member.folder: _forward(member, backend, options, embed) for member in members}
 
     done = 0
     with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
@@ -54,23 +65,29 @@ def infer(
             chosen, chunks = voters(members, input.fingerprint, split), list(group)
             for start in range(0, len(chunks), input.chunks_at_once):
                 together = chunks[start : start + input.chunks_at_once]
-                _infer_chunks(chosen, forwards, input, together, parts, batch_size // backend.hosts)
+                combine = partial(_with_embeddings, members, chosen) if embed else partial(np.mean, axis=0)
+                _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
                 show(done := done + sum(chunk.records for chunk in together))
 
 
-def _forward(member: Member, backend: Backend, options: PredictOptions) -> Forward:
+def _forward(member: Member, backend: Backend, options: PredictOptions, embed: bool) -> Forward:
+    if options.import_module:
+        plugins.resolve(f"{options.import_module}:__name__")
+    if member.card.model.startswith(HUB_PREFIX):
+        import_hub()  # registers its layers
     flips: list[tuple[int, ...]] = []
     if options.flips and member.card.preprocessing.input == "image":
         flips = [(2,), (1,), (1, 2)] if member.card.task == "segment" else [(2,)]
     with backend.scope():
-        network = load_network(member.folder, member.card)
+        network = load_network(member.folder, member.card.network_crc32c)
         set_precision(network, precision_policy(options, backend.accelerator))
-        return backend.forward(Predictor(network, flips))
+        return backend.forward(Predictor(network, flips, embed))
 
 
 def _infer_chunks(
     members: Sequence[Member],
     forwards: dict[str, Forward],
+    combine: Callable[[list[Any]], Any],
     input: Input,
     chunks: Sequence[Chunk],
     parts: Parts,
@@ -104,7 +121,7 @@ def _infer_chunks(
             count += len(ids)
             for row, id in enumerate(ids):
                 own = [vote[row] for vote in votes]
-                outputs[id] = _packed_tile(own, batch, row) if segments else np.mean(own, axis=0)
+                outputs[id] = _packed_tile(own, batch, row) if segments else combine(own)
 
     contents = reading.contents()
     listed: list[list[str]] = [
@@ -125,3 +142,10 @@ def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes
     return pack_tile(
         probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide))
     )
+
+
+def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any]) -> Any:
+    """The mean probability, then a block for each member: zeros for one that has no vote on this split."""
+    voted = {member.folder: vote[1:] for member, vote in zip(chosen, votes, strict=True)}
+    blocks = [voted.get(each.folder, np.zeros(each.exams.features if each.exams else 0)) for each in members]
+    return np.concatenate([[np.mean([vote[0] for vote in votes])], *blocks])

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,13 +21,15 @@ from scanshard.shards.inputs import Listing, catalogued, dataset_fingerprint
 from scanshard.shards.manifest import MANIFEST, WORK_FOLDER
 from scanshard.shards.receipts import Receipt
 from scanshard.sources import KINDS, open_source
-from scanshard.sources.base import Item, Reject
+from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
+from scanshard.sources.tfrecords import OPAQUE
+from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.threads import map_ahead, usable_cores
 from scanshard.training.preprocessing import Stored
 
 _RAW_CHUNK_RECORDS = 2000
 # Options that shape a record carry over from the training data. Those that pick or label records do not.
-_RECORD_OPTIONS = ("size", "neighbors", "tile", "overlap", "downscale", "region", "max_tokens")
+_RECORD_OPTIONS = ("size", "neighbors", "tile", "overlap", "downscale", "region", "max_tokens", "text_column")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Input(Protocol):
     facts: dict[str, Any]
     rejects: list[Reject]
     stored: Stored
+    neighbors: int
     chunks: list[Chunk]
     chunks_at_once: int
 
@@ -61,21 +65,58 @@ class Input(Protocol):
 
 def open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
     if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
-        return DatasetInput(Dataset.open(path), members, options.split)
+        dataset = Dataset.open(path)
+        return DatasetInput(dataset, _splits(dataset, members, options.split))
     return RawInput(path, out, members[0], options)
 
 
+def require_fit(member: Member, input: Input) -> None:
+    preprocessing = member.card.preprocessing
+    if (preprocessing.input == "text") == bool(input.stored.dtypes) or input.facts.get("layout") == OPAQUE:
+        raise ScanshardError(
+            f"{member.folder} takes {preprocessing.input} records, and {input.name} has none. Check the two paths."
+        )
+    if preprocessing.input == "text":
+        if google_crc32c.value(input.attachment(TOKENIZER)) != preprocessing.tokenizer_crc32c:
+            raise ScanshardError(
+                f"{input.name} was tokenised otherwise than the model's training data. "
+                f"Convert it with --tokenizer {storage.join(member.folder, TOKENIZER)}, or predict on the table itself."
+            )
+        return
+    if member.card.task == "segment" and "test_slides" not in input.facts:
+        raise ScanshardError(
+            f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
+        )
+    neighbors = member.card.dataset_options.get("neighbors", 0)
+    if input.neighbors != neighbors:
+        raise ScanshardError(
+            f"{member.folder} and {input.name} differ in the slices beside each slice. "
+            f"Convert it as rsna with --neighbors {neighbors}."
+        )
+
+
+def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> list[str]:
+    present, fingerprint = list(dataset.manifest.splits), dataset.manifest.fingerprint
+    held_out = [name for name in present if name in {member.card.validated_on for member in members}]
+    if split is None:
+        is_training_data = any(member.card.dataset_fingerprint == fingerprint for member in members)
+        splits = ["test"] if "test" in present else held_out if held_out and is_training_data else present
+    else:
+        splits = present if split == "all" else held_out if split == "validation" and held_out else [split]
+    for name in splits:
+        if all(has_seen(member, fingerprint, name) for member in members):
+            log.warning("The model was trained on the split '%s', so its metrics there flatter it.", name)
+    return splits
+
+
 class DatasetInput:
-    def __init__(self, dataset: Dataset, members: Sequence[Member], split: str | None) -> None:
+    def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
+        dataset.require_whole(splits)
         manifest = dataset.manifest
         self.dataset, self.name, self.kind = dataset, dataset.folder, manifest.kind
         self.fingerprint, self.classes, self.facts = manifest.fingerprint, manifest.classes, manifest.facts
-        splits = self._splits(members, split)
-        dataset.require_whole(splits)
-        for name in splits:
-            if all(has_seen(member, self.fingerprint, name) for member in members):
-                log.warning("The model was trained on the split '%s', so its metrics there flatter it.", name)
         self.rejects, self.stored = dataset.rejects(), Stored.of(dataset)
+        self.neighbors = manifest.options.get("neighbors", 0)
         self.chunks = [
             Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])
         ]
@@ -84,14 +125,6 @@ class DatasetInput:
 
     def attachment(self, name: str) -> bytes:
         return self.dataset.attachment(name)
-
-    def _splits(self, members: Sequence[Member], split: str | None) -> list[str]:
-        present = list(self.dataset.manifest.splits)
-        held_out = [name for name in present if name in {member.card.validated_on for member in members}]
-        is_training_data = any(member.card.dataset_fingerprint == self.fingerprint for member in members)
-        if split is None:
-            return ["test"] if "test" in present else held_out if held_out and is_training_data else present
-        return present if split == "all" else held_out if split == "validation" and held_out else [split]
 
     def read(self, chunks: Sequence[Chunk]) -> Reading:
         from scanshard.training import reading
@@ -122,6 +155,8 @@ class RawInput:
         }
         if card.dataset_options.get("tiles") == "all":
             shaping["tiles"] = "all"
+        if card.preprocessing.input == "text":
+            shaping["tokenizer"] = storage.join(member.folder, TOKENIZER)
         convert_options = dataclasses.replace(ConvertOptions(), **shaping)
         listing = Listing.of(path, out)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
@@ -129,14 +164,22 @@ class RawInput:
             self.kind,
             listing,
             convert_options,
-            lambda function, files: map_ahead(
+            lambda function, files, _: map_ahead(
                 lambda file: probed(function, listing.root, file.path), files, self._ahead
             ),
         )
         self.fingerprint = dataset_fingerprint(self.kind, listing, convert_options)
         self.classes, self.facts, self.rejects = catalog.classes, catalog.facts, catalog.rejects
-        self.stored, self._attachments = Stored.anything(), catalog.attachments
+        self._attachments, self.neighbors = (
+            catalog.attachments,
+            convert_options.neighbors * (self.kind == "rsna"),
+        )
         self._source = open_source(self.kind, listing.root, convert_options)
+        if isinstance(self._source, SettlesAfterSplit):
+            self._source.settle(catalog)
+        if isinstance(self._source, UsesAttachments):
+            self._source.use(catalog.attachments)
+        self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
         self._items = self._chunked(catalog.items, options.split)
         self.chunks = [
             Chunk(name, name.partition("-")[0], sum(item.records for item in items))

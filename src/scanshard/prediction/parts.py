@@ -31,6 +31,9 @@ class Parts:
         stale = [file.path for file in storage.list_files(self._root) if "/" in file.path]
         storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(self._key))
 
+    def delete_all(self) -> None:
+        storage.delete_folder(self._root)
+
     def finished(self) -> set[str]:
         files = storage.list_files(self._path("").rstrip("/"))
         return {

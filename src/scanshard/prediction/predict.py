@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scanshard import plugins, storage
+from scanshard import storage
 from scanshard.config.options import PredictOptions
 from scanshard.config.validation import parse_options
 from scanshard.console import counted, log
@@ -15,7 +15,7 @@ from scanshard.errors import ScanshardError
 from scanshard.hashing import fingerprint
 from scanshard.prediction import results
 from scanshard.prediction.ensemble import Member, open_ensemble
-from scanshard.prediction.inputs import DatasetInput, Input, RawInput, open_input
+from scanshard.prediction.inputs import DatasetInput, Input, RawInput, open_input, require_fit
 from scanshard.prediction.parts import FOLDER, Parts
 from scanshard.shards.manifest import MANIFEST, REJECTS
 from scanshard.shards.summary import report_rejects
@@ -39,21 +39,21 @@ def predict(
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
     input = open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
-        _require_fit(member, input)
+        require_fit(member, input)
     devices.require_reachable(input.name, checked)
     backend = devices.start(checked)
+    from scanshard.prediction.classification import has_exam_stage
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import precision_policy
 
-    if checked.import_module:
-        plugins.resolve(f"{checked.import_module}:__name__")
+    embed = has_exam_stage(members, input)
     networks = [
         (storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members
     ]
     chunks = [chunk.name for chunk in input.chunks]
     precision = precision_policy(checked, backend.accelerator)
     parts = Parts(
-        out, fingerprint([networks, input.fingerprint, chunks, checked.flips, precision, backend.name])
+        out, fingerprint([networks, input.fingerprint, chunks, checked.flips, embed, precision, backend.name])
     )
     was_ours = bool(storage.list_files(storage.join(out, FOLDER)))
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
@@ -66,27 +66,11 @@ def predict(
                 for f in storage.list_files(slides)
                 if was_ours and f.path.endswith((".png", ".geojson"))
             )
-        infer(members, input, parts, backend, checked)
+        infer(members, input, parts, backend, checked, embed=embed)
         backend.sum_over_hosts(np.zeros(1, np.float32))  # all parts are written
         metrics = _write_results(out, members, input, parts) if backend.host == 0 else {}
         backend.sum_over_hosts(np.zeros(1, np.float32))  # a job ends when its first host does
     return metrics
-
-
-def _require_fit(member: Member, input: Input) -> None:
-    preprocessing = member.card.preprocessing
-    planes = {channels for _, _, channels in input.stored.shapes or ()}
-    if member.card.task == "segment" and input.kind != "hubmap":
-        raise ScanshardError(
-            f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
-        )
-    if not input.stored.dtypes:
-        raise ScanshardError(f"{member.folder} takes images, and {input.name} has none. Check the two paths.")
-    if not preprocessing.colour and preprocessing.planes > 1 and planes - {preprocessing.planes}:
-        raise ScanshardError(
-            f"{member.folder} takes each slice with its neighbours, and {input.name} was not converted that way. "
-            f"Convert it with --neighbors {preprocessing.planes // 2}."
-        )
 
 
 def _write_results(out: str, members: Sequence[Member], input: Input, parts: Parts) -> dict[str, Any]:
@@ -106,7 +90,7 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
     found = (
         write_masks(out, rows, parts, input)
         if card.task == "segment"
-        else write_classes(out, rows, rejects, input, card)
+        else write_classes(out, rows, rejects, input, members)
     )
     if found.metrics:
         storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")

@@ -27,33 +27,17 @@ class PredictedExam:
     truth: Exam | None
 
 
-def rows_by_study(rows: pa.Table) -> dict[str, list[int]]:
-    studies: dict[str, list[int]] = {}
-    for row, study in enumerate(rows["study"].to_pylist()):
-        studies.setdefault(study, []).append(row)
-    return dict(sorted(studies.items()))
+def exam_truths(rows: pa.Table, exams: Sequence[list[int]]) -> list[Exam | None]:
+    if rows["label"].null_count == len(rows):
+        return [None] * len(exams)
+    truths = np.stack([rows[name].fill_null(-1).to_numpy() for name in ("label", *SCORED_LABELS)], axis=1)
+    return [Exam(truths[own[0], 1:], truths[own, 0]) if truths[own[0], 0] >= 0 else None for own in exams]
 
 
-def exams_from_slices(rows: pa.Table, slices: NDArray[np.float64], card: ModelCard) -> list[PredictedExam]:
-    ids = rows["id"].to_pylist()
-    truths = None
-    if rows["label"].null_count < len(rows):
-        names = ["label", *SCORED_LABELS]
-        truths = np.stack([rows[name].fill_null(-1).to_numpy() for name in names], axis=1)
-    exams = []
-    for study, own in rows_by_study(rows).items():
-        truth = (
-            Exam(truths[own[0], 1:], truths[own, 0])
-            if truths is not None and truths[own[0], 0] >= 0
-            else None
-        )
-        positive = float(np.clip(np.sort(slices[own])[-_STRONGEST_SLICES:].mean(), 1 - _SURE, _SURE))
-        exams.append(
-            PredictedExam(
-                study, [ids[row] for row in own], Exam(_labels_given(positive, card), slices[own]), truth
-            )
-        )
-    return exams
+def guess_from_slices(slices: NDArray[np.float64], card: ModelCard) -> Exam:
+    """For a model without the second stage."""
+    positive = float(np.clip(np.sort(slices)[-_STRONGEST_SLICES:].mean(), 1 - _SURE, _SURE))
+    return Exam(_labels_given(positive, card), slices)
 
 
 def _labels_given(positive: float, card: ModelCard) -> NDArray[np.float64]:

@@ -46,13 +46,13 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
             height, width = slides[id]["height"], slides[id]["width"]
             runs = _stitched(id, tiles, parts, height, width)
             truth = None if slides[id]["rle"] is None else Runs.parse(slides[id]["rle"])
-            submission[id] = runs.text()
+            submission[id], name = runs.text(), id.replace("/", "_")
             background = _survey_tiles(tiles, parts, height, width, tile_rows, storage.requests_ahead(out))
             overlay = _overlay(background, runs, truth, height, width)
-            storage.write_bytes(storage.join(out, SLIDES_FOLDER, f"{id}.png"), encoded(overlay, "PNG"))
+            storage.write_bytes(storage.join(out, SLIDES_FOLDER, f"{name}.png"), encoded(overlay, "PNG"))
             if len(runs) <= _OUTLINED_RUNS:
                 storage.write_text(
-                    storage.join(out, SLIDES_FOLDER, f"{id}.geojson"),
+                    storage.join(out, SLIDES_FOLDER, f"{name}.geojson"),
                     as_geojson(runs, height, width, "Predicted"),
                 )
             else:

@@ -71,7 +71,7 @@ def run_conversion(
         if MANIFEST in workspace.sizes():
             storage.delete(map(workspace.path, [MANIFEST, *_old_attachments(destination)]))
         if options.overwrite:
-            workspace.keep_only([])
+            workspace.keep_only(workspace.job.attachments.values())
         assembly = assemble(workspace, planned.tasks)
 
         inputs, rejects = _account(planned.catalog, assembly)

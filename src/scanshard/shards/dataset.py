@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from scanshard import storage
 from scanshard.errors import ScanshardError, did_you_mean, one_line
-from scanshard.shards.example import decode_example
-from scanshard.shards.framing import DamagedRecords, unpack_record
+from scanshard.records.example import decode_example
+from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import (
     ATTACHMENTS,
     INDEX,

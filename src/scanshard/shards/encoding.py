@@ -7,7 +7,7 @@ import xxhash
 
 from scanshard import limits, storage
 from scanshard.errors import MissingFileError, RejectedInput, SkippedInput
-from scanshard.shards.example import encode_example
+from scanshard.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
 from scanshard.threads import map_ahead
 
@@ -65,7 +65,7 @@ def _encode(item: Item, record: Record) -> Encoded:
         "group": item.group,
         **({} if label is None else {"label": label}),
     }
-    payload = encode_example(features | record.features)
+    payload = encode_example(features | record.features) if record.payload is None else record.payload
     if len(payload) > limits.MAX_RECORD_BYTES:
         raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
     row = {"input": item.path, "id": record.id, "group": item.group, "label": label}

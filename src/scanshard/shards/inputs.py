@@ -48,15 +48,17 @@ def catalogued(
     kind: str,
     listing: Listing,
     options: ConvertOptions,
-    probe_each: Callable[[Prober, Sequence[FileInfo]], Iterable[dict[str, Any] | Reject]],
+    probe_each: Callable[[Prober, Sequence[FileInfo], int | None], Iterable[dict[str, Any] | Reject]],
 ) -> Catalog:
     """The source's catalogue. `probe_each` decides where its probes run."""
 
-    def probe(function: Prober, files: Sequence[FileInfo]) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
+    def probe(
+        function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None
+    ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
         rejects = [Reject(file.path, "rejected", problem) for file in files if (problem := _unusable(file))]
         usable = [file for file in files if not _unusable(file)]
         results = {}
-        for file, outcome in zip(usable, probe_each(function, usable), strict=True):
+        for file, outcome in zip(usable, probe_each(function, usable, files_per_task), strict=True):
             if isinstance(outcome, Reject):
                 rejects.append(outcome)
             else:
@@ -102,6 +104,9 @@ def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) ->
     defaults = shaping_options(ConvertOptions())
     chosen = {name: value for name, value in shaping_options(options).items() if value != defaults[name]}
     for field in dataclasses.fields(options):
-        if field.metadata.get("path") and field.name in chosen:  # what it holds matters, not where it is
+        may_be_file = field.metadata.get("path") or field.name == "tokenizer"
+        if may_be_file and chosen.get(field.name, "").startswith(
+            ("/", "gs://")
+        ):  # its content matters, not its place
             chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
     return fingerprint([kind, chosen, versions(listing.files)])

@@ -11,7 +11,8 @@ from scanshard.shards.inputs import Listing, Prober, catalogued, versions
 from scanshard.shards.splits import assign_splits
 from scanshard.shards.tasks import item_as_json
 from scanshard.shards.workspace import Task, Workspace
-from scanshard.sources.base import Catalog, Item, Reject
+from scanshard.sources import open_source
+from scanshard.sources.base import Catalog, Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.storage import FileInfo
 
 _PROBE_TASKS = 64
@@ -40,6 +41,11 @@ class Survey:
 def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int) -> Survey:
     catalog = _catalog(workspace, listing, options)
     assign_splits(catalog, options)
+    source = open_source(workspace.job.kind, listing.root, options)
+    if isinstance(source, SettlesAfterSplit):
+        source.settle(catalog)
+    if isinstance(source, UsesAttachments):
+        workspace.share(catalog.attachments)
     ordered = plan.shuffled(catalog.items, options.seed)
     files = {file.path: file for file in listing.files}
     claimed = {item.path for item in ordered}
@@ -82,8 +88,10 @@ def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, work
 
 
 def _catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) -> Catalog:
-    def probe(function: Prober, usable: Sequence[FileInfo]) -> Iterator[dict[str, Any] | Reject]:
-        step = min(max(len(usable) // _PROBE_TASKS, _PROBE_FILES.start), _PROBE_FILES.stop)
+    def probe(
+        function: Prober, usable: Sequence[FileInfo], files_per_task: int | None
+    ) -> Iterator[dict[str, Any] | Reject]:
+        step = files_per_task or min(max(len(usable) // _PROBE_TASKS, _PROBE_FILES.start), _PROBE_FILES.stop)
         chunks = [usable[start : start + step] for start in range(0, len(usable), step)]
         tasks = [
             workspace.task("probe", len(chunk), function=plugins.name_of(function), files=chunk)

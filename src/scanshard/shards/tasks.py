@@ -17,13 +17,13 @@ import pyarrow as pa
 from scanshard import plugins, storage
 from scanshard.config.options import ConvertOptions
 from scanshard.errors import RejectedInput, SkippedInput, StorageError
+from scanshard.records.framing import pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
-from scanshard.shards.framing import pack_record
 from scanshard.shards.manifest import WORK_FOLDER, shard_name
 from scanshard.shards.receipts import Receipt, write_receipt
 from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
-from scanshard.sources.base import Item, Reject, Source
+from scanshard.sources.base import Item, Reject, Source, UsesAttachments
 from scanshard.threads import map_ahead
 
 _COPY_BYTES = 16 * 2**20
@@ -42,18 +42,28 @@ class Job:
     root: str
     options: dict[str, Any]  # those that decide the shards' bytes
     folder: str
+    attachments: dict[str, str] = dataclasses.field(default_factory=dict)  # paths inside the folder
 
     @property
     def shard_bytes(self) -> float:
         return self.options["shard_mb"] * 1e6
 
     def source(self) -> Source:
-        return _source(self.kind, self.root, json.dumps(self.options), self.folder)
+        return _source(json.dumps(dataclasses.asdict(self)))
 
 
 @lru_cache(maxsize=1)
-def _source(kind: str, root: str, options: str, folder: str) -> Source:
-    return open_source(kind, root, ConvertOptions(**json.loads(options)))
+def _source(job_as_json: str) -> Source:
+    job = Job(**json.loads(job_as_json))
+    source = open_source(job.kind, job.root, ConvertOptions(**job.options))
+    if isinstance(source, UsesAttachments):
+        source.use(
+            {
+                name: storage.read_bytes(storage.join(job.folder, path))
+                for name, path in job.attachments.items()
+            }
+        )
+    return source
 
 
 def run_task(task_file: str, announce: Announce = lambda _: None) -> None:

@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 from scanshard import storage
 from scanshard.console import byte_size, counted, log, progress
 from scanshard.errors import ScanshardError, some_of
+from scanshard.records.example import decode_example
+from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.dataset import REPAIR, Dataset
-from scanshard.shards.example import decode_example
-from scanshard.shards.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
 from scanshard.threads import map_ahead, usable_cores
 
@@ -79,7 +79,10 @@ def _content_problem(
         return f"holds {shard.records} records by the manifest, and {INDEX} disagrees"
     for id, offset, length in zip(ids, offsets, lengths, strict=True):
         try:
-            features = decode_example(unpack_record(content[offset : offset + length]))
+            payload = unpack_record(content[offset : offset + length])
+            if data.manifest.facts.get("layout") == "unrecognised":  # kept byte for byte, so without our id
+                continue
+            features = decode_example(payload)
         except (DamagedRecords, DecodeError) as error:
             return f"is damaged at byte {offset:,}: {error}"
         if features.get("id") != [id.encode()]:

@@ -1,9 +1,10 @@
 """The work folder of a conversion: tasks go in, results come out, and finished tasks are not run again."""
 
 import dataclasses
+import hashlib
 import json
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +64,20 @@ class Workspace:
     def sizes(self) -> dict[str, int]:
         return {file.path: file.size for file in storage.list_files(self.job.folder) if is_ours(file.path)}
 
+    def share(self, attachments: Mapping[str, bytes]) -> None:
+        """Put files where workers find them, under names that change with their content."""
+        paths = {
+            name: f"{WORK_FOLDER}/results/{hashlib.sha256(content).hexdigest()}"
+            for name, content in attachments.items()
+        }
+        for name, path in paths.items():
+            storage.write_bytes(self.path(path), attachments[name])
+        self.job = dataclasses.replace(self.job, attachments=paths)
+
     def task(self, stage: str, size: int, **arguments: Any) -> Task:
-        key = fingerprint([RECORD_LAYOUT, stage, self.job.kind, self.job.options, arguments])
+        key = fingerprint(
+            [RECORD_LAYOUT, stage, self.job.kind, self.job.options, self.job.attachments, arguments]
+        )
         return Task(stage, arguments, size, key)
 
     def run(self, tasks: Sequence[Task], *, nearby: bool = False) -> None:

@@ -12,6 +12,9 @@ KINDS = {
     "dicom": "scanshard.sources.dicom:DicomSource",
     "rsna": "scanshard.sources.rsna:RsnaSource",
     "hubmap": "scanshard.sources.hubmap:HubmapSource",
+    "images": "scanshard.sources.images:ImagesSource",
+    "text": "scanshard.sources.text:TextSource",
+    "tfrecords": "scanshard.sources.tfrecords:TFRecordsSource",
 }
 
 

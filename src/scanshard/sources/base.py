@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.config.options import ConvertOptions
 from scanshard.errors import RejectedInput, SkippedInput
+from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
-
-Feature: TypeAlias = bytes | str | int | float | Sequence[int] | Sequence[float] | NDArray[Any]
 
 
 @dataclass(slots=True)
@@ -46,6 +45,7 @@ class Record:
     features: dict[str, Feature]  # stored in the Example, beside `id`, `group` and `label`
     columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
     label: int | None = None  # for a label that is known only after reading; else the item's
+    payload: bytes | None = None  # stored as it is, in place of an Example
 
 
 @dataclass
@@ -59,7 +59,10 @@ class Catalog:
 
 class Probe(Protocol):
     def __call__(
-        self, function: Callable[[str], dict[str, Any]], files: Sequence[FileInfo]
+        self,
+        function: Callable[[str], dict[str, Any]],
+        files: Sequence[FileInfo],
+        files_per_task: int | None = None,
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
         """Call a module-level function on each file's full path, on the workers.
 
@@ -77,6 +80,24 @@ class Source(Protocol):
 
     def read(self, item: Item) -> Iterable[Record]:
         """The item's records. Raise `RejectedInput` or `SkippedInput` with the reason if there are none."""
+
+
+@runtime_checkable
+class SettlesAfterSplit(Protocol):
+    def settle(self, catalog: Catalog) -> None:
+        """Optional: change the catalogue once every item has its split."""
+
+
+@runtime_checkable
+class UsesAttachments(Protocol):
+    def use(self, attachments: Mapping[str, bytes]) -> None:
+        """Optional: receive the catalogue's attachments before any `read`."""
+
+
+def jpeg_record(id: str, jpeg: bytes, shape: Sequence[int]) -> Record:
+    layout: dict[str, Feature] = {"encoding": "jpeg", "dtype": "uint8"}
+    layout |= dict(zip(("height", "width", "channels"), shape, strict=True))
+    return Record(id, {"image": jpeg, **layout}, dict(layout))
 
 
 def image_record(id: str, pixels: NDArray[Any]) -> Record:

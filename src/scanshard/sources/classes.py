@@ -25,17 +25,17 @@ def number_in(cell: str) -> float | None:
     return number if abs(number) < float("inf") and "_" not in word else None
 
 
-def classes_of(path: str, column: str, first_lines: Mapping[str, int]) -> tuple[list[str], dict[str, int]]:
-    """The class names, and each spelling's class. `first_lines` says where each spelling first stands.
+def classes_of(places: Mapping[str, str], column: str) -> tuple[list[str], dict[str, int]]:
+    """The class names, and each spelling's class. `places` says where each spelling first stands.
 
     Spellings of a gap are left out. `None` or `NA` is a gap among numbers, but may be a class among words.
     """
-    cells = [cell for cell in first_lines if cell]
+    cells = [cell for cell in places if cell]
     numbers = {cell: number_in(cell) for cell in cells if cell.casefold() not in _GAPS}
     known = {cell: number for cell, number in numbers.items() if number is not None}
 
     def refuse(cell: str, problem: str) -> ScanshardError:
-        return ScanshardError(f"{path}, line {first_lines[cell]}: '{cell}' in column '{column}' {problem}")
+        return ScanshardError(f"{places[cell]}: '{cell}' in column '{column}' {problem}")
 
     if len(known) == len(numbers):
         for cell, number in known.items():

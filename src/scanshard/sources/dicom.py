@@ -7,15 +7,14 @@ from typing import Any
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.console import counted, log
-from scanshard.errors import ScanshardError, some_of
+from scanshard.errors import some_of
 from scanshard.hashing import pseudonym
 from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.dicom_header import frame_count, numbers, read_dicom, text
+from scanshard.imaging.dicom_header import frame_count, numbers, text
 from scanshard.sources.base import Catalog, Item, Probe, Record
-from scanshard.sources.dicom_records import dicom_records, open_dicom
-from scanshard.sources.labels import Labels, join_labels
+from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
+from scanshard.sources.labels import Labels, join_labels, require_table
 from scanshard.storage import FileInfo
-from scanshard.storage.local import explained
 
 _IDENTIFIERS = {
     "patient": "PatientID",
@@ -27,8 +26,7 @@ _IDENTIFIERS = {
 
 def read_header(path: str) -> dict[str, Any]:
     """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
-    with explained("read", path), storage.open_read(path) as file:
-        dataset = read_dicom(file, path, pixels=False)
+    dataset = open_header(path)
     identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
     bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(
         numbers(dataset, "SamplesPerPixel"), default=1
@@ -48,8 +46,7 @@ class DicomSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
-        if not options.labels and (options.label_column or options.id_column or options.group_column):
-            raise ScanshardError("A column was named, but no table. Give it with --labels.")
+        require_table(options)
         headers, rejects = probe(read_header, files)
         catalog, labels = Catalog(rejects=rejects), Labels([])
         if options.labels and headers:

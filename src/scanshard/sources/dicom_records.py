@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 from pydicom.dataset import Dataset
 
@@ -11,6 +12,7 @@ from scanshard.imaging.dicom_frames import Frame, read_frames, resized
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
 from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
+from scanshard.storage.local import explained
 
 
 def open_dicom(path: str) -> Dataset:
@@ -21,12 +23,16 @@ def open_dicom(path: str) -> Dataset:
     return read_dicom(io.BytesIO(content), path, pixels=True)
 
 
+def open_header(path: str) -> Dataset:
+    with explained("read", path), storage.open_read(path) as file:
+        return read_dicom(file, path, pixels=False)
+
+
 def dicom_records(dataset: Dataset, id: str, size: int | None) -> Iterator[Record]:
     """A record for each frame. Only what is listed here leaves the header, so no name or date can."""
     for number, frame in enumerate(read_frames(dataset)):
         record = frame_record(f"{id}#{number}" if frame_count(dataset) > 1 else id, frame, size)
-        with rejecting("its header cannot be read"):
-            describe(record, dataset, number)
+        describe(record, dataset, number)
         yield record
 
 
@@ -46,8 +52,9 @@ def frame_record(id: str, frame: Frame, size: int | None) -> Record:
     return record
 
 
+@rejecting("its header cannot be read")
 def describe(record: Record, dataset: Dataset, number: int) -> None:
-    geometry = plane_of(dataset, number)
+    geometry = place_of(dataset, number)
     record.features |= geometry
     thickness = numbers(frame_attributes(dataset, number, "PixelMeasuresSequence"), "SliceThickness")
     record.columns |= {
@@ -59,12 +66,15 @@ def describe(record: Record, dataset: Dataset, number: int) -> None:
     }
 
 
-def plane_of(dataset: Dataset, number: int = 0) -> dict[str, list[float]]:
+def place_of(dataset: Dataset, number: int = 0) -> dict[str, Any]:
     """A frame's position and orientation in the patient, as far as the file gives them."""
     position = numbers(frame_attributes(dataset, number, "PlanePositionSequence"), "ImagePositionPatient")
     orientation = numbers(
         frame_attributes(dataset, number, "PlaneOrientationSequence"), "ImageOrientationPatient"
     )
-    return ({"position": position} if len(position) == 3 else {}) | (
-        {"orientation": orientation} if len(orientation) == 6 else {}
-    )
+    instance = [int(each) for each in numbers(dataset, "InstanceNumber") if abs(each) < 2**31]
+    return {
+        **({"position": position} if len(position) == 3 else {}),
+        **({"orientation": orientation} if len(orientation) == 6 else {}),
+        **({"instance_number": instance[0]} if instance else {}),
+    }

@@ -56,6 +56,11 @@ class Labels:
         return {"unmatched_rows": len(self.unmatched_rows), "unlabelled_files": len(unlabelled)}
 
 
+def require_table(options: ConvertOptions) -> None:
+    if not options.labels and (options.label_column or options.id_column or options.group_column):
+        raise ScanshardError("A column was named, but no table. Give it with --labels.")
+
+
 def join_labels(
     options: ConvertOptions, root: str, headers: Mapping[str, Mapping[str, Any]], rejects: Sequence[Reject]
 ) -> Labels:
@@ -70,8 +75,8 @@ def join_labels(
     if label_at is None:
         label_at = _only_other_column(table, id_at, group_at)
 
-    first_lines = {cells[label_at]: line for line, cells in reversed(rows)}
-    classes, class_of = classes_of(table.path, table.columns[label_at], first_lines)
+    places = {cells[label_at]: f"{table.path}, line {line}" for line, cells in reversed(rows)}
+    classes, class_of = classes_of(places, table.columns[label_at])
     labels = Labels(classes)
     find_unusable = _FileFinder([each.path for each in rejects], root)
     seen: dict[str, tuple[int, int | None, str]] = {}

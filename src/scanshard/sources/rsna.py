@@ -7,12 +7,14 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.console import counted, log
 from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, some_of
-from scanshard.hashing import pseudonym
+from scanshard.hashing import pseudonym, seeded_order
 from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.imaging.dicom_frames import read_frames
 from scanshard.imaging.dicom_header import frame_count
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject
 from scanshard.sources.classes import BINARY_CLASSES
-from scanshard.sources.dicom_records import dicom_records, open_dicom
+from scanshard.sources.dicom_records import describe, frame_record, open_dicom
+from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices
 from scanshard.storage import FileInfo
 
@@ -60,7 +62,27 @@ class RsnaSource:
         if strays:
             log.warning("%s had no row in the tables: %s.", counted(len(strays), "file"), some_of(strays))
         catalog.rejects += [Reject(path, "skipped", "no row of the tables names it") for path in strays]
+        if self._options.neighbors:
+            link_neighbors(catalog.items, files, probe, self._options.neighbors)
         return catalog
+
+    def settle(self, catalog: Catalog) -> None:
+        """Thins the training split's negatives. They still serve as neighbours."""
+        ratio = self._options.negatives_per_positive
+        training = [item for item in catalog.items if item.split == "train"]
+        if ratio is None or not training:
+            return
+        negatives = sorted(
+            (item.path for item in training if not item.label),
+            key=lambda path: seeded_order(~self._options.seed, path),
+        )
+        positives = len(training) - len(negatives)
+        thinned = set(negatives[round(ratio * positives) :] if positives else ())
+        catalog.facts["class_counts_before_thinning"] = [len(negatives), positives]
+        catalog.items = [item for item in catalog.items if item.path not in thinned]
+        catalog.rejects += [
+            Reject(path, "skipped", "left out by --negatives-per-positive") for path in thinned
+        ]
 
     def _tables(self, paths: set[str]) -> dict[str, str]:
         tables = {
@@ -91,10 +113,14 @@ class RsnaSource:
         details = item.details
         extras = {"study": details["study"], "series": details["series"]}
         extras |= dict(zip(EXAM_LABELS, details["exam_labels"], strict=False))
-        for record in dicom_records(dataset, image_id(item.path), self._options.size):
-            record.features |= extras
-            record.columns |= extras
-            yield record
+        (frame,), size = read_frames(dataset), self._options.size
+        if self._options.neighbors:
+            frame = with_neighbors(frame, item, self._root, self._options.neighbors, size)
+        record = frame_record(image_id(item.path), frame, size)
+        describe(record, dataset, 0)
+        record.features |= extras
+        record.columns |= extras
+        yield record
 
 
 def image_id(path: str) -> str:

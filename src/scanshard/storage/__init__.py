@@ -64,9 +64,9 @@ def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
     return _store(path).read_bytes(path, start, length)
 
 
-def open_read(path: str) -> BinaryIO:
-    """A seekable file that fetches only the ranges that are read."""
-    return _store(path).open_read(path)
+def open_read(path: str, read_ahead: int = 2**16) -> BinaryIO:
+    """A seekable file that fetches only the ranges that are read. The default holds most headers in one request."""
+    return _store(path).open_read(path, read_ahead)
 
 
 def write_bytes(path: str, content: bytes) -> None:

@@ -22,7 +22,6 @@ from scanshard.storage.lease import hold_lease
 
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.1, maximum=30, multiplier=2).with_timeout(300)
 _UPLOAD_CHUNK_BYTES = 32 * 2**20  # what a cut connection costs at most
-_READ_AHEAD_BYTES = 64 * 2**10  # holds most DICOM headers and TIFF directories in one request
 _FAULTS = (api_errors.GoogleAPIError, requests.RequestException, HTTPError, DataCorruption, InvalidResponse)
 
 
@@ -111,8 +110,8 @@ class GcsStore:
             except api_errors.RequestRangeNotSatisfiable:
                 return b""
 
-    def open_read(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_RangedReader(self, path), _READ_AHEAD_BYTES)
+    def open_read(self, path: str, read_ahead: int) -> BinaryIO:
+        return io.BufferedReader(_RangedReader(self, path), read_ahead)
 
     def scratch_folder(self, folder: str) -> None:
         return None

@@ -55,7 +55,7 @@ class LocalStore:
             file.seek(start)
             return file.read(length)
 
-    def open_read(self, path: str) -> BinaryIO:
+    def open_read(self, path: str, read_ahead: int) -> BinaryIO:
         with explained("read", path):
             return open(path, "rb")
 

@@ -3,6 +3,7 @@
 from importlib import metadata
 from typing import Any, Literal
 
+import google_crc32c
 from pydantic import BaseModel
 
 from scanshard import storage
@@ -46,6 +47,14 @@ def read_card(folder: str) -> ModelCard:
             f"{folder} holds no finished model: it has no {CARD}. Check the path, or let `scanshard train` finish."
         )
     return read_document(path, ModelCard, FORMAT_VERSION, "Run `scanshard train` again.")
+
+
+def is_intact(folder: str) -> bool:
+    path = storage.join(folder, NETWORK)
+    return (
+        storage.exists(path)
+        and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
+    )
 
 
 def library_versions() -> dict[str, str]:

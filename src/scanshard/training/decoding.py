@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard.imaging.hounsfield import AIR
-from scanshard.training.preprocessing import ImagePreprocessing, Preprocessing, Stored
+from scanshard.training.preprocessing import ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
 
 Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
 
@@ -28,6 +28,8 @@ def label_of(record: tf.Tensor) -> tf.Tensor:
 
 def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:
     """Training, validation, prediction and `load` all read through this."""
+    if isinstance(preprocessing, TextPreprocessing):
+        return _text_example(record, preprocessing.max_tokens)
     features = tf.io.parse_single_example(
         record,
         {
@@ -51,6 +53,16 @@ def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> E
     if stored.masks:
         example["mask"] = _mask(features, preprocessing, stored)
     return example
+
+
+def _text_example(record: tf.Tensor, length: int) -> Example:
+    tokens = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+    features = tf.io.parse_single_example(
+        record, {"id": _bytes(), "label": _number(UNLABELLED), "tokens": tokens}
+    )
+    padded = tf.concat([tf.cast(features["tokens"], tf.int32), tf.zeros([length], tf.int32)], 0)[:length]
+    inputs = {"tokens": tf.ensure_shape(padded, [length])}
+    return {"id": features["id"], "label": tf.cast(features["label"], tf.int32), "inputs": inputs}
 
 
 def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored) -> Example:

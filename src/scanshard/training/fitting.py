@@ -11,9 +11,18 @@ from scanshard import storage
 from scanshard.console import counted, log
 from scanshard.documents import write_document
 from scanshard.errors import ScanshardError, some_of
+from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.training import loops, models
 from scanshard.training.backends import Backend
-from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, library_versions
+from scanshard.training.card import (
+    CARD,
+    FORMAT_VERSION,
+    HISTORY,
+    ModelCard,
+    is_intact,
+    library_versions,
+    read_card,
+)
 from scanshard.training.checkpoints import Checkpoint, Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.feeding import Feed, WaitClock, training_examples
@@ -83,7 +92,12 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
                         per_epoch=per_epoch,
                         per_call=options.steps_per_execution,
                     )
-    card = _save(plan, monitor, folders) if backend.host == 0 else None
+    card = None
+    if (
+        backend.host == 0
+    ):  # saving a finished model again would change its file, and so all that depends on it
+        is_saved = storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
+        card = read_card(folders.model) if is_saved else _save(plan, monitor, folders)
     backend.sum_over_hosts(np.zeros(1, np.float32))  # a job ends when its first host does
     return card, progress
 
@@ -151,6 +165,8 @@ def _save(plan: Plan, monitor: Monitor, folders: Folders) -> ModelCard:
         network.set_weights(monitor.best)
     saved_epoch = progress.history[progress.best_epoch - 1 if plan.keeps_best else -1]
     write_history(storage.join(folders.model, HISTORY), progress.history)
+    if plan.preprocessing.input == "text":
+        storage.write_bytes(storage.join(folders.model, TOKENIZER), plan.dataset.attachment(TOKENIZER))
     card = ModelCard(
         format_version=FORMAT_VERSION,
         model=plan.spec.name,

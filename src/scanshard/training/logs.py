@@ -2,9 +2,12 @@
 
 import re
 import tempfile
+import time
 from collections.abc import Sequence
 
-import tensorflow as tf
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from scanshard import storage
 from scanshard.console import log
@@ -27,13 +30,15 @@ class Board:
 
     def __init__(self, folder: str) -> None:
         self._folder, self._scratch = folder, tempfile.TemporaryDirectory()
-        with tf.device("/job:localhost"):
-            self._writer = tf.summary.create_file_writer(self._scratch.name)
+        self._writer = EventFileWriter(self._scratch.name)
 
     def add(self, row: dict[str, float]) -> None:
-        with self._writer.as_default(step=int(row["epoch"])), tf.device("/job:localhost"):
-            for name in row.keys() - {"epoch", "step"}:
-                tf.summary.scalar(name, row[name])
+        values = [
+            Summary.Value(tag=name, simple_value=row[name]) for name in row if name not in ("epoch", "step")
+        ]
+        self._writer.add_event(
+            Event(wall_time=time.time(), step=int(row["epoch"]), summary=Summary(value=values))
+        )
         self._writer.flush()
         storage.copy_folder(self._scratch.name, self._folder)
 

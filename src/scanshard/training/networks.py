@@ -9,9 +9,7 @@ import keras
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.errors import ScanshardError, one_line
-from scanshard.training.card import NETWORK, ModelCard
-from scanshard.training.models import HUB_PREFIX
-from scanshard.training.models.hub import import_hub
+from scanshard.training.card import NETWORK
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -24,7 +22,9 @@ def set_precision(network: keras.Model, policy: str) -> None:
     for layer in network._flatten_layers():
         is_outer = isinstance(layer, keras.Model | keras.layers.InputLayer)
         if not is_outer:
-            layer.dtype_policy = "float32" if layer is network.layers[-1] else policy
+            # In bfloat16, group normalisation's variance can come out negative.
+            is_exact = layer is network.layers[-1] or isinstance(layer, keras.layers.GroupNormalization)
+            layer.dtype_policy = "float32" if is_exact else policy
 
 
 def save_network(network: keras.Model, folder: str) -> int:
@@ -37,17 +37,13 @@ def save_network(network: keras.Model, folder: str) -> int:
     return google_crc32c.value(content)
 
 
-def load_network(folder: str, card: ModelCard) -> keras.Model:
+def load_network(folder: str, crc32c: int) -> keras.Model:
     path = storage.join(folder, NETWORK)
     with storage.local_copy(path) as local:
         try:
-            if card.model.startswith(HUB_PREFIX):
-                import_hub()  # registers its layers
             network = keras.saving.load_model(local, compile=False, safe_mode=True)
-        except ScanshardError:
-            raise
         except Exception as error:
-            is_intact = google_crc32c.value(storage.read_bytes(local)) == card.network_crc32c
+            is_intact = google_crc32c.value(storage.read_bytes(local)) == crc32c
             remedy = (
                 "Register custom layers with keras.saving.register_keras_serializable, name their module "
                 "with --import-module, and use no Lambda layer."

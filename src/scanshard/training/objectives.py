@@ -9,6 +9,7 @@ from keras import ops
 
 from scanshard.training.presentation import present
 
+_EMBEDDING_WIDTH = 256
 _DICE_SMOOTHING = 0.01  # of a tile's pixels: makes an empty tile's Dice defined, and its gradient gentle
 
 
@@ -69,16 +70,46 @@ class Scorer(_Around):
 
 
 class Predictor(_Around):
-    """Probabilities, averaged over the image flipped along each of `flips`' sets of axes."""
+    """Probabilities, averaged over the image flipped along each of `flips`' sets of axes.
 
-    def __init__(self, network: keras.Model, flips: Sequence[tuple[int, ...]]) -> None:
+    With `embed`, the logit and the embedding of the unflipped image follow them.
+    """
+
+    def __init__(self, network: keras.Model, flips: Sequence[tuple[int, ...]], embed: bool = False) -> None:
         super().__init__(network)
+        self.embedder = _with_embedding(network) if embed else None
         self._flips = tuple(flips)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         seen = present(inputs, ops)
-        total = probabilities(self.logits(seen))
+        if self.embedder is None:
+            logits = self.logits(seen)
+        else:
+            logits, embedding = (ops.cast(each, "float32") for each in self.embedder(seen, training=False))
+        total = probabilities(logits)
         for axes in self._flips:
             found = probabilities(self.logits(ops.flip(seen, axes)))
             total += ops.flip(found, axes) if len(found.shape) == 4 else found
-        return total / (1 + len(self._flips))
+        total /= 1 + len(self._flips)
+        return (
+            total if self.embedder is None else ops.concatenate([total, logits, _narrowed(embedding)], axis=1)
+        )
+
+
+def _with_embedding(network: keras.Model) -> keras.Model:
+    """Also gives what the last layer sees; a flattened feature map is pooled instead."""
+    flatten = next((layer for layer in network.layers[-2:] if isinstance(layer, keras.layers.Flatten)), None)
+    embedding = network.layers[-1].input
+    if flatten is not None and len(flatten.input.shape) == 4:
+        embedding = ops.concatenate([ops.mean(flatten.input, (1, 2)), ops.max(flatten.input, (1, 2))], axis=1)
+    return keras.Model(network.inputs[0], [network.outputs[0], embedding])
+
+
+def _narrowed(embedding: Any) -> Any:
+    """A fixed random projection keeps distances, and lets 1.8 million slices fit in memory."""
+    width = embedding.shape[1]
+    if width <= _EMBEDDING_WIDTH:
+        return embedding
+    # RandomState's stream is frozen across NumPy's releases, and stored exam stages rely on it.
+    projection = np.random.RandomState(0).standard_normal((width, _EMBEDDING_WIDTH)) / np.sqrt(width)
+    return ops.matmul(embedding, projection.astype(np.float32))

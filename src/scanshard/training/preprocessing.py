@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from scanshard.console import log
 from scanshard.errors import ScanshardError
 from scanshard.shards.dataset import Dataset
+from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.training.windows import Window, parse_windows
 
 _DEFAULT_WINDOWS = {"rsna": "pe"}
@@ -34,7 +35,18 @@ class ImagePreprocessing(BaseModel):
         return self.height, self.width, self.channels
 
 
-Preprocessing = ImagePreprocessing
+class TextPreprocessing(BaseModel):
+    input: Literal["text"] = "text"
+    max_tokens: int
+    vocabulary: int
+    tokenizer_crc32c: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.max_tokens,)
+
+
+Preprocessing = ImagePreprocessing | TextPreprocessing
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,17 @@ class Stored:
 def choose_preprocessing(
     dataset: Dataset, splits: Sequence[str], size: int | None, window: str | None
 ) -> Preprocessing:
+    manifest = dataset.manifest
+    if TOKENIZER in manifest.attachments:
+        if size or window:
+            raise ScanshardError(
+                f"--size and --window are for images, and {dataset.folder} holds text. Leave them out."
+            )
+        return TextPreprocessing(
+            max_tokens=manifest.options["max_tokens"],
+            vocabulary=manifest.facts["vocabulary"],
+            tokenizer_crc32c=manifest.attachments[TOKENIZER].crc32c,
+        )
     index = dataset.index(["height", "width", "channels", "hounsfield"], splits)
     if "height" not in index.column_names:
         raise ScanshardError(

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from scanshard import storage
 from scanshard.errors import ScanshardError, one_line
+from scanshard.records.framing import read_records
 from scanshard.shards.dataset import REPAIR, Dataset
-from scanshard.shards.framing import read_records
 from scanshard.shards.manifest import Shard
 
 _OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine

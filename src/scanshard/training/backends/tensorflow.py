@@ -110,7 +110,12 @@ class TensorFlowBackend:
                 if self.replicas > 1
                 else batch
             )
-            return tf.concat(self.strategy.experimental_local_results(self.strategy.run(infer, (shares,))), 0)
+            return tf.concat(
+                self.strategy.experimental_local_results(
+                    self.strategy.run(lambda share: infer(share), (shares,))
+                ),
+                0,
+            )
 
         return lambda batch: on_replicas(tf.nest.map_structure(tf.convert_to_tensor, batch)).numpy()
 

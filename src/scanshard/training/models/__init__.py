@@ -54,12 +54,14 @@ RECIPES = {
     "cnn": Recipe(f"{_HERE}.classifiers:cnn", ("classify",), learning_rate=2e-3),
     "rsna-cnn": Recipe(f"{_HERE}.classifiers:rsna_cnn", ("classify",), 5e-5, "constant", 128, beta_1=0.1),
     "unet": Recipe(f"{_HERE}.unet:unet", ("segment",), learning_rate=2e-3),
+    "bilstm": Recipe(f"{_HERE}.text:bilstm", ("text",), 1e-4, "constant"),
+    "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", ("text",), 5e-3, batch_size=32),
     **{
         name: Recipe(f"{_HERE}.backbones:backbone", ("classify", "segment"), 2e-4, pretrained=True)
         for name in APPLICATIONS
     },
 }
-DEFAULTS = {"classify": "cnn", "segment": "unet"}
+DEFAULTS = {"classify": "cnn", "segment": "unet", "text": "bilstm-small"}
 _DATA = {"classify": "labelled images", "segment": "tiles with masks", "text": "text"}
 
 

@@ -1,13 +1,14 @@
 """`tf.train.Example`, described to protobuf directly so that conversion never imports TensorFlow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from numpy.typing import NDArray
 
-from scanshard.sources.base import Feature
+Feature: TypeAlias = bytes | str | int | float | Sequence[int] | Sequence[float] | NDArray[Any]
 
 _SCHEMA = """
 name: "example.proto" package: "scanshard" syntax: "proto3"

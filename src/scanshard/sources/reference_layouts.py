@@ -1,0 +1,109 @@
+"""The records of three widely copied notebooks, translated into Scanshard's."""
+
+import base64
+import binascii
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from scanshard.hashing import pseudonym
+from scanshard.imaging.photos import read_photo
+from scanshard.sources.base import Record, image_record, jpeg_record
+
+Features = dict[str, list[Any]]
+Translation = Callable[[Features, str, int], Record]  # also given the file's path and the record's number
+
+
+def layout_of(features: Features) -> str | None:
+    if features.keys() >= {"image_raw", "height", "width", "study_id", "img_name"}:
+        return "rsna"
+    if features.keys() >= {"img_bytes", "mask"}:
+        return "hubmap"
+    is_jpeg = any(
+        isinstance(value, bytes) and value.startswith(b"\xff\xd8") for value in features.get("image", [])
+    )
+    if (
+        is_jpeg
+        and features.keys() & {"class", "id"}
+        and features.keys() <= {"image", "class", "id", "label", "one_hot_class"}
+    ):
+        return "flowers" if "class" in features or "label" not in features else None
+    return None
+
+
+def _grouped(record: Record, group: str, label: Any) -> Record:
+    record.features["group"] = record.columns["group"] = group
+    record.label = None if label is None else int(label)
+    if record.label is not None and not 0 <= record.label < 100_000:
+        raise ValueError(f"{label} is no class number")
+    return record
+
+
+def _from_base64(value: bytes) -> str:
+    try:
+        text = base64.b64decode(value, altchars=b"-_", validate=True).decode()
+    except (binascii.Error, UnicodeDecodeError):
+        return value.decode()
+    return text if text.isprintable() else value.decode()
+
+
+def _rsna(features: Features, path: str, number: int) -> Record:
+    values = np.frombuffer(features["image_raw"][0], "<f8").reshape(
+        features["height"][0], features["width"][0]
+    )
+    whole = np.nan_to_num(values).clip(-(2**15), 2**15 - 1).astype(np.int16)
+    id = _from_base64(features["img_name"][0]).removesuffix(".dcm")
+    record = image_record(id, whole if np.array_equal(whole, values) else values)
+    # Some copies of the notebook store Hounsfield units, and others scale them to start at 0.
+    record.columns["hounsfield"] = bool(whole.min() < -1)
+    record.features["hounsfield"] = int(record.columns["hounsfield"])
+    record.columns["study"] = _from_base64(features["study_id"][0])
+    return _grouped(
+        record, pseudonym("study", record.columns["study"]), features.get("pred_label", [None])[0]
+    )
+
+
+def _hubmap(features: Features, path: str, number: int) -> Record:
+    """Each tile stands as a slide of its own, since these files do not say how large their slide is."""
+    side = math.isqrt(len(features["mask"][0]))
+    if features.get("height", [side]) != [side]:
+        raise ValueError("its tile is not square")
+    mask = (np.frombuffer(features["mask"][0], np.uint8).reshape(side, side) > 0).astype(np.uint8)
+    record = image_record(
+        f"{path}#{number}", np.frombuffer(features["img_bytes"][0], np.uint8).reshape(side, side, 3)
+    )
+    place: dict[str, Any] = {
+        "slide": record.id,
+        "x": 0,
+        "y": 0,
+        "downscale": 1,
+        "slide_width": side,
+        "slide_height": side,
+    }
+    anchors = {name: features[name][0] for name in ("tile_x_anchor", "tile_y_anchor") if name in features}
+    record.features |= place | anchors | {"mask": mask.tobytes()}
+    record.columns |= place | anchors | {"mask_pixels": int(mask.sum())}
+    return _grouped(record, tile_group(path), mask.any())
+
+
+def tile_group(path: str) -> str:
+    """The slide, if the path holds one of the competition's ids; else the file."""
+    slide = re.search(r"(?<![0-9a-f])[0-9a-f]{9}(?![0-9a-f])", path)
+    return pseudonym("slide", slide[0] if slide else path)
+
+
+def _flowers(features: Features, path: str, number: int) -> Record:
+    id = features["id"][0].decode() if "id" in features else f"{path}#{number}"
+    photo = read_photo(features["image"][0], "record.jpg", None)
+    assert photo.jpeg
+    return _grouped(
+        jpeg_record(id, photo.jpeg, photo.pixels.shape),
+        pseudonym("record", id),
+        features.get("class", [None])[0],
+    )
+
+
+TRANSLATIONS: dict[str, Translation] = {"rsna": _rsna, "hubmap": _hubmap, "flowers": _flowers}

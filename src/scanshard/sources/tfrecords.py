@@ -1,0 +1,177 @@
+"""Existing TFRecord files, plain or GZIP, repacked into indexed shards of the right size."""
+
+import json
+import re
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, one_line, some_of
+from scanshard.hashing import pseudonym
+from scanshard.imaging.runs import Runs
+from scanshard.records.example import decode_example
+from scanshard.records.framing import DamagedRecords, read_records
+from scanshard.sources.base import Catalog, Item, Probe, Record
+from scanshard.sources.given_splits import split_in, split_to_keep
+from scanshard.sources.hubmap import SLIDES
+from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
+from scanshard.storage import FileInfo
+from scanshard.storage.local import explained
+
+OPAQUE = "unrecognised"  # the layout of records that are kept byte for byte
+
+_RECORD_FILE = re.compile(r"(^|/)(?!\._)[^/]*\.(tfrec|tfrecords?|records?)\b[^/]*$", re.IGNORECASE)
+_COUNT_IN_NAME = re.compile(r"-\d+x\d+-(\d+)\.tfrec$")
+_READ_AHEAD_BYTES = 8 * 2**20
+
+
+def _payloads(path: str) -> Iterator[bytes]:
+    count = 0
+    try:
+        with explained("read", path), storage.open_read(path, _READ_AHEAD_BYTES) as file:
+            for payload in read_records(file):
+                count += 1
+                yield payload
+    except DamagedRecords as error:
+        if not count and not _RECORD_FILE.search(path) and "broken header" in str(error):
+            raise SkippedInput("not a TFRecord file") from error
+        raise RejectedInput(f"it is damaged: {error}; fetch or write it again") from error
+    if not count:
+        raise (
+            RejectedInput("it holds no records; fetch or write it again")
+            if _RECORD_FILE.search(path)
+            else SkippedInput("an empty file")
+        )
+    if (promised := _COUNT_IN_NAME.search(path)) and int(promised[1]) != count:
+        raise RejectedInput(f"its name promises {promised[1]} records and it holds {count}; fetch it again")
+
+
+def _translated(payload: bytes, layout: str, path: str, number: int) -> Record:
+    if layout == OPAQUE:
+        return Record(f"{path}#{number}", {}, payload=payload)
+    try:
+        return TRANSLATIONS[layout](decode_example(payload), path, number)
+    except (DecodeError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RejectedInput(
+            f"record {number} does not fit the {layout} layout ({one_line(error)}); write it again"
+        ) from error
+
+
+def read_contents(path: str) -> dict[str, Any]:
+    """The file's layout, and for each record what planning needs. This also finds any damage."""
+    layout, records = OPAQUE, []
+    for number, payload in enumerate(_payloads(path)):
+        if number == 0:
+            try:
+                layout = layout_of(decode_example(payload)) or OPAQUE
+            except DecodeError:
+                layout = OPAQUE
+        if layout == OPAQUE:
+            records = [{"count": number + 1}]
+            continue
+        record = _translated(payload, layout, "", number)
+        records.append(
+            {"label": record.label, **({"study": record.columns["group"]} if layout == "rsna" else {})}
+        )
+        if isinstance(mask := record.features.get("mask"), bytes):
+            side = record.columns["height"]
+            records[-1] |= {
+                "height": side,
+                "width": side,
+                "rle": Runs.of_columns(np.frombuffer(mask, bool).reshape(side, side).T).text(),
+            }
+    return {"layout": layout, "records": records}
+
+
+class TFRecordsSource:
+    def __init__(self, root: str, options: ConvertOptions) -> None:
+        self._root, self._options = root, options
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        if (
+            len(
+                sizes := sorted(
+                    {match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))}
+                )
+            )
+            > 1
+        ):
+            raise ScanshardError(
+                f"{self._root} holds the same pictures in several sizes. Give one of its folders: {some_of(sizes)}."
+            )
+        contents, rejects = probe(read_contents, files, files_per_task=1 if len(files) < 1000 else 16)
+        layouts = {content["layout"]: path for path, content in contents.items()}
+        if len(layouts) > 1:
+            examples = " and ".join(f"{path} ({layout})" for layout, path in layouts.items())
+            raise ScanshardError(
+                f"{self._root} mixes layouts of record, such as {examples}. Convert each kind by itself."
+            )
+        layout = next(iter(layouts), OPAQUE)
+        catalog = Catalog(rejects=rejects, facts={"layout": layout})
+        file_bytes, given = (
+            {file.path: file.size for file in files},
+            {path: split_in(path) for path in contents},
+        )
+        all_given, slides = set(given.values()), {}
+        for path, content in contents.items():
+            split, records = split_to_keep(given[path], all_given, self._options), content["records"]
+            if layout == OPAQUE:  # what belongs together is unknown, so no split is invented
+                details = {"layout": layout}
+                catalog.items.append(
+                    Item(
+                        path,
+                        pseudonym("file", path),
+                        None,
+                        given[path] or "train",
+                        weight=file_bytes[path],
+                        records=records[0]["count"],
+                        details=details,
+                    )
+                )
+                continue
+            for number, record in enumerate(records):
+                group = record.get("study") or (
+                    tile_group(path) if layout == "hubmap" else f"{path}#{number}"
+                )
+                its_split = "test" if record["label"] is None else split
+                details = {"layout": layout, "numbers": [number]}
+                catalog.items.append(
+                    Item(
+                        path,
+                        group,
+                        record["label"],
+                        its_split,
+                        weight=file_bytes[path] / len(records),
+                        details=details,
+                    )
+                )
+                slides[f"{path}#{number}"] = record
+        if labels := {item.label for item in catalog.items if item.label is not None}:
+            catalog.classes = [str(number) for number in range(max(*labels, 1) + 1)]
+        if layout == "hubmap":
+            catalog.attachments[SLIDES] = json.dumps(slides).encode()
+            catalog.facts |= {"submission_header": ["id", "predicted"], "test_slides": [], "tiles": "all"}
+        return catalog
+
+    def settle(self, catalog: Catalog) -> None:
+        """Joins each file's records by split: a GZIP file can only be read from its start."""
+        joined: dict[tuple[str, str | None], Item] = {}
+        for item in catalog.items:
+            first = joined.setdefault((item.path, item.split), item)
+            if first is not item:
+                first.details["numbers"].extend(item.details["numbers"])
+                first.weight, first.records = first.weight + item.weight, first.records + 1
+            first.part, first.label = str(item.split), None
+        catalog.items = list(joined.values())
+
+    def read(self, item: Item) -> Iterator[Record]:
+        wanted: Container[int] = (
+            set(item.details["numbers"]) if "numbers" in item.details else range(item.records)
+        )
+        for number, payload in enumerate(_payloads(storage.join(self._root, item.path))):
+            if number in wanted:
+                yield _translated(payload, item.details["layout"], item.path, number)

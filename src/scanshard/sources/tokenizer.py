@@ -1,0 +1,91 @@
+"""Tokenizers: from the Hugging Face Hub, from a file, or learnt from the training text."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from scanshard import storage
+from scanshard.errors import ScanshardError, one_line
+
+TOKENIZER = "tokenizer.json"  # its name in a dataset and in a model
+MULTILINGUAL = "distilbert/distilbert-base-multilingual-cased"
+
+_SPECIAL = ("[PAD]", "[UNK]")
+_VOCABULARY_SIZE = 30_000
+_LEAST_COUNT = 4
+_STEM_LENGTHS, _ENDING_LENGTHS = range(2, 8), range(2, 5)
+
+
+def load_tokenizer(name: str) -> bytes:
+    """A tokenizer as JSON, from a hub name, a tokenizer.json, or a WordPiece vocab.txt."""
+    is_file = name.startswith(("/", "gs://"))
+    content = storage.read_bytes(name) if is_file else _from_hub(name)
+    try:
+        if name.endswith(".txt"):
+            content = _word_pieces(
+                content.decode("utf-8-sig").removesuffix("\n").replace("\r\n", "\n").split("\n")
+            )
+        Encoder(content).encode("a")
+    except Exception as error:
+        raise ScanshardError(
+            f"{name} is no tokenizer ({one_line(error)}). Give a tokenizer.json or a vocab.txt."
+        ) from error
+    return content
+
+
+def _from_hub(name: str) -> bytes:
+    from huggingface_hub import hf_hub_download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return storage.read_bytes(hf_hub_download(name, TOKENIZER))
+    except Exception as error:
+        raise ScanshardError(
+            f"Cannot fetch the tokenizer '{name}' from huggingface.co ({one_line(error)[:120]}). "
+            "Check the name and the network, give a file, or use --tokenizer fit."
+        ) from error
+
+
+def fit_tokenizer(texts: Iterable[str]) -> bytes:
+    """A cased WordPiece vocabulary of every letter, and the commonest words, stems and endings."""
+    words = Counter(word for text in texts for word in re.findall(r"[^\W_]+|\S", text))
+    pieces: Counter[str] = Counter()
+    for word, count in words.items():
+        pieces.update(dict.fromkeys({word, *(word[:length] for length in _STEM_LENGTHS)}, count))
+        pieces.update({f"##{word[-length:]}": count for length in _ENDING_LENGTHS if length < len(word)})
+    letters = sorted({letter for word in words for letter in word})
+    common = sorted(
+        (piece for piece in pieces if pieces[piece] >= _LEAST_COUNT),
+        key=lambda piece: (-pieces[piece], piece),
+    )
+    return _word_pieces(
+        [*_SPECIAL, *letters, *(f"##{letter}" for letter in letters), *common[:_VOCABULARY_SIZE]], unique=True
+    )
+
+
+def _word_pieces(pieces: list[str], unique: bool = False) -> bytes:
+    import tokenizers
+
+    vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys(pieces) if unique else pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary))
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=False, strip_accents=False)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    return tokenizer.to_str().encode()
+
+
+class Encoder:
+    def __init__(self, content: bytes) -> None:
+        import tokenizers  # the training images need only this module's names
+
+        self._compiled = tokenizers.Tokenizer.from_str(content.decode()).compile()
+
+    @property
+    def vocabulary(self) -> int:
+        return max(self._compiled.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        # A comment that spells "[PAD]" is text, not padding.
+        return list(
+            self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=None).ids
+        )

@@ -1,0 +1,73 @@
+"""Every example config, from raw data to a submission, with its own architecture at a reduced size."""
+
+import json
+
+import pytest
+import yaml
+
+import scanshard
+from scanshard.config.file import read_config
+from scanshard.config.validation import given
+from scanshard.pipelines.checks import check_config
+from scanshard.synthetic.ct import write_rsna
+from scanshard.synthetic.slides import write_hubmap
+from tests.support import ROOT, convert, read_csv, write_comments, write_flower_records, write_scans
+
+
+def small_rsna(folder):
+    write_rsna(str(folder), exams=6, test_exams=1, slices=4, size=32)
+
+
+def small_jigsaw(folder):
+    write_comments(folder / "jigsaw-toxic-comment-train.csv", 32)
+    write_comments(folder / "validation.csv", 8, language=("es", "tr"), seed=1)
+    write_comments(folder / "test.csv", 5, "content", ("fr", "pt"), labelled=False)
+
+
+# The data, what is reduced in `convert` and in `train`, and the submission's header and rows.
+REDUCED = {
+    "contrast": (write_scans, {"label_column": "label"}, {"size": 16}, (["id", "label"], 6)),
+    "rsna-slices": (small_rsna, {}, {}, (["id", "label"], 13)),
+    "rsna-exams": (small_rsna, {"size": 32}, {"weights": "none"}, (["id", "label"], 13)),
+    "hubmap": (
+        lambda folder: write_hubmap(str(folder), slides=2, height=200, width=200),
+        {"tile": 48, "overlap": 8},
+        {},
+        (["id", "predicted"], 1),
+    ),
+    "flowers-transfer": (write_flower_records, {}, {"weights": "none"}, (["id", "label"], 4)),
+    "flowers-fine-tuning": (write_flower_records, {}, {"weights": "none", "size": 71}, (["id", "label"], 4)),
+    "toxic-comments": (small_jigsaw, {"tokenizer": "fit", "max_tokens": 12}, {}, (["id", "toxic"], 5)),
+}
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
+
+
+def run_steps(path):
+    """The pipeline's steps in this process, which spares each the ten seconds of importing TensorFlow."""
+    config = read_config(path)
+    check_config(config)
+    dataset, model = f"{config.output}/dataset", f"{config.output}/model"
+    convert(config.kind, config.source, dataset, **given(config.convert))
+    scanshard.train(dataset, model, **given(config.train))
+    if config.exams:
+        scanshard.train_exams(dataset, model, **given(config.exams))
+    scanshard.predict(model, dataset, f"{config.output}/predictions", **given(config.predict))
+
+
+@pytest.mark.parametrize("run", [run_steps, pytest.param(scanshard.run, marks=pytest.mark.slow, id="kfp")])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(tmp_path, name, run):
+    write, convert_options, train_options, expected = REDUCED[name]
+    config = yaml.safe_load((ROOT / "examples" / f"{name}.yaml").read_text())
+    write(tmp_path / config["convert"]["source"])
+    config["convert"] |= convert_options
+    config["train"] |= train_options | {"epochs": 1}
+    config.get("exams", {}).update(epochs=1)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    run(tmp_path / "config.yaml")
+    rows = read_csv(tmp_path / "runs" / name / "predictions/submission.csv")
+    assert (list(rows[0]), len(rows)) == expected
+    assert (
+        json.loads((tmp_path / "runs" / name / "model/model.json").read_text())["model"]
+        == config["train"]["model"]
+    )
