@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TARGETS ?= default dataflow tpu tpu-tensorflow
 SCANSHARD_TEST_DATA ?=
 export SCANSHARD_TEST_DATA
 
-.PHONY: help setup demo test lint format bench constraints
+.PHONY: help setup demo test test-slow test-containers test-tensorflow-tpu lint format bench image constraints
 
 help: ## List the targets
 	@grep -E '^[a-z0-9-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -25,6 +26,23 @@ demo: $(READY) ## Run the whole pipeline on synthetic data
 test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+test-slow: $(READY) ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
+	$(BIN)/pytest -n 2 -m 'slow and not containers' $(ARGS)
+
+test-containers: $(READY) ## Build the images with podman, and run the pipeline in them
+	$(BIN)/pytest -m containers tests/test_containers.py $(ARGS)
+
+test-tensorflow-tpu: $(READY) ## Run the training tests on the TensorFlow version of the TPU image
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-tpu
+	sed -e 's/^tensorflow-tpu=/tensorflow=/' -e '/^libtpu/d' docker/tpu-tensorflow.txt | \
+		$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r - pytest pytest-xdist hypothesis
+	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python --no-deps --editable .
+	$(VENV)-tpu/bin/pytest -n 2 --dist loadfile tests/test_training.py tests/test_replicas.py tests/test_runs.py \
+		tests/test_models.py $(ARGS)
+
+image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
+	docker/build.sh "$(REGISTRY)" $(TARGETS)
+
 lint: $(READY) ## Check style, types and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,3 +59,7 @@ bench: $(READY) ## Time Scanshard against the baselines; SCANSHARD_TEST_DATA=DIR
 constraints: ## Pin any new dependency; ARGS=--upgrade moves all pins forward
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --python-version 3.11 --universal \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+	for target in tpu tpu-tensorflow gpu; do \
+		$(BIN)/uv pip compile --quiet docker/$$target.in --python-version 3.11 --python-platform x86_64-manylinux_2_31 \
+			--no-header --no-annotate --output-file docker/$$target.txt $(ARGS) || exit; \
+	done

@@ -1,13 +1,18 @@
 """The pipeline of every stage: a straight line, since some runners mishandle branches."""
 
 import logging
-from collections.abc import Callable, Sequence
+import secrets
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
 
 from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
-from scanshard.console import is_verbose
+from scanshard.console import is_verbose, log
 from scanshard.shards.tasks import run_task
 
 # Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even.
@@ -49,6 +54,28 @@ def run_stage(
         )
     if not is_verbose():
         logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
+    naming = options.view_as(GoogleCloudOptions)  # each stage is a job, and Dataflow wants their names unique
+    naming.job_name = f"{naming.job_name or 'scanshard'}-{stage}-{secrets.token_hex(3)}"
     pipeline = beam.Pipeline(options=options)
     _ = pipeline | "Tasks" >> beam.Create(task_files, reshuffle=False) | stage.capitalize() >> transform
-    pipeline.run().wait_until_finish()
+    result = pipeline.run()
+    if pool:
+        return  # the in-process runner has finished by now
+    with _cancelling(result):
+        result.wait_until_finish()
+
+
+@contextmanager
+def _cancelling(result: Any) -> Iterator[None]:
+    """A cluster's job outlives us, and Vertex AI cancels a pipeline by sending its steps SIGTERM."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.info("Cancelling the Beam job.")
+        result.cancel()
+        raise
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, previous)

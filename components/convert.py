@@ -3,14 +3,26 @@
 from kfp.dsl import Dataset, Output
 
 
-def convert(kind: str, source: str, destination: str, options: str, dataset: Output[Dataset]) -> str:
+def convert(
+    kind: str,
+    source: str,
+    destination: str,
+    options: str,
+    dataset: Output[Dataset],
+    dataflow: str = "[]",
+    dataflow_above_gb: float = 0,
+) -> str:
     import json
 
     import scanshard
+    from scanshard.cloud.jobs import is_larger
     from scanshard.console import reporting_errors
 
     with reporting_errors():
-        scanshard.convert(kind, source, destination, **json.loads(options))
+        values = json.loads(options)
+        if json.loads(dataflow) and is_larger(source, dataflow_above_gb):
+            values["beam_options"] = [*json.loads(dataflow), *values.get("beam_options", [])]
+        scanshard.convert(kind, source, destination, **values)
         manifest = scanshard.inspect(destination)
     dataset.uri = destination
     dataset.metadata.update({name: manifest[name] for name in ("kind", "fingerprint", "inputs")})

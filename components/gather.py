@@ -1,14 +1,14 @@
-"""The models of all folds, as one ensemble."""
+"""An existing model, or the models of all folds, as one artifact."""
 
 from kfp.dsl import Model, Output
 
 
-def gather(folders: list, model: Output[Model]) -> str:  # type: ignore[type-arg]
+def gather(folder: str, folds: list, after: str, model: Output[Model]) -> str:  # type: ignore[type-arg]
     from scanshard.console import reporting_errors
     from scanshard.prediction.ensemble import open_ensemble
 
     with reporting_errors():
-        members = open_ensemble(folders)
-    model.uri = members[0].folder.rpartition("/")[0]
-    model.metadata.update(framework="keras", model=members[0].card.model, folds=len(members))
-    return model.uri
+        members = open_ensemble(folds or folder)
+    model.uri = folder
+    model.metadata.update(framework="keras", model=members[0].card.model, members=len(members))
+    return ",".join(folds) or folder  # one by one, so that an earlier run's other folds get no vote

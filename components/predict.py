@@ -1,4 +1,4 @@
-"""Models and shards to predictions."""
+"""Models and shards to predictions. `after`, the value of the step before, names the models."""
 
 from kfp.dsl import Dataset, Input, Model, Output
 
@@ -10,13 +10,15 @@ def predict(
     options: str,
     after: str,
     predictions: Output[Dataset],
+    job: str = "",
 ) -> str:
     import json
 
     import scanshard
     from scanshard.console import reporting_errors
 
-    with reporting_errors():
-        scanshard.predict(model.uri, dataset.uri, destination, **json.loads(options))
+    if not job:
+        with reporting_errors():
+            scanshard.predict(after, dataset.uri, destination, **json.loads(options))
     predictions.uri = destination
     return destination

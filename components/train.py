@@ -11,14 +11,20 @@ def train(
     model: Output[Model],
     metrics: Output[Metrics],
     report: Output[HTML],
+    job: str = "",
 ) -> str:
     import json
 
     import scanshard
     from scanshard.console import reporting_errors
+    from scanshard.training.card import read_card
 
     with reporting_errors():
-        card = scanshard.train(dataset.uri, destination, **json.loads(options))
+        card = (
+            read_card(destination)
+            if job
+            else scanshard.train(dataset.uri, destination, **json.loads(options))
+        )
     model.uri, report.uri = destination, f"{destination}/report.html"
     model.metadata.update(framework="keras", model=card.model)
     metrics.metadata.update(card.metrics)

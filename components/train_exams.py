@@ -10,14 +10,18 @@ def train_exams(
     after: str,
     model: Output[Model],
     metrics: Output[Metrics],
+    job: str = "",
 ) -> str:
     import json
 
     import scanshard
     from scanshard.console import reporting_errors
+    from scanshard.prediction.ensemble import open_ensemble
 
     with reporting_errors():
-        card = scanshard.train_exams(dataset.uri, slice_model.uri, **json.loads(options))
+        if not job:
+            scanshard.train_exams(dataset.uri, slice_model.uri, **json.loads(options))
+        card = open_ensemble(slice_model.uri)[0].exams
     model.uri = slice_model.uri
     metrics.metadata.update(card.metrics if card else {})
     return model.uri

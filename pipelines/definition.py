@@ -1,13 +1,19 @@
-"""The pipeline: convert, verify, train (each fold), predict, evaluate."""
+"""The pipeline: convert, verify, train (each fold), predict, evaluate.
+
+It is the same on a laptop and in the cloud. There, a step that needs an accelerator first launches its command
+as a job, and then only reports what the job wrote.
+"""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kfp import dsl
 
 from scanshard import storage
+from scanshard.cloud.jobs import dataflow_options
 from scanshard.components.convert import convert
 from scanshard.components.evaluate import evaluate
 from scanshard.components.gather import gather
@@ -20,71 +26,129 @@ from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
 from scanshard.training.models import is_custom
 
+Launch = Callable[
+    [Sequence[str], Mapping[str, Any], Any], Any
+]  # a command, its options, and the task before it
+
 
 def pipeline_name(config: Config) -> str:
-    """As Kubeflow and Vertex AI allow it."""
+    """As Kubeflow, Vertex AI and Dataflow allow it."""
     name = re.sub(r"[^a-z0-9]+", "-", config.name.lower()).strip("-")[:60].rstrip("-")
     return name if name[:1].isalpha() else f"scanshard-{name}".rstrip("-")
 
 
-def build_pipeline(config: Config, image: str) -> Any:
-    def step(function: Callable[..., str], **arguments: Any) -> Any:
-        component = dsl.component(function, base_image=image, install_kfp_package=False)
-        # Kubeflow's cache sees only paths. Each step keeps its own, keyed by what is behind them.
-        return component(**arguments).set_caching_options(False)
-
-    def place(*names: str) -> str:
-        return storage.join(config.output, *names)
+def build_pipeline(config: Config, image: str, launch: Launch | None = None) -> Any:
+    steps = _Steps(config, image, launch)
 
     def pipeline() -> str:
-        options = json.dumps(given(config.convert) | {"refresh": True})
-        converted = step(
-            convert, kind=config.kind, source=config.source, destination=place("dataset"), options=options
-        )
-        dataset = converted.outputs["dataset"]
-        verified = step(verify, dataset=dataset, after=converted.outputs["Output"]).outputs["Output"]
-
-        def trained(destination: str, **more: Any) -> Any:
-            options = json.dumps(given(config.train) | {"refresh": True, **more})
-            task = step(train, dataset=dataset, destination=destination, options=options, after=verified)
-            if config.exams is None:
-                return task
-            options = json.dumps(_following_training(config, config.exams))
-            return step(
-                train_exams,
-                dataset=dataset,
-                slice_model=task.outputs["model"],
-                options=options,
-                after=task.outputs["Output"],
-            )
-
-        if config.convert.folds and config.train.fold is None:
-            folds = [
-                trained(place("model", f"fold{fold}"), fold=fold) for fold in range(config.convert.folds)
-            ]
-            models = step(gather, folders=[fold.outputs["Output"] for fold in folds])
-        else:
-            models = trained(place("model"))
-        predicted = step(
+        dataset = steps.convert()
+        verified = steps.step(verify, dataset, dataset=dataset.outputs["dataset"])
+        model = steps.models(dataset, verified)
+        predictions = steps.on_devices(
             predict,
-            model=models.outputs["model"],
-            dataset=dataset,
-            destination=place("predictions"),
-            options=json.dumps(_following_training(config, config.predict)),
-            after=models.outputs["Output"],
+            (
+                ",".join(steps.fold_folders) or steps.model_folder,
+                steps.place("dataset"),
+                steps.place("predictions"),
+            ),
+            steps.following_training(config.predict),
+            model,
+            model=model.outputs["model"],
+            dataset=dataset.outputs["dataset"],
+            destination=steps.place("predictions"),
         )
-        evaluated = step(
-            evaluate, predictions=predicted.outputs["predictions"], after=predicted.outputs["Output"]
-        )
-        return evaluated.outputs["Output"]
+        return steps.step(evaluate, predictions, predictions=predictions.outputs["predictions"]).outputs[
+            "Output"
+        ]
 
     return dsl.pipeline(pipeline, name=pipeline_name(config))
 
 
-def _following_training(config: Config, options: DeviceOptions) -> dict[str, Any]:
-    """A later step runs where training did, unless the config says otherwise."""
-    devices = ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision")
-    inherited = {name: value for name, value in given(config.train).items() if name in devices}
-    if config.train.model and is_custom(config.train.model):
-        inherited["import_module"] = config.train.model.partition(":")[0]
-    return inherited | given(options)
+@dataclass(frozen=True)
+class _Steps:
+    config: Config
+    image: str
+    launch: Launch | None
+
+    def place(self, *names: str) -> str:
+        return storage.join(self.config.output, *names)
+
+    @property
+    def model_folder(self) -> str:
+        return self.config.model or self.place("model")
+
+    @property
+    def fold_folders(self) -> list[str]:
+        config = self.config
+        folds = config.convert.folds if not config.model and config.train.fold is None else None
+        return [self.place("model", f"fold{fold}") for fold in range(folds or 0)]
+
+    def step(self, function: Callable[..., str], before: Any = None, **arguments: Any) -> Any:
+        component = dsl.component(function, base_image=self.image, install_kfp_package=False)
+        arguments |= {} if before is None else {"after": before.outputs["Output"]}
+        # Kubeflow's cache sees only paths. Each step keeps its own, keyed by what is behind them.
+        return component(**arguments).set_caching_options(False)
+
+    def on_devices(
+        self,
+        function: Callable[..., str],
+        paths: Sequence[str],
+        options: Mapping[str, Any],
+        before: Any,
+        **arguments: Any,
+    ) -> Any:
+        if self.launch:
+            job = self.launch([function.__name__.replace("_", "-"), *paths], options, before)
+            arguments["job"] = job.outputs["gcp_resources"]
+        return self.step(function, before, options=json.dumps(options), **arguments)
+
+    def convert(self) -> Any:
+        config, cloud, arguments = self.config, self.config.cloud, {}
+        if self.launch and cloud and cloud.dataflow_image:
+            beam_options = dataflow_options(cloud, config.output, pipeline_name(config))
+            arguments = {"dataflow": json.dumps(beam_options), "dataflow_above_gb": cloud.dataflow_above_gb}
+        options = json.dumps(given(config.convert) | {"refresh": True})
+        return self.step(
+            convert,
+            kind=config.kind,
+            source=config.source,
+            destination=self.place("dataset"),
+            options=options,
+            **arguments,
+        )
+
+    def models(self, dataset: Any, verified: Any) -> Any:
+        config = self.config
+        if config.model:
+            return self.step(gather, verified, folder=config.model, folds=[])
+        if not self.fold_folders:
+            return self._trained(dataset, verified, self.model_folder)
+        folds = [
+            self._trained(dataset, verified, folder, fold=fold)
+            for fold, folder in enumerate(self.fold_folders)
+        ]
+        return self.step(
+            gather, verified, folder=self.model_folder, folds=[fold.outputs["Output"] for fold in folds]
+        )
+
+    def _trained(self, dataset: Any, verified: Any, folder: str, **more: Any) -> Any:
+        paths, shards = (self.place("dataset"), folder), dataset.outputs["dataset"]
+        options = given(self.config.train) | {"refresh": True, **more}
+        task = self.on_devices(train, paths, options, verified, dataset=shards, destination=folder)
+        if self.config.exams is None:
+            return task
+        options = self.following_training(self.config.exams)
+        return self.on_devices(
+            train_exams, paths, options, task, dataset=shards, slice_model=task.outputs["model"]
+        )
+
+    def following_training(self, options: DeviceOptions) -> dict[str, Any]:
+        """A later step runs where training did, unless the config says otherwise."""
+        training, devices = (
+            self.config.train,
+            ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision"),
+        )
+        inherited = {name: value for name, value in given(training).items() if name in devices}
+        if training.model and is_custom(training.model):
+            inherited["import_module"] = training.model.partition(":")[0]
+        return inherited | given(options)

@@ -18,33 +18,42 @@ from scanshard.config.file import Config, read_config
 from scanshard.console import duration, is_verbose, log
 from scanshard.errors import ScanshardError
 from scanshard.pipelines.checks import check_config
+from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline
 
-_KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}")
+_KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 
 
-def run(config: storage.AnyPath) -> dict[str, Any]:
+def run(config: storage.AnyPath, *, containers: bool = False, image: str | None = None) -> dict[str, Any]:
     """Convert, verify, train, predict and evaluate as the config says. Returns the metrics.
 
-    A rerun skips what is finished, and redoes what the config or the data has changed.
+    A rerun skips what is finished, and redoes what the config or the data has changed. With `containers`
+    each step runs in `image`, which defaults to the config's `cloud.image`, else to what `make image` builds.
     """
     from kfp import local
 
     started, checked = time.monotonic(), read_config(config)
     check_config(checked)
-    pipeline = build_pipeline(checked, image="unused")
+    image = image or (checked.cloud and checked.cloud.image) or "scanshard:latest"
+    runner = container_runner(checked, image) if containers else local.SubprocessRunner(use_venv=False)
+    pipeline = build_pipeline(checked, image)
     output = _StepOutput()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _this_python(scratch):
         warnings.simplefilter("ignore")  # kfp warns that a step's image is not used
         local.init(
-            local.SubprocessRunner(use_venv=False),
+            runner,
             os.path.join(scratch, "steps"),
             os.path.join(scratch, "work"),
         )
         try:
             with contextlib.redirect_stdout(output):
                 metrics = json.loads(pipeline().output)
-        except (RuntimeError, ValueError, KeyError) as error:
+        except (
+            RuntimeError,
+            ValueError,
+            LookupError,
+            OSError,
+        ) as error:  # the later ones, if a result is missing
             raise output.failure(checked) from error
     log.info(
         "Finished in %s. The report is %s",
@@ -74,14 +83,14 @@ class _StepOutput(io.TextIOBase):
 
     def __init__(self) -> None:
         self._partial, self._step, self._error = "", "", ""
-        self._in_arguments = False
+        self._depth = 0
 
     def write(self, text: str) -> int:
         if is_verbose():
             sys.stderr.write(text)
         if _KFP_LINE.match(text):  # the runner's own messages come whole
             if started := re.search(r"Executing task .*?'([\w-]+)'", text):
-                self._step = started[1]
+                self._step = self._step if self._error else started[1]
                 log.info("== %s", self._step)
             return len(text)
         *lines, self._partial = (self._partial + text).split("\n")
@@ -90,15 +99,17 @@ class _StepOutput(io.TextIOBase):
         return len(text)
 
     def _relay(self, line: str) -> None:
-        if line.strip() == "{" or self._in_arguments:  # kfp's executor prints its arguments as JSON
-            self._in_arguments = line != "}"
-        elif line.startswith("Error: ") or (self._error and line.strip()):
+        line = line.rstrip("\r")
+        if line.strip() == "{" or self._depth:  # kfp's executor prints its arguments as JSON
+            self._depth += line.count("{") - line.count("}")
+        elif line.lstrip().startswith("Error: ") or (self._error and line.strip()):
             self._error += line + "\n"
         elif line.strip() and not _KFP_LINE.match(line.strip()) and not is_verbose():
             log.info("%s", line)
 
     def failure(self, config: Config) -> ScanshardError:
         cause = (
-            self._error.removeprefix("Error: ").strip() or "It gave no reason; perhaps it ran out of memory."
+            self._error.strip().removeprefix("Error: ").strip()
+            or "It gave no reason; perhaps it ran out of memory."
         )
         return ScanshardError(f"The {self._step} step of {config.path} failed. {cause}")

@@ -10,9 +10,11 @@ from hypothesis import settings
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+from scanshard import storage
 from scanshard.console import log
 from scanshard.synthetic.ct import write_rsna
 from scanshard.training.devices import import_tensorflow
+from tests.gcs_front import serving_gcs
 from tests.support import convert
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -82,3 +84,19 @@ def rsna_model(rsna_dataset, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rsna-model")
     scanshard.train(rsna_dataset, folder, epochs=3)
     return folder
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with serving_gcs() as front:
+        yield front
+
+
+@pytest.fixture
+def gcs(gcs_server, monkeypatch):
+    """The server behind gs://bucket, for this process and those that it starts."""
+    gcs_server.reset()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs_server.url)
+    storage._gcs.cache_clear()
+    yield gcs_server
+    storage._gcs.cache_clear()

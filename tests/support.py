@@ -50,7 +50,7 @@ def convert(kind, source, destination, executor=None, **options):
 
 
 def cli(*arguments, env=None, check=True, **keywords):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"} | (env or {})
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
@@ -218,7 +218,7 @@ def free_port():
 
 def start(*arguments, env=None):
     """The command line, left running."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"} | (env or {})
     return subprocess.Popen(
         [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, env=environment
     )

@@ -35,10 +35,9 @@ def cases():
     yield from (
         ("rsna-cnn", "classify", "custom"),
         ("unet", "segment", "fit"),
-        ("vgg16", "segment", "custom"),
     )
     yield from (pytest.param(name, "classify", "custom", marks=pytest.mark.slow) for name in FAMILIES)
-    yield from (pytest.param(name, "segment", "fit", marks=pytest.mark.slow) for name in FAMILIES[1:])
+    yield from (pytest.param(name, "segment", "fit", marks=pytest.mark.slow) for name in FAMILIES)
 
 
 @pytest.mark.parametrize(("model", "data", "loop"), list(cases()))

@@ -11,8 +11,10 @@ from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
     from scanshard.exams.train import train_exams
+    from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.local import run
+    from scanshard.pipelines.submission import submit
     from scanshard.prediction.predict import predict
     from scanshard.prediction.scoring import score
     from scanshard.reports.inspection import inspect
@@ -24,6 +26,7 @@ __all__ = [
     "RejectedInput",
     "ScanshardError",
     "SkippedInput",
+    "compile",
     "convert",
     "demo",
     "inspect",
@@ -31,12 +34,14 @@ __all__ = [
     "predict",
     "run",
     "score",
+    "submit",
     "train",
     "train_exams",
     "verify",
 ]
 
 _HOMES = {
+    "compile": "pipelines.compilation",
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
     "inspect": "reports.inspection",
@@ -44,6 +49,7 @@ _HOMES = {
     "predict": "prediction.predict",
     "run": "pipelines.local",
     "score": "prediction.scoring",
+    "submit": "pipelines.submission",
     "train": "training.train",
     "train_exams": "exams.train",
     "verify": "shards.verification",

@@ -170,6 +170,35 @@ def score(
 
 
 @app.command(epilog=_example("run examples/contrast.yaml"))
-def run(config: ConfigPath, verbose: Verbose = False) -> None:
+def run(
+    config: ConfigPath,
+    containers: Annotated[bool, typer.Option("--containers", help="Run each step in our image.")] = False,
+    image: Annotated[
+        str | None, typer.Option(help="The image.  [default: cloud.image, else scanshard:latest]")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
     """Run the Kubeflow pipeline on this machine."""
-    scanshard.run(config)
+    scanshard.run(config, containers=containers, image=image)
+
+
+@app.command(epilog=_example("compile config.yaml pipeline.yaml"))
+def compile(
+    config: ConfigPath, out: Annotated[str, typer.Argument(metavar="OUT.yaml")], verbose: Verbose = False
+) -> None:
+    """Write the pipeline as Vertex AI will run it."""
+    scanshard.compile(config, out)
+    _suggest("submit", config)
+
+
+@app.command(epilog=_example("submit config.yaml --wait"))
+def submit(
+    config: ConfigPath,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and exit with its result.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the request; send nothing.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check a config, and start its pipeline on Vertex AI."""
+    request = scanshard.submit(config, wait=wait, dry_run=dry_run)
+    if dry_run:
+        print(json.dumps(request, indent=1))

@@ -7,13 +7,14 @@ from typing import Any
 import yaml
 
 from scanshard import limits, storage
+from scanshard.config.cloud import CloudOptions
 from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
 from scanshard.config.validation import parse_options
 from scanshard.errors import ScanshardError, did_you_mean, one_line
 from scanshard.tables import text_encoding
 
 FORMAT_VERSION = 1
-_KEYS = ("format_version", "name", "output", "convert", "train", "exams", "predict", "cloud")
+_KEYS = ("format_version", "name", "output", "model", "convert", "train", "exams", "predict", "cloud")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class Config:
     path: str
     name: str
     output: str
+    model: str | None  # an existing one, to predict with instead of training
+    cloud: CloudOptions | None
     kind: str
     source: str
     convert: ConvertOptions
@@ -88,6 +91,10 @@ def read_config(config: storage.AnyPath) -> Config:
     )
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
     name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
+    if document.get("model") and document.get("train"):
+        raise ScanshardError(
+            f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them."
+        )
     exams = None
     by_default = data.kind == "rsna" and convert_options.negatives_per_positive is None
     if document.get("exams") not in ("off", "false", "no") and (by_default or "exams" in document):
@@ -96,6 +103,10 @@ def read_config(config: storage.AnyPath) -> Config:
         path=path,
         name=name,
         output=storage.absolute(text("output", f"runs/{name}"), start),
+        model=storage.absolute(text("model", "runs/earlier/model"), start) if document.get("model") else None,
+        cloud=parse_options(CloudOptions, section("cloud"), where=f"{path}, cloud: ")
+        if document.get("cloud")
+        else None,
         kind=data.kind,
         source=storage.absolute(data.source, start),
         convert=convert_options,

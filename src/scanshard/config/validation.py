@@ -57,7 +57,7 @@ def parse_options(
             f"{where}The overlap must be less than the tile. Lower it, or raise the tile's side."
         )
     for name, field in fields.items():
-        if name not in checked and field.default is dataclasses.MISSING:
+        if name not in checked and field.default is field.default_factory:  # both are MISSING
             raise ScanshardError(f"{where}'{name}' is missing. Add it.")
     return declaration(**checked)
 

@@ -39,12 +39,13 @@ def _member(folder: str) -> Member:
 
 
 def _folders(name: str) -> list[str]:
+    parts = name.split(",")
+    if len(parts) > 1 and all(storage.exists(storage.join(storage.absolute(part), CARD)) for part in parts):
+        return list(map(storage.absolute, parts))
     folder = storage.absolute(name)
     if storage.exists(storage.join(folder, CARD)):
         return [folder]
     folds = {match[1] for file in storage.list_files(folder) if (match := re.match(r"(fold\d+)/", file.path))}
-    if not folds and "," in name:
-        return [each for part in name.split(",") for each in _folders(part)]
     return [storage.join(folder, fold) for fold in sorted(folds)] or [folder]
 
 

@@ -60,6 +60,11 @@ def exists(path: str) -> bool:
     return stat(path) is not None
 
 
+def holds_anything(path: str) -> bool:
+    """Whether it is a file, or a folder with one in it. Quick however many there are."""
+    return exists(path) or _store(path).holds_anything(path)
+
+
 def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
     return _store(path).read_bytes(path, start, length)
 

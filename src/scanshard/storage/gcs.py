@@ -89,6 +89,15 @@ class GcsStore:
                 if not blob.name.endswith("/")  # the console's stand-ins for folders
             ]
 
+    def holds_anything(self, folder: str) -> bool:
+        bucket, name = _split(folder)
+        with _explained("list", folder):
+            return any(
+                self._connected().list_blobs(
+                    bucket, prefix=f"{name}/" if name else "", max_results=1, retry=_RETRY
+                )
+            )
+
     def stat(self, path: str) -> FileInfo | None:
         if not _split(path)[1]:
             return None

@@ -43,6 +43,9 @@ class LocalStore:
     def list_files(self, folder: str) -> list[FileInfo]:
         return list(_walk(folder, "", ())) if os.path.isdir(folder) else []
 
+    def holds_anything(self, folder: str) -> bool:
+        return os.path.isdir(folder) and any(_walk(folder, "", ()))
+
     def stat(self, path: str) -> FileInfo | None:
         with suppress(MissingFileError), explained("read", path):
             status = os.stat(path)
