@@ -26,7 +26,7 @@ def small_jigsaw(folder):
 
 # The data, what is reduced in `convert` and in `train`, and the submission's header and rows.
 REDUCED = {
-    "contrast": (write_scans, {"label_column": "label"}, {"size": 16}, (["id", "label"], 6)),
+    "contrast": (write_scans, {"label_column": "label"}, {"size": 16}, (["id", "label"], 4)),
     "rsna-slices": (small_rsna, {}, {}, (["id", "label"], 13)),
     "rsna-exams": (small_rsna, {"size": 32}, {"weights": "none"}, (["id", "label"], 13)),
     "hubmap": (

@@ -49,7 +49,7 @@ def backbone(spec: ModelSpec) -> keras.Model:
     _set_trainable(encoder, spec)
     if spec.task == "segment":
         return keras.Model(image, mask_logits(_decoded(encoder(x), x)), name="backbone_unet")
-    x = layers.GlobalAveragePooling2D(name="embedding")(encoder(x))
+    x = layers.GlobalAveragePooling2D()(encoder(x))
     x = layers.Dropout(spec.dropout_or(0.2))(x)
     return keras.Model(
         image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="backbone"

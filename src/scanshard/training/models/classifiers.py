@@ -22,9 +22,7 @@ def cnn(spec: ModelSpec) -> keras.Model:
         x = layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False)(x)
         x = layers.GroupNormalization(groups=1)(x)
         x = layers.ReLU()(x)
-    x = layers.Concatenate(name="embedding")(
-        [layers.GlobalAveragePooling2D()(x), layers.GlobalMaxPooling2D()(x)]
-    )
+    x = layers.Concatenate()([layers.GlobalAveragePooling2D()(x), layers.GlobalMaxPooling2D()(x)])
     x = layers.Dropout(spec.dropout_or(0.2))(x)
     return keras.Model(
         image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="cnn"

@@ -25,7 +25,7 @@ def _network(
     x = layers.SpatialDropout1D(spec.dropout_or(0.3))(layers.Embedding(spec.vocabulary, embedding)(tokens))
     for units in lstms:
         x = layers.Bidirectional(layers.LSTM(units, return_sequences=True, use_cudnn=False))(x, mask=mask)
-    x = layers.Concatenate(name="embedding")(masked_max_and_mean(x, mask))
+    x = layers.Concatenate()(masked_max_and_mean(x, mask))
     for _ in range(residuals):
         x = layers.Add()([x, layers.Dense(x.shape[-1], activation="relu")(x)])
     return keras.Model(tokens, layers.Dense(spec.outputs, name="logits")(x), name=name)
