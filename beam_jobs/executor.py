@@ -43,8 +43,9 @@ def _explain(error: Exception) -> ScanshardError:
         return ScanshardError(ours[-1])
     if isinstance(error, ScanshardError):
         return ScanshardError(str(error).partition(" [while running ")[0])
-    last_line = str(error).strip().rpartition("\n")[2]
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    cause = lines[-1] if "Traceback (most" in str(error) else lines[0]
     return ScanshardError(
-        f"The Beam job failed: {one_line(Exception(last_line or type(error).__name__))}. "
+        f"The Beam job failed: {one_line(Exception(cause))}. "
         "Check the Beam options, and run the command again; finished shards are kept."
     )

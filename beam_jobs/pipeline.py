@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -22,22 +23,22 @@ _THREADS_PER_WORKER = 8
 class RunTasks(beam.PTransform):
     """From the paths of task files to the number of tasks that ran."""
 
-    def __init__(self, run: Callable[..., None], *arguments: str) -> None:
+    def __init__(self, run: Callable[[str], None]) -> None:
         super().__init__()
-        self._run, self._arguments = run, arguments
+        self._run = run
 
     def expand(self, task_files: beam.PCollection) -> beam.PCollection:
         return (
             task_files
             | "Spread" >> beam.Reshuffle()  # or a fused stage would keep every task on one worker
-            | "Run" >> beam.Map(_counted, self._run, *self._arguments)
+            | "Run" >> beam.Map(_counted, self._run)
             | "Count"
             >> beam.CombineGlobally(sum).without_defaults()  # a job whose last stage dies would hang
         )
 
 
-def _counted(task_file: str, run: Callable[..., None], *arguments: str) -> int:
-    run(task_file, *arguments)
+def _counted(task_file: str, run: Any) -> int:
+    run(task_file)
     return 1
 
 
@@ -47,7 +48,7 @@ def run_stage(
     """With a pool, Beam's threads hand each task to one of its processes."""
     transform = RunTasks(run_task)
     if pool:
-        transform = RunTasks(run_in_pool, pool.name)
+        transform = RunTasks(partial(run_in_pool, pool=pool.name))
         pool.expect(task_files)
         options.view_as(DirectOptions).direct_num_workers = min(
             len(task_files), pool.size * _THREADS_PER_WORKER

@@ -16,7 +16,7 @@ def convert(
 
     import scanshard
     from scanshard.cloud.jobs import is_larger
-    from scanshard.console import reporting_errors
+    from scanshard.console import log, reporting_errors
 
     with reporting_errors():
         values = json.loads(options)
@@ -24,6 +24,8 @@ def convert(
             values["beam_options"] = [*json.loads(dataflow), *values.get("beam_options", [])]
         scanshard.convert(kind, source, destination, **values)
         manifest = scanshard.inspect(destination)
+    for warning in manifest["warnings"]:
+        log.warning("%s", warning)
     dataset.uri = destination
     dataset.metadata.update({name: manifest[name] for name in ("kind", "fingerprint", "inputs")})
     return manifest["fingerprint"]

@@ -101,5 +101,5 @@ def check_storage(config: Config) -> None:
             open_ensemble(path)
         elif not storage.holds_anything(path) and name != "output":
             raise ScanshardError(
-                f"{config.path}: {name} {path} does not exist. Upload it with `gcloud storage cp -r`."
+                f"{config.path}: {name} {path} does not exist. Check the path, or copy it there."
             )

@@ -34,7 +34,7 @@ def test_convert_inspect_and_verify(tmp_path):
     done = cli(*command, "--", "--runner=DirectRunner")
     assert "21 inputs: 20 written, 1 skipped, 0 rejected" in done.stderr
     assert done.stderr.endswith(f"Next: scanshard train {out} model\n")
-    assert json.loads(cli("inspect", out, "--json").stdout) == manifest(out)
+    assert json.loads(cli("inspect", out, "--json").stdout) == manifest(out) | {"warnings": []}
     assert "intact: 20 records" in cli("verify", out).stderr
     assert not imported_by(*command) & {"apache_beam", "tensorflow"}
 

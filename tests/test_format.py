@@ -191,7 +191,7 @@ def test_a_mangled_manifest_is_read_or_refused_plainly(rsna_dataset, tmp_path_fa
 
 
 def test_inspect(rsna_dataset):
-    assert scanshard.inspect(rsna_dataset) == manifest(rsna_dataset)
+    assert scanshard.inspect(rsna_dataset) == manifest(rsna_dataset) | {"warnings": []}
     id, record = next(iter(records(rsna_dataset).items()))
     shown = scanshard.inspect(rsna_dataset, id=id)
     assert (shown["label"], shown["image"]["max"]) == (record["label"], record["pixels"].max())

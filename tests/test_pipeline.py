@@ -14,7 +14,7 @@ def test_the_demo_learns_its_finding(tmp_path):
     metrics = json.loads((out / "predictions/metrics.json").read_text())
     assert metrics["auc"] > 0.9
     assert metrics["rsna_loss"] < metrics["rsna_loss_baseline"]
-    assert done.stderr.splitlines()[-1].endswith(str(out / "predictions/report.html"))
+    assert done.stderr.splitlines()[-2].endswith(str(out / "predictions/report.html"))
     assert {"model.keras", "model.json", "history.csv", "checkpoints", "report.html"} <= {
         path.name for path in (out / "model").iterdir()
     }

@@ -13,22 +13,34 @@ if TYPE_CHECKING:
     from scanshard.exams.train import train_exams
     from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
+    from scanshard.pipelines.diagnosis import doctor
     from scanshard.pipelines.local import run
+    from scanshard.pipelines.starter import init
     from scanshard.pipelines.submission import submit
     from scanshard.prediction.predict import predict
     from scanshard.prediction.scoring import score
     from scanshard.reports.inspection import inspect
     from scanshard.shards.verification import verify
+    from scanshard.sources.base import Catalog, Item, Record, Reject, image_record
     from scanshard.training.loading import load
+    from scanshard.training.models import ModelSpec
     from scanshard.training.train import train
 
 __all__ = [
+    "Catalog",
+    "Item",
+    "ModelSpec",
+    "Record",
+    "Reject",
     "RejectedInput",
     "ScanshardError",
     "SkippedInput",
     "compile",
     "convert",
     "demo",
+    "doctor",
+    "image_record",
+    "init",
     "inspect",
     "load",
     "predict",
@@ -41,9 +53,17 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Catalog": "sources.base",
+    "Item": "sources.base",
+    "ModelSpec": "training.models",
+    "Record": "sources.base",
+    "Reject": "sources.base",
     "compile": "pipelines.compilation",
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
+    "doctor": "pipelines.diagnosis",
+    "image_record": "sources.base",
+    "init": "pipelines.starter",
     "inspect": "reports.inspection",
     "load": "training.loading",
     "predict": "prediction.predict",

@@ -58,6 +58,27 @@ def demo(
 ) -> None:
     """Run the whole pipeline on synthetic data."""
     scanshard.demo(kind, out)
+    _suggest("init", "YOUR_DATA")
+
+
+@app.command(epilog=_example("init scans"))
+def init(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The config to write.")] = "scanshard.yaml",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace it.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Recognise your data, and write a config for it."""
+    scanshard.init(source, out, overwrite=overwrite)
+    _suggest("run", out)
+
+
+@app.command(epilog=_example("doctor scanshard.yaml"))
+def doctor(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = None, verbose: Verbose = False
+) -> None:
+    """Check decoders, accelerator, versions and a config."""
+    scanshard.doctor(config)
 
 
 @app.command(
@@ -91,17 +112,18 @@ def convert(
         _suggest("inspect", destination)
 
 
-@app.command(epilog=_example("inspect dataset"))
+@app.command(epilog=_example("inspect dataset --html dataset.html"))
 def inspect(
     dataset: DatasetPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Show one record.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a report with pictures.")] = None,
     verbose: Verbose = False,
 ) -> None:
     """Summarise a dataset, or show one record."""
     from scanshard.reports.inspection import as_text
 
-    found = scanshard.inspect(dataset, id=id)
+    found = scanshard.inspect(dataset, id=id, html=html)
     sys.stdout.write((json.dumps(found, indent=1) if as_json else as_text(found)) + "\n")
 
 
@@ -109,6 +131,7 @@ def inspect(
 def verify(dataset: DatasetPath, verbose: Verbose = False) -> None:
     """Check every byte of a dataset."""
     scanshard.verify(dataset)
+    _suggest("inspect", dataset, "--html", "dataset.html")
 
 
 @app.command(epilog=_example("train dataset model --size 128 --epochs 40"))

@@ -38,6 +38,11 @@ class Config:
     predict: PredictOptions
 
 
+def _option_name(key: str) -> str:
+    """A key may be spelled as its flag is."""
+    return re.sub(r"[-\s]", "_", key.strip().lstrip("-").lower())
+
+
 class _Loader(yaml.BaseLoader):
     """Leaves values as text for their options to parse: YAML's own guesses make 8 of `010` and False of `no`."""
 
@@ -48,8 +53,8 @@ class _Loader(yaml.BaseLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key = re.sub(r"[-\s]", "_", str(key_node.value).strip().lstrip("-").lower())
-            if key in mapping:
+            key = str(key_node.value)
+            if _option_name(key) in map(_option_name, mapping):
                 raise yaml.MarkedYAMLError(problem=f"'{key}' is set twice", problem_mark=key_node.start_mark)
             mapping[key] = self.construct_object(value_node, deep=True)
         return mapping
@@ -76,7 +81,7 @@ def read_config(config: storage.AnyPath) -> Config:
             raise ScanshardError(
                 f"{path}: '{name}' should hold options. Write them as `option: value` below it."
             )
-        return values
+        return {_option_name(key): value for key, value in values.items()}
 
     def text(key: str, default: str) -> str:
         value = document.get(key) or default
@@ -135,7 +140,7 @@ def _document(path: str) -> dict[str, Any]:
         raise ScanshardError(
             f"{path} is not a config. It needs at least `convert: {{kind: ..., source: ...}}`."
         )
-    return document
+    return {_option_name(key): value for key, value in document.items()}
 
 
 def _check_version(path: str, version: Any) -> None:

@@ -76,7 +76,13 @@ def write_classes(
         are_numbers = all(name.lstrip("-").isdecimal() for name in card.classes)
         answers = [card.classes[each] for each in chosen] if are_numbers else chosen
         write_table(submission, ("id", "label"), zip(ids, answers, strict=True))
-    return Results(rows, metrics, labels, probabilities)
+    return Results(
+        rows,
+        metrics,
+        labels,
+        probabilities,
+        [(exam.truth, exam.predicted) for exam in exams or () if exam.truth],
+    )
 
 
 def has_exam_stage(members: Sequence[Member], input: Input) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.errors import ScanshardError
+from scanshard.prediction.rsna_rules import Exam
 
 PREDICTIONS = "predictions.csv"
 PROBABILITIES = "probabilities.csv"
@@ -23,7 +24,9 @@ FILES = (PREDICTIONS, PROBABILITIES, SUBMISSION, METRICS, REPORT)
 @dataclass(frozen=True)
 class SlideResult:
     id: str
+    group: str
     dice: float | None
+    constant_dice: float  # of marking everything or nothing, whichever is better
     overlay: bytes  # a small JPEG
 
 
@@ -33,6 +36,7 @@ class Results:
     metrics: dict[str, Any] = field(default_factory=dict)
     labels: NDArray[Any] | None = None  # in the model's classes; -1 where there is none
     probabilities: NDArray[Any] | None = None  # a column for each class
+    exams: Sequence[tuple[Exam, Exam]] = ()  # RSNA: the truth and the prediction
     slides: Sequence[SlideResult] = ()
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = (
         None  # from a row to its probabilities, 0..255

@@ -71,15 +71,19 @@ def make_consistent(exam: Exam) -> Exam:
 
 
 def rsna_loss(truths: list[Exam], predictions: list[Exam]) -> float:
-    """The weighted log loss. A slice weighs in proportion to its exam's share of positive slices."""
-    weights = np.array(list(EXAM_WEIGHTS.values()))
-    total = weight = 0.0
-    for truth, predicted in zip(truths, predictions, strict=True):
-        slice_weight = SLICE_WEIGHT * truth.slices.mean()
-        total += weights @ _log_loss(truth.labels, predicted.labels)
-        total += slice_weight * _log_loss(truth.slices, predicted.slices).sum()
-        weight += weights.sum() + slice_weight * len(truth.slices)
-    return float(total / weight)
+    """The weighted log loss."""
+    loss, weight = np.sum([loss_and_weight(*pair) for pair in zip(truths, predictions, strict=True)], axis=0)
+    return float(loss / weight)
+
+
+def loss_and_weight(truth: Exam, predicted: Exam) -> tuple[float, float]:
+    """One exam's summed terms. A slice weighs in proportion to its exam's share of positive slices."""
+    weights, slice_weight = np.array(list(EXAM_WEIGHTS.values())), SLICE_WEIGHT * truth.slices.mean()
+    loss = (
+        weights @ _log_loss(truth.labels, predicted.labels)
+        + slice_weight * _log_loss(truth.slices, predicted.slices).sum()
+    )
+    return loss, weights.sum() + slice_weight * len(truth.slices)
 
 
 def _log_loss(truth: NDArray[Any], probability: NDArray[Any]) -> NDArray[np.float64]:

@@ -26,6 +26,7 @@ from scanshard.reports.pictures import PREDICTED, TRUE, encoded, outlined
 from scanshard.sources.hubmap import SLIDES
 from scanshard.tables import write_table
 from scanshard.threads import map_ahead
+from scanshard.training.metrics import dice
 
 _OUTLINED_RUNS = 2_000_000  # more than this is noise, which no viewer could open
 
@@ -61,10 +62,10 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
                     id,
                     f"{len(runs):,}",
                 )
+            score = None if truth is None else slide_dice(truth, runs)
+            constant = dice(truth.area, truth.area + height * width) if truth else 1.0
             results.append(
-                SlideResult(
-                    id, None if truth is None else slide_dice(truth, runs), encoded(overlay, "JPEG", 1000)
-                )
+                SlideResult(id, tiles[0]["group"], score, constant, encoded(overlay, "JPEG", 1000))
             )
             show(done)
     write_table(storage.join(out, PREDICTIONS), ("id", "label", "probability"), tile_rows)

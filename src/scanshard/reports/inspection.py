@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from scanshard import storage
+from scanshard.console import log
 from scanshard.errors import ScanshardError
+from scanshard.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import describe_dataset
@@ -14,11 +16,22 @@ from scanshard.shards.summary import describe_dataset
 _VALUES_SHOWN = 16
 
 
-def inspect(dataset: storage.AnyPath, *, id: str | None = None) -> dict[str, Any]:
-    """The manifest as plain data; or, given an id, that record with its bulky features summarised."""
+def inspect(
+    dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None
+) -> dict[str, Any]:
+    """The manifest as plain data, with `warnings`; or, given an id, that record with its bulky features summarised.
+
+    `html` also writes the dataset's report to that file.
+    """
     data = Dataset.open(dataset)
+    problems = find_problems(data.manifest, data.index(COLUMNS)) if html or id is None else []
+    if html:
+        from scanshard.reports.dataset import write_dataset_report
+
+        write_dataset_report(storage.absolute(html), data, problems)
+        log.info("Wrote %s.", storage.absolute(html))
     if id is None:
-        return data.manifest.model_dump(mode="json")
+        return data.manifest.model_dump(mode="json") | {"warnings": problems}
     index = data.index()
     rows = index.filter(pc.field("id") == id).to_pylist()
     if not rows:
@@ -30,8 +43,9 @@ def inspect(dataset: storage.AnyPath, *, id: str | None = None) -> dict[str, Any
 
 def as_text(found: dict[str, Any]) -> str:
     if "format_version" in found:
+        warnings = "".join(f"\nWarning: {each}" for each in found["warnings"])
         manifest = Manifest.model_validate(found)
-        return f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}\n{describe_dataset(manifest)}"
+        return f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}\n{describe_dataset(manifest)}{warnings}"
     width = max(map(len, found))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in found.items())
 

@@ -9,6 +9,7 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from google.protobuf.message import DecodeError
 
 from scanshard import storage
 from scanshard.errors import ScanshardError, did_you_mean, one_line
@@ -105,11 +106,17 @@ class Dataset:
             raise ScanshardError(f"{path} is damaged. {REPAIR}") from error
 
     def record(self, row: dict[str, Any]) -> dict[str, list[Any]]:
-        """The features behind a row of the index, fetched by one ranged read."""
+        try:
+            return decode_example(self.payload(row))
+        except DecodeError:  # kept byte for byte by `convert tfrecords`, and no Example
+            return {}
+
+    def payload(self, row: dict[str, Any]) -> bytes:
+        """The record behind a row of the index, fetched by one ranged read."""
         if row["shard"] not in {shard.path for shard in self.manifest.shards}:
             raise ScanshardError(f"{self.path(INDEX)} names a shard that the manifest lacks. {REPAIR}")
         path = self.path(row["shard"])
         try:
-            return decode_example(unpack_record(storage.read_bytes(path, row["offset"], row["length"])))
+            return unpack_record(storage.read_bytes(path, row["offset"], row["length"]))
         except DamagedRecords as error:
             raise ScanshardError(f"{path} is damaged at byte {row['offset']:,}: {error}. {REPAIR}") from error

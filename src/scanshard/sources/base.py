@@ -94,22 +94,13 @@ class UsesAttachments(Protocol):
         """Optional: receive the catalogue's attachments before any `read`."""
 
 
-def jpeg_record(id: str, jpeg: bytes, shape: Sequence[int]) -> Record:
-    layout: dict[str, Feature] = {"encoding": "jpeg", "dtype": "uint8"}
-    layout |= dict(zip(("height", "width", "channels"), shape, strict=True))
-    return Record(id, {"image": jpeg, **layout}, dict(layout))
-
-
-def image_record(id: str, pixels: NDArray[Any]) -> Record:
-    """A record that holds a height x width (x channels) array without loss."""
+def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Record:
+    """A record of a height x width (x channels) array: stored without loss, or as the JPEG that it came from."""
     pixels = np.atleast_3d(pixels)
-    height, width, channels = pixels.shape
-    layout: dict[str, Feature] = {
-        "encoding": "raw",
-        "dtype": pixels.dtype.name,
-        "height": height,
-        "width": width,
-        "channels": channels,
-    }
-    image = pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
-    return Record(id, {"image": image, **layout}, dict(layout))
+    layout: dict[str, Feature] = {"encoding": "jpeg" if jpeg else "raw", "dtype": pixels.dtype.name}
+    layout |= dict(zip(("height", "width", "channels"), pixels.shape, strict=True))
+    image = jpeg or pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
+    is_blank = all(
+        (part == pixels[0, 0]).all() for part in (pixels[len(pixels) // 2], pixels)
+    )  # a row usually tells
+    return Record(id, {"image": image, **layout}, {**layout, "blank": is_blank})

@@ -9,7 +9,7 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.hashing import pseudonym
 from scanshard.imaging.photos import open_photo, read_photo
-from scanshard.sources.base import Catalog, Item, Probe, Record, image_record, jpeg_record
+from scanshard.sources.base import Catalog, Item, Probe, Record, image_record
 from scanshard.sources.given_splits import split_called, split_to_keep
 from scanshard.sources.labels import Labels, join_labels, require_table
 from scanshard.storage import FileInfo
@@ -62,11 +62,7 @@ class ImagesSource:
         photo = read_photo(
             storage.read_bytes(storage.join(self._root, item.path)), item.path, self._options.size
         )
-        yield (
-            jpeg_record(item.path, photo.jpeg, photo.pixels.shape)
-            if photo.jpeg
-            else image_record(item.path, photo.pixels)
-        )
+        yield image_record(item.path, photo.pixels, photo.jpeg)
 
 
 def _labels_from_folders(paths: Iterable[str]) -> Labels:

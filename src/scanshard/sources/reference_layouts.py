@@ -11,7 +11,7 @@ import numpy as np
 
 from scanshard.hashing import pseudonym
 from scanshard.imaging.photos import read_photo
-from scanshard.sources.base import Record, image_record, jpeg_record
+from scanshard.sources.base import Record, image_record
 
 Features = dict[str, list[Any]]
 Translation = Callable[[Features, str, int], Record]  # also given the file's path and the record's number
@@ -98,9 +98,8 @@ def tile_group(path: str) -> str:
 def _flowers(features: Features, path: str, number: int) -> Record:
     id = features["id"][0].decode() if "id" in features else f"{path}#{number}"
     photo = read_photo(features["image"][0], "record.jpg", None)
-    assert photo.jpeg
     return _grouped(
-        jpeg_record(id, photo.jpeg, photo.pixels.shape),
+        image_record(id, photo.pixels, photo.jpeg),
         pseudonym("record", id),
         features.get("class", [None])[0],
     )

@@ -1,0 +1,43 @@
+"""A kind of data and a model of your own. From this folder:
+
+scanshard convert custom:NumpyArrays arrays dataset
+scanshard train dataset model --model custom:linear
+"""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from scanshard import Catalog, Item, ModelSpec, Reject, RejectedInput, image_record
+
+
+class NumpyArrays:
+    """Images saved as CLASS/PATIENT/NAME.npy."""
+
+    def __init__(self, root, options):
+        self.root = Path(root)
+
+    def catalog(self, files, probe):
+        arrays = [file for file in files if file.path.endswith(".npy")]
+        catalog = Catalog(classes=sorted({file.path.split("/")[0] for file in arrays}))
+        catalog.rejects = [Reject(file.path, "skipped", "not an array") for file in set(files) - set(arrays)]
+        for file in arrays:
+            name, patient, _ = file.path.split("/")
+            catalog.items.append(Item(file.path, patient, catalog.classes.index(name), weight=file.size))
+        return catalog
+
+    def read(self, item):
+        try:
+            pixels = np.load(io.BytesIO((self.root / item.path).read_bytes()))
+        except (EOFError, ValueError) as error:
+            raise RejectedInput("it is damaged; save it again") from error
+        yield image_record(item.path, pixels)
+
+
+def linear(spec: ModelSpec):
+    import keras  # here, so that conversion does not load it
+
+    return keras.Sequential(
+        [keras.Input(spec.input_shape), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
+    )

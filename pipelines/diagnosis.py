@@ -1,0 +1,85 @@
+"""`doctor`: whether this machine, and a config's cloud set-up, are ready."""
+
+import platform
+import re
+from collections.abc import Callable
+from importlib import metadata
+
+from scanshard import storage
+from scanshard.config.file import read_config
+from scanshard.config.options import DeviceOptions
+from scanshard.console import counted, log
+from scanshard.errors import ScanshardError
+from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.pipelines.checks import check_config
+from scanshard.pipelines.cloud_checks import check_storage
+from scanshard.pipelines.compilation import compiled
+from scanshard.threads import usable_cores
+from scanshard.training import devices
+
+_SHOWN_VERSIONS = ("scanshard", "apache-beam", "kfp", "tensorflow", "keras", "jax", "pydicom", "imagecodecs")
+
+
+def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
+    """Run every check, and return what each found. Raises `ScanshardError` at the end if any failed."""
+    checks: dict[str, Callable[[], str]] = {
+        "versions": _versions,
+        "decoders": _decoders,
+        "accelerator": _accelerator,
+    }
+    if config:
+        checks["config"] = lambda: _config(config)
+    found, failed = {}, []
+    for name, check in checks.items():
+        try:
+            found[name] = check()
+        except ScanshardError as error:
+            found[name] = str(error)
+            failed.append(name)
+        log.info("%-6s %-11s %s", "FAILED" if name in failed else "ok", name, found[name])
+    if failed:
+        raise ScanshardError(
+            f"{counted(len(failed), 'check')} failed: {', '.join(failed)}. The remedy is beside each."
+        )
+    return found
+
+
+def _versions() -> str:
+    from packaging.requirements import Requirement
+
+    installed = {re.sub("[_.]", "-", each.name.lower()): each.version for each in metadata.distributions()}
+    for requirement in map(Requirement, metadata.requires("scanshard") or ()):
+        version = installed.get(requirement.name)
+        if (
+            version
+            and not requirement.marker
+            and not requirement.specifier.contains(version, prereleases=True)
+        ):
+            raise ScanshardError(f"{requirement.name} is {version}. Run: pip install '{requirement}'")
+    return ", ".join(
+        [
+            f"Python {platform.python_version()}",
+            *(f"{name} {installed[name]}" for name in _SHOWN_VERSIONS if name in installed),
+        ]
+    )
+
+
+def _decoders() -> str:
+    require_decoders()
+    return "JPEG, JPEG Lossless, JPEG-LS, JPEG 2000, HTJ2K and RLE"
+
+
+def _accelerator() -> str:
+    backend = devices.start(DeviceOptions())
+    return f"{counted(backend.replicas, backend.accelerator.upper() + ' replica')} under {backend.name}; {counted(usable_cores(), 'core')} for conversion"
+
+
+def _config(path: storage.AnyPath) -> str:
+    config = read_config(path)
+    check_config(config)
+    if config.cloud and config.cloud.project:
+        compiled(config)
+    check_storage(config)
+    return "its options and paths are sound" + (
+        ", and it compiles for Vertex AI" if config.cloud and config.cloud.project else ""
+    )
