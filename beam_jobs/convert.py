@@ -12,9 +12,7 @@ from scanshard.shards.survey import Estimate
 from scanshard.sources import check_kind
 
 
-def convert(
-    kind: str, source: storage.AnyPath, destination: storage.AnyPath, **options: Any
-) -> Manifest | Estimate:
+def convert(kind: str, source: storage.AnyPath, destination: storage.AnyPath, **options: Any) -> Manifest | Estimate:
     """Convert raw data to a dataset of GZIP TFRecord shards, resuming an unfinished one.
 
     `options` are the fields of `ConvertOptions`. Returns the manifest, or with `dry_run` an estimate.

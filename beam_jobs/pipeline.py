@@ -32,8 +32,7 @@ class RunTasks(beam.PTransform):
             task_files
             | "Spread" >> beam.Reshuffle()  # or a fused stage would keep every task on one worker
             | "Run" >> beam.Map(_counted, self._run)
-            | "Count"
-            >> beam.CombineGlobally(sum).without_defaults()  # a job whose last stage dies would hang
+            | "Count" >> beam.CombineGlobally(sum).without_defaults()  # a job whose last stage dies would hang
         )
 
 
@@ -42,17 +41,13 @@ def _counted(task_file: str, run: Any) -> int:
     return 1
 
 
-def run_stage(
-    stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None
-) -> None:
+def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None) -> None:
     """With a pool, Beam's threads hand each task to one of its processes."""
     transform = RunTasks(run_task)
     if pool:
         transform = RunTasks(partial(run_in_pool, pool=pool.name))
         pool.expect(task_files)
-        options.view_as(DirectOptions).direct_num_workers = min(
-            len(task_files), pool.size * _THREADS_PER_WORKER
-        )
+        options.view_as(DirectOptions).direct_num_workers = min(len(task_files), pool.size * _THREADS_PER_WORKER)
     if not is_verbose():
         logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
     naming = options.view_as(GoogleCloudOptions)  # each stage is a job, and Dataflow wants their names unique

@@ -49,9 +49,7 @@ class _Worker:
                 raise ScanshardError(detail)
             working_on = f"reading {detail}"
         status = self._process.wait()
-        ending = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
+        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise ScanshardError(
             f"A worker {ending} while {working_on}. Run the command again; finished shards are kept. "
             "If it recurs, move that input away, or lower --workers if memory is short."

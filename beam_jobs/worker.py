@@ -44,10 +44,7 @@ def main() -> None:
             if is_verbose():
                 traceback.print_exc()
             cause = f"{type(error).__name__}: {one_line(error)}"
-            send(
-                "failed",
-                f"Converting {current_input} failed ({cause}). Move it away, or see more with --verbose.",
-            )
+            send("failed", f"Converting {current_input} failed ({cause}). Move it away, or see more with --verbose.")
         else:
             send("done")
 

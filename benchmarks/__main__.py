@@ -1,13 +1,14 @@
 """`python -m benchmarks [SUITE ...]` prints a Markdown table for each suite."""
 
 import argparse
+import json
 import os
 import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import workloads
+from benchmarks import accuracy, endurance, workloads
 from benchmarks.baselines import BASELINES
 from benchmarks.measure import SCANSHARD, median_seconds, print_table, run
 
@@ -64,19 +65,42 @@ def slices(settings: argparse.Namespace) -> None:
 
 def slides(settings: argparse.Namespace) -> None:
     compare(
-        "slides",
-        "hubmap",
-        workloads.slides(settings.folder / "slides", settings.data, 2, 20_160, 20_160),
-        settings,
+        "slides", "hubmap", workloads.slides(settings.folder / "slides", settings.data, 2, 20_160, 20_160), settings
     )
 
 
-SUITES = {"slices": slices, "slides": slides}
+def reading(settings: argparse.Namespace) -> None:
+    source = workloads.slices(settings.folder / "slices-1500", settings.data, 1500)
+    ours, theirs = settings.folder / "read-ours", settings.folder / "read-notebook"
+    run([*SCANSHARD, "convert", "rsna", source, ours, "--validation", "0", "--refresh"])
+    if not theirs.exists():
+        run([sys.executable, "-m", "benchmarks.baselines", "slices/notebook", source, theirs])
+    lines = run([sys.executable, "-m", "benchmarks.readers", ours, theirs, settings.repeats]).output.splitlines()
+    rates = json.loads(lines[-1])
+    print_table(
+        ("Training input", "Slices/s", "Against the notebook"),
+        ((name, f"{rate:,.0f}", f"{rate / rates['notebook']:.2f}x") for name, rate in rates.items()),
+    )
+
+
+def start_up(settings: argparse.Namespace) -> None:
+    print(f"`scanshard --help`: {median_seconds(run([*SCANSHARD, '--help']) for _ in range(9)):.2f} s\n")
+
+
+SUITES = {"slices": slices, "slides": slides, "reading": reading, "start-up": start_up}
+ON_REQUEST = {
+    "scale": endurance.scale,
+    "planning": endurance.planning,
+    "kills": endurance.kills,
+    "latency": endurance.latency,
+    "gigapixel": endurance.gigapixel,
+    "accuracy": accuracy.measure,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", help=f"by default {', '.join(SUITES)}; also {', '.join(ON_REQUEST)}")
     parser.add_argument("--data", type=Path, default=os.environ.get("SCANSHARD_TEST_DATA") or None)
     parser.add_argument("--folder", type=Path, default=".bench", help="for the workloads, which are kept")
     parser.add_argument("--slices", type=int, default=7500)
@@ -85,9 +109,10 @@ def main() -> None:
     settings = parser.parse_args()
     origin = "real" if settings.data else "synthetic"
     settings.folder = settings.folder.absolute() / origin
+    settings.folder.mkdir(parents=True, exist_ok=True)
     print(f"{os.cpu_count()} cores, {origin} images\n")
     for suite in settings.suites or SUITES:
-        SUITES[suite](settings)
+        (SUITES | ON_REQUEST)[suite](settings)
 
 
 main()

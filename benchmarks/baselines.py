@@ -21,8 +21,7 @@ TILE = 512
 def _slice_rows(source: Path) -> list[tuple[Path, int]]:
     with open(source / "train.csv") as file:
         rows = [
-            (source / "train" / row[0] / row[1] / f"{row[2]}.dcm", int(row[3]))
-            for row in list(csv.reader(file))[1:]
+            (source / "train" / row[0] / row[1] / f"{row[2]}.dcm", int(row[3])) for row in list(csv.reader(file))[1:]
         ]
     random.Random(0).shuffle(rows)
     return rows
@@ -47,9 +46,9 @@ def _slice_example(row: tuple[Path, int], dtype: str) -> bytes:
     if dtype == "float64":
         pixels = pydicom.pixels.apply_modality_lut(dataset.pixel_array, dataset).astype(dtype)
     else:
-        pixels = (
-            dataset.pixel_array * np.float32(dataset.RescaleSlope) + np.float32(dataset.RescaleIntercept)
-        ).astype(dtype)
+        pixels = (dataset.pixel_array * np.float32(dataset.RescaleSlope) + np.float32(dataset.RescaleIntercept)).astype(
+            dtype
+        )
     return _example(image=pixels.tobytes(), id=row[0].stem.encode(), label=row[1], height=512, width=512)
 
 

@@ -18,19 +18,19 @@ SCANSHARD = [sys.executable, "-m", "scanshard"]
 class Run:
     seconds: float
     peak_bytes: int  # resident, of the largest single process
+    worker_bytes: int  # the same, among its children
     output: str
 
 
 def run(command: Sequence[object]) -> Run:
-    peak = 0
+    peak = worker = 0
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(
-                    peak, *(each.memory_info().rss for each in [process, *process.children(recursive=True)])
-                )
+                worker = max([worker, *(each.memory_info().rss for each in process.children(recursive=True))])
+                peak = max(peak, worker, process.memory_info().rss)
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.2)
         seconds = time.perf_counter() - started
@@ -38,7 +38,7 @@ def run(command: Sequence[object]) -> Run:
         text = output.read()
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{text}")
-    return Run(seconds, peak, text)
+    return Run(seconds, peak, worker, text)
 
 
 def median_seconds(runs: Iterable[Run]) -> float:

@@ -43,9 +43,7 @@ def slices(folder: Path, data: Path | None, count: int) -> Path:
 
 def _as_jpeg_lossless(content: bytes) -> bytes:
     dataset, saved = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
-    stream = imagecodecs.jpeg8_encode(
-        dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16
-    )
+    stream = imagecodecs.jpeg8_encode(dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16)
     dataset.PixelData = encapsulate([bytes(stream)])
     dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
@@ -68,19 +66,11 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
         )
         path = folder / "train" / f"slide{number}.tiff"
         tifffile.imwrite(
-            path,
-            tiles,
-            shape=(height, width, 3),
-            dtype="uint8",
-            tile=(240, 240),
-            bigtiff=True,
-            photometric="rgb",
+            path, tiles, shape=(height, width, 3), dtype="uint8", tile=(240, 240), bigtiff=True, photometric="rgb"
         )
         runs = []
         for column in range(picks.shape[1]):
-            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[
-                :height, : width - column * 1920
-            ]
+            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[:height, : width - column * 1920]
             edges = np.flatnonzero(np.diff(strip.T.ravel(), prepend=False, append=False)).reshape(-1, 2)
             runs += [f"{start + 1 + column * 1920 * height} {end - start}" for start, end in edges]
         rows.append((path.stem, " ".join(runs)))

@@ -20,11 +20,7 @@ def train(
     from scanshard.training.card import read_card
 
     with reporting_errors():
-        card = (
-            read_card(destination)
-            if job
-            else scanshard.train(dataset.uri, destination, **json.loads(options))
-        )
+        card = read_card(destination) if job else scanshard.train(dataset.uri, destination, **json.loads(options))
     model.uri, report.uri = destination, f"{destination}/report.html"
     model.metadata.update(framework="keras", model=card.model)
     metrics.metadata.update(card.metrics)

@@ -38,6 +38,4 @@ class NumpyArrays:
 def linear(spec: ModelSpec):
     import keras  # here, so that conversion does not load it
 
-    return keras.Sequential(
-        [keras.Input(spec.input_shape), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
-    )
+    return keras.Sequential([keras.Input(spec.input_shape), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)])

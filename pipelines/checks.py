@@ -20,9 +20,7 @@ def _check(config: Config) -> None:
     if config.convert.dry_run:
         raise ScanshardError("dry_run leaves nothing to train on. Use `scanshard convert --dry-run` instead.")
     if f"{config.output}/".startswith(f"{config.source}/"):
-        raise ScanshardError(
-            "The output lies inside the source, so each run would change its own input. Move it."
-        )
+        raise ScanshardError("The output lies inside the source, so each run would change its own input. Move it.")
     if train.model:
         find_recipe(train.model)
     if config.exams and (config.kind != "rsna" or config.convert.negatives_per_positive):

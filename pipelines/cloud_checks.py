@@ -29,17 +29,11 @@ def check_cloud_config(config: Config) -> CloudOptions:
     if config.cloud is None:
         raise ScanshardError(f"{config.path} has no `cloud:` section. Add one; docs/cloud.md has an example.")
     try:
-        problems = [
-            *_naming_problems(config.cloud),
-            *_machine_problems(config, config.cloud),
-            *_path_problems(config),
-        ]
+        problems = [*_naming_problems(config.cloud), *_machine_problems(config, config.cloud), *_path_problems(config)]
     except ScanshardError as error:
         problems = [str(error)]
     if problems:
-        raise ScanshardError(
-            f"{config.path} cannot run on Vertex AI:" + "".join(f"\n  {each}" for each in problems)
-        )
+        raise ScanshardError(f"{config.path} cannot run on Vertex AI:" + "".join(f"\n  {each}" for each in problems))
     return config.cloud
 
 
@@ -47,9 +41,7 @@ def _naming_problems(cloud: CloudOptions) -> Iterator[str]:
     for name, (pattern, wanted) in _PATTERNS.items():
         if not re.fullmatch(pattern, getattr(cloud, name) or ""):
             yield f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give {wanted}."
-    for name in dict.fromkeys(
-        ("image", image_option(cloud), *["dataflow_image"] * bool(cloud.dataflow_image))
-    ):
+    for name in dict.fromkeys(("image", image_option(cloud), *["dataflow_image"] * bool(cloud.dataflow_image))):
         if not re.fullmatch(_IMAGE, getattr(cloud, name) or ""):
             yield (
                 f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give NAME@sha256:DIGEST, as `make image` "
@@ -64,9 +56,7 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
     accelerator = find_accelerator(cloud.accelerator)
     if accelerator.regions and cloud.region not in accelerator.regions:
         yield f"{cloud.accelerator} is not offered in {cloud.region}. Use one of: {', '.join(accelerator.regions)}."
-    backends = {options.backend for options in (config.train, config.exams, config.predict) if options} - {
-        None
-    }
+    backends = {options.backend for options in (config.train, config.exams, config.predict) if options} - {None}
     if "tensorflow" in backends and not accelerator.runs_tensorflow:
         yield f"TensorFlow does not run on {cloud.accelerator}. Set `backend: jax`."
     elif config.train.loop == "custom" and ("jax" in backends or not accelerator.runs_tensorflow):
@@ -78,12 +68,7 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
 
 
 def _paths(config: Config) -> dict[str, str]:
-    paths = {
-        "output": config.output,
-        "source": config.source,
-        "model": config.model,
-        "labels": config.convert.labels,
-    }
+    paths = {"output": config.output, "source": config.source, "model": config.model, "labels": config.convert.labels}
     paths |= {"weights": config.train.weights, "tokenizer": config.convert.tokenizer}
     return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
 
@@ -100,6 +85,4 @@ def check_storage(config: Config) -> None:
         if name == "model":
             open_ensemble(path)
         elif not storage.holds_anything(path) and name != "output":
-            raise ScanshardError(
-                f"{config.path}: {name} {path} does not exist. Check the path, or copy it there."
-            )
+            raise ScanshardError(f"{config.path}: {name} {path} does not exist. Check the path, or copy it there.")

@@ -45,11 +45,7 @@ def compiled(config: Config) -> str:
             labels=cloud.labels,
             strategy="SPOT" if cloud.spot else "STANDARD",
         )
-        return (
-            job.after(after)
-            .set_caching_options(False)
-            .set_display_name(f"{command[0]} on {cloud.accelerator}")
-        )
+        return job.after(after).set_caching_options(False).set_display_name(f"{command[0]} on {cloud.accelerator}")
 
     with tempfile.TemporaryDirectory() as scratch:
         path = os.path.join(scratch, "pipeline.yaml")

@@ -17,9 +17,7 @@ def container_runner(config: Config, image: str) -> Any:
     try:
         import docker
     except ImportError as error:
-        raise ScanshardError(
-            '--containers needs Docker\'s client. Install it with: pip install ".[cloud]"'
-        ) from error
+        raise ScanshardError('--containers needs Docker\'s client. Install it with: pip install ".[cloud]"') from error
     try:
         client = docker.from_env()
         is_rootless = any("rootless" in option for option in client.info().get("SecurityOptions") or ())
@@ -38,13 +36,7 @@ def container_runner(config: Config, image: str) -> Any:
                 f"Cannot pull {image} ({one_line(error)[-120:]}). Build it with `make image`."
             ) from error
 
-    inputs = (
-        config.source,
-        config.model,
-        config.convert.labels,
-        config.convert.tokenizer,
-        config.train.weights,
-    )
+    inputs = (config.source, config.model, config.convert.labels, config.convert.tokenizer, config.train.weights)
     mounts = {
         path: True
         for path in (*inputs, os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"))
@@ -55,9 +47,7 @@ def container_runner(config: Config, image: str) -> Any:
         mounts[config.output] = False
     return local.DockerRunner(
         mounts=[docker.types.Mount(path, path, "bind", read_only) for path, read_only in mounts.items()],
-        user="0:0"
-        if is_rootless
-        else f"{os.getuid()}:{os.getgid()}",  # either way, the files are the user's own
+        user="0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",  # either way, the files are the user's own
         environment={"HOME": "/tmp", **{name: os.environ[name] for name in _PASSED_ON if name in os.environ}},
         network_mode="host",
     )

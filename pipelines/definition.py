@@ -26,9 +26,7 @@ from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
 from scanshard.training.models import is_custom
 
-Launch = Callable[
-    [Sequence[str], Mapping[str, Any], Any], Any
-]  # a command, its options, and the task before it
+Launch = Callable[[Sequence[str], Mapping[str, Any], Any], Any]  # a command, its options, and the task before it
 
 
 def pipeline_name(config: Config) -> str:
@@ -46,20 +44,14 @@ def build_pipeline(config: Config, image: str, launch: Launch | None = None) -> 
         model = steps.models(dataset, verified)
         predictions = steps.on_devices(
             predict,
-            (
-                ",".join(steps.fold_folders) or steps.model_folder,
-                steps.place("dataset"),
-                steps.place("predictions"),
-            ),
+            (",".join(steps.fold_folders) or steps.model_folder, steps.place("dataset"), steps.place("predictions")),
             steps.following_training(config.predict),
             model,
             model=model.outputs["model"],
             dataset=dataset.outputs["dataset"],
             destination=steps.place("predictions"),
         )
-        return steps.step(evaluate, predictions, predictions=predictions.outputs["predictions"]).outputs[
-            "Output"
-        ]
+        return steps.step(evaluate, predictions, predictions=predictions.outputs["predictions"]).outputs["Output"]
 
     return dsl.pipeline(pipeline, name=pipeline_name(config))
 
@@ -123,13 +115,8 @@ class _Steps:
             return self.step(gather, verified, folder=config.model, folds=[])
         if not self.fold_folders:
             return self._trained(dataset, verified, self.model_folder)
-        folds = [
-            self._trained(dataset, verified, folder, fold=fold)
-            for fold, folder in enumerate(self.fold_folders)
-        ]
-        return self.step(
-            gather, verified, folder=self.model_folder, folds=[fold.outputs["Output"] for fold in folds]
-        )
+        folds = [self._trained(dataset, verified, folder, fold=fold) for fold, folder in enumerate(self.fold_folders)]
+        return self.step(gather, verified, folder=self.model_folder, folds=[fold.outputs["Output"] for fold in folds])
 
     def _trained(self, dataset: Any, verified: Any, folder: str, **more: Any) -> Any:
         paths, shards = (self.place("dataset"), folder), dataset.outputs["dataset"]
@@ -138,9 +125,7 @@ class _Steps:
         if self.config.exams is None:
             return task
         options = self.following_training(self.config.exams)
-        return self.on_devices(
-            train_exams, paths, options, task, dataset=shards, slice_model=task.outputs["model"]
-        )
+        return self.on_devices(train_exams, paths, options, task, dataset=shards, slice_model=task.outputs["model"])
 
     def following_training(self, options: DeviceOptions) -> dict[str, Any]:
         """A later step runs where training did, unless the config says otherwise."""

@@ -30,9 +30,7 @@ def demo(kind: str = "rsna", out: storage.AnyPath = "scanshard-demo") -> dict[st
         if storage.list_files(storage.join(folder, "dataset")) and not any(
             storage.exists(storage.join(folder, f"demo-{other}.yaml")) for other in _DEMOS
         ):
-            raise ScanshardError(
-                f"{folder} holds another run, which the demo would replace. Choose another --out."
-            )
+            raise ScanshardError(f"{folder} holds another run, which the demo would replace. Choose another --out.")
         source = storage.join(folder, f"synthetic-{kind}")
         log.info("Writing synthetic data to %s.", source)
         plugins.resolve(writer)(source)

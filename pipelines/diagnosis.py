@@ -22,11 +22,7 @@ _SHOWN_VERSIONS = ("scanshard", "apache-beam", "kfp", "tensorflow", "keras", "ja
 
 def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
     """Run every check, and return what each found. Raises `ScanshardError` at the end if any failed."""
-    checks: dict[str, Callable[[], str]] = {
-        "versions": _versions,
-        "decoders": _decoders,
-        "accelerator": _accelerator,
-    }
+    checks: dict[str, Callable[[], str]] = {"versions": _versions, "decoders": _decoders, "accelerator": _accelerator}
     if config:
         checks["config"] = lambda: _config(config)
     found, failed = {}, []
@@ -38,9 +34,7 @@ def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
             failed.append(name)
         log.info("%-6s %-11s %s", "FAILED" if name in failed else "ok", name, found[name])
     if failed:
-        raise ScanshardError(
-            f"{counted(len(failed), 'check')} failed: {', '.join(failed)}. The remedy is beside each."
-        )
+        raise ScanshardError(f"{counted(len(failed), 'check')} failed: {', '.join(failed)}. The remedy is beside each.")
     return found
 
 
@@ -50,11 +44,7 @@ def _versions() -> str:
     installed = {re.sub("[_.]", "-", each.name.lower()): each.version for each in metadata.distributions()}
     for requirement in map(Requirement, metadata.requires("scanshard") or ()):
         version = installed.get(requirement.name)
-        if (
-            version
-            and not requirement.marker
-            and not requirement.specifier.contains(version, prereleases=True)
-        ):
+        if version and not requirement.marker and not requirement.specifier.contains(version, prereleases=True):
             raise ScanshardError(f"{requirement.name} is {version}. Run: pip install '{requirement}'")
     return ", ".join(
         [
@@ -71,7 +61,8 @@ def _decoders() -> str:
 
 def _accelerator() -> str:
     backend = devices.start(DeviceOptions())
-    return f"{counted(backend.replicas, backend.accelerator.upper() + ' replica')} under {backend.name}; {counted(usable_cores(), 'core')} for conversion"
+    replicas = counted(backend.replicas, f"{backend.accelerator.upper()} replica")
+    return f"{replicas} under {backend.name}; {counted(usable_cores(), 'core')} for conversion"
 
 
 def _config(path: storage.AnyPath) -> str:

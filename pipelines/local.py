@@ -40,20 +40,11 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     output = _StepOutput()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _this_python(scratch):
         warnings.simplefilter("ignore")  # kfp warns that a step's image is not used
-        local.init(
-            runner,
-            os.path.join(scratch, "steps"),
-            os.path.join(scratch, "work"),
-        )
+        local.init(runner, os.path.join(scratch, "steps"), os.path.join(scratch, "work"))
         try:
             with contextlib.redirect_stdout(output):
                 metrics = json.loads(pipeline().output)
-        except (
-            RuntimeError,
-            ValueError,
-            LookupError,
-            OSError,
-        ) as error:  # the later ones, if a result is missing
+        except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
             raise output.failure(checked) from error
     log.info(
         "Finished in %s. The report is %s",
@@ -109,7 +100,6 @@ class _StepOutput(io.TextIOBase):
 
     def failure(self, config: Config) -> ScanshardError:
         cause = (
-            self._error.strip().removeprefix("Error: ").strip()
-            or "It gave no reason; perhaps it ran out of memory."
+            self._error.strip().removeprefix("Error: ").strip() or "It gave no reason; perhaps it ran out of memory."
         )
         return ScanshardError(f"The {self._step} step of {config.path} failed. {cause}")

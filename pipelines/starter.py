@@ -22,25 +22,14 @@ _TABLE = re.compile(r"\.(csv|tsv|xlsx)$", re.IGNORECASE)
 _OPTIONS = {
     "dicom": (
         [],
-        [
-            "model: cnn",
-            "size: 128  # side of the model's input",
-            "epochs: 40",
-            "# window: lung,soft-tissue  # for CT",
-        ],
+        ["model: cnn", "size: 128  # side of the model's input", "epochs: 40", "# window: lung,soft-tissue  # for CT"],
     ),
     "rsna": (
         ["# neighbors: 1  # adjacent slices as channels"],
         ["model: cnn", "size: 256", "epochs: 5", "balance: true"],
     ),
-    "hubmap": (
-        ["tile: 256", "overlap: 32", "downscale: 4  # 1 keeps full resolution"],
-        ["model: unet", "epochs: 25"],
-    ),
-    "images": (
-        [],
-        ["model: cnn  # or a pretrained backbone, such as efficientnet", "size: 64", "epochs: 30"],
-    ),
+    "hubmap": (["tile: 256", "overlap: 32", "downscale: 4  # 1 keeps full resolution"], ["model: unet", "epochs: 25"]),
+    "images": ([], ["model: cnn  # or a pretrained backbone, such as efficientnet", "size: 64", "epochs: 30"]),
     "text": (
         ["tokenizer: fit  # remove this to download the multilingual vocabulary"],
         ["model: bilstm-small", "epochs: 3"],
@@ -49,9 +38,7 @@ _OPTIONS = {
 }
 
 
-def init(
-    source: storage.AnyPath, config: storage.AnyPath = "scanshard.yaml", *, overwrite: bool = False
-) -> str:
+def init(source: storage.AnyPath, config: storage.AnyPath = "scanshard.yaml", *, overwrite: bool = False) -> str:
     """Write a commented config for the data in `source`. Returns the kind that it was taken for."""
     source, path = storage.absolute(source), storage.absolute(config)
     if storage.exists(path) and not overwrite:
@@ -60,9 +47,7 @@ def init(
     root, files = (storage.parent(source), [single]) if single else (source, storage.list_files(source))
     kind = _kind_of(root, [file for file in files if file.size > 0])
     if kind is None:
-        raise ScanshardError(
-            f"{source} holds no DICOM, slides, photos, TFRecords or tables of text. Check the path."
-        )
+        raise ScanshardError(f"{source} holds no DICOM, slides, photos, TFRecords or tables of text. Check the path.")
 
     def spelled(target: str) -> str:
         folder = storage.parent(path)
@@ -85,7 +70,8 @@ def init(
             log.warning("%s holds no table of labels. Training needs one: name it under `labels`.", source)
     text = io.StringIO()
     text.write(
-        f"# Run with: scanshard run {path.rpartition('/')[2]}\n# Each option is a flag of `scanshard convert`, `train` or `predict`; see their --help.\n"
+        f"# Run with: scanshard run {path.rpartition('/')[2]}\n# Each option is a flag of `scanshard convert`, "
+        "`train` or `predict`; see their --help.\n"
     )
     text.write(f"name: {name}\noutput: {spelled(output)}  # gets dataset/, model/ and predictions/\n")
     convert = [
@@ -109,13 +95,9 @@ def _label_line(path: str) -> str:
     """A guess, stated as one: a column called label, else the first of two values, else the second."""
     table = read_table(path)
     rows = [cells for _, cells in table.rows()]
-    binary = [
-        position for position in range(len(table.columns)) if len({cells[position] for cells in rows}) == 2
-    ]
+    binary = [position for position in range(len(table.columns)) if len({cells[position] for cells in rows}) == 2]
     named = table.find("label", "class", "target")
-    chosen = table.columns[
-        named if named is not None else binary[0] if binary else min(1, len(table.columns) - 1)
-    ]
+    chosen = table.columns[named if named is not None else binary[0] if binary else min(1, len(table.columns) - 1)]
     log.info("Taking the column '%s' of %s as the label. Check that it is the one you mean.", chosen, path)
     return f"label_column: {json.dumps(chosen, ensure_ascii=False)}  # of: {' '.join(', '.join(table.columns).split())}"
 
@@ -141,9 +123,6 @@ def _kind_of_file(root: str, file: FileInfo, paths: set[str]) -> str | None:
     if is_record_header(head) or ".tfrec" in file.path:
         return "tfrecords"
     if SLIDE_SUFFIX.search(file.path):
-        has_mask = paths & {
-            "train.csv",
-            *(SLIDE_SUFFIX.sub(ending, file.path) for ending in (".json", ".geojson")),
-        }
+        has_mask = paths & {"train.csv", *(SLIDE_SUFFIX.sub(ending, file.path) for ending in (".json", ".geojson"))}
         return "hubmap" if has_mask or file.size > _SLIDE_BYTES or file.path.endswith(".svs") else "images"
     return "images" if head.startswith((b"\xff\xd8", b"\x89PNG")) else None

@@ -47,11 +47,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
         },
     }
     id = f"{pipeline_name(checked)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-    request = {
-        "parent": f"projects/{cloud.project}/locations/{cloud.region}",
-        "pipelineJobId": id,
-        "pipelineJob": job,
-    }
+    request = {"parent": f"projects/{cloud.project}/locations/{cloud.region}", "pipelineJobId": id, "pipelineJob": job}
     message = vertex.CreatePipelineJobRequest.from_json(json.dumps(request))
     if dry_run:
         return request
@@ -100,9 +96,7 @@ def _follow(client: Any, name: str, link: str) -> None:
         time.sleep(POLL_SECONDS)
     if job.state.name != _ENDINGS[0]:
         causes = [
-            f"{task.task_name}: {task.error.message}"
-            for task in job.job_detail.task_details
-            if task.error.message
+            f"{task.task_name}: {task.error.message}" for task in job.job_detail.task_details if task.error.message
         ]
         ending = "failed" if job.state.name == _ENDINGS[1] else "was cancelled"
         raise ScanshardError(
@@ -133,6 +127,4 @@ def _explained(cloud: CloudOptions) -> Iterator[None]:
             remedy = f"Wait, or ask for more quota in {cloud.region} under IAM & Admin > Quotas."
         cause = str(getattr(error, "message", error))
         cause = cause.partition(": ")[2] if cause.startswith(("GET ", "POST ")) else cause
-        raise ScanshardError(
-            f"Vertex AI refused or did not answer ({one_line(Exception(cause))}). {remedy}"
-        ) from error
+        raise ScanshardError(f"Vertex AI refused or did not answer ({one_line(Exception(cause))}). {remedy}") from error

@@ -36,9 +36,7 @@ def loopback_only(monkeypatch, request):
     look_up = socket.getaddrinfo
 
     def guarded(host, *arguments, **keywords):
-        if host not in (None, "localhost") and not (
-            host[0].isdigit() and ipaddress.ip_address(host).is_loopback
-        ):
+        if host not in (None, "localhost") and not (host[0].isdigit() and ipaddress.ip_address(host).is_loopback):
             pytest.fail(f"the test tried to reach {host}")
         return look_up(host, *arguments, **keywords)
 

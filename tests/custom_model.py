@@ -14,11 +14,7 @@ def with_batch_norm(spec):
 
 def blind(spec):
     """Sees nothing, so it can only learn the prevalence."""
-    layers = [
-        keras.layers.GlobalAveragePooling2D(),
-        keras.layers.Rescaling(0.0),
-        keras.layers.Dense(spec.outputs),
-    ]
+    layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Rescaling(0.0), keras.layers.Dense(spec.outputs)]
     return keras.Sequential([keras.Input(spec.input_shape), *layers])
 
 
@@ -27,9 +23,5 @@ def wrong_shape(spec):
 
 
 def with_lambda(spec):
-    layers = [
-        keras.layers.GlobalAveragePooling2D(),
-        keras.layers.Lambda(lambda x: x + 1),
-        keras.layers.Dense(1),
-    ]
+    layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Lambda(lambda x: x + 1), keras.layers.Dense(1)]
     return keras.Sequential([keras.Input(spec.input_shape), *layers])

@@ -9,9 +9,7 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult
 from scanshard.beam_jobs import pipeline, runner_options
 
 if __name__ == "__main__":
-    options = runner_options.parse(
-        [*json.loads(sys.argv[1]), "--dry_run=true", "--no_auth"], ["gs://bucket/rsna"]
-    )
+    options = runner_options.parse([*json.loads(sys.argv[1]), "--dry_run=true", "--no_auth"], ["gs://bucket/rsna"])
     tasks = [f"gs://bucket/run/dataset/.scanshard/tasks/{number:032x}.json" for number in range(9000)]
     with (
         mock.patch.object(DataflowPipelineResult, "wait_until_finish", autospec=True) as wait,
@@ -21,11 +19,5 @@ if __name__ == "__main__":
     job = wait.call_args.args[0]._runner.job
     graph = job.proto_pipeline.SerializeToString()
     print(
-        json.dumps(
-            {
-                "name": job.proto.name,
-                "bytes": len(graph),
-                "has_image": b"registry.example/scanshard@" in graph,
-            }
-        )
+        json.dumps({"name": job.proto.name, "bytes": len(graph), "has_image": b"registry.example/scanshard@" in graph})
     )

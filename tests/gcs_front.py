@@ -49,28 +49,20 @@ class Handler(BaseHTTPRequestHandler):
         body, query = self.rfile.read(int(self.headers.get("Content-Length", 0))), parse_qs(address.query)
         time.sleep(front.latency)
         fault = (
-            front.random.choice([429, 503, "cut"])
-            if front.random.random() < front.failing
-            else front.refuse(self.path)
+            front.random.choice([429, 503, "cut"]) if front.random.random() < front.failing else front.refuse(self.path)
         )
         front.seen[fault or "served"] += 1
         if isinstance(fault, int):
             return self.answer(fault, {}, json.dumps({"error": {"message": "injected"}}).encode())
         if fault and self.command != "GET":
             return None
-        if "ifGenerationMatch" in query and int(query["ifGenerationMatch"][0]) != self.generation(
-            address.path, body
-        ):
+        if "ifGenerationMatch" in query and int(query["ifGenerationMatch"][0]) != self.generation(address.path, body):
             front.seen["precondition"] += 1
             return self.answer(412, {}, b"{}")
         status, headers, content = front.ask(self.command, self.path, body, dict(self.headers))
         if self.command == "GET" and address.path.endswith("/o") and status == 200:
             items, start = json.loads(content).get("items", []), int(query.get("pageToken", [0])[0])
-            more = (
-                {"nextPageToken": str(start + front.page_size)}
-                if start + front.page_size < len(items)
-                else {}
-            )
+            more = {"nextPageToken": str(start + front.page_size)} if start + front.page_size < len(items) else {}
             front.seen["page"] += bool(more)
             content = json.dumps({"items": items[start : start + front.page_size], **more}).encode()
         return self.answer(status, headers, content, cut=bool(fault))
@@ -86,9 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in headers.items():
             if name.lower() not in ("content-length", "date", "server"):
-                self.send_header(
-                    name, value.replace(f":{self.server.upstream}/", f":{self.server.server_port}/")
-                )
+                self.send_header(name, value.replace(f":{self.server.upstream}/", f":{self.server.server_port}/"))
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content[: len(content) // 2] if cut else content)

@@ -44,20 +44,13 @@ def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(ConvertOptions, options)
     check_kind(kind, checked)
     work = estimate_conversion if checked.dry_run else run_conversion
-    return work(
-        kind, storage.absolute(source), storage.absolute(destination), checked, executor or SerialExecutor()
-    )
+    return work(kind, storage.absolute(source), storage.absolute(destination), checked, executor or SerialExecutor())
 
 
 def cli(*arguments, env=None, check=True, **keywords):
     environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"} | (env or {})
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=environment,
-        timeout=600,
-        **keywords,
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=600, **keywords
     )
     assert "Traceback" not in done.stderr + done.stdout, done.stderr
     assert (done.returncode == 0) == check, done.stderr
@@ -88,9 +81,7 @@ def records(folder, split=None):
     found = {}
     for name, listed in manifest(folder)["splits"].items():
         for shard in listed["shards"] if split in (None, name) else ():
-            payloads = list(
-                tf.data.TFRecordDataset(str(Path(folder) / shard["path"]), "GZIP").as_numpy_iterator()
-            )
+            payloads = list(tf.data.TFRecordDataset(str(Path(folder) / shard["path"]), "GZIP").as_numpy_iterator())
             assert len(payloads) == shard["records"]
             for payload in payloads:
                 record = {"split": name}
@@ -146,9 +137,7 @@ def encapsulated(dataset, syntax, *streams):
 
 
 def as_jpeg_lossless(dataset):
-    stream = imagecodecs.jpeg8_encode(
-        dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16
-    )
+    stream = imagecodecs.jpeg8_encode(dataset.pixel_array.view(np.uint16), lossless=True, predictor=1, bitspersample=16)
     return encapsulated(dataset, uid.JPEGLosslessSV1, stream)
 
 
@@ -165,10 +154,7 @@ def write_scans(folder, patients=10, each=2, shape=(16, 16)):
         for number in range(each):
             pixels = noise(shape, patient * each + number, 100) + 1000 + 150 * (patient % 2)
             name = f"p{patient}/scan{patient}-{number}.dcm"
-            save(
-                dicom(pixels, PatientID=f"PAT{patient}", RescaleSlope=1, RescaleIntercept=-1024),
-                Path(folder) / name,
-            )
+            save(dicom(pixels, PatientID=f"PAT{patient}", RescaleSlope=1, RescaleIntercept=-1024), Path(folder) / name)
             rows.append((name, patient % 2))
     return write_csv(Path(folder) / "labels.csv", rows)
 
@@ -219,28 +205,21 @@ def free_port():
 def start(*arguments, env=None):
     """The command line, left running."""
     environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"} | (env or {})
-    return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, env=environment
-    )
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, env=environment)
 
 
 def without_network():
     """A prefix that leaves a command only loopback, or nothing where the machine does not allow that."""
     prefix = ["unshare", "--net", "--map-root-user", sys.executable, "-m", "tests.loopback"]
     try:
-        return (
-            prefix if subprocess.run([*prefix, "true"], cwd=ROOT, capture_output=True).returncode == 0 else []
-        )
+        return prefix if subprocess.run([*prefix, "true"], cwd=ROOT, capture_output=True).returncode == 0 else []
     except FileNotFoundError:
         return []
 
 
 def write_comments(path, count=120, text="comment_text", language=None, labelled=True, seed=0):
     """Synthetic comments; those that say "awful" are toxic."""
-    random, words = (
-        np.random.default_rng(seed),
-        ["the", "page", "edit", "Source", "şimdi", "año", "please", "why"],
-    )
+    random, words = (np.random.default_rng(seed), ["the", "page", "edit", "Source", "şimdi", "año", "please", "why"])
     rows = [["id", text, *["lang"] * bool(language), *["toxic"] * labelled]]
     for number in range(count):
         comment = [*random.choice(words, random.integers(5, 10)), *["awful"] * (number % 3 == 0)]

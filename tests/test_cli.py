@@ -18,14 +18,7 @@ def imported_by(*arguments):
 
 
 def test_help_imports_nothing_heavy():
-    assert not imported_by("convert", "--help") & {
-        "numpy",
-        "pyarrow",
-        "tensorflow",
-        "apache_beam",
-        "kfp",
-        "rich",
-    }
+    assert not imported_by("convert", "--help") & {"numpy", "pyarrow", "tensorflow", "apache_beam", "kfp", "rich"}
 
 
 def test_convert_inspect_and_verify(tmp_path):

@@ -22,16 +22,9 @@ def test_values_keep_their_meaning_and_paths_start_at_the_file(tmp_path, encodin
     )
     config = config_of(tmp_path, text, encoding)
     assert (config.name, config.output) == ("my", str(tmp_path / "runs/my"))
-    assert (config.source, config.convert.labels) == (
-        str(tmp_path.parent / "données"),
-        str(tmp_path / "l.csv"),
-    )
+    assert (config.source, config.convert.labels) == (str(tmp_path.parent / "données"), str(tmp_path / "l.csv"))
     assert (config.convert.label_column, config.convert.seed) == ("no", 10)
-    assert (config.train.learning_rate, config.train.augment, config.train.window) == (
-        1e-4,
-        False,
-        "lung,40/400",
-    )
+    assert (config.train.learning_rate, config.train.augment, config.train.window) == (1e-4, False, "lung,40/400")
 
 
 @pytest.mark.parametrize(

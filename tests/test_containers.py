@@ -42,9 +42,7 @@ def running(*command):
 
 @pytest.fixture(scope="module")
 def registry(tmp_path_factory):
-    if missing := [
-        name for name in ("podman", "runc", "mmdebstrap", "docker-registry") if not shutil.which(name)
-    ]:
+    if missing := [name for name in ("podman", "runc", "mmdebstrap", "docker-registry") if not shutil.which(name)]:
         pytest.skip(f"needs Debian's {', '.join(missing)}")
     folder, address = tmp_path_factory.mktemp("containers"), f"127.0.0.1:{free_port()}"
     (folder / "containers.conf").write_text(SETTINGS)
@@ -107,7 +105,8 @@ def test_the_demo_pipeline_runs_in_containers(image, tmp_path):
     assert podman("run", "--rm", image, "id", "-u").stdout.strip() == "1000"
     write_rsna(str(tmp_path / "rsna"))
     (tmp_path / "c.yaml").write_text(
-        f"output: run\nconvert: {{kind: rsna, source: rsna}}\ntrain: {{epochs: 15}}\npredict: {{split: validation}}\ncloud: {{image: '{image}'}}"
+        f"output: run\nconvert: {{kind: rsna, source: rsna}}\ntrain: {{epochs: 15}}\npredict: "
+        f"{{split: validation}}\ncloud: {{image: '{image}'}}"
     )
     cli("run", tmp_path / "c.yaml", "--containers")
     assert json.loads((tmp_path / "run/predictions/metrics.json").read_text())["auc"] > 0.9
@@ -124,7 +123,8 @@ def test_a_failing_step_fails_the_run(image, tmp_path):
 @pytest.mark.parametrize(("target", "backend"), [("tpu", "jax"), ("tpu-tensorflow", "tensorflow")])
 def test_the_tpu_images_import_their_stacks(registry, target, backend):
     make_image(target)
-    modules = "libtpu, scanshard.training.fitting, scanshard.prediction.classification, scanshard.prediction.segmentation, scanshard.cli"
+    names = ("training.fitting", "prediction.classification", "prediction.segmentation", "exams.train", "cli")
+    modules = ", ".join(["libtpu", *(f"scanshard.{name}" for name in names)])
     script = f"import keras, {modules}, scanshard.training.backends.{backend}; print(keras.backend.backend())"
     done = podman(
         "run",

@@ -7,18 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from scanshard import ScanshardError
-from tests.support import (
-    convert,
-    dicom,
-    index,
-    manifest,
-    noise,
-    records,
-    rejects,
-    save,
-    write_csv,
-    write_scans,
-)
+from tests.support import convert, dicom, index, manifest, noise, records, rejects, save, write_csv, write_scans
 
 
 @pytest.fixture
@@ -29,15 +18,11 @@ def scans(tmp_path):
 
 def labels_after(scans, rows, **options):
     out = scans.parent / "out"
-    convert(
-        "dicom", scans, out, labels=write_csv(scans.parent / "table.csv", rows), overwrite=True, **options
-    )
+    convert("dicom", scans, out, labels=write_csv(scans.parent / "table.csv", rows), overwrite=True, **options)
     return {row["id"]: row["label"] for row in index(out)}
 
 
-EXPECTED = {
-    f"p{patient}/scan{patient}-{number}.dcm": patient % 2 for patient in range(10) for number in range(2)
-}
+EXPECTED = {f"p{patient}/scan{patient}-{number}.dcm": patient % 2 for patient in range(10) for number in range(2)}
 
 
 def test_dicom_is_found_by_content(tmp_path):
@@ -149,21 +134,13 @@ def test_a_labelled_file_that_is_not_dicom_is_rejected(scans):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        (
-            [("file", "label"), ("scan0-0", 0), ("p0/scan0-0.dcm", 1)],
-            {},
-            "lines 2 and 3 disagree about p0/scan0-0.dcm",
-        ),
+        ([("file", "label"), ("scan0-0", 0), ("p0/scan0-0.dcm", 1)], {}, "lines 2 and 3 disagree about p0/scan0-0.dcm"),
         ([("file", "a", "b"), ("scan0-0", 0, 1)], {}, "--label-column: file, a, b"),
         ([("file", "contrast"), ("scan0-0", 0)], {"label_column": "contrst"}, "Did you mean 'contrast'"),
         ([("file", "label"), ("other", 0)], {}, "No row of .*table.csv names a file"),
         ([("file", "label"), ("scan0-0", 0.37)], {}, "line 2: '0.37' .* is a measurement"),
         ([("file", "label"), ("scan0-0", "Cyst"), ("scan0-1", "cyst")], {}, "only in case"),
-        (
-            [("file", "label"), ("scan0-0", 0), ("scan0-1", 1), ("scan1-0", "O")],
-            {},
-            "line 4: 'O' .* among 0s and 1s",
-        ),
+        ([("file", "label"), ("scan0-0", 0), ("scan0-1", 1), ("scan1-0", "O")], {}, "line 4: 'O' .* among 0s and 1s"),
         ([("file", "label"), ("scan0-0", "")], {}, "no label for any file"),
     ],
 )
@@ -177,10 +154,7 @@ def test_a_name_that_several_files_have_is_refused(tmp_path):
         save(dicom(noise()), tmp_path / "in" / path)
     with pytest.raises(ScanshardError, match="'IM1' could be any of IM1, a/IM1"):
         labels_after(tmp_path / "in", [("file", "label"), ("IM1", 0), ("a/IM1", 1)])
-    assert labels_after(tmp_path / "in", [("file", "label"), ("./IM1", 0), ("a/IM1", 1)]) == {
-        "IM1": 0,
-        "a/IM1": 1,
-    }
+    assert labels_after(tmp_path / "in", [("file", "label"), ("./IM1", 0), ("a/IM1", 1)]) == {"IM1": 0, "a/IM1": 1}
 
 
 @pytest.mark.parametrize(
@@ -206,10 +180,7 @@ def test_files_that_share_a_uid_are_all_kept_in_one_split(tmp_path, said, seed):
     rows = [("file", "label")]
     for number in range(8):
         instance = "1.2.3" if number < 3 else f"1.2.4.{number}"
-        save(
-            dicom(noise(seed=number), PatientID=f"P{number}", SOPInstanceUID=instance),
-            tmp_path / f"in/f{number}",
-        )
+        save(dicom(noise(seed=number), PatientID=f"P{number}", SOPInstanceUID=instance), tmp_path / f"in/f{number}")
         rows.append((f"f{number}", number % 2))
     assert len(labels_after(tmp_path / "in", rows, validation=0.5, seed=seed)) == 8
     assert len({row["split"] for row in index(tmp_path / "out") if row["id"] in ("f0", "f1", "f2")}) == 1

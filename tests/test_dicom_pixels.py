@@ -60,12 +60,8 @@ def lut(first, table, bits=16):
 def in_syntax(syntax):
     dataset = dicom(PIXELS, bits=12, RescaleSlope=1, RescaleIntercept=-1024)
     encoders = {
-        uid.JPEGLossless: lambda: imagecodecs.jpeg8_encode(
-            PIXELS, lossless=True, predictor=6, bitspersample=12
-        ),
-        uid.JPEGLosslessSV1: lambda: imagecodecs.jpeg8_encode(
-            PIXELS, lossless=True, predictor=1, bitspersample=12
-        ),
+        uid.JPEGLossless: lambda: imagecodecs.jpeg8_encode(PIXELS, lossless=True, predictor=6, bitspersample=12),
+        uid.JPEGLosslessSV1: lambda: imagecodecs.jpeg8_encode(PIXELS, lossless=True, predictor=1, bitspersample=12),
         uid.JPEGExtended12Bit: lambda: imagecodecs.jpeg8_encode(PIXELS, level=100, bitspersample=12),
         uid.JPEGLSLossless: lambda: imagecodecs.jpegls_encode(PIXELS),
         uid.JPEG2000Lossless: lambda: imagecodecs.jpeg2k_encode(
@@ -94,9 +90,7 @@ COMPRESSED = [
 ]
 
 
-@pytest.mark.parametrize(
-    "syntax", [*uid.UncompressedTransferSyntaxes, *COMPRESSED], ids=lambda syntax: syntax.keyword
-)
+@pytest.mark.parametrize("syntax", [*uid.UncompressedTransferSyntaxes, *COMPRESSED], ids=lambda syntax: syntax.keyword)
 def test_each_transfer_syntax_gives_hounsfield_units(syntax):
     (frame,) = frames(in_syntax(syntax))
     assert frame.pixels.dtype == np.int16
@@ -113,8 +107,7 @@ def test_a_stream_cut_short_is_rejected_and_never_blank(syntax):
 
 
 @given(
-    st.sampled_from([uid.ImplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian, *COMPRESSED]),
-    st.floats(0, 0.99),
+    st.sampled_from([uid.ImplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian, *COMPRESSED]), st.floats(0, 0.99)
 )
 def test_a_file_cut_anywhere_is_rejected_not_skipped(syntax, share):
     content = as_bytes(in_syntax(syntax))
@@ -142,9 +135,7 @@ def test_a_missing_decoder_stops_the_job_up_front(tmp_path, monkeypatch):
         convert("dicom", tmp_path / "in", tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    ("signed", "stored", "expected"), [(0, 0xF123, 0x123), (1, 0x0FFF, -1), (1, 0xA7FF, 2047)]
-)
+@pytest.mark.parametrize(("signed", "stored", "expected"), [(0, 0xF123, 0x123), (1, 0x0FFF, -1), (1, 0xA7FF, 2047)])
 def test_bits_above_bits_stored_are_ignored(signed, stored, expected):
     dataset = dicom(np.full((4, 4), stored, np.uint16), BitsStored=12, HighBit=11, PixelRepresentation=signed)
     assert (frames(dataset)[0].pixels == expected).all()
@@ -172,15 +163,9 @@ def test_each_frame_has_its_own_rescale_and_position(tmp_path):
         )
         for number in range(3)
     ]
-    save(
-        dicom(np.full((3, 4, 5), 100, np.uint16), PerFrameFunctionalGroupsSequence=groups),
-        tmp_path / "in/multi",
-    )
+    save(dicom(np.full((3, 4, 5), 100, np.uint16), PerFrameFunctionalGroupsSequence=groups), tmp_path / "in/multi")
     convert("dicom", tmp_path / "in", tmp_path / "out")
-    found = {
-        id: (record["pixels"][0, 0, 0], record["position"][2])
-        for id, record in records(tmp_path / "out").items()
-    }
+    found = {id: (record["pixels"][0, 0, 0], record["position"][2]) for id, record in records(tmp_path / "out").items()}
     assert found == {"multi#0": (-900, 0), "multi#1": (-800, 1), "multi#2": (-700, 2)}
 
 
@@ -214,22 +199,13 @@ def test_palette_becomes_rgb():
     for shift, colour in enumerate(("Red", "Green", "Blue")):
         dataset.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [4, 0, 16])
         dataset.add_new(
-            f"{colour}PaletteColorLookupTableData",
-            "OW",
-            np.roll(np.array([65535, 0, 0, 0], "<u2"), shift).tobytes(),
+            f"{colour}PaletteColorLookupTableData", "OW", np.roll(np.array([65535, 0, 0, 0], "<u2"), shift).tobytes()
         )
-    assert frames(dataset)[0].pixels.reshape(4, 3).tolist() == [
-        [65535, 0, 0],
-        [0, 65535, 0],
-        [0, 0, 65535],
-        [0, 0, 0],
-    ]
+    assert frames(dataset)[0].pixels.reshape(4, 3).tolist() == [[65535, 0, 0], [0, 65535, 0], [0, 0, 65535], [0, 0, 0]]
 
 
 def float_dicom(values):
-    dataset = dicom(
-        noise(values.shape), Modality="MR", BitsAllocated=32, FloatPixelData=values.astype("<f4").tobytes()
-    )
+    dataset = dicom(noise(values.shape), Modality="MR", BitsAllocated=32, FloatPixelData=values.astype("<f4").tobytes())
     for keyword in ("PixelData", "BitsStored", "HighBit", "PixelRepresentation"):
         delattr(dataset, keyword)
     return dataset
@@ -240,9 +216,7 @@ def test_float_pixels_are_kept():
     np.testing.assert_array_equal(frames(float_dicom(values))[0].pixels[..., 0], values)
 
 
-@pytest.mark.parametrize(
-    ("border", "declared"), [(-2000, -2000), (-2000, 63536), (-2000, None), (3000, 3000)]
-)
+@pytest.mark.parametrize(("border", "declared"), [(-2000, -2000), (-2000, 63536), (-2000, None), (3000, 3000)])
 def test_padding_becomes_air_before_resizing(border, declared):
     stored = np.full((8, 8), 1064, np.int16)
     stored[:, :3] = border
@@ -257,9 +231,7 @@ def test_padding_becomes_air_before_resizing(border, declared):
 @given(st.tuples(*[st.integers(1, 24)] * 4))
 def test_area_resizing_agrees_with_tensorflow(sides):
     image = noise((*sides[:2], 3)).astype(np.float32)
-    np.testing.assert_allclose(
-        resize_area(image, *sides[2:]), tf.image.resize(image, sides[2:], "area"), atol=0.05
-    )
+    np.testing.assert_allclose(resize_area(image, *sides[2:]), tf.image.resize(image, sides[2:], "area"), atol=0.05)
 
 
 def test_sizes_past_the_limits_are_refused_before_decoding():
@@ -294,25 +266,19 @@ def test_both_polarities_of_one_picture_give_the_same_input(tmp_path, windowed):
 
 def test_each_file_is_shown_through_its_own_window_or_voi_lut(tmp_path):
     window = {"Modality": "MR", "WindowCenter": [1500, 9], "WindowWidth": [2000, 9], "bits": 12}
-    datasets = {
-        name: dicom(PIXELS, **window, VOILUTFunction=name) for name in ("LINEAR", "LINEAR_EXACT", "SIGMOID")
-    }
+    datasets = {name: dicom(PIXELS, **window, VOILUTFunction=name) for name in ("LINEAR", "LINEAR_EXACT", "SIGMOID")}
     datasets["table"] = dicom(
         PIXELS, **window, VOILUTSequence=lut(500, np.sqrt(np.linspace(0, 1, 3000)) * 4095, bits=12)
     )
     for name, image in seen(tmp_path, datasets).items():
         dataset = pydicom.dcmread(tmp_path / "in" / name)
-        np.testing.assert_allclose(
-            image[..., 0], apply_voi_lut(dataset.pixel_array, dataset) / 4095, atol=1e-4
-        )
+        np.testing.assert_allclose(image[..., 0], apply_voi_lut(dataset.pixel_array, dataset) / 4095, atol=1e-4)
 
 
 def test_ct_windows_are_fixed_and_become_channels(tmp_path):
     units = np.array([[-3000, -1024, -250, 100, 450, 2000]], np.int16)
     images = seen(
-        tmp_path,
-        {"ramp": dicom(units), "air": dicom(np.full((1, 6), -1000, np.int16))},
-        window="pe,-600/1500",
+        tmp_path, {"ramp": dicom(units), "air": dicom(np.full((1, 6), -1000, np.int16))}, window="pe,-600/1500"
     )
     assert images["ramp"][0, :, 0].tolist() == [0, 0, 0, 0.5, 1, 1]
     np.testing.assert_allclose(
@@ -340,18 +306,11 @@ def test_mixed_sizes_and_types_train_and_predict(tmp_path):
         "wide": dicom(noise(), Modality="MR", RescaleSlope=70000, RescaleIntercept=0),
     }
     images = seen(tmp_path, datasets, size=16)
-    assert all(
-        image.shape == (16, 16, 3) and 0 <= image.min() <= image.max() <= 1 for image in images.values()
-    )
+    assert all(image.shape == (16, 16, 3) and 0 <= image.min() <= image.max() <= 1 for image in images.values())
     (tmp_path / "labels.csv").write_text("file,label\nct,0\ncolour,1\nblank,0\ngappy,1\nwide,1\n")
     convert("dicom", tmp_path / "in", tmp_path / "labelled", labels=tmp_path / "labels.csv", validation=0.4)
-    assert np.isfinite(
-        scanshard.train(tmp_path / "labelled", tmp_path / "model", epochs=1).metrics["val_loss"]
-    )
-    assert (
-        scanshard.predict(tmp_path / "model", tmp_path / "labelled", tmp_path / "p", split="all")["records"]
-        == 5
-    )
+    assert np.isfinite(scanshard.train(tmp_path / "labelled", tmp_path / "model", epochs=1).metrics["val_loss"])
+    assert scanshard.predict(tmp_path / "model", tmp_path / "labelled", tmp_path / "p", split="all")["records"] == 5
 
 
 @pytest.fixture(scope="module")
@@ -373,13 +332,9 @@ def test_the_conformance_set_matches_its_expected_values(real, conformance):
         if row["mean"]:
             assert pixels.shape[2] == int(row["channels"]), row["file"]
             statistics = [float(row["mean"]), float(row["std"])]
-            assert [pixels.mean(), pixels.std()] == pytest.approx(statistics, abs=float(row["tolerance"])), (
-                row["file"]
-            )
+            assert [pixels.mean(), pixels.std()] == pytest.approx(statistics, abs=float(row["tolerance"])), row["file"]
         else:  # a palette; the big-endian twins must equal the little-endian files, which pydicom reads rightly
-            twin = pydicom.dcmread(
-                real / "dicom-conformance" / row["file"].replace("_expb", "").replace("_big", "")
-            )
+            twin = pydicom.dcmread(real / "dicom-conformance" / row["file"].replace("_expb", "").replace("_big", ""))
             np.testing.assert_array_equal(
                 pixels, apply_color_lut(twin.pixel_array[0] if count > 1 else twin.pixel_array, twin)
             )
@@ -393,9 +348,7 @@ def test_every_other_conformance_file_is_accounted_for(real, conformance):
     assert not written & left.keys()
     assert all(each["reason"] for each in left.values())
     assert manifest(conformance)["inputs"] == {"found": 208, "written": 163, "skipped": 38, "rejected": 7}
-    images = [
-        example["image"] for example in scanshard.load(conformance, "test", size=32).as_numpy_iterator()
-    ]
+    images = [example["image"] for example in scanshard.load(conformance, "test", size=32).as_numpy_iterator()]
     assert np.isfinite(images).all()
 
 
@@ -406,9 +359,7 @@ def test_real_ct_equals_pydicom_exactly(real, tmp_path):
     assert len(found) == 100
     for row in read_csv(source / "labels.csv"):
         dataset, record = pydicom.dcmread(source / row["file"]), found[row["file"]]
-        np.testing.assert_array_equal(
-            record["pixels"][..., 0], apply_modality_lut(dataset.pixel_array, dataset)
-        )
+        np.testing.assert_array_equal(record["pixels"][..., 0], apply_modality_lut(dataset.pixel_array, dataset))
         assert record["dtype"] == (b"int16" if dataset.RescaleSlope == 1 else b"float64")
         assert record["label"] == int(row["contrast"])
         assert splits.setdefault(row["patient_id"], record["split"]) == record["split"]

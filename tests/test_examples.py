@@ -67,7 +67,4 @@ def test_example(tmp_path, name, run):
     run(tmp_path / "config.yaml")
     rows = read_csv(tmp_path / "runs" / name / "predictions/submission.csv")
     assert (list(rows[0]), len(rows)) == expected
-    assert (
-        json.loads((tmp_path / "runs" / name / "model/model.json").read_text())["model"]
-        == config["train"]["model"]
-    )
+    assert json.loads((tmp_path / "runs" / name / "model/model.json").read_text())["model"] == config["train"]["model"]

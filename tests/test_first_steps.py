@@ -8,16 +8,7 @@ from scanshard.config.validation import given
 from scanshard.pipelines.checks import check_config
 from scanshard.synthetic.ct import write_rsna
 from scanshard.synthetic.slides import write_hubmap
-from tests.support import (
-    ROOT,
-    cli,
-    convert,
-    noise,
-    write_comments,
-    write_flower_records,
-    write_photos,
-    write_scans,
-)
+from tests.support import ROOT, cli, convert, noise, write_comments, write_flower_records, write_photos, write_scans
 
 WRITERS = {
     "dicom": write_scans,
@@ -49,11 +40,7 @@ def test_doctor(tmp_path, said):
 
 
 def test_shell_completion():
-    variables = {
-        "_SCANSHARD_COMPLETE": "complete_bash",
-        "COMP_WORDS": "scanshard convert --sh",
-        "COMP_CWORD": "2",
-    }
+    variables = {"_SCANSHARD_COMPLETE": "complete_bash", "COMP_WORDS": "scanshard convert --sh", "COMP_CWORD": "2"}
     assert cli(env=variables).stdout.split() == ["--shard-mb"]
 
 

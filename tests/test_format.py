@@ -41,8 +41,7 @@ def test_examples_are_tensorflows_own(features):
     theirs = tf.train.Example.FromString(encode_example(features))
     expected = {name: [value] if isinstance(value, bytes) else value for name, value in features.items()}
     assert {
-        name: list(getattr(each, each.WhichOneof("kind")).value)
-        for name, each in theirs.features.feature.items()
+        name: list(getattr(each, each.WhichOneof("kind")).value) for name, each in theirs.features.feature.items()
     } == expected
     assert decode_example(theirs.SerializeToString()) == expected
 
@@ -161,9 +160,7 @@ def test_a_newer_format_is_refused(dataset):
         scanshard.verify(dataset)
 
 
-@pytest.mark.parametrize(
-    "path", ["../train-00000-1.tfrec.gz", "/etc/passwd", "gs://other/train-00000-1.tfrec.gz"]
-)
+@pytest.mark.parametrize("path", ["../train-00000-1.tfrec.gz", "/etc/passwd", "gs://other/train-00000-1.tfrec.gz"])
 def test_a_shard_path_cannot_leave_the_folder(dataset, path):
     described = manifest(dataset)
     described["splits"]["train"]["shards"][0]["path"] = path

@@ -23,20 +23,12 @@ def remote_shards(folder):
 
 def test_the_whole_job_from_bucket_to_bucket(gcs, rsna_folder, rsna_dataset, rsna_model, tmp_path):
     storage.copy_folder(str(rsna_folder), "gs://bucket/job/rsna")
-    scanshard.convert(
-        "rsna", "gs://bucket/job/rsna", "gs://bucket/job/dataset", validation=0.25, shard_mb=0.03
-    )
+    scanshard.convert("rsna", "gs://bucket/job/rsna", "gs://bucket/job/dataset", validation=0.25, shard_mb=0.03)
     assert remote_shards("gs://bucket/job/dataset") == shard_bytes(rsna_dataset)
     scanshard.verify("gs://bucket/job/dataset")
     scanshard.train("gs://bucket/job/dataset", "gs://bucket/job/model", epochs=3)
     assert (
-        len(
-            [
-                file
-                for file in storage.list_files("gs://bucket/job/model/checkpoints")
-                if file.path.endswith(".npz")
-            ]
-        )
+        len([file for file in storage.list_files("gs://bucket/job/model/checkpoints") if file.path.endswith(".npz")])
         == 2
     )
     scanshard.predict("gs://bucket/job/model", "gs://bucket/job/dataset", "gs://bucket/job/predictions")

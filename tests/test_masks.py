@@ -28,8 +28,7 @@ def test_runs_count_from_one_down_the_columns():
 def test_a_region_equals_a_slice_of_the_whole_mask(mask, corner, side, scale):
     (x, y), full = corner, side * scale
     expected = (
-        np.pad(mask, (0, 40))[y : y + full, x : x + full].reshape(side, scale, side, scale).mean(axis=(1, 3))
-        >= 0.5
+        np.pad(mask, (0, 40))[y : y + full, x : x + full].reshape(side, scale, side, scale).mean(axis=(1, 3)) >= 0.5
     )
     runs = Runs.parse(naive_rle(mask))
     assert runs.text() == naive_rle(mask)
@@ -81,12 +80,8 @@ def test_the_true_rles(real):
 @given(st.integers(0, 9999))
 def test_polygons_with_holes_agree_with_shapely(seed):
     random = np.random.default_rng(seed)
-    blobs = shapely.buffer(
-        shapely.points(random.uniform(-3, 33, (9, 2))), random.uniform(1, 9, 9), quad_segs=3
-    )
-    shape = shapely.difference(
-        shapely.union_all(blobs[:6]), shapely.union_all(shapely.buffer(blobs[4:], -2.5))
-    )
+    blobs = shapely.buffer(shapely.points(random.uniform(-3, 33, (9, 2))), random.uniform(1, 9, 9), quad_segs=3)
+    shape = shapely.difference(shapely.union_all(blobs[:6]), shapely.union_all(shapely.buffer(blobs[4:], -2.5)))
     outlines = read_outlines(json.dumps([{"geometry": json.loads(shapely.to_geojson(shape))}]).encode())
     y, x = np.mgrid[:25, :30] + 0.5
     np.testing.assert_array_equal(rasterise(outlines, 25, 30).mask(25, 30), shapely.contains_xy(shape, x, y))
@@ -105,9 +100,7 @@ def test_written_outlines_are_valid_and_exact(mask):
 
 def test_a_polygon_nested_too_deep_and_overlapping_outlines():
     square = [[0, 0], [2, 0], [2, 2], [0, 2]]
-    (outline,) = read_outlines(
-        json.dumps([{"geometry": {"type": "Polygon", "coordinates": [[square]]}}]).encode()
-    )
+    (outline,) = read_outlines(json.dumps([{"geometry": {"type": "Polygon", "coordinates": [[square]]}}]).encode())
     assert rasterise([outline, Outline("", [np.array(square) + 1.0])], 3, 3).mask(3, 3).tolist() == [
         [1, 1, 0],
         [1, 1, 1],
@@ -121,19 +114,12 @@ def test_real_outlines(real):
         ours = rasterise(read_outlines(path.read_bytes()), 1018, 1920)
         assert 2 * ours.overlap(drawn) / (ours.area + drawn.area) > 0.98
     exports = [
-        read_outlines(path.read_bytes())
-        for path in (real / "histology/hubmap-kidney/extra-polygons").glob("*.json")
+        read_outlines(path.read_bytes()) for path in (real / "histology/hubmap-kidney/extra-polygons").glob("*.json")
     ]
     assert sum(not outline.rings for outlines in exports for outline in outlines) == 1
     for outlines in exports:
-        shapes = [
-            shapely.make_valid(shapely.Polygon(each.rings[0], each.rings[1:]))
-            for each in outlines
-            if each.rings
-        ]
-        assert rasterise(outlines, 60_000, 60_000).area == pytest.approx(
-            shapely.union_all(shapes).area, rel=0.002
-        )
+        shapes = [shapely.make_valid(shapely.Polygon(each.rings[0], each.rings[1:])) for each in outlines if each.rings]
+        assert rasterise(outlines, 60_000, 60_000).area == pytest.approx(shapely.union_all(shapes).area, rel=0.002)
 
 
 def test_score_is_the_mean_dice_of_slides(tmp_path):

@@ -27,15 +27,9 @@ def datasets(rsna_folder, tmp_path_factory):
 
 
 def cases():
-    yield from (
-        ("bilstm-small", "text", "fit"),
-        pytest.param("bilstm", "text", "custom", marks=pytest.mark.slow),
-    )
+    yield from (("bilstm-small", "text", "fit"), pytest.param("bilstm", "text", "custom", marks=pytest.mark.slow))
     yield from (("cnn", "classify", loop) for loop in ("fit", "custom"))
-    yield from (
-        ("rsna-cnn", "classify", "custom"),
-        ("unet", "segment", "fit"),
-    )
+    yield from (("rsna-cnn", "classify", "custom"), ("unet", "segment", "fit"))
     yield from (pytest.param(name, "classify", "custom", marks=pytest.mark.slow) for name in FAMILIES)
     yield from (pytest.param(name, "segment", "fit", marks=pytest.mark.slow) for name in FAMILIES)
 
@@ -59,15 +53,11 @@ def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_o
     monkeypatch.setattr(objectives._Around, "logits", watched)
     device = {"xla": True, "precision": "bfloat16", "batch_size": 16}
     options = {"weights": "none", "size": 72 if model == "xception" else 32} if model in APPLICATIONS else {}
-    card = scanshard.train(
-        datasets / data, tmp_path / "m", model=model, epochs=2, loop=loop, **options, **device
-    )
+    card = scanshard.train(datasets / data, tmp_path / "m", model=model, epochs=2, loop=loop, **options, **device)
     scanshard.predict(tmp_path / "m", datasets / data, tmp_path / "p", split="all", **device)
     assert np.isfinite(card.metrics["val_loss"])
     assert traces == [(name, True, True, True, tf.float32) for name in ("Learner", "Scorer", "Predictor")]
-    assert {layer.compute_dtype for layer in keras.saving.load_model(tmp_path / "m/model.keras").layers} == {
-        "float32"
-    }
+    assert {layer.compute_dtype for layer in keras.saving.load_model(tmp_path / "m/model.keras").layers} == {"float32"}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -94,21 +84,15 @@ def test_weights_from_a_file_are_frozen_or_fine_tuned(datasets, tmp_path, freeze
         epochs=1,
         batch_size=36,
     )
-    moved = np.abs(
-        keras.saving.load_model(tmp_path / "m/model.keras").get_weights()[0] - source.get_weights()[0]
-    ).max()
+    moved = np.abs(keras.saving.load_model(tmp_path / "m/model.keras").get_weights()[0] - source.get_weights()[0]).max()
     assert moved == 0 if freeze else 0 < moved < 1e-3
 
 
 def test_efficientnets_imagenet_file_equals_its_download(tmp_path, monkeypatch):
     source = keras.applications.EfficientNetB0(include_top=False, weights=None)
-    source.layers[2].set_weights(
-        [np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225]), np.array(0)]
-    )
+    source.layers[2].set_weights([np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225]), np.array(0)])
     source.save_weights(tmp_path / "b0.weights.h5")
-    monkeypatch.setattr(
-        "keras.src.utils.file_utils.get_file", lambda *_, **__: str(tmp_path / "b0.weights.h5")
-    )
+    monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(tmp_path / "b0.weights.h5"))
     image, stems = noise((1, 32, 32, 3), high=256).astype(np.float32), []
     for weights in ("imagenet", str(tmp_path / "b0.weights.h5")):
         encoder = backbone(ModelSpec("efficientnet", "classify", (32, 32, 3), 1, weights=weights)).get_layer(

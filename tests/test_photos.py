@@ -39,18 +39,17 @@ def test_every_form_of_picture_reaches_the_model_upright_and_true(tmp_path):
         each["id"].decode(): each["image"] * 255
         for each in scanshard.load(tmp_path / "out", "test").as_numpy_iterator()
     }
-    expected = dict.fromkeys(
-        ["plain.jpg", "png-called.jpg", "cmyk.jpg", "palette.png", "turned.jpg"], picture
-    ) | {"grey.jpg": 100, "clear.png": 255}
+    expected = dict.fromkeys(["plain.jpg", "png-called.jpg", "cmyk.jpg", "palette.png", "turned.jpg"], picture) | {
+        "grey.jpg": 100,
+        "clear.png": 255,
+    }
     for name, pixels in expected.items():
         assert np.abs(seen[name] - pixels).max() < 6, name
 
 
 def test_size_resizes_and_keeps_jpeg(tmp_path):
     convert("images", write_photos(tmp_path / "in", 2), tmp_path / "out", size=10)
-    assert {
-        Image.open(io.BytesIO(record["image"])).size for record in records(tmp_path / "out").values()
-    } == {(10, 10)}
+    assert {Image.open(io.BytesIO(record["image"])).size for record in records(tmp_path / "out").values()} == {(10, 10)}
 
 
 def test_given_splits_are_kept_and_copies_stay_together(tmp_path):

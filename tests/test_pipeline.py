@@ -25,12 +25,8 @@ def test_the_demo_learns_its_finding(tmp_path):
 def test_the_example_config_on_real_scans(real, tmp_path):
     (tmp_path / "scans").symlink_to(real / "dicom-labelled/ct-contrast")
     assert scanshard.run(shutil.copy(ROOT / "examples/contrast.yaml", tmp_path))["auc"] >= 0.75
-    held_out = [
-        row["id"] for row in index(tmp_path / "runs/contrast/dataset") if row["split"] == "validation"
-    ]
-    assert [row["id"] for row in read_csv(tmp_path / "runs/contrast/predictions/predictions.csv")] == sorted(
-        held_out
-    )
+    held_out = [row["id"] for row in index(tmp_path / "runs/contrast/dataset") if row["split"] == "validation"]
+    assert [row["id"] for row in read_csv(tmp_path / "runs/contrast/predictions/predictions.csv")] == sorted(held_out)
 
 
 def test_a_label_changed_in_place_is_never_served_from_a_cache(tmp_path):
@@ -44,12 +40,7 @@ def test_a_label_changed_in_place_is_never_served_from_a_cache(tmp_path):
     scanshard.run(config)
     card = json.loads((tmp_path / "run/model/model.json").read_text())
     assert card["dataset_fingerprint"] == manifest(tmp_path / "run/dataset")["fingerprint"] != before
-    assert list(read_csv(tmp_path / "run/predictions/probabilities.csv")[0]) == [
-        "id",
-        "class",
-        "healthy",
-        "sick",
-    ]
+    assert list(read_csv(tmp_path / "run/predictions/probabilities.csv")[0]) == ["id", "class", "healthy", "sick"]
 
 
 def test_a_failing_step_fails_the_run_with_its_own_message(tmp_path):

@@ -52,11 +52,7 @@ def test_every_group_gets_a_split_and_no_split_is_empty(counts, folds):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_rare_class_reaches_both_splits_and_a_huge_group_trains(seed):
-    groups = {f"g{number}": {0: 5} for number in range(20)} | {
-        "rare1": {1: 1},
-        "rare2": {1: 1},
-        "huge": {0: 300},
-    }
+    groups = {f"g{number}": {0: 5} for number in range(20)} | {"rare1": {1: 1}, "rare2": {1: 1}, "huge": {0: 300}}
     split_of = split_groups(groups, HOLD_OUT, seed)
     assert split_of["rare1"] != split_of["rare2"]
     assert split_of["huge"] == "train"
@@ -73,13 +69,9 @@ def test_the_seed_alone_decides_the_split():
     st.floats(1e3, 1e8),
 )
 def test_each_item_is_planned_once_whatever_the_listing_order(specs, shard_bytes):
-    items = [
-        Item(f"f{number}", "g", split=split, weight=weight) for number, (split, weight) in enumerate(specs)
-    ]
+    items = [Item(f"f{number}", "g", split=split, weight=weight) for number, (split, weight) in enumerate(specs)]
     batches = plan_batches(shuffled(items, 0), 0.5, shard_bytes)
-    assert Counter(item.path for batch in batches for item in batch.items) == Counter(
-        item.path for item in items
-    )
+    assert Counter(item.path for batch in batches for item in batch.items) == Counter(item.path for item in items)
     assert all(item.split == batch.split for batch in batches for item in batch.items)
     assert batches == plan_batches(shuffled(items[::-1], 0), 0.5, shard_bytes)
 

@@ -41,9 +41,7 @@ def reference(rsna_dataset, tmp_path_factory):
 @pytest.fixture(scope="module")
 def thirteen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thirteen")
-    convert(
-        "dicom", folder / "in", folder / "dataset", labels=write_scans(folder / "in", 13, 1), validation=0
-    )
+    convert("dicom", folder / "in", folder / "dataset", labels=write_scans(folder / "in", 13, 1), validation=0)
     return folder / "dataset"
 
 
@@ -71,9 +69,7 @@ def test_loops_and_replicas_reach_the_same_weights(reference, rsna_dataset, tmp_
 
 def test_batch_normalisation_equals_one_replicas(rsna_dataset, tmp_path):
     for name, options in {"one": {}, "eight": {"replicas": 8, "loop": "custom"}}.items():
-        scanshard.train(
-            rsna_dataset, tmp_path / name, model="tests.custom_model:with_batch_norm", **EXACT, **options
-        )
+        scanshard.train(rsna_dataset, tmp_path / name, model="tests.custom_model:with_batch_norm", **EXACT, **options)
     np.testing.assert_allclose(weights(tmp_path / "eight"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
 
 
@@ -81,18 +77,7 @@ def test_batch_normalisation_equals_one_replicas(rsna_dataset, tmp_path):
 def test_thirteen_examples_on_eight_replicas(reference, thirteen, tmp_path, backend):
     expected = scanshard.predict(reference, thirteen, tmp_path / "one")
     if backend == "jax":
-        cli(
-            "predict",
-            reference,
-            thirteen,
-            tmp_path / "eight",
-            "--replicas",
-            8,
-            "--batch-size",
-            8,
-            "--backend",
-            "jax",
-        )
+        cli("predict", reference, thirteen, tmp_path / "eight", "--replicas", 8, "--batch-size", 8, "--backend", "jax")
     else:
         scanshard.predict(reference, thirteen, tmp_path / "eight", replicas=8, batch_size=8)
     assert len(read_csv(tmp_path / "eight/predictions.csv")) == expected["records"] == 13
@@ -133,9 +118,7 @@ def test_two_hosts_train_one_model_on_disjoint_shards(rsna_dataset, tmp_path, ba
         variables = {"JAX_COORDINATOR_ADDRESS": addresses[0], "JAX_NUM_PROCESSES": 2, "JAX_PROCESS_ID": host}
         if backend == "tensorflow":
             variables = {
-                "TF_CONFIG": json.dumps(
-                    {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": host}}
-                )
+                "TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": host}})
             }
         command = [
             "env",
@@ -148,20 +131,13 @@ def test_two_hosts_train_one_model_on_disjoint_shards(rsna_dataset, tmp_path, ba
         command += ["--backend", backend, "--epochs", 2, "--verbose"]
         lines.append(f"timeout 200 {shlex.join(map(str, command))} 2>{tmp_path}/{host}.log & job{host}=$!")
     done = subprocess.run(
-        [*isolated, "sh", "-c", "\n".join([*lines, "wait $job0 && wait $job1"])],
-        cwd=ROOT,
-        capture_output=True,
+        [*isolated, "sh", "-c", "\n".join([*lines, "wait $job0 && wait $job1"])], cwd=ROOT, capture_output=True
     )
     logs = [(tmp_path / f"{host}.log").read_text() for host in range(2)]
     assert done.returncode == 0, [log[-3000:] for log in logs]
 
     read = [
-        set(
-            next(line for line in log.splitlines() if " reads " in line)
-            .partition(": ")[2]
-            .rstrip(".")
-            .split(", ")
-        )
+        set(next(line for line in log.splitlines() if " reads " in line).partition(": ")[2].rstrip(".").split(", "))
         for log in logs
     ]
     assert not read[0] & read[1]
@@ -231,9 +207,7 @@ def test_the_tpu_is_started_by_calls_that_fit_tensorflows_signatures(monkeypatch
 
 def test_a_tpu_that_fails_to_start_is_an_error(rsna_dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_WORKER_ID", "0")
-    monkeypatch.setattr(
-        tf.distribute.cluster_resolver, "TPUClusterResolver", mock.Mock(side_effect=ValueError("none"))
-    )
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", mock.Mock(side_effect=ValueError("none")))
     with pytest.raises(ScanshardError, match="cannot start the TPU"):
         scanshard.train(rsna_dataset, tmp_path)
 
@@ -256,9 +230,7 @@ def test_jax_joins_the_hosts_of_a_tpu_slice(monkeypatch, variables, joins):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(jax.distributed, "initialize", mock.create_autospec(jax.distributed.initialize))
-    monkeypatch.setattr(
-        jax, "devices", mock.create_autospec(jax.devices, side_effect=RuntimeError("no libtpu"))
-    )
+    monkeypatch.setattr(jax, "devices", mock.create_autospec(jax.devices, side_effect=RuntimeError("no libtpu")))
     with pytest.raises(ScanshardError, match=r"JAX cannot start the TPU.*jax\[tpu\]"):
         backend.start("tpu", DeviceOptions())
     assert jax.distributed.initialize.call_count == joins

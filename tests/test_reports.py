@@ -42,20 +42,14 @@ def test_pages_hold_everything_and_users_text_stays_text(tmp_path):
     attack = '<script>alert("$x_$")</script>'
     convert(
         "text",
-        write_csv(
-            tmp_path / "t.csv", [("id", "text", "label"), (attack, attack, attack), ("b", "fine", "fine")]
-        ),
+        write_csv(tmp_path / "t.csv", [("id", "text", "label"), (attack, attack, attack), ("b", "fine", "fine")]),
         tmp_path / "text",
         tokenizer="fit",
     )
     convert("images", write_photos(tmp_path / "photos", 2), tmp_path / "images")
     write_hubmap(str(tmp_path / "slides"), slides=2, height=200, width=200)
     convert("hubmap", tmp_path / "slides", tmp_path / "tiles", tile=50)
-    for name, expected in (
-        ("text", "&lt;script&gt;"),
-        ("images", "What the model sees"),
-        ("tiles", "Kept tiles"),
-    ):
+    for name, expected in (("text", "&lt;script&gt;"), ("images", "What the model sees"), ("tiles", "Kept tiles")):
         scanshard.inspect(tmp_path / name, html=tmp_path / "page.html")
         page = (tmp_path / "page.html").read_text()
         assert expected in page

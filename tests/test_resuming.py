@@ -37,9 +37,7 @@ def job(tmp_path):
     labels = write_scans(tmp_path / "scans", patients=20, each=4)
 
     def run(out="out", **options):
-        return convert(
-            "dicom", tmp_path / "scans", tmp_path / out, **{"labels": labels, "shard_mb": 0.003} | options
-        )
+        return convert("dicom", tmp_path / "scans", tmp_path / out, **{"labels": labels, "shard_mb": 0.003} | options)
 
     return run
 
@@ -48,9 +46,7 @@ def write_blobs(folder, count=200, uneven=False):
     folder.mkdir()
     generator = random.Random(0)
     for number in range(count):
-        (folder / f"{number:03d}").write_bytes(
-            generator.randbytes(generator.choice([100, 3000]) if uneven else 1000)
-        )
+        (folder / f"{number:03d}").write_bytes(generator.randbytes(generator.choice([100, 3000]) if uneven else 1000))
     return folder
 
 
@@ -59,9 +55,7 @@ def stamps(folder):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"workers": 1}, {"workers": 3}, {"beam_options": ["--runner=DirectRunner", "--job_name=mine"]}],
-    ids=str,
+    "options", [{"workers": 1}, {"workers": 3}, {"beam_options": ["--runner=DirectRunner", "--job_name=mine"]}], ids=str
 )
 def test_beam_writes_the_bytes_of_a_plain_loop(rsna_folder, rsna_dataset, tmp_path, options):
     scanshard.convert("rsna", rsna_folder, tmp_path, validation=0.25, shard_mb=0.03, **options)
@@ -84,9 +78,7 @@ def test_the_count_of_shards_follows_the_size_target(tmp_path, uneven):
     sizes = [shard.bytes for shard in written.shards]
     assert len(sizes) > 40
     assert sum(abs(size - 20_000) > 2000 for size in sizes) <= 1
-    assert [shard.path.split("-")[1] for shard in written.shards] == [
-        f"{number:05d}" for number in range(len(sizes))
-    ]
+    assert [shard.path.split("-")[1] for shard in written.shards] == [f"{number:05d}" for number in range(len(sizes))]
     assert len(records(tmp_path / "out")) == 1000
 
 
@@ -277,10 +269,7 @@ def test_a_dry_run_writes_nothing_and_comes_close(job, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [
-        ("crash", "killed by SIGSEGV while reading 077"),
-        ("raise", r"Converting 077 failed \(ZeroDivisionError"),
-    ],
+    [("crash", "killed by SIGSEGV while reading 077"), ("raise", r"Converting 077 failed \(ZeroDivisionError")],
 )
 def test_a_dying_worker_names_its_input(tmp_path, content, message):
     source = write_blobs(tmp_path / "in")
@@ -289,9 +278,7 @@ def test_a_dying_worker_names_its_input(tmp_path, content, message):
         scanshard.convert(FAULTY, source, tmp_path / "out", shard_mb=0.02)
 
 
-@pytest.mark.parametrize(
-    ("stop", "after_receipts"), [(signal.SIGKILL, 3), (signal.SIGKILL, 12), (signal.SIGINT, 5)]
-)
+@pytest.mark.parametrize(("stop", "after_receipts"), [(signal.SIGKILL, 3), (signal.SIGKILL, 12), (signal.SIGINT, 5)])
 def test_a_stopped_job_resumes_to_the_same_bytes(tmp_path, stop, after_receipts):
     source, out = write_blobs(tmp_path / "in", 600), tmp_path / "out"
     convert(FAULTY, source, tmp_path / "clean", shard_mb=0.02)

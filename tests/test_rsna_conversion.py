@@ -7,17 +7,7 @@ import pytest
 import scanshard
 from scanshard import ScanshardError
 from scanshard.sources.rsna_tables import EXAM_LABELS
-from tests.support import (
-    as_jpeg_lossless,
-    convert,
-    index,
-    manifest,
-    read_csv,
-    records,
-    rejects,
-    save,
-    write_csv,
-)
+from tests.support import as_jpeg_lossless, convert, index, manifest, read_csv, records, rejects, save, write_csv
 
 
 @pytest.fixture
@@ -39,9 +29,7 @@ def test_every_label_and_the_geometry_are_kept(rsna_folder, rsna_dataset):
     for row in read_csv(rsna_folder / "train.csv"):
         record, dataset = found.pop(row["SOPInstanceUID"]), pydicom.dcmread(rsna_folder / path_of(row))
         assert record["label"] == int(row["pe_present_on_image"])
-        assert all(
-            record[name] == listed[row["SOPInstanceUID"]][name] == int(row[name]) for name in EXAM_LABELS
-        )
+        assert all(record[name] == listed[row["SOPInstanceUID"]][name] == int(row[name]) for name in EXAM_LABELS)
         assert (record["position"], record["orientation"]) == (
             dataset.ImagePositionPatient,
             dataset.ImageOrientationPatient,
@@ -120,8 +108,7 @@ def test_real_slices_convert_exactly_into_shards_of_the_target_size(real, tmp_pa
         saved = save(dataset, tmp_path / "rsna" / path_of(rows[-1]))
         if number == 0:  # the test's own encoder is checked by an independent decoder
             np.testing.assert_array_equal(
-                pydicom.pixels.pixel_array(saved, decoding_plugin="pylibjpeg"),
-                pydicom.dcmread(path).pixel_array,
+                pydicom.pixels.pixel_array(saved, decoding_plugin="pylibjpeg"), pydicom.dcmread(path).pixel_array
             )
     rewrite(tmp_path / "rsna/train.csv", rows)
 

@@ -47,23 +47,13 @@ def test_any_probabilities_become_consistent_by_the_least_change(labels, slices)
     assert (again.labels.tolist(), again.slices.tolist()) == (fixed.labels.tolist(), fixed.slices.tolist())
     allowed = (on for on in itertools.product((0, 1), repeat=len(values)) if obeys_the_rules(on[:9], on[9:]))
     least = min(np.abs(values - 0.5)[np.array(on) != (values > 0.5)].sum() for on in allowed)
-    assert np.abs(np.concatenate([fixed.labels, fixed.slices]) - values).sum() == pytest.approx(
-        least, abs=1e-5
-    )
+    assert np.abs(np.concatenate([fixed.labels, fixed.slices]) - values).sum() == pytest.approx(least, abs=1e-5)
 
 
 def score_against_a_naive_sum(exams, shares, folder):
-    weights = {
-        "negative_exam_for_pe": 0.0736196319,
-        "indeterminate": 0.09202453988,
-        "central_pe": 0.1877300613,
-    }
-    weights |= dict.fromkeys(("chronic_pe", "acute_and_chronic_pe"), 0.1042944785) | {
-        "rv_lv_ratio_gte_1": 0.2346625767
-    }
-    weights |= dict.fromkeys(("leftsided_pe", "rightsided_pe"), 0.06257668712) | {
-        "rv_lv_ratio_lt_1": 0.0782208589
-    }
+    weights = {"negative_exam_for_pe": 0.0736196319, "indeterminate": 0.09202453988, "central_pe": 0.1877300613}
+    weights |= dict.fromkeys(("chronic_pe", "acute_and_chronic_pe"), 0.1042944785) | {"rv_lv_ratio_gte_1": 0.2346625767}
+    weights |= dict.fromkeys(("leftsided_pe", "rightsided_pe"), 0.06257668712) | {"rv_lv_ratio_lt_1": 0.0782208589}
     random, truth, terms = np.random.default_rng(0), [(*ID_COLUMNS, "pe_present_on_image", *EXAM_LABELS)], []
     for exam, share in zip(exams, shares, strict=True):
         study, slices = exam["StudyInstanceUID"], [int(number < 8 * share) for number in range(8)]
@@ -71,17 +61,13 @@ def score_against_a_naive_sum(exams, shares, folder):
             (study, "s", f"{study}-{number}", label, *(exam[name] for name in EXAM_LABELS))
             for number, label in enumerate(slices)
         ]
-        terms += [
-            (f"{study}_{name}", int(exam[name]), weight, random.random()) for name, weight in weights.items()
-        ]
+        terms += [(f"{study}_{name}", int(exam[name]), weight, random.random()) for name, weight in weights.items()]
         terms += [
             (f"{study}-{number}", label, 0.07361963 * sum(slices) / 8, random.random())
             for number, label in enumerate(slices)
         ]
     submission = write_csv(folder / "s.csv", [("id", "label"), *((id, p) for id, _, _, p in reversed(terms))])
-    naive = sum(-weight * math.log(p if y else 1 - p) for _, y, weight, p in terms) / sum(
-        term[2] for term in terms
-    )
+    naive = sum(-weight * math.log(p if y else 1 - p) for _, y, weight, p in terms) / sum(term[2] for term in terms)
     return scanshard.score("rsna", write_csv(folder / "t.csv", truth), submission), naive
 
 
@@ -91,9 +77,7 @@ def test_score_on_the_true_exam_labels(real, tmp_path):
         row["StudyInstanceUID"]: float(row["pe_present_portion"])
         for row in read_csv(real / "rsna-str-tables/study_pos_portion.csv")
     }
-    scored, naive = score_against_a_naive_sum(
-        exams, [shares[exam["StudyInstanceUID"]] for exam in exams], tmp_path
-    )
+    scored, naive = score_against_a_naive_sum(exams, [shares[exam["StudyInstanceUID"]] for exam in exams], tmp_path)
     assert (scored["exams"], scored["rsna_loss"]) == (7279, pytest.approx(naive, rel=1e-9))
 
 
@@ -101,13 +85,9 @@ def test_a_submission_for_the_true_test_table_has_the_samples_ids(real, rsna_mod
     zipfile.ZipFile(real / "rsna-str-tables/test.csv.zip").extract("test.csv", tmp_path)
     table = read_csv(tmp_path / "test.csv")
     rows = pa.table(
-        dict(
-            zip(("study", "series", "id"), ([row[name] for row in table] for name in ID_COLUMNS), strict=True)
-        )
+        dict(zip(("study", "series", "id"), ([row[name] for row in table] for name in ID_COLUMNS), strict=True))
     )
-    outputs = pa.FixedSizeListArray.from_arrays(
-        np.random.default_rng(0).random(len(table), np.float32) ** 300, 1
-    )
+    outputs = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(len(table), np.float32) ** 300, 1)
     rows = rows.append_column("output", outputs).append_column("label", pa.nulls(len(table), pa.int64()))
     input = type("Input", (), {"kind": "rsna", "classes": ["0", "1"], "chunks": [Chunk("", "test", 0)]})
     write_classes(str(tmp_path), rows, [], input, open_ensemble(rsna_model))
@@ -130,9 +110,7 @@ def test_stacks_are_kept_apart():
         [3, 2, 1, 0],
         [6, 5, 4],
     ]  # overlapping, at no shared place
-    assert stacks([3, 4, 5, 0, 1, 2], range(1, 7)) == [
-        [3, 4, 5, 0, 1, 2]
-    ]  # one stack, numbered from its middle
+    assert stacks([3, 4, 5, 0, 1, 2], range(1, 7)) == [[3, 4, 5, 0, 1, 2]]  # one stack, numbered from its middle
     assert stacks([2, 0, 1], orientation=[-1, 0, 0, 0, 1, 0]) == [[1, 2, 0]]
 
 
@@ -179,13 +157,7 @@ def test_neighbours_come_from_the_same_stack_and_a_localiser_keeps_its_row(tmp_p
         max_rejected=0.2,
     )
     planes = {id: record["pixels"][0, 0].tolist() for id, record in records(tmp_path / "out").items()}
-    assert planes == {
-        "c": [0, 0, 10],
-        "a": [0, 10, 20],
-        "e": [10, 20, 30],
-        "b": [20, 30, 30],
-        "localiser": [15] * 3,
-    }
+    assert planes == {"c": [0, 0, 10], "a": [0, 10, 20], "e": [10, 20, 30], "b": [20, 30, 30], "localiser": [15] * 3}
 
 
 def test_thinning_touches_only_training_and_is_corrected_for(rsna_folder, rsna_dataset, tmp_path):
@@ -196,9 +168,7 @@ def test_thinning_touches_only_training_and_is_corrected_for(rsna_folder, rsna_d
     assert [thin[name]["records"] for name in ("validation", "test")] == [
         whole[name]["records"] for name in ("validation", "test")
     ]
-    scanshard.train(
-        tmp_path / "d", tmp_path / "m", model="tests.custom_model:blind", epochs=30, learning_rate=0.1
-    )
+    scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:blind", epochs=30, learning_rate=0.1)
     scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")
     assert np.mean(list(probabilities(tmp_path / "p").values())) == pytest.approx(
         positives / (positives + negatives), abs=0.04
@@ -210,13 +180,9 @@ def test_thinning_touches_only_training_and_is_corrected_for(rsna_folder, rsna_d
 def test_padding_changes_no_exam_output():
     random, short, long = np.random.default_rng(0), exam_network(5, 4, [0] * 9), exam_network(9, 4, [0] * 9)
     for network in (short, long):
-        network.set_weights(
-            [np.random.default_rng(1).normal(size=each.shape) / 4 for each in short.get_weights()]
-        )
+        network.set_weights([np.random.default_rng(1).normal(size=each.shape) / 4 for each in short.get_weights()])
     slices, counts = random.normal(size=(1, 9, 4)).astype("float32"), np.float32([[1] * 5 + [0] * 4])
-    np.testing.assert_allclose(
-        long([slices, counts])[:, :14], short([slices[:, :5], counts[:, :5]]), atol=1e-5
-    )
+    np.testing.assert_allclose(long([slices, counts])[:, :14], short([slices[:, :5], counts[:, :5]]), atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -234,9 +200,7 @@ def test_two_stages_beat_the_constant_baseline(two_stages, tmp_path):
     assert metrics["rsna_loss"] < 0.75 * metrics["rsna_loss_baseline"]
     scored = scanshard.score("rsna", two_stages / "in/train.csv", tmp_path / "submission.csv", partial=True)
     assert (scored["rsna_loss"], scored["inconsistent_exams"]) == (pytest.approx(metrics["rsna_loss"]), 0)
-    assert len(probabilities(tmp_path)) == sum(
-        row["split"] == "validation" for row in index(two_stages / "dataset")
-    )
+    assert len(probabilities(tmp_path)) == sum(row["split"] == "validation" for row in index(two_stages / "dataset"))
 
 
 def test_unreadable_test_slices_still_get_their_rows(two_stages, tmp_path, said):
@@ -249,8 +213,7 @@ def test_unreadable_test_slices_still_get_their_rows(two_stages, tmp_path, said)
     assert "9 test slices could not be read, and got the training prevalence" in said()
     for study, slices in itertools.groupby(table, lambda row: row["StudyInstanceUID"]):
         assert obeys_the_rules(
-            [rows.pop(f"{study}_{name}") for name in SCORED_LABELS],
-            [rows.pop(row["SOPInstanceUID"]) for row in slices],
+            [rows.pop(f"{study}_{name}") for name in SCORED_LABELS], [rows.pop(row["SOPInstanceUID"]) for row in slices]
         )
     assert not rows
 

@@ -44,9 +44,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(rsna_dataset, unbro
     assert scanshard.train(rsna_dataset, tmp_path, **LONG).steps == 144
     assert f"Resuming from step {step}" in said()
     np.testing.assert_allclose(weights(tmp_path), weights(unbroken), atol=1e-5, rtol=0)
-    losses = [
-        [float(row["loss"]) for row in read_csv(folder / "history.csv")] for folder in (tmp_path, unbroken)
-    ]
+    losses = [[float(row["loss"]) for row in read_csv(folder / "history.csv")] for folder in (tmp_path, unbroken)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
@@ -76,8 +74,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(rsna_dataset, rsna_mo
 @pytest.mark.parametrize("loop", ["fit", "custom"])
 def test_a_nan_loss_stops_the_run(rsna_dataset, tmp_path, monkeypatch, loop):
     monkeypatch.setattr(
-        "scanshard.training.objectives.present",
-        lambda inputs, ops: ops.cast(inputs["pixels"], "float32") * np.nan,
+        "scanshard.training.objectives.present", lambda inputs, ops: ops.cast(inputs["pixels"], "float32") * np.nan
     )
     with pytest.raises(ScanshardError, match="loss became NaN"):
         scanshard.train(rsna_dataset, tmp_path, model=BLIND, loop=loop)
@@ -87,13 +84,7 @@ def test_a_nan_loss_stops_the_run(rsna_dataset, tmp_path, monkeypatch, loop):
 
 def test_early_stopping_keeps_the_best_epoch(rsna_dataset, tmp_path):
     card = scanshard.train(
-        rsna_dataset,
-        tmp_path / "m",
-        model=BLIND,
-        epochs=50,
-        patience=2,
-        learning_rate=0.5,
-        schedule="constant",
+        rsna_dataset, tmp_path / "m", model=BLIND, epochs=50, patience=2, learning_rate=0.5, schedule="constant"
     )
     losses = [float(row["val_loss"]) for row in read_csv(tmp_path / "m/history.csv")]
     assert len(losses) == np.argmin(losses) + 3 == card.metrics["epoch"] + 2
@@ -151,9 +142,7 @@ def test_slow_input_is_measured_and_warned_of(rsna_dataset, tmp_path, monkeypatc
     assert "Input is the bottleneck" in said()
 
 
-def test_prediction_resumes_by_shard_and_redoes_a_changed_model(
-    rsna_dataset, rsna_model, unbroken, tmp_path, said
-):
+def test_prediction_resumes_by_shard_and_redoes_a_changed_model(rsna_dataset, rsna_model, unbroken, tmp_path, said):
     scanshard.predict(rsna_model, rsna_dataset, tmp_path, split="all")
     expected, (lost, *kept) = probabilities(tmp_path), sorted(tmp_path.glob(".parts/*/*.parquet"))
     times = [part.stat().st_mtime_ns for part in kept]
@@ -174,10 +163,7 @@ def test_folds_are_averaged_on_test_and_predict_only_their_own_fold(rsna_folder,
         alone.append(probabilities(tmp_path / "p"))
     scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p", split="all")
     voters = {"fold0": alone[:1], "fold1": alone[1:], "test": alone}
-    expected = {
-        row["id"]: np.mean([each[row["id"]] for each in voters[row["split"]]])
-        for row in index(tmp_path / "d")
-    }
+    expected = {row["id"]: np.mean([each[row["id"]] for each in voters[row["split"]]]) for row in index(tmp_path / "d")}
     assert probabilities(tmp_path / "p") == pytest.approx(expected, abs=1e-6)
 
 
@@ -190,9 +176,7 @@ def test_flips_are_averaged(rsna_dataset, rsna_model, tmp_path):
     expected = np.mean(
         [tf.sigmoid(network(images))[:, 0] for images in (batch["image"], batch["image"][:, :, ::-1])], axis=0
     )
-    np.testing.assert_allclose(
-        [probabilities(tmp_path)[id.decode()] for id in batch["id"]], expected, atol=1e-6
-    )
+    np.testing.assert_allclose([probabilities(tmp_path)[id.decode()] for id in batch["id"]], expected, atol=1e-6)
 
 
 def test_raw_input_gives_the_same_results_without_beam(rsna_folder, tmp_path):

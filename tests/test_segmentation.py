@@ -42,11 +42,7 @@ def test_stitching_the_true_masks_gives_them_back(source, tmp_path, overlap):
     tiles = records(tmp_path).values()
     for id, truth in read_masks(str(source / "train.csv")).items():
         own = [
-            Tile(
-                tile["x"],
-                tile["y"],
-                lambda tile=tile: np.frombuffer(tile["mask"], np.uint8).reshape(64, 64) * 255,
-            )
+            Tile(tile["x"], tile["y"], lambda tile=tile: np.frombuffer(tile["mask"], np.uint8).reshape(64, 64) * 255)
             for tile in tiles
             if tile["slide"] == id.encode()
         ]
@@ -61,9 +57,7 @@ def test_stitching_the_true_masks_gives_them_back(source, tmp_path, overlap):
     st.integers(9, 70),
     st.sampled_from([1, 2**22]),
 )
-def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(
-    seed, scale, stride, height, width, at_once
-):
+def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(seed, scale, stride, height, width, at_once):
     random, small = np.random.default_rng(seed), (-(-height // scale), -(-width // scale))
     total, weights, tiles = np.zeros((small[0] + 8, small[1] + 8)), np.zeros((small[0] + 8, small[1] + 8)), []
     weight = np.outer(*[[1, 2, 3, 4, 4, 3, 2, 1]] * 2)
@@ -118,13 +112,9 @@ def test_validation_dice_is_accumulated_over_the_whole_set(trained):
 
 @pytest.mark.parametrize("flips", [False, True])
 def test_whole_slides_are_predicted_scored_and_drawn(source, trained, tmp_path, flips):
-    metrics = scanshard.predict(
-        trained / "model", trained / "dataset", tmp_path, split="validation", flips=flips
-    )
+    metrics = scanshard.predict(trained / "model", trained / "dataset", tmp_path, split="validation", flips=flips)
     assert metrics["dice"] > 0.85
-    assert (
-        scanshard.score("hubmap", source / "train.csv", tmp_path / "submission.csv", partial=True) == metrics
-    )
+    assert scanshard.score("hubmap", source / "train.csv", tmp_path / "submission.csv", partial=True) == metrics
     assert len(read_csv(tmp_path / "predictions.csv")) == sum(
         row["split"] == "validation" for row in index(trained / "dataset")
     )
@@ -139,9 +129,7 @@ def test_every_test_slide_has_a_row_and_raw_slides_give_the_same(source, trained
     ids = [row["id"] for row in read_csv(folder / "sample_submission.csv")]
     tifffile.imwrite(folder / "test/blank.tiff", np.full((90, 90, 3), 250, np.uint8))
     (folder / "test/broken.tiff").write_text("?")
-    (folder / "sample_submission.csv").write_text(
-        "img,pixels\n" + "".join(f"{id},\n" for id in ["blank", *ids])
-    )
+    (folder / "sample_submission.csv").write_text("img,pixels\n" + "".join(f"{id},\n" for id in ["blank", *ids]))
     convert("hubmap", folder, tmp_path / "dataset", tile=40, overlap=12, downscale=2, max_rejected=0.2)
     scanshard.predict(trained / "model", tmp_path / "dataset", tmp_path / "shards")
     rows = read_csv(tmp_path / "shards/submission.csv")
@@ -157,16 +145,11 @@ def test_every_test_slide_has_a_row_and_raw_slides_give_the_same(source, trained
 
 def test_a_model_smaller_than_its_tiles(trained, tmp_path):
     scanshard.train(trained / "dataset", tmp_path / "m", size=24, epochs=12)
-    assert (
-        scanshard.predict(tmp_path / "m", trained / "dataset", tmp_path / "p", split="validation")["dice"]
-        > 0.7
-    )
+    assert scanshard.predict(tmp_path / "m", trained / "dataset", tmp_path / "p", split="validation")["dice"] > 0.7
 
 
 def test_the_real_kidney_fields(real, tmp_path):
-    convert(
-        "hubmap", write_kidney_fields(real, tmp_path / "in"), tmp_path / "d", tile=64, overlap=32, downscale=4
-    )
+    convert("hubmap", write_kidney_fields(real, tmp_path / "in"), tmp_path / "d", tile=64, overlap=32, downscale=4)
     scanshard.train(tmp_path / "d", tmp_path / "m", epochs=25, batch_size=16)
     scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")
     metrics = json.loads((tmp_path / "p/metrics.json").read_text())

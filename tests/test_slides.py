@@ -57,9 +57,7 @@ LAYOUTS = {
     "odd tiles, BigTIFF, big endian": written(tile=(48, 80), bigtiff=True, byteorder=">"),
     "planar tiles": written(PLANES, planarconfig="separate", tile=(32, 32), compression="zlib"),
     "three grey pages": grey_pages,
-    "OME, singleton axes": written(
-        PLANES[None, None], photometric="minisblack", ome=True, metadata={"axes": "TZCYX"}
-    ),
+    "OME, singleton axes": written(PLANES[None, None], photometric="minisblack", ome=True, metadata={"axes": "TZCYX"}),
     "JPEG 2000": written(tile=(128, 128), compression="jpeg2000", compressionargs={"reversible": True}),
     "alpha": written(np.dstack([PICTURE, MASK.astype(np.uint8)]), extrasamples=["unassalpha"]),
     "thumbnail and label": with_extras,
@@ -84,9 +82,7 @@ def test_every_layout_gives_slices_of_the_array(tmp_path, layout):
         shard_mb=0.1,
     )
     found = records(tmp_path / "out").values()
-    assert {(tile["x"], tile["y"]) for tile in found} == {
-        (x, y) for x in range(0, 393, 40) for y in range(0, 291, 40)
-    }
+    assert {(tile["x"], tile["y"]) for tile in found} == {(x, y) for x in range(0, 393, 40) for y in range(0, 291, 40)}
     picture, mask = np.pad(PICTURE, ((0, 50), (0, 50), (0, 0)), constant_values=255), np.pad(MASK, (0, 50))
     for tile in found:
         box = np.s_[tile["y"] : tile["y"] + 50, tile["x"] : tile["x"] + 50]
@@ -111,9 +107,7 @@ def slides(tmp_path_factory):
     st.integers(1, 5),
 )
 def test_any_region_equals_a_naive_decode(slides, layout, across, down, width, height, scale):
-    padded = np.pad(
-        PICTURE.astype(float), ((0, -301 % scale), (0, -403 % scale), (0, 0)), constant_values=np.nan
-    )
+    padded = np.pad(PICTURE.astype(float), ((0, -301 % scale), (0, -403 % scale), (0, 0)), constant_values=np.nan)
     small = np.nanmean(padded.reshape(len(padded) // scale, scale, -1, scale, 3), axis=(1, 3))
     x, y = int(across * small.shape[1]), int(down * len(small))
     expected = np.pad(small, ((0, 120), (0, 120), (0, 0)), constant_values=255)[y : y + height, x : x + width]
@@ -139,10 +133,7 @@ def test_jpeg_and_aperios_ycbcr_jpeg_2000_have_true_colours(tmp_path):
     from PIL import Image
 
     stream = imagecodecs.jpeg2k_encode(
-        np.asarray(Image.fromarray(PICTURE[:256, :256]).convert("YCbCr")),
-        codecformat="j2k",
-        reversible=True,
-        mct=False,
+        np.asarray(Image.fromarray(PICTURE[:256, :256]).convert("YCbCr")), codecformat="j2k", reversible=True, mct=False
     )
     tifffile.imwrite(
         tmp_path / "aperio",
@@ -156,16 +147,13 @@ def test_jpeg_and_aperios_ycbcr_jpeg_2000_have_true_colours(tmp_path):
     )
     for name in ("jpeg", "aperio"):
         assert (
-            np.abs(
-                Slide(str(tmp_path / name)).rows(0, 0, 256, 256).take(256) - PICTURE[:256, :256].astype(int)
-            ).mean()
+            np.abs(Slide(str(tmp_path / name)).rows(0, 0, 256, 256).take(256) - PICTURE[:256, :256].astype(int)).mean()
             < 3
         )
 
 
 @pytest.mark.parametrize(
-    ("name", "scale"),
-    [("cmu-1-small-region", 1), ("tcga-cr-7395-01a-01-ts1", 1), ("tcga-cr-7395-01a-01-ts1", 2)],
+    ("name", "scale"), [("cmu-1-small-region", 1), ("tcga-cr-7395-01a-01-ts1", 1), ("tcga-cr-7395-01a-01-ts1", 2)]
 )
 def test_real_slides_match_openslide(real, tmp_path, name, scale):
     path = real / "whole-slide" / f"{name}.svs"
@@ -190,14 +178,10 @@ def test_memory_follows_the_tile_and_work_is_spread(tmp_path, monkeypatch):
     source, executor, decoded_while, reads = big_slide(tmp_path / "in", 8192), SerialExecutor(), [], []
     decode, read = slide_reader._decoded, storage.read_bytes
     monkeypatch.setattr(
-        slide_reader,
-        "_decoded",
-        lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments),
+        slide_reader, "_decoded", lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments)
     )
     monkeypatch.setattr(
-        storage,
-        "read_bytes",
-        lambda path, *span: (path.endswith("tiff") and reads.append(span)) or read(path, *span),
+        storage, "read_bytes", lambda path, *span: (path.endswith("tiff") and reads.append(span)) or read(path, *span)
     )
     tracemalloc.start()
     convert("hubmap", source, tmp_path / "out", executor, tile=250, shard_mb=10)
@@ -212,9 +196,7 @@ def test_memory_follows_the_tile_and_work_is_spread(tmp_path, monkeypatch):
 def test_uneven_tissue_still_gives_even_mixed_shards(tmp_path):
     for number in range(3):
         picture = np.full((1200, 1200, 3), 245, np.uint8)
-        picture[: 300 * (number + 1), 200 * number :] = noise(
-            (300 * (number + 1), 1200 - 200 * number, 3), number, 150
-        )
+        picture[: 300 * (number + 1), 200 * number :] = noise((300 * (number + 1), 1200 - 200 * number, 3), number, 150)
         (tmp_path / "in").mkdir(exist_ok=True)
         tifffile.imwrite(tmp_path / f"in/s{number}.tif", picture, tile=(16, 16))
     shards = convert("hubmap", tmp_path / "in", tmp_path / "out", tile=32, shard_mb=0.3).shards
@@ -262,9 +244,7 @@ def test_outlines_give_the_same_shards_as_their_rle(tmp_path):
         "type": "MultiPolygon",
         "coordinates": [[box(80, 70, 150, 200), box(90, 100, 110, 120)], [box(300, 10, 390, 20)]],
     }
-    (source / "s.json").write_text(
-        json.dumps({"type": "FeatureCollection", "features": [{"geometry": shape}]})
-    )
+    (source / "s.json").write_text(json.dumps({"type": "FeatureCollection", "features": [{"geometry": shape}]}))
     convert("hubmap", source, tmp_path / "json", tile=64, downscale=2)
     assert shard_bytes(tmp_path / "rle") == shard_bytes(tmp_path / "json")
 
@@ -280,9 +260,7 @@ def test_an_rle_that_does_not_fit_names_the_slide(tmp_path):
 def test_splits_go_by_donor(tmp_path, said, seed):
     for id in "abcdeft":
         (tmp_path / "in" / ("test" if id == "t" else "train")).mkdir(parents=True, exist_ok=True)
-        written(PICTURE[100:164, 100:164])(
-            tmp_path / "in" / ("test" if id == "t" else "train") / f"{id}.tiff"
-        )
+        written(PICTURE[100:164, 100:164])(tmp_path / "in" / ("test" if id == "t" else "train") / f"{id}.tiff")
     write_csv(tmp_path / "in/train.csv", [("id", "encoding"), *((id, "1 5") for id in "abcdef")])
     donors = zip((f"{id}.tiff" for id in "abcdeft"), (1, 1, 2, 2, 3, 3, 3), strict=True)
     write_csv(tmp_path / "in/HuBMAP-20-dataset_information.csv", [("image_file", "patient_number"), *donors])

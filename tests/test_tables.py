@@ -34,10 +34,7 @@ SAVED_AS = {
 
 def read(path):
     table = read_table(str(path), ["file", "label"])
-    return [
-        (clean(cells[table.require("file")]), clean(cells[table.require("label")]))
-        for _, cells in table.rows()
-    ]
+    return [(clean(cells[table.require("file")]), clean(cells[table.require("label")])) for _, cells in table.rows()]
 
 
 @pytest.mark.parametrize("variant", SAVED_AS)
@@ -92,20 +89,7 @@ def test_any_text_survives(tmp_path_factory, cells, delimiter):
 @given(
     st.lists(
         st.sampled_from(
-            [
-                b"file",
-                b"label",
-                b",",
-                b";",
-                b'"',
-                b"\n",
-                b"\r",
-                b"\0",
-                b"\xff\xfe",
-                b"\xe9",
-                b"1",
-                b"\x1f\x8b",
-            ]
+            [b"file", b"label", b",", b";", b'"', b"\n", b"\r", b"\0", b"\xff\xfe", b"\xe9", b"1", b"\x1f\x8b"]
         )
     ).map(b"".join)
 )

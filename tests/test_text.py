@@ -8,16 +8,7 @@ from scanshard import ScanshardError
 from scanshard.sources.tokenizer import Encoder
 from scanshard.training.models import ModelSpec
 from scanshard.training.models.text import bilstm_small
-from tests.support import (
-    convert,
-    index,
-    manifest,
-    probabilities,
-    read_csv,
-    records,
-    write_comments,
-    write_csv,
-)
+from tests.support import convert, index, manifest, probabilities, read_csv, records, write_comments, write_csv
 
 
 @pytest.fixture(scope="module")
@@ -38,21 +29,14 @@ def jigsaw(tmp_path_factory):
 
 
 def test_the_jigsaw_folder(jigsaw):
-    rows, splits = (
-        {row["id"]: row for row in index(jigsaw / "dataset")},
-        manifest(jigsaw / "dataset")["splits"],
+    rows, splits = ({row["id"]: row for row in index(jigsaw / "dataset")}, manifest(jigsaw / "dataset")["splits"])
+    assert {name: split["records"] for name, split in splits.items()} == {"train": 302, "validation": 40, "test": 20}
+    assert (rows["a"]["label"], rows["b"]["label"], rows["7"]["split"], rows["validation.csv:7"]["language"]) == (
+        1,
+        0,
+        "test",
+        "tr",
     )
-    assert {name: split["records"] for name, split in splits.items()} == {
-        "train": 302,
-        "validation": 40,
-        "test": 20,
-    }
-    assert (
-        rows["a"]["label"],
-        rows["b"]["label"],
-        rows["7"]["split"],
-        rows["validation.csv:7"]["language"],
-    ) == (1, 0, "test", "tr")
 
 
 def test_auc_by_language_and_the_submission(jigsaw, tmp_path):
@@ -60,15 +44,8 @@ def test_auc_by_language_and_the_submission(jigsaw, tmp_path):
     assert (metrics["auc"], metrics["auc_by_language"]) == (1, {"es": 1, "tr": 1})
     scanshard.predict(jigsaw / "model", jigsaw / "dataset", tmp_path)
     rows = read_csv(tmp_path / "submission.csv")
-    assert {row["id"] for row in rows if float(row["toxic"]) > 0.5} == {
-        str(number) for number in range(0, 20, 3)
-    }
-    assert (
-        scanshard.score("text", write_comments(tmp_path / "truth.csv", 20), tmp_path / "submission.csv")[
-            "auc"
-        ]
-        == 1
-    )
+    assert {row["id"] for row in rows if float(row["toxic"]) > 0.5} == {str(number) for number in range(0, 20, 3)}
+    assert scanshard.score("text", write_comments(tmp_path / "truth.csv", 20), tmp_path / "submission.csv")["auc"] == 1
 
     scanshard.predict(jigsaw / "model", jigsaw / "in/test.csv", tmp_path / "raw")
     assert probabilities(tmp_path / "raw") == pytest.approx(probabilities(tmp_path), abs=1e-6)
@@ -85,8 +62,7 @@ def test_the_tokenizer_travels_and_another_is_refused(jigsaw, tmp_path):
 
 def test_a_fitted_vocabulary_keeps_case_and_never_sees_validation(tmp_path):
     write_csv(
-        tmp_path / "in/train.csv",
-        [("text", "label"), *((f"Apple apple {number}", number % 2) for number in range(9))],
+        tmp_path / "in/train.csv", [("text", "label"), *((f"Apple apple {number}", number % 2) for number in range(9))]
     )
     write_csv(
         tmp_path / "in/val.csv",
@@ -108,12 +84,7 @@ def test_awkward_comments_and_a_vocabulary_file(tmp_path):
     assert (found["y"]["tokens"], found["x"]["tokens"]) == ([2, 1, 2, 3], [])
     assert scanshard.load(tmp_path / "d", "test").element_spec["tokens"].shape == [4]
     with pytest.raises(ScanshardError, match="line 3: the id 'a' is blank, or was given to another row"):
-        convert(
-            "text",
-            write_csv(table, [("id", "text"), ("a", "one"), ("a", "two")]),
-            tmp_path / "e",
-            tokenizer="fit",
-        )
+        convert("text", write_csv(table, [("id", "text"), ("a", "one"), ("a", "two")]), tmp_path / "e", tokenizer="fit")
 
 
 def test_padding_changes_no_result():
@@ -125,14 +96,9 @@ def test_padding_changes_no_result():
 
 def test_real_comments_and_ids_survive(real, tmp_path):
     convert("text", real / "text/train_sample.csv", tmp_path, tokenizer="fit")
-    expected = {
-        row["id"]: (row["comment_text"], int(row["toxic"]))
-        for row in read_csv(real / "text/train_sample.csv")
-    }
+    expected = {row["id"]: (row["comment_text"], int(row["toxic"])) for row in read_csv(real / "text/train_sample.csv")}
     assert len(expected) == 1000
-    assert {
-        id: (record["text"].decode(), record["label"]) for id, record in records(tmp_path).items()
-    } == expected
+    assert {id: (record["text"].decode(), record["label"]) for id, record in records(tmp_path).items()} == expected
 
 
 @pytest.mark.slow
@@ -146,9 +112,7 @@ def test_real_multilingual_comments(real, tmp_path):
 @pytest.mark.hub
 def test_the_default_is_the_cased_multilingual_vocabulary(tmp_path):
     convert(
-        "text",
-        write_csv(tmp_path / "t.csv", [("id", "text"), ("a", "Hello"), ("b", "hello [PAD]")]),
-        tmp_path / "d",
+        "text", write_csv(tmp_path / "t.csv", [("id", "text"), ("a", "Hello"), ("b", "hello [PAD]")]), tmp_path / "d"
     )
     found = records(tmp_path / "d")
     assert Encoder((tmp_path / "d/attachments/tokenizer.json").read_bytes()).vocabulary == 119_547

@@ -7,16 +7,7 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import (
-    convert,
-    index,
-    noise,
-    read_csv,
-    records,
-    rejects,
-    write_flower_records,
-    write_tfrecords,
-)
+from tests.support import convert, index, noise, read_csv, records, rejects, write_flower_records, write_tfrecords
 
 
 def payloads(paths, compression="GZIP"):
@@ -50,10 +41,7 @@ def test_the_rsna_layout_is_split_by_study_and_trains(tmp_path):
 
 def test_many_one_tile_files_become_a_few_shards_and_train(tmp_path):
     for number in range(300):
-        tile, mask = (
-            noise((16, 16, 3), number, 256, np.uint8),
-            noise((16, 16), number) > 2000 - 900 * (number % 2),
-        )
+        tile, mask = (noise((16, 16, 3), number, 256, np.uint8), noise((16, 16), number) > 2000 - 900 * (number % 2))
         sizes = (
             {"height": 16, "width": 16, "num_channels": 3}
             if number % 3
@@ -74,11 +62,7 @@ def test_many_one_tile_files_become_a_few_shards_and_train(tmp_path):
 
 def test_flower_shards_train_directly(tmp_path):
     written = convert("tfrecords", write_flower_records(tmp_path / "in"), tmp_path / "d")
-    assert {name: split.records for name, split in written.splits.items()} == {
-        "train": 18,
-        "validation": 6,
-        "test": 4,
-    }
+    assert {name: split.records for name, split in written.splits.items()} == {"train": 18, "validation": 6, "test": 4}
     scanshard.train(tmp_path / "d", tmp_path / "m", epochs=15)
     scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")
     assert read_csv(tmp_path / "p/submission.csv") == [
@@ -105,22 +89,14 @@ def test_damaged_files_are_named(tmp_path):
     (source / "train/01-32x32-18.tfrec").write_bytes(whole[:-7])
     (source / "train/02-32x32-18.tfrec").write_bytes(whole[: 16 + int.from_bytes(whole[:8], "little")])
     (source / "train/flipped").write_bytes(whole[:99] + bytes([whole[99] ^ 1]) + whole[100:])
-    (source / "train/stub.tfrec.gz").write_bytes(
-        write_tfrecords(tmp_path / "z", [{"a": 1}], "GZIP").read_bytes()[:12]
-    )
+    (source / "train/stub.tfrec.gz").write_bytes(write_tfrecords(tmp_path / "z", [{"a": 1}], "GZIP").read_bytes()[:12])
     (source / "README").write_text("Flowers, in shards.")
     with pytest.raises(ScanshardError, match="4 of 7 inputs were rejected"):
         convert("tfrecords", source, tmp_path / "d")
     reasons = [each["reason"] for each in rejects(tmp_path / "d").values()]
     for reason, expected in zip(
         reasons,
-        (
-            "not a TFRecord",
-            "inside record 18",
-            "promises 18 records and it holds 1",
-            "record 1 fails",
-            "cut short",
-        ),
+        ("not a TFRecord", "inside record 18", "promises 18 records and it holds 1", "record 1 fails", "cut short"),
         strict=True,
     ):
         assert expected in reason

@@ -20,9 +20,7 @@ from tests.support import convert, index, probabilities, read_csv, write_scans
 def stream(folder, *, keep, first=0, per_epoch=72, balance=False, augmented=False):
     plan = make_plan(Dataset.open(folder), TrainOptions(balance=balance))
     feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=keep)
-    return training_examples(
-        feed, per_epoch=per_epoch, first=first, seed=0, copies=plan.copies, augmented=augmented
-    )
+    return training_examples(feed, per_epoch=per_epoch, first=first, seed=0, copies=plan.copies, augmented=augmented)
 
 
 def pictures(examples, count):
@@ -45,9 +43,7 @@ def test_a_stream_can_start_anywhere(rsna_dataset, keep):
 
 @pytest.mark.parametrize("keep", [True, False], ids=["in memory", "streamed"])
 def test_balancing_draws_the_classes_equally(rsna_dataset, keep):
-    drawn = Counter(
-        label for _, label in stream(rsna_dataset, keep=keep, balance=True).take(720).as_numpy_iterator()
-    )
+    drawn = Counter(label for _, label in stream(rsna_dataset, keep=keep, balance=True).take(720).as_numpy_iterator())
     assert drawn[1] / 720 == pytest.approx(0.5, abs=0.05)
 
 
@@ -83,30 +79,22 @@ def test_predictions_equal_stock_keras_and_metrics_equal_scikit_learn(rsna_model
     np.testing.assert_allclose(ours, tf.sigmoid(network(batch["image"]))[:, 0], atol=1e-5)
     assert metrics["auc"] == pytest.approx(roc_auc_score(batch["label"], ours))
     assert metrics["macro_f1"] == pytest.approx(f1_score(batch["label"], ours > 0.5, average="macro"))
-    assert metrics["log_loss"] == pytest.approx(
-        float(read_csv(rsna_model / "history.csv")[-1]["val_loss"]), abs=1e-4
-    )
+    assert metrics["log_loss"] == pytest.approx(float(read_csv(rsna_model / "history.csv")[-1]["val_loss"]), abs=1e-4)
     assert json.loads((tmp_path / "metrics.json").read_text()) == metrics
 
 
 def test_the_default_split_is_test_and_leaves_no_stale_metrics(rsna_model, rsna_dataset, tmp_path):
     scanshard.predict(rsna_model, rsna_dataset, tmp_path, split="validation")
     assert scanshard.predict(rsna_model, rsna_dataset, tmp_path) == {}
-    assert probabilities(tmp_path).keys() == {
-        row["id"] for row in index(rsna_dataset) if row["split"] == "test"
-    }
+    assert probabilities(tmp_path).keys() == {row["id"] for row in index(rsna_dataset) if row["split"] == "test"}
     assert not (tmp_path / "metrics.json").exists()
 
 
 def test_rsna_cnn_is_the_reference_and_can_say_no(rsna_dataset, tmp_path):
-    scanshard.train(
-        rsna_dataset, tmp_path / "m", model="rsna-cnn", epochs=2, batch_size=24, learning_rate=5e-4
-    )
+    scanshard.train(rsna_dataset, tmp_path / "m", model="rsna-cnn", epochs=2, batch_size=24, learning_rate=5e-4)
     layers = keras.saving.load_model(tmp_path / "m/model.keras").layers
     convolutions = [
-        (each.filters, each.kernel_size, each.strides)
-        for each in layers
-        if isinstance(each, keras.layers.Conv2D)
+        (each.filters, each.kernel_size, each.strides) for each in layers if isinstance(each, keras.layers.Conv2D)
     ]
     assert convolutions == [(filters, (5, 5), (2, 2)) for filters in (64, 128, 256, 512)]
     scanshard.predict(tmp_path / "m", rsna_dataset, tmp_path / "p")

@@ -36,11 +36,7 @@ CLOUD = {
 
 
 def write_config(folder, cloud=None, **sections):
-    config = {
-        "name": "My Run",
-        "output": "gs://bucket/run",
-        "convert": {"kind": "rsna", "source": "gs://bucket/rsna"},
-    }
+    config = {"name": "My Run", "output": "gs://bucket/run", "convert": {"kind": "rsna", "source": "gs://bucket/rsna"}}
     (folder / "c.yaml").write_text(yaml.safe_dump(config | {"cloud": CLOUD | (cloud or {})} | sections))
     return folder / "c.yaml"
 
@@ -62,20 +58,14 @@ def in_order(spec):
     tasks, done = spec["root"]["dag"]["tasks"], []
     while len(done) < len(tasks):
         done.append(
-            next(
-                name
-                for name in tasks
-                if name not in done and set(tasks[name].get("dependentTasks", ())) <= set(done)
-            )
+            next(name for name in tasks if name not in done and set(tasks[name].get("dependentTasks", ())) <= set(done))
         )
     return {name: tasks[name] for name in done}
 
 
 @pytest.mark.parametrize("name", ACCELERATORS)
 def test_each_worker_pool_is_a_custom_job_spec(name):
-    pool = worker_pool(
-        CloudOptions(**CLOUD | {"accelerator": name, "gpu_image": IMAGE}), ["train", "a", "b"], {}
-    )
+    pool = worker_pool(CloudOptions(**CLOUD | {"accelerator": name, "gpu_image": IMAGE}), ["train", "a", "b"], {})
     (parsed,) = vertex.CustomJobSpec.from_json(json.dumps({"worker_pool_specs": [pool]})).worker_pool_specs
     assert parsed.replica_count == 1
     assert parsed.container_spec.image_uri
@@ -88,10 +78,7 @@ def test_each_worker_pool_is_a_custom_job_spec(name):
 def test_folds_train_in_parallel_and_nothing_is_cached(tmp_path):
     spec = compiled(
         write_config(
-            tmp_path,
-            {"spot": True},
-            convert={"kind": "rsna", "source": "gs://bucket/rsna", "folds": 3},
-            exams="off",
+            tmp_path, {"spot": True}, convert={"kind": "rsna", "source": "gs://bucket/rsna", "folds": 3}, exams="off"
         )
     )
     tasks = in_order(spec)
@@ -99,9 +86,7 @@ def test_folds_train_in_parallel_and_nothing_is_cached(tmp_path):
     assert [task["dependentTasks"] for task in folds] == [["verify"]] * 3
     (pool,) = constants(prediction)["worker_pool_specs"]
     assert pool["machine_spec"] == {"machine_type": "ct5lp-hightpu-8t", "tpu_topology": "2x4"}
-    assert pool["container_spec"]["args"][1] == ",".join(
-        f"gs://bucket/run/model/fold{fold}" for fold in range(3)
-    )
+    assert pool["container_spec"]["args"][1] == ",".join(f"gs://bucket/run/model/fold{fold}" for fold in range(3))
     assert constants(prediction)["strategy"] == "SPOT"
     assert not any(task["cachingOptions"].get("enableCache") for task in tasks.values())
     assert "pip install" not in json.dumps(spec)
@@ -145,14 +130,10 @@ def test_the_compiled_commands_run(gcs, rsna_folder, tmp_path):
         for key, each in task["inputs"]["parameters"].items():
             if source := each.get("taskOutputParameter"):
                 values[key] = outputs[source["producerTask"]]["parameterValues"][source["outputParameterKey"]]
-        sources = {
-            key: each["taskOutputArtifact"] for key, each in task["inputs"].get("artifacts", {}).items()
-        }
+        sources = {key: each["taskOutputArtifact"] for key, each in task["inputs"].get("artifacts", {}).items()}
         component = spec["components"][task["componentRef"]["name"]]
         made = {
-            key: {
-                "artifacts": [{"name": key, "type": each["artifactType"], "uri": str(tmp_path / name / key)}]
-            }
+            key: {"artifacts": [{"name": key, "type": each["artifactType"], "uri": str(tmp_path / name / key)}]}
             for key, each in component["outputDefinitions"]["artifacts"].items()
         }
         given = {
@@ -223,8 +204,7 @@ def service(gcs, monkeypatch):
             job.name = f"{address.path.removeprefix('/v1/')}/{parse_qs(address.query)['pipelineJobId'][0]}"
             server.created.append(job)
             self.answer(
-                server.status,
-                {"name": job.name} if server.status == 200 else {"error": {"message": "Not today"}},
+                server.status, {"name": job.name} if server.status == 200 else {"error": {"message": "Not today"}}
             )
 
         def do_GET(self):
@@ -262,9 +242,7 @@ def test_submit_and_wait(service, tmp_path, said):
         "gs://bucket/run/.pipeline",
     )
     assert (
-        vertex.PipelineJob.to_dict(job)["pipeline_spec"]
-        == printed["pipelineJob"]["pipelineSpec"]
-        == compiled(config)
+        vertex.PipelineJob.to_dict(job)["pipeline_spec"] == printed["pipelineJob"]["pipelineSpec"] == compiled(config)
     )
     assert f"/pipelines/runs/{job.name.split('/')[-1]}?project=my-project" in said()
     assert "train: running\ntrain: succeeded" in said()
@@ -287,9 +265,7 @@ def test_refusals_and_a_failed_run(service, tmp_path, status, message):
 def test_the_dataflow_job_builds_and_is_small(tmp_path):
     if not (isolated := without_network()):
         pytest.skip("Beam's Dataflow runner looks for Google, and no network namespace can be made here")
-    options = constants(in_order(compiled(write_config(tmp_path, {"dataflow_image": IMAGE})))["convert"])[
-        "dataflow"
-    ]
+    options = constants(in_order(compiled(write_config(tmp_path, {"dataflow_image": IMAGE})))["convert"])["dataflow"]
     done = subprocess.run(
         [*isolated, sys.executable, "-m", "tests.dataflow_dry_run", options],
         cwd=ROOT,

@@ -67,9 +67,7 @@ class Table:
     def require(self, *names: str) -> int:
         position = self.find(*names)
         if position is None:
-            raise ScanshardError(
-                f"{self.path} has no column '{names[0]}'. {did_you_mean(names[0], self.columns)}"
-            )
+            raise ScanshardError(f"{self.path} has no column '{names[0]}'. {did_you_mean(names[0], self.columns)}")
         return position
 
     def rows(self) -> Iterator[Row]:
@@ -91,9 +89,7 @@ class Table:
 def read_table(path: str, expected: Iterable[str] = ()) -> Table:
     """Open a table. `expected` column names help to tell the header from a title above it."""
     content = _unpacked(path, storage.read_bytes(path))
-    readings = (
-        [_workbook_rows(path, content)] if content.startswith(b"PK\x03\x04") else _csv_rows(path, content)
-    )
+    readings = [_workbook_rows(path, content)] if content.startswith(b"PK\x03\x04") else _csv_rows(path, content)
     keys = {column_key(name) for name in expected}
     headers = [(_find_header(reading, keys), reading) for reading in readings]
     (_, position, columns), reading = max(headers, key=lambda header: header[0][0])
@@ -112,15 +108,11 @@ def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object
 
 
 def _as_text(cell: object) -> object:
-    is_formula = (
-        isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
-    )
+    is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
     return f"'{cell}" if is_formula else cell
 
 
-def _find_header(
-    reading: Callable[[], Iterator[Row]], expected: set[str]
-) -> tuple[tuple[int, int], int, list[str]]:
+def _find_header(reading: Callable[[], Iterator[Row]], expected: set[str]) -> tuple[tuple[int, int], int, list[str]]:
     """The likeliest header under one reading of the file: its score, position and names."""
     best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 0, [])
     try:
@@ -166,9 +158,7 @@ def text_encoding(path: str, content: bytes) -> str:
         except UnicodeError:
             continue
         # Windows text never reads as UTF-8 by chance, so a mix of the two is a damaged UTF-8 file.
-        mixed = encoding == "cp1252" and re.search(
-            rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}", content
-        )
+        mixed = encoding == "cp1252" and re.search(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}", content)
         if "\0" not in text[:4096] and not mixed:
             return encoding
     raise ScanshardError(f"{path} is not text in one known encoding. Save it as UTF-8.")
@@ -209,10 +199,6 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
     sheets = [sheet for sheet in workbook.worksheets if any(any(row) for row in sheet.values)]
     if len(sheets) > 1:
         titles = ", ".join(sheet.title for sheet in sheets)
-        raise ScanshardError(
-            f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV."
-        )
-    rows = [
-        ["" if value is None else str(value) for value in row] for sheet in sheets for row in sheet.values
-    ]
+        raise ScanshardError(f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV.")
+    rows = [["" if value is None else str(value) for value in row] for sheet in sheets for row in sheet.values]
     return lambda: enumerate(rows, start=1)

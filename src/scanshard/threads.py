@@ -10,9 +10,7 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
-def map_ahead(
-    function: Callable[[Argument], Result], arguments: Iterable[Argument], ahead: int
-) -> Iterator[Result]:
+def map_ahead(function: Callable[[Argument], Result], arguments: Iterable[Argument], ahead: int) -> Iterator[Result]:
     """Like `map`, with at most `ahead` calls running or waiting to be collected."""
     if ahead <= 1:
         yield from map(function, arguments)

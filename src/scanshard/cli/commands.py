@@ -42,9 +42,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
     verbose: Verbose = False,
 ) -> None:
     pass
@@ -74,9 +72,7 @@ def init(
 
 
 @app.command(epilog=_example("doctor scanshard.yaml"))
-def doctor(
-    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = None, verbose: Verbose = False
-) -> None:
+def doctor(config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = None, verbose: Verbose = False) -> None:
     """Check decoders, accelerator, versions and a config."""
     scanshard.doctor(config)
 
@@ -89,8 +85,7 @@ def doctor(
 def convert(
     context: typer.Context,
     kind: Annotated[
-        str,
-        typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, images, text, tfrecords, or module:class."),
+        str, typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, images, text, tfrecords, or module:class.")
     ],
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
@@ -138,9 +133,7 @@ def verify(dataset: DatasetPath, verbose: Verbose = False) -> None:
 @with_flags(TrainOptions)
 def train(
     dataset: DatasetPath,
-    model_dir: Annotated[
-        str, typer.Argument(metavar="MODEL_DIR", envvar="AIP_MODEL_DIR", help="Where to write.")
-    ],
+    model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", envvar="AIP_MODEL_DIR", help="Where to write.")],
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
@@ -168,9 +161,7 @@ def train_exams(
 @app.command(epilog=_example("predict model dataset predictions --split validation"))
 @with_flags(PredictOptions)
 def predict(
-    model_dir: Annotated[
-        str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")
-    ],
+    model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")],
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the predictions.")],
     verbose: Verbose = False,
@@ -196,9 +187,7 @@ def score(
 def run(
     config: ConfigPath,
     containers: Annotated[bool, typer.Option("--containers", help="Run each step in our image.")] = False,
-    image: Annotated[
-        str | None, typer.Option(help="The image.  [default: cloud.image, else scanshard:latest]")
-    ] = None,
+    image: Annotated[str | None, typer.Option(help="The image.  [default: cloud.image, else scanshard:latest]")] = None,
     verbose: Verbose = False,
 ) -> None:
     """Run the Kubeflow pipeline on this machine."""

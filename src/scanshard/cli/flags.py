@@ -17,8 +17,7 @@ def _be_verbose(verbose: bool) -> None:
 
 
 Verbose = Annotated[
-    bool,
-    typer.Option("--verbose", "-v", help="Show the libraries' logs and tracebacks.", callback=_be_verbose),
+    bool, typer.Option("--verbose", "-v", help="Show the libraries' logs and tracebacks.", callback=_be_verbose)
 ]
 
 

@@ -16,15 +16,7 @@ class Accelerator:
 
 
 _V5E = ("us-central1", "us-east1", "us-west1", "us-west4")
-_V6E = (
-    "us-central1",
-    "us-east1",
-    "us-east5",
-    "us-south1",
-    "europe-west4",
-    "asia-northeast1",
-    "southamerica-west1",
-)
+_V6E = ("us-central1", "us-east1", "us-east5", "us-south1", "europe-west4", "asia-northeast1", "southamerica-west1")
 _FLAT_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBE_TOPOLOGIES = {
     4: "2x2x1",
@@ -46,10 +38,7 @@ def _by_cores(version: str, cores: int, *regions: str) -> Accelerator:
 
 
 def _by_topology(family: str, chips: int, regions: tuple[str, ...], runs_tensorflow: bool) -> Accelerator:
-    machine = {
-        "machine_type": f"{family}-{chips if chips <= 8 else 4}t",
-        "tpu_topology": _FLAT_TOPOLOGIES[chips],
-    }
+    machine = {"machine_type": f"{family}-{chips if chips <= 8 else 4}t", "tpu_topology": _FLAT_TOPOLOGIES[chips]}
     return Accelerator("tpu", machine, regions, runs_tensorflow and chips <= 8, is_pod=chips > 8)
 
 
@@ -75,11 +64,7 @@ ACCELERATORS = {
     **{f"v6e-{chips}": _by_topology("ct6e-standard", chips, _V6E, False) for chips in _FLAT_TOPOLOGIES},
     **{
         f"7x-{chips}": Accelerator(
-            "tpu",
-            {"machine_type": "tpu7x-standard-4t", "tpu_topology": topology},
-            ("us-central1",),
-            False,
-            chips > 4,
+            "tpu", {"machine_type": "tpu7x-standard-4t", "tpu_topology": topology}, ("us-central1",), False, chips > 4
         )
         for chips, topology in _CUBE_TOPOLOGIES.items()
     },

@@ -9,10 +9,7 @@ from scanshard.config.cloud import CloudOptions
 from scanshard.config.validation import flag
 
 # What Vertex AI documents for TensorFlow on v5e.
-_V5E_TENSORFLOW = {
-    "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
-    "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": "/lib/libtpu.so",
-}
+_V5E_TENSORFLOW = {"NEXT_PLUGGABLE_DEVICE_USE_C_API": "true", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": "/lib/libtpu.so"}
 
 
 def image_option(cloud: CloudOptions) -> str:

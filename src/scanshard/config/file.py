@@ -78,9 +78,7 @@ def read_config(config: storage.AnyPath) -> Config:
     def section(name: str) -> dict[str, Any]:
         values = document.get(name) or {}
         if not isinstance(values, dict):
-            raise ScanshardError(
-                f"{path}: '{name}' should hold options. Write them as `option: value` below it."
-            )
+            raise ScanshardError(f"{path}: '{name}' should hold options. Write them as `option: value` below it.")
         return {_option_name(key): value for key, value in values.items()}
 
     def text(key: str, default: str) -> str:
@@ -97,9 +95,7 @@ def read_config(config: storage.AnyPath) -> Config:
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
     name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
     if document.get("model") and document.get("train"):
-        raise ScanshardError(
-            f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them."
-        )
+        raise ScanshardError(f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them.")
     exams = None
     by_default = data.kind == "rsna" and convert_options.negatives_per_positive is None
     if document.get("exams") not in ("off", "false", "no") and (by_default or "exams" in document):
@@ -124,30 +120,22 @@ def read_config(config: storage.AnyPath) -> Config:
 def _document(path: str) -> dict[str, Any]:
     content = storage.read_bytes(path, 0, limits.MAX_CONFIG_BYTES + 1)
     if len(content) > limits.MAX_CONFIG_BYTES:
-        raise ScanshardError(
-            f"{path} is over {limits.MAX_CONFIG_BYTES:,} bytes, so it is no config. Check the path."
-        )
+        raise ScanshardError(f"{path} is over {limits.MAX_CONFIG_BYTES:,} bytes, so it is no config. Check the path.")
     try:
         document = yaml.load(content.decode(text_encoding(path, content)), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or one_line(error)
-        raise ScanshardError(
-            f"{place}: {problem}. Correct the YAML there, and indent with spaces."
-        ) from error
+        raise ScanshardError(f"{place}: {problem}. Correct the YAML there, and indent with spaces.") from error
     if not isinstance(document, dict):
-        raise ScanshardError(
-            f"{path} is not a config. It needs at least `convert: {{kind: ..., source: ...}}`."
-        )
+        raise ScanshardError(f"{path} is not a config. It needs at least `convert: {{kind: ..., source: ...}}`.")
     return {_option_name(key): value for key, value in document.items()}
 
 
 def _check_version(path: str, version: Any) -> None:
     if not (isinstance(version, str) and version.isdecimal() and int(version) >= 1):
-        raise ScanshardError(
-            f"{path}: format_version cannot be {version!r}. Write {FORMAT_VERSION}, or leave it out."
-        )
+        raise ScanshardError(f"{path}: format_version cannot be {version!r}. Write {FORMAT_VERSION}, or leave it out.")
     if int(version) > FORMAT_VERSION:
         raise ScanshardError(
             f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. Upgrade Scanshard."

@@ -18,21 +18,15 @@ def option(default: Any, help: str, *, kinds: tuple[str, ...] = (), path: bool =
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "Compressed shard size, in 10^6 bytes.")
-    validation: Annotated[float, Ge(0), Lt(1)] = option(
-        0.2, "Share of labelled data to hold out; 0 for none."
-    )
+    validation: Annotated[float, Ge(0), Lt(1)] = option(0.2, "Share of labelled data to hold out; 0 for none.")
     folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")
     seed: Seed = option(0, "Decides the splits and the order of records.")
-    size: Side | None = option(
-        None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images")
-    )
+    size: Side | None = option(None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images"))
     labels: str | None = option(
         None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna", "hubmap", "images"), path=True
     )
     label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom", "images", "text"))
-    id_column: str | None = option(
-        None, "Column that names the file, UID or row.", kinds=("dicom", "images", "text")
-    )
+    id_column: str | None = option(None, "Column that names the file, UID or row.", kinds=("dicom", "images", "text"))
     group_column: str | None = option(
         None, "Column whose values never straddle splits.", kinds=("dicom", "images", "text")
     )
@@ -47,17 +41,13 @@ class ConvertOptions:
     negatives_per_positive: Annotated[float, Gt(0)] | None = option(
         None, "Thin the training split to this ratio.", kinds=("rsna",)
     )
-    tile: Annotated[int, Ge(8), Le(4096)] = option(
-        512, "Side of a tile, after downscaling.", kinds=("hubmap",)
-    )
+    tile: Annotated[int, Ge(8), Le(4096)] = option(512, "Side of a tile, after downscaling.", kinds=("hubmap",))
     overlap: Annotated[int, Ge(0)] = option(0, "Pixels that neighbouring tiles share.", kinds=("hubmap",))
     downscale: Annotated[int, Ge(1), Le(256)] = option(1, "Shrink slides by this factor.", kinds=("hubmap",))
     tiles: Literal["tissue", "positive", "negative", "all"] = option(
         "tissue", "Which tiles to keep.", kinds=("hubmap",)
     )
-    region: str | None = option(
-        None, "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",)
-    )
+    region: str | None = option(None, "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",))
     max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "Fail past this share of unusable inputs.")
     workers: Count | None = option(None, "Local worker processes.  [default: all cores]")
     overwrite: bool = option(False, "Replace the dataset in DEST.")
@@ -121,8 +111,6 @@ class PredictOptions(DeviceOptions):
 @dataclass(frozen=True, kw_only=True)
 class ExamOptions(DeviceOptions):
     epochs: Count = option(15, "Passes over the training exams.")
-    length: Annotated[int, Gt(0), Le(4096)] = option(
-        192, "Steps of an exam; longer exams pool neighbouring slices."
-    )
+    length: Annotated[int, Gt(0), Le(4096)] = option(192, "Steps of an exam; longer exams pool neighbouring slices.")
     learning_rate: Annotated[float, Gt(0), Le(10)] = option(3e-3, "Peak rate.")
     seed: Seed = option(0, "Decides the first weights and the order.")

@@ -49,13 +49,9 @@ def parse_options(
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
     if checked.get("folds") and checked.get("negatives_per_positive"):
-        raise ScanshardError(
-            f"{where}Every fold also validates, so none may be thinned. Train with --balance instead."
-        )
+        raise ScanshardError(f"{where}Every fold also validates, so none may be thinned. Train with --balance instead.")
     if checked.get("overlap", 0) >= checked.get("tile", 512):
-        raise ScanshardError(
-            f"{where}The overlap must be less than the tile. Lower it, or raise the tile's side."
-        )
+        raise ScanshardError(f"{where}The overlap must be less than the tile. Lower it, or raise the tile's side.")
     for name, field in fields.items():
         if name not in checked and field.default is field.default_factory:  # both are MISSING
             raise ScanshardError(f"{where}'{name}' is missing. Add it.")
@@ -75,9 +71,7 @@ def _checked_value(annotation: Any, value: Any, label: str) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, list | tuple) and str in get_args(annotation) and type(None) in get_args(annotation):
-        value = ",".join(
-            "/".join(map(str, part)) if isinstance(part, list | tuple) else str(part) for part in value
-        )
+        value = ",".join("/".join(map(str, part)) if isinstance(part, list | tuple) else str(part) for part in value)
     try:
         checked = _adapter(annotation).validate_python(value)
     except ValidationError as error:

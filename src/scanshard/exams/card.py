@@ -34,7 +34,6 @@ def read_exam_card(model_folder: str, card: ModelCard, *, warn: bool = True) -> 
         return found
     if warn:
         log.warning(
-            "%s was trained on an earlier slice model, and is not used. Run `scanshard train-exams` again.",
-            path,
+            "%s was trained on an earlier slice model, and is not used. Run `scanshard train-exams` again.", path
         )
     return None

@@ -51,8 +51,7 @@ def fit_exams(
     network = exam_network(length, features.shape[1], logit(shares).tolist())
     steps = max(len(training) // _BATCH, _LEAST_STEPS)
     network.compile(
-        keras.optimizers.Adam(Schedule("cosine", options.learning_rate, steps, options.epochs)),
-        _weighted_loss,
+        keras.optimizers.Adam(Schedule("cosine", options.learning_rate, steps, options.epochs)), _weighted_loss
     )
 
     def endless() -> Iterator[Labelled]:
@@ -76,9 +75,6 @@ def fit_exams(
             scores["val_rsna_loss"] = rsna_loss([truth for _, truth in validation], predicted)
         history.append({"epoch": epoch, **scores})
         log.info(
-            "Epoch %d/%d  %s",
-            epoch,
-            options.epochs,
-            "  ".join(f"{name} {value:.4f}" for name, value in scores.items()),
+            "Epoch %d/%d  %s", epoch, options.epochs, "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
         )
     return network, history

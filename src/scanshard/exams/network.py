@@ -26,11 +26,7 @@ def exam_network(length: int, features: int, label_logits: Sequence[float]) -> k
     x = layers.Concatenate()([layers.Dense(_UNITS, activation="tanh")(x), logit * _LOGIT_SCALE])
     x = layers.Bidirectional(layers.GRU(_UNITS, return_sequences=True, use_cudnn=False))(x, mask=mask)
     attention = ops.softmax(ops.where(ops.expand_dims(mask, -1), layers.Dense(1)(x), -1e9), axis=1)
-    summary = [
-        ops.sum(x * attention, axis=1),
-        masked_max_and_mean(x, mask)[0],
-        *masked_max_and_mean(logit, mask),
-    ]
+    summary = [ops.sum(x * attention, axis=1), masked_max_and_mean(x, mask)[0], *masked_max_and_mean(logit, mask)]
     labels = layers.Dense(len(label_logits), kernel_initializer="zeros")(
         layers.Dropout(0.2)(layers.Concatenate()(summary))
     )
@@ -46,9 +42,7 @@ def predict_exams(network: keras.Model, features: NDArray[Any], exams: Sequence[
     for start in range(0, len(exams), _BATCH):
         batch = list(exams[start : start + _BATCH])
         inputs = [pooled(features[list(rows)], length) for rows in (batch + batch[-1:] * _BATCH)[:_BATCH]]
-        outputs = network.predict_on_batch([np.stack(side) for side in zip(*inputs, strict=True)]).astype(
-            np.float64
-        )
+        outputs = network.predict_on_batch([np.stack(side) for side in zip(*inputs, strict=True)]).astype(np.float64)
         for rows, output in zip(batch, outputs, strict=False):
             refined = features[list(rows), 0] + output[labels:][steps_of(len(rows), length)]
             found.append(Exam(expit(output[:labels]), expit(refined)))

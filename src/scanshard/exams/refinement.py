@@ -16,11 +16,7 @@ from scanshard.training.networks import load_network
 
 
 def refine(
-    members: Sequence[Member],
-    embeddings: NDArray[Any],
-    rows: pa.Table,
-    exams: Sequence[list[int]],
-    fingerprint: str,
+    members: Sequence[Member], embeddings: NDArray[Any], rows: pa.Table, exams: Sequence[list[int]], fingerprint: str
 ) -> list[Exam]:
     """`embeddings` holds each member's features side by side."""
     split_of = rows["split"].to_pylist()
@@ -32,9 +28,7 @@ def refine(
         splits = {split for split in set(split_of) if member in voters(members, fingerprint, split)}
         own = [number for number, exam in enumerate(exams) if split_of[exam[0]] in splits]
         network = load_network(storage.join(member.folder, FOLDER), member.exams.network_crc32c)
-        for number, predicted in zip(
-            own, predict_exams(network, features, [exams[each] for each in own]), strict=True
-        ):
+        for number, predicted in zip(own, predict_exams(network, features, [exams[each] for each in own]), strict=True):
             votes[number].append(predicted)
     return [
         Exam(np.mean([each.labels for each in vote], axis=0), np.mean([each.slices for each in vote], axis=0))

@@ -24,9 +24,7 @@ def ordered_exams(rows: pa.Table) -> dict[str, list[int]]:
         for row, place in zip(own, places.take(own).to_pylist(), strict=True):
             by_series[place["series"]].append({**place, "row": row})
         stacks = [
-            [series[each]["row"] for each in stack]
-            for series in by_series.values()
-            for stack in order_stacks(series)
+            [series[each]["row"] for each in stack] for series in by_series.values() for stack in order_stacks(series)
         ]
         exams[study] = [row for stack in sorted(stacks, key=len, reverse=True) for row in stack]
     return exams
@@ -41,7 +39,7 @@ def steps_of(slices: int, length: int) -> NDArray[np.int64]:
     return np.arange(slices) * min(slices, length) // slices
 
 
-def pooled(values: NDArray[Any], length: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def pooled(values: NDArray[Any], length: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """The mean of each step's slices, padded with zeros, and how many slices each step has."""
     steps = steps_of(len(values), length)
     counts = np.bincount(steps, minlength=length).astype(np.float32)

@@ -47,9 +47,7 @@ def train_exams(dataset: storage.AnyPath, model_dir: storage.AnyPath, **options:
     from scanshard.training.logs import write_history
     from scanshard.training.networks import save_network
 
-    parts = Parts(
-        out, fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision])
-    )
+    parts = Parts(out, fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision]))
     on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
     infer([member], input, parts, backend, PredictOptions(**on_devices), embed=True)
     backend.sum_over_hosts(np.zeros(1, np.float32))
@@ -96,6 +94,4 @@ def _splits(data: Dataset, member: Member) -> list[str]:
         raise ScanshardError(
             f"{data.folder} lacks the split '{missing[0]}' that {member.folder} was trained on. Split it alike."
         )
-    return [
-        name for name in (*member.card.trained_on, member.card.validated_on) if name in data.manifest.splits
-    ]
+    return [name for name in (*member.card.trained_on, member.card.validated_on) if name in data.manifest.splits]

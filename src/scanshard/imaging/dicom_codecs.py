@@ -50,9 +50,7 @@ def is_available(syntax: uid.UID) -> bool:
 def decoder_for(syntax: uid.UID) -> Decoder:
     """A decoder of our own, so that other users of pydicom in this process see no change."""
     if syntax not in _CODECS and syntax not in uid.UncompressedTransferSyntaxes:
-        raise RejectedInput(
-            f"its transfer syntax, {syntax.name}, is not supported; convert it with `gdcmconv --raw`"
-        )
+        raise RejectedInput(f"its transfer syntax, {syntax.name}, is not supported; convert it with `gdcmconv --raw`")
     decoder = Decoder(syntax)
     if syntax in _CODECS:
         decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))

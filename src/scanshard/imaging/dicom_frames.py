@@ -45,9 +45,7 @@ def read_frames(dataset: Dataset) -> Iterator[Frame]:
             syntax = dataset.file_meta.TransferSyntaxUID = _SYNTAX_OF_ENCODING[dataset.original_encoding]  # type: ignore[index]
         count = 0
         for stored, properties in decoder_for(syntax).iter_array(dataset, **as_pixel_options(dataset)):
-            yield _frame(
-                dataset, count, stored.astype(stored.dtype.newbyteorder("="), copy=False), properties
-            )
+            yield _frame(dataset, count, stored.astype(stored.dtype.newbyteorder("="), copy=False), properties)
             count += 1
         if count != frame_count(dataset):
             raise ValueError(f"it declares {frame_count(dataset)} frames and holds {count}")
@@ -60,15 +58,11 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
     if colours == "RGB" and stored.ndim == 3:
         return Frame(stored, display=Display(0, 2 ** properties["bits_stored"] - 1))
     if colours not in ("MONOCHROME1", "MONOCHROME2") or stored.ndim != 2:
-        raise RejectedInput(
-            f"its colour model, {colours}, is not supported; convert it to RGB or MONOCHROME2"
-        )
+        raise RejectedInput(f"its colour model, {colours}, is not supported; convert it to RGB or MONOCHROME2")
 
     transform = frame_attributes(dataset, number, "PixelValueTransformationSequence")
     # An 8-bit picture with no rescale is a screenshot from the scanner, whatever its modality.
-    hounsfield = text(dataset, "Modality") == "CT" and (
-        stored.itemsize > 1 or "RescaleIntercept" in transform
-    )
+    hounsfield = text(dataset, "Modality") == "CT" and (stored.itemsize > 1 or "RescaleIntercept" in transform)
     values = modality_values(stored, transform, prefer_int16=hounsfield)
     padding = stored_padding(dataset, stored.dtype)
     if padding is not None:

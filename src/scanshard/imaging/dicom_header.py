@@ -58,10 +58,7 @@ def _require_image(dataset: Dataset) -> None:
     modality = text(dataset, "Modality")
     if modality in _NOT_PICTURES:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
-    classes = [
-        uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")),
-        uid.UID(text(dataset, "SOPClassUID")),
-    ]
+    classes = [uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")), uid.UID(text(dataset, "SOPClassUID"))]
     if "Rows" not in dataset or "SpectroscopyData" in dataset or uid.MRSpectroscopyStorage in classes:
         if "SOPClassUID" not in dataset and any(tag > _SOP_CLASS_TAG for tag in dataset.keys()):  # noqa: SIM118
             raise SkippedInput("a fragment of DICOM with no SOP class and no image")
@@ -102,10 +99,7 @@ def numbers(dataset: Dataset, keyword: str) -> list[float]:
 
 def frame_attributes(dataset: Dataset, frame: int, macro: str) -> Any:
     """Where a frame's attributes live: its own functional group, the shared one, or the top (PS3.3 C.7.6.16)."""
-    for keyword, position in (
-        ("PerFrameFunctionalGroupsSequence", frame),
-        ("SharedFunctionalGroupsSequence", 0),
-    ):
+    for keyword, position in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
         groups = dataset.get(keyword)
         if groups and position < len(groups) and groups[position].get(macro):
             return groups[position].get(macro)[0]

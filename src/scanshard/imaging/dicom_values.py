@@ -58,9 +58,7 @@ def stored_padding(dataset: Dataset, dtype: np.dtype[Any]) -> NDArray[Any] | Non
     """The two ends of the stored values that are padding (C.7.5.1.1.2)."""
     if dtype.kind == "f":
         prefix = "Float" if dtype.itemsize == 4 else "DoubleFloat"
-        ends = numbers(dataset, f"{prefix}PixelPaddingValue") + numbers(
-            dataset, f"{prefix}PixelPaddingRangeLimit"
-        )
+        ends = numbers(dataset, f"{prefix}PixelPaddingValue") + numbers(dataset, f"{prefix}PixelPaddingRangeLimit")
         return np.array([ends[0], ends[-1]], dtype) if ends else None
     ends = numbers(dataset, "PixelPaddingValue")
     if not ends:

@@ -35,14 +35,10 @@ def open_photo(content: bytes, name: str) -> Image.Image:
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
         except UnidentifiedImageError:
             if _PICTURE_NAME.search(name):
-                raise RejectedInput(
-                    "it is no JPEG, PNG, BMP, GIF, TIFF or WebP picture; save it as one"
-                ) from None
+                raise RejectedInput("it is no JPEG, PNG, BMP, GIF, TIFF or WebP picture; save it as one") from None
             raise SkippedInput("not a picture") from None
         if image.height * image.width > limits.MAX_IMAGE_PIXELS:
-            raise RejectedInput(
-                f"it is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels; use `convert hubmap`"
-            )
+            raise RejectedInput(f"it is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels; use `convert hubmap`")
         if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:  # a phone's MPO adds only a preview
             raise RejectedInput("it holds several frames; save each as a picture of its own")
     return image

@@ -67,8 +67,7 @@ def rasterise(outlines: Sequence[Outline], height: int, width: int) -> Runs:
 def _filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:
     start, end = np.concatenate(rings), np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
     first, last = (
-        np.ceil(side(start[:, 0], end[:, 0]) - 0.5).clip(0, width).astype(np.int64)
-        for side in (np.minimum, np.maximum)
+        np.ceil(side(start[:, 0], end[:, 0]) - 0.5).clip(0, width).astype(np.int64) for side in (np.minimum, np.maximum)
     )
     if (last - first).sum() > 2 * limits.MAX_RLE_RUNS:
         raise ValueError(f"an outline is over the limit of {limits.MAX_RLE_RUNS:,} runs")
@@ -87,9 +86,7 @@ def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
     # Shapes on either side of an empty column cannot touch, and smaller unions are much faster.
     bands = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns) > 1) + 1)
     shapes = [
-        shapely.disjoint_subset_union_all(
-            shapely.box(columns[band], tops[band], columns[band] + 1, bottoms[band])
-        )
+        shapely.disjoint_subset_union_all(shapely.box(columns[band], tops[band], columns[band] + 1, bottoms[band]))
         for band in bands
         if len(band)
     ]

@@ -41,6 +41,4 @@ def resize_smoothly(plane: NDArray[Any], height: int, width: int) -> NDArray[Any
     """Bilinear interpolation of one plane of probabilities, for when blocks would show."""
     if plane.shape == (height, width):
         return plane
-    return np.asarray(
-        Image.fromarray(plane.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR)
-    )
+    return np.asarray(Image.fromarray(plane.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))

@@ -69,9 +69,7 @@ class Runs:
         return cls(edges[0::2], edges[1::2])
 
     def text(self) -> str:
-        return " ".join(
-            map(str, np.stack([self.starts + 1, self.ends - self.starts], axis=1).ravel().tolist())
-        )
+        return " ".join(map(str, np.stack([self.starts + 1, self.ends - self.starts], axis=1).ravel().tolist()))
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -83,9 +81,7 @@ class Runs:
     def overlap(self, other: "Runs") -> int:
         return self.area + other.area - Runs.union([self, other]).area
 
-    def segments(
-        self, height: int, x: int, y: int, width: int, tall: int
-    ) -> tuple[Integers, Integers, Integers]:
+    def segments(self, height: int, x: int, y: int, width: int, tall: int) -> tuple[Integers, Integers, Integers]:
         """The column, top and bottom of each piece of a run inside a box, relative to the box's corner."""
         tops = np.arange(x, x + width, dtype=np.int64) * height + y
         bottoms = tops + max(min(tall, height - y), 0)
@@ -116,9 +112,7 @@ class Runs:
         covered = np.cumsum(steps[:-1], axis=0, dtype=np.int16)
         if downscale == 1:
             return covered.astype(np.uint8)
-        return (2 * covered.reshape(-1, downscale, covered.shape[1]).sum(axis=1) >= downscale**2).astype(
-            np.uint8
-        )
+        return (2 * covered.reshape(-1, downscale, covered.shape[1]).sum(axis=1) >= downscale**2).astype(np.uint8)
 
 
 def counting_from(firsts: Integers, counts: Integers) -> Integers:

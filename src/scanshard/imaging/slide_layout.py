@@ -22,9 +22,7 @@ _NOT_A_LEVEL = re.compile(
 )
 JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 
-logging.getLogger("tifffile").setLevel(
-    logging.CRITICAL
-)  # some of the competition's slides have unsorted tags
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # some of the competition's slides have unsorted tags
 
 
 @dataclass(frozen=True)
@@ -92,13 +90,10 @@ def _factor(pages: list[Any], full: list[Any], is_nested: bool) -> int | None:
     is_alike = (len(pages), page.samplesperpixel, page.dtype) == (len(full), base.samplesperpixel, base.dtype)
     factor = round(base.imagewidth / page.imagewidth)
     fits = (
-        abs(base.imagewidth / factor - page.imagewidth) <= 1
-        and abs(base.imagelength / factor - page.imagelength) <= 1
+        abs(base.imagewidth / factor - page.imagewidth) <= 1 and abs(base.imagelength / factor - page.imagelength) <= 1
     )
     return (
-        factor
-        if is_level and is_alike and fits and factor > 1 and not _NOT_A_LEVEL.search(page.description)
-        else None
+        factor if is_level and is_alike and fits and factor > 1 and not _NOT_A_LEVEL.search(page.description) else None
     )
 
 
@@ -123,8 +118,10 @@ def _require_picture(pages: list[Any], file_size: int) -> None:
         tall, wide = segment_shape(each)
         if tall * wide * 3 > limits.MAX_SEGMENT_BYTES:
             raise RejectedInput(
-                f"it is stored in compressed pieces of {wide} x {tall} pixels, which must be decoded whole and are over "
-                f"the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; retile it with `vips tiffsave IN OUT --tile --bigtiff`"
+                f"it is stored in compressed pieces of {wide} x {tall} pixels, which must be decoded whole and are "
+                "over "
+                f"the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; "
+                "retile it with `vips tiffsave IN OUT --tile --bigtiff`"
             )
         if (
             len(each.dataoffsets) < np.prod(each.chunked)

@@ -28,9 +28,7 @@ class Slide:
 
     def level_for(self, downscale: int) -> Level:
         """The smallest level from which whole pixels average to the wanted scale."""
-        return max(
-            (level for level in self.levels if downscale % level.factor == 0), key=lambda level: level.factor
-        )
+        return max((level for level in self.levels if downscale % level.factor == 0), key=lambda level: level.factor)
 
     def rows(self, x: int, y: int, width: int, height: int, downscale: int = 1) -> "RowStream":
         """A region, given in downscaled pixels. It may reach past the slide's right and bottom edges."""
@@ -47,35 +45,25 @@ class Slide:
         if is_plain(page) and not page.is_tiled:
             yield from (rows[:, left:right] for rows in self._plain_rows(page, top, bottom))
             return
-        tall, wide = (
-            (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
-        )
+        tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
         down, across = -(-page.imagelength // tall), -(-page.imagewidth // wide)
         columns = range(left // wide, (right - 1) // wide + 1)
         rows = range(top // tall, (bottom - 1) // tall + 1)
-        together = max(
-            _PLAIN_READ_BYTES // (tall * wide * len(columns) * 3), 1
-        )  # thin strips share a request
+        together = max(_PLAIN_READ_BYTES // (tall * wide * len(columns) * 3), 1)  # thin strips share a request
         for batch in (rows[start : start + together] for start in range(0, len(rows), together)):
             first, last = max(batch[0] * tall, top), min((batch[-1] + 1) * tall, bottom)
             slab = np.empty((last - first, right - left, planes * samples), np.uint8)
             places = [(plane, row, column) for plane in range(planes) for row in batch for column in columns]
             numbers = [(plane * down + row) * across + column for plane, row, column in places]
-            contents = self._fetch(
-                [(page.dataoffsets[number], page.databytecounts[number]) for number in numbers]
-            )
+            contents = self._fetch([(page.dataoffsets[number], page.databytecounts[number]) for number in numbers])
             for (plane, row, column), number, content in zip(places, numbers, contents, strict=True):
                 y0, x0 = max(row * tall, first), max(column * wide, left)
                 y1, x1 = min((row + 1) * tall, last), min((column + 1) * wide, right)
-                target = slab[
-                    y0 - first : y1 - first, x0 - left : x1 - left, plane * samples : (plane + 1) * samples
-                ]
+                target = slab[y0 - first : y1 - first, x0 - left : x1 - left, plane * samples : (plane + 1) * samples]
                 with rejecting(f"its pixels near x={x0}, y={y0} cannot be decoded"):
                     piece = _decoded(page, content, number)
                     y0, x0 = y0 - row * tall, x0 - column * wide
-                    target[:] = (
-                        BACKGROUND if piece is None else piece[y0:, x0:][: len(target), : target.shape[1]]
-                    )
+                    target[:] = BACKGROUND if piece is None else piece[y0:, x0:][: len(target), : target.shape[1]]
             yield slab
 
     def _plain_rows(self, page: Any, top: int, bottom: int) -> Iterator[Pixels]:
@@ -104,10 +92,7 @@ class Slide:
             else:
                 requests.append([start, start + length])
         fetched = [memoryview(storage.read_bytes(self.path, start, end - start)) for start, end in requests]
-        owners = (
-            np.searchsorted([start for start, _ in requests], [start for start, _ in ranges], side="right")
-            - 1
-        )
+        owners = np.searchsorted([start for start, _ in requests], [start for start, _ in ranges], side="right") - 1
         return [
             fetched[owner][start - requests[owner][0] :][:length] if length else memoryview(b"")
             for (start, length), owner in zip(ranges, owners, strict=True)
@@ -142,14 +127,10 @@ def _finished_rows(
         taken = [plane.take(count) for plane in planes]
         rows = np.concatenate(taken, axis=2) if len(taken) > 1 else taken[0][..., :3]
         if step > 1:
-            rows = np.atleast_3d(Image.fromarray(rows[..., 0] if rows.shape[2] == 1 else rows).reduce(step))
+            rows = np.atleast_3d(np.asarray(Image.fromarray(rows[..., 0] if rows.shape[2] == 1 else rows).reduce(step)))
         rows = rows[: inside[1] - done, : inside[0]]
         # A level's size is rounded down, so it may end a pixel before the slide does.
-        short = (
-            (0 if available else inside[1] - done - len(rows)),
-            inside[0] - rows.shape[1],
-            3 - rows.shape[2],
-        )
+        short = ((0 if available else inside[1] - done - len(rows)), inside[0] - rows.shape[1], 3 - rows.shape[2])
         if any(short):
             rows = np.pad(rows, [(0, missing) for missing in short], "edge")
         done += len(rows)

@@ -29,9 +29,7 @@ def order_stacks(slices: Sequence[Mapping[str, Any]]) -> list[list[int]]:
             unplaced.append(row)
             continue
         orientation = np.array(slices[row]["orientation"])
-        plane = next(
-            (rows for known, rows in planes if np.abs(known - orientation).max() < _SAME_DIRECTION), None
-        )
+        plane = next((rows for known, rows in planes if np.abs(known - orientation).max() < _SAME_DIRECTION), None)
         if plane is None:
             planes.append((orientation, plane := []))
         plane.append(row)

@@ -33,9 +33,7 @@ class Grid:
     def extent(self, tiles: int) -> int:
         return tiles * self.stride + self.overlap
 
-    def tiles(
-        self, slide: Slide, column: int, row: int, columns: int, rows: int
-    ) -> Iterator[tuple[int, int, Pixels]]:
+    def tiles(self, slide: Slide, column: int, row: int, columns: int, rows: int) -> Iterator[tuple[int, int, Pixels]]:
         """A block of tiles, each with its column and row. Holds one row of tiles at a time."""
         stream = slide.rows(
             column * self.stride, row * self.stride, self.extent(columns), self.extent(rows), self.downscale

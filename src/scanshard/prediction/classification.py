@@ -36,9 +36,7 @@ def write_classes(
     chosen = probabilities.argmax(axis=1)
     is_binary = len(card.classes) == 2
     shown = [f"{value:.7g}" for value in (probabilities[:, 1] if is_binary else probabilities.max(axis=1))]
-    write_table(
-        storage.join(out, PREDICTIONS), ("id", "label", "probability"), zip(ids, chosen, shown, strict=True)
-    )
+    write_table(storage.join(out, PREDICTIONS), ("id", "label", "probability"), zip(ids, chosen, shown, strict=True))
     if card.classes != BINARY_CLASSES:
         write_table(
             storage.join(out, PROBABILITIES),
@@ -69,19 +67,13 @@ def write_classes(
         write_table(submission, ("id", "label"), rsna_submission.submission_rows(exams))
         metrics |= rsna_submission.exam_metrics(exams, card)
     elif is_binary and input.kind in ("dicom", "text"):
-        write_table(
-            submission, ("id", "toxic" if input.kind == "text" else "label"), zip(ids, shown, strict=True)
-        )
+        write_table(submission, ("id", "toxic" if input.kind == "text" else "label"), zip(ids, shown, strict=True))
     else:
         are_numbers = all(name.lstrip("-").isdecimal() for name in card.classes)
         answers = [card.classes[each] for each in chosen] if are_numbers else chosen
         write_table(submission, ("id", "label"), zip(ids, answers, strict=True))
     return Results(
-        rows,
-        metrics,
-        labels,
-        probabilities,
-        [(exam.truth, exam.predicted) for exam in exams or () if exam.truth],
+        rows, metrics, labels, probabilities, [(exam.truth, exam.predicted) for exam in exams or () if exam.truth]
     )
 
 
@@ -98,9 +90,7 @@ def _whole_exams(
     if has_exam_stage(members, input):
         predicted = refine(members, outputs[:, 1:], rows, orders, input.fingerprint)
     else:
-        log.info(
-            "The exam labels are guessed from the slices. `scanshard train-exams` adds a model for them."
-        )
+        log.info("The exam labels are guessed from the slices. `scanshard train-exams` adds a model for them.")
         predicted = [rsna_submission.guess_from_slices(slices[own, 0], members[0].card) for own in orders]
     found = []
     for (study, own), exam, truth in zip(
@@ -111,9 +101,7 @@ def _whole_exams(
     return found, slices
 
 
-def _by_language(
-    languages: NDArray[Any], labels: NDArray[Any], probabilities: NDArray[Any]
-) -> dict[str, float | None]:
+def _by_language(languages: NDArray[Any], labels: NDArray[Any], probabilities: NDArray[Any]) -> dict[str, float | None]:
     return {
         name: area_under_roc(labels[languages == name], probabilities[languages == name])
         for name in sorted(filter(None, set(languages)))
@@ -124,10 +112,6 @@ def _labels_in_model_classes(rows: pa.Table, input: Input, card: ModelCard) -> N
     """Another dataset may number the same classes differently, so they are matched by name."""
     unknown = [name for name in input.classes if name not in card.classes]
     if unknown:
-        log.warning(
-            "The model knows no class %s; those records are left out of the metrics.", some_of(unknown)
-        )
-    renumbered = np.array(
-        [card.classes.index(name) if name in card.classes else -1 for name in input.classes] + [-1]
-    )
+        log.warning("The model knows no class %s; those records are left out of the metrics.", some_of(unknown))
+    renumbered = np.array([card.classes.index(name) if name in card.classes else -1 for name in input.classes] + [-1])
     return renumbered[rows["label"].cast(pa.int64()).fill_null(-1).to_numpy()]

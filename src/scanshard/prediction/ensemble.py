@@ -28,7 +28,8 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
     for other in members[1:]:
         if (other.card.task, other.card.classes) != (first.card.task, first.card.classes):
             raise ScanshardError(
-                f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. Leave one out."
+                f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. "
+                "Leave one out."
             )
     return members
 

@@ -52,10 +52,7 @@ def infer(
     batch_size = fitted_batch_size(wanted, backend.replicas, wanted)
     if batch_size != wanted:
         log.warning(
-            "Using a batch size of %d, not %d, to divide among %d replicas.",
-            batch_size,
-            wanted,
-            backend.replicas,
+            "Using a batch size of %d, not %d, to divide among %d replicas.", batch_size, wanted, backend.replicas
         )
     forwards = {member.folder: _forward(member, backend, options, embed) for member in members}
 
@@ -111,9 +108,7 @@ def _infer_chunks(
     with reading.guard:
         for ids, batch in padded_batches(reading.records.map(decoded, tf.data.AUTOTUNE), batch_size):
             inputs = dict(zip(forms, batch["inputs"], strict=True))
-            votes = [
-                forwards[each.folder](inputs[each.card.preprocessing.model_dump_json()]) for each in members
-            ]
+            votes = [forwards[each.folder](inputs[each.card.preprocessing.model_dump_json()]) for each in members]
             if not all(np.isfinite(vote).all() for vote in votes):
                 raise ScanshardError(
                     f"The model gives NaN for the batch of '{ids[0]}'. Try --precision float32, or retrain it."
@@ -124,14 +119,10 @@ def _infer_chunks(
                 outputs[id] = _packed_tile(own, batch, row) if segments else combine(own)
 
     contents = reading.contents()
-    listed: list[list[str]] = [
-        content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents
-    ]
+    listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
     if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)
-        raise ScanshardError(
-            f"The records in {names} of {input.name} are not those that its index lists. {REPAIR}"
-        )
+        raise ScanshardError(f"The records in {names} of {input.name} are not those that its index lists. {REPAIR}")
     for chunk, content, ids in zip(chunks, contents, listed, strict=True):
         parts.write(chunk.name, content, [outputs[id] for id in ids])
 
@@ -139,9 +130,7 @@ def _infer_chunks(
 def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
     side, downscale, *slide = (int(batch[name][row]) for name in _TILE_FEATURES)
     probabilities = np.mean([resize_smoothly(vote[..., 0], side, side) for vote in votes], axis=0)
-    return pack_tile(
-        probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide))
-    )
+    return pack_tile(probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide)))
 
 
 def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any]) -> Any:

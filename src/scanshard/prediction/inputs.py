@@ -84,9 +84,7 @@ def require_fit(member: Member, input: Input) -> None:
             )
         return
     if member.card.task == "segment" and "test_slides" not in input.facts:
-        raise ScanshardError(
-            f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
-        )
+        raise ScanshardError(f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`.")
     neighbors = member.card.dataset_options.get("neighbors", 0)
     if input.neighbors != neighbors:
         raise ScanshardError(
@@ -117,9 +115,7 @@ class DatasetInput:
         self.fingerprint, self.classes, self.facts = manifest.fingerprint, manifest.classes, manifest.facts
         self.rejects, self.stored = dataset.rejects(), Stored.of(dataset)
         self.neighbors = manifest.options.get("neighbors", 0)
-        self.chunks = [
-            Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])
-        ]
+        self.chunks = [Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])]
         self.chunks_at_once = min(usable_cores(), 16)
         self._index = dataset.index(None, splits)
 
@@ -147,12 +143,8 @@ class RawInput:
         card = member.card
         self.name, self.kind = path, options.kind or card.kind
         if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
-            raise ScanshardError(
-                f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind."
-            )
-        shaping = {
-            name: card.dataset_options[name] for name in _RECORD_OPTIONS if name in card.dataset_options
-        }
+            raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
+        shaping = {name: card.dataset_options[name] for name in _RECORD_OPTIONS if name in card.dataset_options}
         if card.dataset_options.get("tiles") == "all":
             shaping["tiles"] = "all"
         if card.preprocessing.input == "text":
@@ -170,10 +162,7 @@ class RawInput:
         )
         self.fingerprint = dataset_fingerprint(self.kind, listing, convert_options)
         self.classes, self.facts, self.rejects = catalog.classes, catalog.facts, catalog.rejects
-        self._attachments, self.neighbors = (
-            catalog.attachments,
-            convert_options.neighbors * (self.kind == "rsna"),
-        )
+        self._attachments, self.neighbors = (catalog.attachments, convert_options.neighbors * (self.kind == "rsna"))
         self._source = open_source(self.kind, listing.root, convert_options)
         if isinstance(self._source, SettlesAfterSplit):
             self._source.settle(catalog)

@@ -36,11 +36,7 @@ class Parts:
 
     def finished(self) -> set[str]:
         files = storage.list_files(self._path("").rstrip("/"))
-        return {
-            file.path.removesuffix(".parquet")
-            for file in files
-            if file.path.endswith(".parquet") and file.size
-        }
+        return {file.path.removesuffix(".parquet") for file in files if file.path.endswith(".parquet") and file.size}
 
     def write(self, chunk: str, content: Receipt, outputs: Sequence[Output]) -> None:
         rows = content.rows
@@ -63,9 +59,7 @@ class Parts:
             path = self._path(f"{chunk}.parquet")
             if (receipt := read_receipt(path)) is None:
                 storage.delete([path])
-                raise StorageError(
-                    f"{path} was damaged, and has been deleted. Run the command again to redo it."
-                )
+                raise StorageError(f"{path} was damaged, and has been deleted. Run the command again to redo it.")
             receipts.append(receipt)
         rejects = list({reject.path: reject for receipt in receipts for reject in receipt.rejects}.values())
         rows = pa.concat_tables([receipt.rows for receipt in receipts], promote_options="permissive")

@@ -47,9 +47,7 @@ def predict(
     from scanshard.training.networks import precision_policy
 
     embed = has_exam_stage(members, input)
-    networks = [
-        (storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members
-    ]
+    networks = [(storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members]
     chunks = [chunk.name for chunk in input.chunks]
     precision = precision_policy(checked, backend.accelerator)
     parts = Parts(
@@ -84,9 +82,7 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
     if isinstance(input, RawInput):
         report_rejects(storage.join(out, REJECTS), rejects)
     if not len(rows):
-        raise ScanshardError(
-            f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason."
-        )
+        raise ScanshardError(f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason.")
     found = (
         write_masks(out, rows, parts, input)
         if card.task == "segment"
@@ -98,12 +94,7 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
     write_prediction_report(
         storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
     )
-    log.info(
-        "Wrote predictions for %s to %s. Their report is %s.",
-        counted(len(rows), "record"),
-        out,
-        results.REPORT,
-    )
+    log.info("Wrote predictions for %s to %s. Their report is %s.", counted(len(rows), "record"), out, results.REPORT)
     if scores := {name: value for name, value in found.metrics.items() if isinstance(value, float)}:
         log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
     return found.metrics

@@ -38,9 +38,7 @@ class Results:
     probabilities: NDArray[Any] | None = None  # a column for each class
     exams: Sequence[tuple[Exam, Exam]] = ()  # RSNA: the truth and the prediction
     slides: Sequence[SlideResult] = ()
-    tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = (
-        None  # from a row to its probabilities, 0..255
-    )
+    tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
 
 
 def read_metrics(folder: str) -> dict[str, Any]:

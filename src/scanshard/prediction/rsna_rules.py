@@ -57,9 +57,7 @@ class Exam:
 
 def make_consistent(exam: Exam) -> Exam:
     """The probabilities that obey the rules at the least total absolute change."""
-    labels = np.where(
-        _PATTERNS, np.where(exam.labels > _OFF, exam.labels, _ON), np.minimum(exam.labels, _OFF)
-    )
+    labels = np.where(_PATTERNS, np.where(exam.labels > _OFF, exam.labels, _ON), np.minimum(exam.labels, _OFF))
     none_on, some_on = np.minimum(exam.slices, _OFF), exam.slices.astype(np.float64)
     if some_on.max() <= _OFF:
         some_on[some_on.argmax()] = _ON

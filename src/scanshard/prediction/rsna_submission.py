@@ -45,9 +45,7 @@ def _labels_given(positive: float, card: ModelCard) -> NDArray[np.float64]:
     shares = _shares(card)
     without = shares[:2].sum()
     return np.clip(
-        np.concatenate(
-            [shares[:2] * (1 - positive) / without, shares[2:] * positive / max(1 - without, 0.01)]
-        ),
+        np.concatenate([shares[:2] * (1 - positive) / without, shares[2:] * positive / max(1 - without, 0.01)]),
         0.001,
         _SURE,
     )
@@ -57,13 +55,9 @@ def _shares(card: ModelCard) -> NDArray[np.float64]:
     return np.clip([card.exam_shares.get(name, 0.3) for name in SCORED_LABELS], 0.001, 0.999)
 
 
-def with_unreadable(
-    exams: list[PredictedExam], rejects: Sequence[Reject], card: ModelCard
-) -> list[PredictedExam]:
+def with_unreadable(exams: list[PredictedExam], rejects: Sequence[Reject], card: ModelCard) -> list[PredictedExam]:
     """A submission needs a row for every test slice, so one that could not be read gets the prevalence."""
-    lost = [
-        reject.path for reject in rejects if reject.status == "rejected" and reject.path.startswith("test/")
-    ]
+    lost = [reject.path for reject in rejects if reject.status == "rejected" and reject.path.startswith("test/")]
     fallback = min(card.class_shares[1], 0.5)
     by_study = {exam.study: exam for exam in exams}
     for path in lost:

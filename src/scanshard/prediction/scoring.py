@@ -19,9 +19,7 @@ _ID_COLUMNS = ("id", "file", "path")
 _ANSWER_COLUMNS = ("label", "toxic", "class", "target")
 
 
-def score(
-    kind: str, truth: storage.AnyPath, submission: storage.AnyPath, *, partial: bool = False
-) -> dict[str, Any]:
+def score(kind: str, truth: storage.AnyPath, submission: storage.AnyPath, *, partial: bool = False) -> dict[str, Any]:
     """The metrics of a submission. With `partial`, it may cover only some of the truth, such as a validation split."""
     if kind not in _SCORERS:
         raise ScanshardError(f"There is no metric for '{kind}'. {did_you_mean(kind, _SCORERS)}")
@@ -42,7 +40,8 @@ def _require_same_ids(
     missing = [id for id in wanted if id not in given]
     if not given or (missing and not partial):
         raise ScanshardError(
-            f"{submission} has no row for {some_of(missing) or 'anything'}. Add the rows, or score the rest with --partial."
+            f"{submission} has no row for {some_of(missing) or 'anything'}. "
+            "Add the rows, or score the rest with --partial."
         )
 
 
@@ -79,14 +78,10 @@ def _score_rsna(truth: str, submission: str, partial: bool) -> dict[str, Any]:
     slices_of: dict[str, dict[str, SliceRow]] = {}
     for row in read_slices(truth, labelled=True):
         slices_of.setdefault(row.study, {})[row.image] = row
-    ids_of = {
-        study: [*(f"{study}_{name}" for name in SCORED_LABELS), *rows] for study, rows in slices_of.items()
-    }
+    ids_of = {study: [*(f"{study}_{name}" for name in SCORED_LABELS), *rows] for study, rows in slices_of.items()}
     if partial:  # whole exams may be left out, but no part of one
         ids_of = {study: ids for study, ids in ids_of.items() if any(id in given for id in ids)}
-    _require_same_ids(
-        dict.fromkeys(id for ids in ids_of.values() for id in ids), given, truth, submission, False
-    )
+    _require_same_ids(dict.fromkeys(id for ids in ids_of.values() for id in ids), given, truth, submission, False)
 
     truths, predictions = [], []
     for study, ids in ids_of.items():

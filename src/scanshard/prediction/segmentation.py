@@ -53,8 +53,7 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
             storage.write_bytes(storage.join(out, SLIDES_FOLDER, f"{name}.png"), encoded(overlay, "PNG"))
             if len(runs) <= _OUTLINED_RUNS:
                 storage.write_text(
-                    storage.join(out, SLIDES_FOLDER, f"{name}.geojson"),
-                    as_geojson(runs, height, width, "Predicted"),
+                    storage.join(out, SLIDES_FOLDER, f"{name}.geojson"), as_geojson(runs, height, width, "Predicted")
                 )
             else:
                 log.warning(
@@ -64,22 +63,16 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
                 )
             score = None if truth is None else slide_dice(truth, runs)
             constant = dice(truth.area, truth.area + height * width) if truth else 1.0
-            results.append(
-                SlideResult(id, tiles[0]["group"], score, constant, encoded(overlay, "JPEG", 1000))
-            )
+            results.append(SlideResult(id, tiles[0]["group"], score, constant, encoded(overlay, "JPEG", 1000)))
             show(done)
     write_table(storage.join(out, PREDICTIONS), ("id", "label", "probability"), tile_rows)
     write_table(storage.join(out, SUBMISSION), input.facts["submission_header"], submission.items())
 
     scores = {result.id: result.dice for result in results if result.dice is not None}
     if scores and input.facts["tiles"] in ("positive", "negative"):
-        log.warning(
-            "The dataset has only %s tiles, so this Dice is not that of whole slides.", input.facts["tiles"]
-        )
+        log.warning("The dataset has only %s tiles, so this Dice is not that of whole slides.", input.facts["tiles"])
     metrics = {"dice": float(np.mean(list(scores.values()))), "dice_per_slide": scores} if scores else {}
-    return Results(
-        rows, metrics, slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row))
-    )
+    return Results(rows, metrics, slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row)))
 
 
 def _stitched(id: str, tiles: Sequence[dict[str, Any]], parts: Parts, height: int, width: int) -> Runs:
@@ -112,12 +105,9 @@ def _survey_tiles(
         highest = tile_probabilities(content).max() / 255
         tile_rows.append((row["id"], int(highest > 0.5), f"{highest:.4g}"))
         side = row["width"] * row["downscale"]
-        left, top, right, bottom = (
-            value // scale for value in (row["x"], row["y"], row["x"] + side, row["y"] + side)
-        )
+        left, top, right, bottom = (value // scale for value in (row["x"], row["y"], row["x"] + side, row["y"] + side))
         picture.paste(
-            Image.fromarray(tile_picture(content)).resize((max(right - left, 1), max(bottom - top, 1))),
-            (left, top),
+            Image.fromarray(tile_picture(content)).resize((max(right - left, 1), max(bottom - top, 1))), (left, top)
         )
     return picture
 
@@ -130,9 +120,7 @@ def _overlay(
     for runs, colour, fill in ((predicted, PREDICTED, 0.25), (truth, TRUE, 0)):
         if runs is not None:
             strips = [
-                runs.crop(height, x, 0, min(64 * scale, wide - x), tall).mask(
-                    tall, min(64 * scale, wide - x), scale
-                )
+                runs.crop(height, x, 0, min(64 * scale, wide - x), tall).mask(tall, min(64 * scale, wide - x), scale)
                 for x in range(0, wide, 64 * scale)
             ]
             picture = outlined(picture, np.hstack(strips), colour, fill)

@@ -31,9 +31,7 @@ def stitch(tiles: Sequence[Tile], side: int, downscale: int, height: int, width:
     Raises `OverflowError` past the limit on runs.
     """
     small_height, small_width = -(-height // downscale), -(-width // downscale)
-    columns = _blended_columns(
-        tiles, side, small_height, small_width, max(_PIXELS_AT_ONCE // (height * downscale), 1)
-    )
+    columns = _blended_columns(tiles, side, small_height, small_width, max(_PIXELS_AT_ONCE // (height * downscale), 1))
     parts, count = [], 0
     for first, values in _enlarged(columns, downscale, height, width):
         parts.append(Runs.of_columns(values > _HALF, first * height))
@@ -42,9 +40,7 @@ def stitch(tiles: Sequence[Tile], side: int, downscale: int, height: int, width:
     return Runs.union(parts)
 
 
-def _blended_columns(
-    tiles: Sequence[Tile], side: int, height: int, width: int, at_once: int
-) -> Iterator[NDArray[Any]]:
+def _blended_columns(tiles: Sequence[Tile], side: int, height: int, width: int, at_once: int) -> Iterator[NDArray[Any]]:
     """Every column in order, laid out width x height. A tile counts most at its centre, where it sees most."""
     ramp = np.minimum(np.arange(side) + 1, np.arange(side, 0, -1)).astype(np.float32)
     weight = np.outer(ramp, ramp)

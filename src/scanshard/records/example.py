@@ -49,9 +49,7 @@ def encode_example(features: Mapping[str, Feature]) -> bytes:
             feature.int64_list.value.append(int(value))
         else:
             values = np.ravel(value)
-            (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(
-                values.tolist()
-            )
+            (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(values.tolist())
     return example.SerializeToString()
 
 

@@ -56,9 +56,7 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
                 raise DamagedRecords(f"record {number} has a broken header")
             (length,) = struct.unpack("<Q", header[:8])
             if length > limits.MAX_RECORD_BYTES:
-                raise DamagedRecords(
-                    f"record {number} is over the limit of {limits.MAX_RECORD_BYTES:,} bytes"
-                )
+                raise DamagedRecords(f"record {number} is over the limit of {limits.MAX_RECORD_BYTES:,} bytes")
             payload, checksum = file.read(length), file.read(4)
             if len(checksum) < 4:
                 raise DamagedRecords(f"it is cut short inside record {number}")
@@ -66,6 +64,4 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
                 raise DamagedRecords(f"record {number} fails its checksum")
             yield payload
     except (EOFError, igzip.BadGzipFile, zlib.error, igzip_lib.IsalError) as error:
-        raise DamagedRecords(
-            f"its compression is broken or cut short near record {max(number, 1)}"
-        ) from error
+        raise DamagedRecords(f"its compression is broken or cut short near record {max(number, 1)}") from error

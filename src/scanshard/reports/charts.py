@@ -12,15 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from scanshard.reports.page import Picture
 
-COLOURS = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#555555",
-)  # safe for colour blindness
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
 GREY = "#8795a4"
 _STYLE: Any = {
     "axes.prop_cycle": matplotlib.cycler(color=COLOURS),  # type: ignore[attr-defined]

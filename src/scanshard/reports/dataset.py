@@ -37,20 +37,15 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
     charts = [*_class_balance(manifest), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
     Page(
         f"The {manifest.kind} dataset {dataset.folder.rpartition('/')[2]}",
-        f"{counted(inputs.found, 'input')}: {inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
+        f"{counted(inputs.found, 'input')}: "
+        f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
-            Section(
-                "Splits", table=[("Split", "Records", "Groups", "Shards", "Size"), *splits], pictures=charts
-            ),
+            Section("Splits", table=[("Split", "Records", "Groups", "Shards", "Size"), *splits], pictures=charts),
             *_examples(dataset, rows),
             Section(
-                "Kept tiles",
-                "Orange tiles have mask, and white is what was dropped.",
-                pictures=list(_tile_maps(index)),
+                "Kept tiles", "Orange tiles have mask, and white is what was dropped.", pictures=list(_tile_maps(index))
             ),
-            Section(
-                "Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()
-            ),
+            Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
             Section(
                 "How it was made",
                 table=[
@@ -67,9 +62,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
 def _sample(index: pa.Table) -> list[dict[str, Any]]:
     """Takes from each class in turn, so that rare ones show."""
     labels, random = index["label"].fill_null(-1).to_numpy(), np.random.default_rng(0)
-    by_class = [
-        random.permutation(np.flatnonzero(labels == label))[:_EXAMPLES] for label in np.unique(labels)[::-1]
-    ]
+    by_class = [random.permutation(np.flatnonzero(labels == label))[:_EXAMPLES] for label in np.unique(labels)[::-1]]
     chosen = [row for rows in itertools.zip_longest(*by_class) for row in rows if row is not None]
     return index.take(chosen[:_EXAMPLES]).to_pylist()
 
@@ -90,9 +83,7 @@ def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Sect
             picture = picture if mask is None else outlined(picture, mask, TRUE)
             pictures.append(
                 Picture(
-                    encoded(picture, longest_side=320),
-                    row["id"],
-                    f"{short(row['id'])}\n{row['split']}, {label(row)}",
+                    encoded(picture, longest_side=320), row["id"], f"{short(row['id'])}\n{row['split']}, {label(row)}"
                 )
             )
         note = "From the shards, preprocessed as training does by default."
@@ -108,16 +99,12 @@ def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Sect
 
 def _class_balance(manifest: Manifest) -> Iterator[Picture]:
     labelled = {
-        name: np.array(split.class_counts)
-        for name, split in manifest.splits.items()
-        if any(split.class_counts)
+        name: np.array(split.class_counts) for name, split in manifest.splits.items() if any(split.class_counts)
     }
     if not labelled:
         return
     shown = np.sort(np.argsort(-sum(labelled.values()))[:_CLASSES])
-    title = (
-        "Classes in each split" if len(shown) == len(manifest.classes) else f"The {_CLASSES} largest classes"
-    )
+    title = "Classes in each split" if len(shown) == len(manifest.classes) else f"The {_CLASSES} largest classes"
     with chart(title, y="% of the split") as drawing:
         width = 0.8 / len(labelled)
         for position, (name, counts) in enumerate(labelled.items()):
@@ -128,9 +115,7 @@ def _class_balance(manifest: Manifest) -> Iterator[Picture]:
                 label=name,
             )
         drawing.axes.set_xticks(
-            range(len(shown)),
-            [short(manifest.classes[each], 14) for each in shown],
-            rotation=90 * (len(shown) > 5),
+            range(len(shown)), [short(manifest.classes[each], 14) for each in shown], rotation=90 * (len(shown) > 5)
         )
         drawing.axes.margins(y=0.3)
     yield drawing.picture
@@ -190,8 +175,6 @@ def _tile_maps(index: pa.Table) -> Iterator[Picture]:
         with chart(f"{short(slide)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as drawing:
             colours = [COLOURS[1] if tile["label"] else "#b8d4e8" for tile in tiles]
             squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
-            drawing.axes.add_collection(
-                PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2)
-            )
+            drawing.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
             drawing.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")
         yield drawing.picture

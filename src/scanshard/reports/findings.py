@@ -28,28 +28,23 @@ def _copies(index: pa.Table) -> Iterator[str]:
     if "blank" in index.column_names:  # blanks are alike by nature, and have their own warning
         index = index.filter(~pc.field("blank"))
     spread = (
-        index.group_by("digest")
-        .aggregate([("split", "count_distinct")])
-        .filter(pc.field("split_count_distinct") > 1)
+        index.group_by("digest").aggregate([("split", "count_distinct")]).filter(pc.field("split_count_distinct") > 1)
     )
     copies = index.filter(pc.is_in(index["digest"], spread["digest"])).sort_by(
         [("digest", "ascending"), ("id", "ascending")]
     )
     if len(copies):
         names = [
-            f"{id} ({split})"
-            for id, split in zip(copies["id"].to_pylist(), copies["split"].to_pylist(), strict=True)
+            f"{id} ({split})" for id, split in zip(copies["id"].to_pylist(), copies["split"].to_pylist(), strict=True)
         ]
-        yield f"Identical records are in two splits, which flatters every metric: {some_of(names, 4)}. Remove the copies."
+        yield f"Identical records are in two splits, which flatters metrics: {some_of(names, 4)}. Remove the copies."
 
 
 def _missing_classes(manifest: Manifest) -> Iterator[str]:
     for name, split in manifest.splits.items():
-        absent = [
-            label for label, count in zip(manifest.classes, split.class_counts, strict=True) if not count
-        ]
+        absent = [label for label, count in zip(manifest.classes, split.class_counts, strict=True) if not count]
         if absent and name != "test":
-            yield f"The split {name} has no example of class {some_of(absent)}, so it cannot be learnt or measured there."
+            yield f"The split {name} has no example of class {some_of(absent)}, so it is not learnt or measured there."
 
 
 def _flagged(index: pa.Table) -> Iterator[str]:
@@ -67,11 +62,7 @@ def _shortcuts(index: pa.Table) -> Iterator[str]:
         if column not in index.column_names:
             continue
         # A row for each group, since a patient's slices are not independent. Any positive slice makes it positive.
-        groups = (
-            index.filter(pc.field("label").is_valid())
-            .group_by(["group", column])
-            .aggregate([("label", "max")])
-        )
+        groups = index.filter(pc.field("label").is_valid()).group_by(["group", column]).aggregate([("label", "max")])
         values = np.unique([str(each) for each in groups[column].to_pylist()], return_inverse=True)[1]
         if auc := _predictiveness(values, np.unique(groups["label_max"].to_numpy(), return_inverse=True)[1]):
             yield (

@@ -16,9 +16,7 @@ from scanshard.shards.summary import describe_dataset
 _VALUES_SHOWN = 16
 
 
-def inspect(
-    dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None
-) -> dict[str, Any]:
+def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None) -> dict[str, Any]:
     """The manifest as plain data, with `warnings`; or, given an id, that record with its bulky features summarised.
 
     `html` also writes the dataset's report to that file.
@@ -55,11 +53,7 @@ def _summarised(name: str, features: dict[str, list[Any]]) -> Any:
     if name == "mask" or (name == "image" and features.get("encoding") == [b"raw"]):
         pixels = np.frombuffer(values[0], np.uint8 if name == "mask" else features["dtype"][0].decode())
         pixels = pixels[np.isfinite(pixels)] if np.isfinite(pixels).any() else np.zeros(1)
-        return {
-            "min": pixels.min().item(),
-            "mean": round(float(pixels.mean()), 4),
-            "max": pixels.max().item(),
-        }
+        return {"min": pixels.min().item(), "mean": round(float(pixels.mean()), 4), "max": pixels.max().item()}
     if len(values) > _VALUES_SHOWN:
         return f"{len(values):,} values"
     shown = [_text_or_size(value) if isinstance(value, bytes) else value for value in values]

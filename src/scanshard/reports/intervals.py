@@ -28,11 +28,7 @@ class WeightedMetrics:
     """A classifier's metrics under any weights. scikit-learn would sort and check again for each resample."""
 
     def __init__(self, labels: NDArray[Any], probabilities: NDArray[Any]) -> None:
-        self._labels, self._chosen, self._classes = (
-            labels,
-            probabilities.argmax(axis=1),
-            probabilities.shape[1],
-        )
+        self._labels, self._chosen, self._classes = (labels, probabilities.argmax(axis=1), probabilities.shape[1])
         self._losses = -np.log(np.clip(probabilities[np.arange(len(labels)), labels], 1e-15, 1))
         scored = [1] if self._classes == 2 else np.unique(labels)
         self._ranks = {each: np.unique(probabilities[:, each], return_inverse=True)[1] for each in scored}

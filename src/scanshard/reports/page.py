@@ -50,6 +50,4 @@ def settings(values: Mapping[str, Any]) -> str:
     >>> settings({"size": 128, "fold": None, "freeze": False, "seed": 0})
     'size 128, seed 0'
     """
-    return ", ".join(
-        f"{name} {value}" for name, value in values.items() if value is not None and value is not False
-    )
+    return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None and value is not False)

@@ -16,9 +16,7 @@ def outlined(
 ) -> NDArray[np.uint8]:
     inside = mask.astype(bool)
     thickness = 1 + max(inside.shape) // 800
-    core = np.asarray(
-        Image.fromarray(inside.astype(np.uint8)).filter(ImageFilter.MinFilter(2 * thickness + 1)), bool
-    )
+    core = np.asarray(Image.fromarray(inside.astype(np.uint8)).filter(ImageFilter.MinFilter(2 * thickness + 1)), bool)
     drawn = picture.copy()
     drawn[inside] = drawn[inside] * (1 - fill) + np.multiply(colour, fill)
     drawn[inside & ~core] = colour

@@ -23,9 +23,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.training.card import ModelCard
 
 _HEADER = ("Metric", "Model", "95% interval", "Constant baseline")
-_NOTE = (
-    "Intervals resample whole patients or groups. The baseline always answers with the training prevalence."
-)
+_NOTE = "Intervals resample whole patients or groups. The baseline always answers with the training prevalence."
 _SHOWN = 6
 
 
@@ -33,9 +31,7 @@ def write_prediction_report(
     path: str, results: Results, cards: Sequence[ModelCard], input_name: str, dataset: Dataset | None
 ) -> None:
     card = cards[0]
-    sections = (
-        _mask_sections(results, card, dataset) if results.slides else _class_sections(results, card, dataset)
-    )
+    sections = _mask_sections(results, card, dataset) if results.slides else _class_sections(results, card, dataset)
     Page(
         f"Predictions of {card.model}" + (f", {len(cards)} models averaged" if len(cards) > 1 else ""),
         f"{counted(len(results.rows), 'record')} of {input_name}."
@@ -53,16 +49,10 @@ def _class_sections(results: Results, card: ModelCard, dataset: Dataset | None) 
             drawing.axes.hist(results.probabilities.max(axis=1), 30, range=(0, 1))
         yield Section("Predictions", pictures=[drawing.picture])
         return
-    rows, labels, probabilities = (
-        results.rows.filter(known),
-        results.labels[known],
-        results.probabilities[known],
-    )
+    rows, labels, probabilities = (results.rows.filter(known), results.labels[known], results.probabilities[known])
     charts = _binary_charts(labels, probabilities[:, 1]) if len(card.classes) == 2 else []
     charts.append(_confusion(np.array(results.metrics["confusion_matrix"]), card.classes))
-    yield Section(
-        "Metrics", _NOTE, [_HEADER, *_metric_rows(results, rows, labels, probabilities, card)], charts
-    )
+    yield Section("Metrics", _NOTE, [_HEADER, *_metric_rows(results, rows, labels, probabilities, card)], charts)
     if dataset:
         given = probabilities[np.arange(len(labels)), labels]
         order, is_right = np.argsort(given, kind="stable"), probabilities.argmax(axis=1) == labels
@@ -85,26 +75,14 @@ def _metric_rows(
     if "rsna_loss" in metrics:
         sums = np.array([loss_and_weight(truth, predicted) for truth, predicted in results.exams])
         losses = [np.divide(*(weights @ sums)) for weights in resampled_weights(np.arange(len(sums)))]
-        yield (
-            "rsna_loss",
-            f"{metrics['rsna_loss']:.3f}",
-            interval(losses),
-            f"{metrics['rsna_loss_baseline']:.3f}",
-        )
+        yield ("rsna_loss", f"{metrics['rsna_loss']:.3f}", interval(losses), f"{metrics['rsna_loss_baseline']:.3f}")
     for name in filter(metrics.__contains__, baseline):
-        yield (
-            name,
-            f"{metrics[name]:.3f}",
-            interval([each[name] for each in resampled]),
-            f"{baseline[name]:.3f}",
-        )
+        yield (name, f"{metrics[name]:.3f}", interval([each[name] for each in resampled]), f"{baseline[name]:.3f}")
     for language, auc in metrics.get("auc_by_language", {}).items():
         if auc is not None:
             own = rows["language"].to_numpy() == language
             in_language = WeightedMetrics(labels[own], probabilities[own])
-            aucs = [
-                in_language(weights)["auc"] for weights in resampled_weights(rows["group"].to_numpy()[own])
-            ]
+            aucs = [in_language(weights)["auc"] for weights in resampled_weights(rows["group"].to_numpy()[own])]
             yield f"auc in {language}", f"{auc:.3f}", interval(aucs), "0.500"
 
 
@@ -130,10 +108,7 @@ def _confusion(matrix: NDArray[Any], classes: Sequence[str]) -> Picture:
         if len(classes) <= 12:
             names = [short(name, 14) for name in classes]
             drawing.axes.set_xticks(
-                range(len(names)),
-                names,
-                rotation=35 * (len(names) > 2),
-                ha="right" if len(names) > 2 else "center",
+                range(len(names)), names, rotation=35 * (len(names) > 2), ha="right" if len(names) > 2 else "center"
             )
             drawing.axes.set_yticks(range(len(names)), names)
             for (row, column), count in np.ndenumerate(matrix):
@@ -149,12 +124,7 @@ def _confusion(matrix: NDArray[Any], classes: Sequence[str]) -> Picture:
 
 
 def _examples(
-    heading: str,
-    rows: pa.Table,
-    labels: NDArray[Any],
-    probabilities: NDArray[Any],
-    card: ModelCard,
-    dataset: Dataset,
+    heading: str, rows: pa.Table, labels: NDArray[Any], probabilities: NDArray[Any], card: ModelCard, dataset: Dataset
 ) -> Section:
     shown = [
         (row, card.classes[label], f"{card.classes[each.argmax()]} ({each.max():.0%})")
@@ -195,9 +165,7 @@ def _mask_sections(results: Results, card: ModelCard, dataset: Dataset | None) -
             [_HEADER, row],
         )
     overlays = [
-        Picture(
-            slide.overlay, slide.id, slide.id + ("" if slide.dice is None else f": Dice {slide.dice:.3f}")
-        )
+        Picture(slide.overlay, slide.id, slide.id + ("" if slide.dice is None else f": Dice {slide.dice:.3f}"))
         for slide in sorted(results.slides, key=lambda slide: slide.dice or 0)[: 4 * _SHOWN]
     ]
     yield Section("Slides, the worst first", COLOUR_KEY, pictures=overlays, layout="wide")
@@ -208,8 +176,6 @@ def _mask_sections(results: Results, card: ModelCard, dataset: Dataset | None) -
             picture, mask = viewer.view(tile)
             assert mask is not None
             found = resize_smoothly(results.tile_map(tile), *mask.shape) > 127.5
-            strip = np.hstack(
-                [picture, outlined(picture, mask, TRUE, 0.25), outlined(picture, found, PREDICTED, 0.25)]
-            )
+            strip = np.hstack([picture, outlined(picture, mask, TRUE, 0.25), outlined(picture, found, PREDICTED, 0.25)])
             pictures.append(Picture(encoded(strip, "PNG", 600), tile["id"], tile["id"]))
         yield Section("Tile, truth and prediction", pictures=pictures)

@@ -31,9 +31,7 @@ def assemble(workspace: Workspace, writes: Sequence[Task]) -> Assembly:
     receipts = workspace.receipts(writes)
     unfinished = _unfinished(workspace, writes, receipts)
     if len(unfinished) < len(writes):
-        log.info(
-            "Resuming: %s of %s are finished.", len(writes) - len(unfinished), counted(len(writes), "task")
-        )
+        log.info("Resuming: %s of %s are finished.", len(writes) - len(unfinished), counted(len(writes), "task"))
     workspace.run(unfinished)
     receipts |= workspace.receipts(unfinished)
 
@@ -50,9 +48,7 @@ def assemble(workspace: Workspace, writes: Sequence[Task]) -> Assembly:
         for shard in planned:
             piece = shard.written or done[joins[shard.path].key].pieces[0]
             if sizes.get(piece.path) != piece.bytes:
-                raise StorageError(
-                    f"{workspace.path(piece.path)} changed during the job. Run the command again."
-                )
+                raise StorageError(f"{workspace.path(piece.path)} changed during the job. Run the command again.")
             shards[split].append(Shard(**vars(piece)))
     return Assembly(
         shards,
@@ -73,17 +69,11 @@ def _unfinished(workspace: Workspace, writes: Sequence[Task], receipts: Mapping[
     keep = {task.result for task in writes if task.key in receipts} | {p.path for p in pieces if is_whole(p)}
     keep |= {name for name in sizes if name.startswith(f"{WORK_FOLDER}/results/")}
     needed = {piece.path for piece in pieces}
-    if len(receipts) == len(
-        writes
-    ):  # parts are deleted once joined, and only a missing shard needs them again
+    if len(receipts) == len(writes):  # parts are deleted once joined, and only a missing shard needs them again
         layout = _layout(workspace, writes, receipts)
         joins = _joins(workspace, writes, layout)
         done = workspace.receipts(joins.values())
-        joined = {
-            path: task
-            for path, task in joins.items()
-            if task.key in done and is_whole(done[task.key].pieces[0])
-        }
+        joined = {path: task for path, task in joins.items() if task.key in done and is_whole(done[task.key].pieces[0])}
         keep |= {*joined, *(task.result for task in joined.values())}
         unjoined = [shard for planned in layout.values() for shard in planned if shard.path not in joined]
         needed = {span.path for shard in unjoined for span in shard.spans}
@@ -115,9 +105,7 @@ def _layout(
     return {split: shards for split, shards in layout.items() if shards}
 
 
-def _joins(
-    workspace: Workspace, writes: Sequence[Task], layout: Mapping[str, list[PlannedShard]]
-) -> dict[str, Task]:
+def _joins(workspace: Workspace, writes: Sequence[Task], layout: Mapping[str, list[PlannedShard]]) -> dict[str, Task]:
     plan = fingerprint([task.key for task in writes])  # a shard's name says nothing of what it holds
     return {
         shard.path: workspace.task("join", 1, path=shard.path, spans=shard.spans, inputs=plan)
@@ -139,15 +127,11 @@ def _index(layout: Mapping[str, list[PlannedShard]], receipts: Mapping[str, list
             "group": rows["group"],
             "split": pa.repeat(split, len(rows)),
             "label": rows["label"].cast(pa.int64()),
-            "shard": pa.array([shard.path for shard in shards]).take(
-                np.repeat(np.arange(len(shards)), counts)
-            ),
+            "shard": pa.array([shard.path for shard in shards]).take(np.repeat(np.arange(len(shards)), counts)),
             "offset": np.concatenate([np.cumsum(each) - each for each in lengths]),
             "length": rows["length"],
         }
-        tables.append(
-            pa.table(columns | {name: rows[name] for name in rows.column_names if name not in columns})
-        )
+        tables.append(pa.table(columns | {name: rows[name] for name in rows.column_names if name not in columns}))
     if not tables:
         return pa.table({"input": pa.array([], pa.string())})
     return pa.concat_tables(tables, promote_options="permissive")

@@ -51,9 +51,7 @@ def estimate_conversion(
     return estimate
 
 
-def run_conversion(
-    kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor
-) -> Manifest:
+def run_conversion(kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor) -> Manifest:
     started = time.monotonic()
     listing = Listing.of(source, destination)
     fingerprint = dataset_fingerprint(kind, listing, options)
@@ -87,17 +85,14 @@ def run_conversion(
             inputs=inputs,
             facts=planned.catalog.facts,
             attachments={
-                name: _attach(workspace, name, content)
-                for name, content in planned.catalog.attachments.items()
+                name: _attach(workspace, name, content) for name, content in planned.catalog.attachments.items()
             },
             splits={name: _split(name, assembly, len(planned.catalog.classes)) for name in assembly.shards},
         )
         write_parquet(workspace.path(INDEX), assembly.index.drop_columns("input"))
         workspace.keep_only([INDEX, REJECTS, *assembly.receipts, *(shard.path for shard in manifest.shards)])
         write_document(workspace.path(MANIFEST), manifest)
-    log.info(
-        "Wrote %s in %s.\n%s", destination, duration(time.monotonic() - started), describe_dataset(manifest)
-    )
+    log.info("Wrote %s in %s.\n%s", destination, duration(time.monotonic() - started), describe_dataset(manifest))
     return manifest
 
 
@@ -140,11 +135,7 @@ def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]
     planned = {item.path for item in catalog.items}
     written = set(pc.unique(assembly.index["input"]).to_pylist())
     empty = planned - written - {reject.path for reject in assembly.rejects}
-    rejects = [
-        *catalog.rejects,
-        *assembly.rejects,
-        *(Reject(path, "skipped", "it gave no records") for path in empty),
-    ]
+    rejects = [*catalog.rejects, *assembly.rejects, *(Reject(path, "skipped", "it gave no records") for path in empty)]
     counts = Counter(reject.status for reject in rejects)
     found = len(planned) + len(catalog.rejects)
     inputs = Inputs(found=found, written=len(written), skipped=counts["skipped"], rejected=counts["rejected"])
@@ -154,9 +145,7 @@ def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]
 def _limit_rejects(inputs: Inputs, options: ConvertOptions, folder: str) -> None:
     meant, listed = inputs.written + inputs.rejected, storage.join(folder, REJECTS)
     if not inputs.written:
-        raise ScanshardError(
-            f"None of the {inputs.found:,} inputs could be written. {listed} gives each reason."
-        )
+        raise ScanshardError(f"None of the {inputs.found:,} inputs could be written. {listed} gives each reason.")
     if inputs.rejected / meant > options.max_rejected:
         raise ScanshardError(
             f"{inputs.rejected:,} of {meant:,} inputs were rejected ({inputs.rejected / meant:.1%}), more than "

@@ -60,11 +60,7 @@ def _replay(records: list[Encoded], error: Exception) -> Iterator[Encoded]:
 
 def _encode(item: Item, record: Record) -> Encoded:
     label = item.label if record.label is None else record.label
-    features: dict[str, Any] = {
-        "id": record.id,
-        "group": item.group,
-        **({} if label is None else {"label": label}),
-    }
+    features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
     payload = encode_example(features | record.features) if record.payload is None else record.payload
     if len(payload) > limits.MAX_RECORD_BYTES:
         raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
@@ -77,7 +73,4 @@ def _encode(item: Item, record: Record) -> Encoded:
 
 def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     """Rows may differ in their keys; a missing one becomes None."""
-    return {
-        column: [row.get(column) for row in rows]
-        for column in dict.fromkeys(key for row in rows for key in row)
-    }
+    return {column: [row.get(column) for row in rows] for column in dict.fromkeys(key for row in rows for key in row)}

@@ -29,9 +29,7 @@ class Listing:
     def of(cls, source: str, destination: str) -> Self:
         """A folder's files, less any dataset that is kept among them; or one file."""
         if source == destination:
-            raise ScanshardError(
-                f"{source} is both source and destination. Choose another folder to write to."
-            )
+            raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
             return cls(storage.parent(source), [single])
         files = storage.list_files(source)
@@ -69,9 +67,7 @@ def catalogued(
     if not catalog.items:
         first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
         example = f" For example, {first.path}: {first.reason}." if first else ""
-        raise ScanshardError(
-            f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind."
-        )
+        raise ScanshardError(f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind.")
     return catalog
 
 
@@ -94,9 +90,7 @@ def versions(files: Iterable[FileInfo]) -> str:
 
 def shaping_options(options: ConvertOptions) -> dict[str, Any]:
     """The options that decide what the shards hold."""
-    return {
-        name: value for name, value in dataclasses.asdict(options).items() if name not in _LEAVE_SHARDS_ALONE
-    }
+    return {name: value for name, value in dataclasses.asdict(options).items() if name not in _LEAVE_SHARDS_ALONE}
 
 
 def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
@@ -105,8 +99,6 @@ def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) ->
     chosen = {name: value for name, value in shaping_options(options).items() if value != defaults[name]}
     for field in dataclasses.fields(options):
         may_be_file = field.metadata.get("path") or field.name == "tokenizer"
-        if may_be_file and chosen.get(field.name, "").startswith(
-            ("/", "gs://")
-        ):  # its content matters, not its place
+        if may_be_file and chosen.get(field.name, "").startswith(("/", "gs://")):  # its content matters, not its place
             chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
     return fingerprint([kind, chosen, versions(listing.files)])

@@ -81,9 +81,7 @@ def lay_out(split: str, receipts: Sequence[Receipt], dropped: set[str], target: 
     shards = []
     for number in range(count):
         rows = ready[number] if number in ready else next(fillers)
-        shards.append(
-            PlannedShard(shard_name(split, number, len(rows)), rows, spans(rows), written.get(number))
-        )
+        shards.append(PlannedShard(shard_name(split, number, len(rows)), rows, spans(rows), written.get(number)))
     return shards
 
 

@@ -25,9 +25,7 @@ class Piece:
 class Receipt:
     pieces: list[Piece]
     rejects: list[Reject]
-    rows: (
-        pa.Table
-    )  # for the index: one for each record of the pieces, in order, with the `input` it came from
+    rows: pa.Table  # for the index: one for each record of the pieces, in order, with the `input` it came from
 
 
 def write_receipt(path: str, receipt: Receipt) -> None:

@@ -21,9 +21,7 @@ def describe_dataset(manifest: Manifest) -> str:
         f"{inputs.rejected:,} rejected"
     ]
     for name, split in manifest.splits.items():
-        counts = [
-            f"{label}: {count:,}" for label, count in zip(manifest.classes, split.class_counts, strict=True)
-        ]
+        counts = [f"{label}: {count:,}" for label, count in zip(manifest.classes, split.class_counts, strict=True)]
         lines.append(
             f"  {name:<10} {counted(split.records, 'record')}, {counted(split.groups, 'group')}, "
             f"{counted(len(split.shards), 'shard')}, {byte_size(split.bytes)}; "

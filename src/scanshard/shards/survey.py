@@ -53,32 +53,24 @@ def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, work
 
     def task(stage: str, items: Sequence[Item], **arguments: Any) -> Task:
         inputs = side_files + versions(files[item.path] for item in items if item.path in files)
-        return workspace.task(
-            stage, len(items), items=list(map(item_as_json, items)), inputs=inputs, **arguments
-        )
+        return workspace.task(stage, len(items), items=list(map(item_as_json, items)), inputs=inputs, **arguments)
 
     chosen = plan.sample(ordered, thorough=options.dry_run)
-    trials = [
-        task("sample", chosen[start::_SAMPLE_TASKS]) for start in range(min(len(chosen), _SAMPLE_TASKS))
-    ]
+    trials = [task("sample", chosen[start::_SAMPLE_TASKS]) for start in range(min(len(chosen), _SAMPLE_TASKS))]
     results = list(workspace.results(trials, nearby=True))
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
     weight = sum(item.weight for item in ordered)
     if sampled["bytes"]:
         # A sample that was mostly background must not make the tasks so large that workers stand idle.
         kept = max(sampled["records"] / sampled["expected"], _LEAST_KEPT_SHARE)
-        bytes_per_weight = (
-            sampled["bytes"] / sampled["weight"] * kept * sampled["expected"] / sampled["records"]
-        )
+        bytes_per_weight = sampled["bytes"] / sampled["weight"] * kept * sampled["expected"] / sampled["records"]
     else:  # nothing to learn from; the layout repairs whatever this gets wrong
         bytes_per_weight = workspace.job.shard_bytes * len(ordered) / (weight * len(chosen) * 4)
 
     batches = plan.plan_batches(ordered, bytes_per_weight, workspace.job.shard_bytes)
     scale = weight / (sampled["weight"] or weight)
     estimate = Estimate(
-        records=round(
-            sampled["records"] * sum(item.records for item in ordered) / max(sampled["expected"], 1)
-        ),
+        records=round(sampled["records"] * sum(item.records for item in ordered) / max(sampled["expected"], 1)),
         shards=len({(batch.split, batch.number) for batch in batches}),
         bytes=round(sampled["bytes"] * scale),
         seconds=sampled["seconds"] * scale / min(workers, len(batches)),
@@ -94,8 +86,7 @@ def _catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) ->
         step = files_per_task or min(max(len(usable) // _PROBE_TASKS, _PROBE_FILES.start), _PROBE_FILES.stop)
         chunks = [usable[start : start + step] for start in range(0, len(usable), step)]
         tasks = [
-            workspace.task("probe", len(chunk), function=plugins.name_of(function), files=chunk)
-            for chunk in chunks
+            workspace.task("probe", len(chunk), function=plugins.name_of(function), files=chunk) for chunk in chunks
         ]
         for outcomes in workspace.results(tasks, nearby=len(tasks) < _PROBE_TASKS):
             yield from (outcome if isinstance(outcome, dict) else Reject(*outcome) for outcome in outcomes)

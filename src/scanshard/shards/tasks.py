@@ -57,12 +57,7 @@ def _source(job_as_json: str) -> Source:
     job = Job(**json.loads(job_as_json))
     source = open_source(job.kind, job.root, ConvertOptions(**job.options))
     if isinstance(source, UsesAttachments):
-        source.use(
-            {
-                name: storage.read_bytes(storage.join(job.folder, path))
-                for name, path in job.attachments.items()
-            }
-        )
+        source.use({name: storage.read_bytes(storage.join(job.folder, path)) for name, path in job.attachments.items()})
     return source
 
 
@@ -72,22 +67,10 @@ def run_task(task_file: str, announce: Announce = lambda _: None) -> None:
 
 
 def item_as_json(item: Item) -> list[Any]:
-    return [
-        item.path,
-        item.group,
-        item.label,
-        item.split,
-        item.part,
-        item.weight,
-        item.records,
-        (),
-        item.details,
-    ]
+    return [item.path, item.group, item.label, item.split, item.part, item.weight, item.records, (), item.details]
 
 
-def _members(
-    job: Job, stored: list[list[Any]], announce: Announce
-) -> Iterator[tuple[Item, Iterable[Encoded]]]:
+def _members(job: Job, stored: list[list[Any]], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
     items = [Item(*fields) for fields in stored]
     return encoded_items(job.source(), items, storage.requests_ahead(job.root), announce, pack_record)
 
@@ -121,13 +104,7 @@ def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]], i
 
 
 def _write(
-    job: Job,
-    result: str,
-    announce: Announce,
-    split: str,
-    number: int | None,
-    items: list[list[Any]],
-    inputs: str,
+    job: Job, result: str, announce: Announce, split: str, number: int | None, items: list[list[Any]], inputs: str
 ) -> None:
     target = job.shard_bytes
     key = result.rpartition("/")[2].partition(".")[0]

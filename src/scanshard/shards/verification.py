@@ -26,9 +26,7 @@ def verify(dataset: storage.AnyPath) -> Manifest:
     shards = data.manifest.shards
     index = data.index(["id", "group", "split", "shard", "offset", "length"])
     problems = data.size_problems(shards) | _bookkeeping_problems(data, index)
-    rows = index.group_by("shard", use_threads=False).aggregate(
-        [(name, "list") for name in ("id", "offset", "length")]
-    )
+    rows = index.group_by("shard", use_threads=False).aggregate([(name, "list") for name in ("id", "offset", "length")])
     position = {name: row for row, name in enumerate(rows["shard"].to_pylist())}
 
     def check(shard: Shard) -> str | None:
@@ -51,27 +49,17 @@ def verify(dataset: storage.AnyPath) -> Manifest:
         data.attachment(name)
 
     known = {shard.path for shard in shards}
-    strays = [
-        f.path
-        for f in storage.list_files(data.folder)
-        if SHARD_NAME.fullmatch(f.path) and f.path not in known
-    ]
+    strays = [f.path for f in storage.list_files(data.folder) if SHARD_NAME.fullmatch(f.path) and f.path not in known]
     if strays:
         log.warning("Not part of the dataset, though a glob would read them: %s.", some_of(strays))
     size = byte_size(sum(shard.bytes for shard in shards))
     log.info(
-        "%s is intact: %s in %s, %s.",
-        data.folder,
-        counted(len(index), "record"),
-        counted(len(shards), "shard"),
-        size,
+        "%s is intact: %s in %s, %s.", data.folder, counted(len(index), "record"), counted(len(shards), "shard"), size
     )
     return data.manifest
 
 
-def _content_problem(
-    data: Dataset, shard: Shard, ids: list[str], offsets: list[int], lengths: list[int]
-) -> str | None:
+def _content_problem(data: Dataset, shard: Shard, ids: list[str], offsets: list[int], lengths: list[int]) -> str | None:
     content = storage.read_bytes(data.path(shard.path))
     if google_crc32c.value(content) != shard.crc32c:
         return "fails its checksum"

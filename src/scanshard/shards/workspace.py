@@ -20,9 +20,7 @@ from scanshard.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"
-MARKER_TEXT = (
-    "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
-)
+MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
 RECORD_LAYOUT = 1  # raise it when the same input gives other bytes, so that no old receipt is trusted
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
@@ -75,9 +73,7 @@ class Workspace:
         self.job = dataclasses.replace(self.job, attachments=paths)
 
     def task(self, stage: str, size: int, **arguments: Any) -> Task:
-        key = fingerprint(
-            [RECORD_LAYOUT, stage, self.job.kind, self.job.options, self.job.attachments, arguments]
-        )
+        key = fingerprint([RECORD_LAYOUT, stage, self.job.kind, self.job.options, self.job.attachments, arguments])
         return Task(stage, arguments, size, key)
 
     def run(self, tasks: Sequence[Task], *, nearby: bool = False) -> None:

@@ -28,9 +28,7 @@ def check_kind(kind: str, options: ConvertOptions) -> None:
     for field in dataclasses.fields(options):
         kinds = field.metadata.get("kinds")
         if field.name in used and kinds and kind not in kinds:
-            raise ScanshardError(
-                f"{flag(field.name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out."
-            )
+            raise ScanshardError(f"{flag(field.name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out.")
 
 
 def open_source(kind: str, root: str, options: ConvertOptions) -> Source:

@@ -59,10 +59,7 @@ class Catalog:
 
 class Probe(Protocol):
     def __call__(
-        self,
-        function: Callable[[str], dict[str, Any]],
-        files: Sequence[FileInfo],
-        files_per_task: int | None = None,
+        self, function: Callable[[str], dict[str, Any]], files: Sequence[FileInfo], files_per_task: int | None = None
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
         """Call a module-level function on each file's full path, on the workers.
 
@@ -100,7 +97,5 @@ def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Re
     layout: dict[str, Feature] = {"encoding": "jpeg" if jpeg else "raw", "dtype": pixels.dtype.name}
     layout |= dict(zip(("height", "width", "channels"), pixels.shape, strict=True))
     image = jpeg or pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
-    is_blank = all(
-        (part == pixels[0, 0]).all() for part in (pixels[len(pixels) // 2], pixels)
-    )  # a row usually tells
+    is_blank = all((part == pixels[0, 0]).all() for part in (pixels[len(pixels) // 2], pixels))  # a row usually tells
     return Record(id, {"image": image, **layout}, {**layout, "blank": is_blank})

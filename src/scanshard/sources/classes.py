@@ -40,9 +40,7 @@ def classes_of(places: Mapping[str, str], column: str) -> tuple[list[str], dict[
     if len(known) == len(numbers):
         for cell, number in known.items():
             if not number.is_integer():
-                raise refuse(
-                    cell, "is a measurement, not a class. Bin the values, or choose another --label-column."
-                )
+                raise refuse(cell, "is a measurement, not a class. Bin the values, or choose another --label-column.")
         values = [0.0, 1.0] if set(known.values()) <= {0, 1} else sorted(set(known.values()))
         return [str(int(value)) for value in values], {cell: values.index(known[cell]) for cell in known}
 

@@ -28,9 +28,7 @@ def read_header(path: str) -> dict[str, Any]:
     """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
     dataset = open_header(path)
     identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
-    bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(
-        numbers(dataset, "SamplesPerPixel"), default=1
-    )
+    bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
     return {
         **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
         "frames": frame_count(dataset),
@@ -57,9 +55,7 @@ class DicomSource:
         shared = _shared_instances(headers)
         catalog.facts["files_sharing_a_uid"] = len(shared)
         # An anonymiser that calls everybody the same must not undo the table's groups.
-        trust_headers = (
-            not options.group_column and len({each.get("patient") for each in headers.values()}) > 1
-        )
+        trust_headers = not options.group_column and len({each.get("patient") for each in headers.values()}) > 1
         for path, header in headers.items():
             own_group = header.get("patient") or header.get("study") or pseudonym("file", path)
             group = labels.group.get(path, own_group)
@@ -72,8 +68,7 @@ class DicomSource:
                     group,
                     label=labels.label.get(path),
                     split=None if path in labels.label else "test",
-                    weight=header["frames"]
-                    * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
+                    weight=header["frames"] * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
                     records=header["frames"],
                     links=tuple(links),
                     details={"study": header.get("study"), "series": header.get("series")},

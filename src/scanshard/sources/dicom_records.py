@@ -69,9 +69,7 @@ def describe(record: Record, dataset: Dataset, number: int) -> None:
 def place_of(dataset: Dataset, number: int = 0) -> dict[str, Any]:
     """A frame's position and orientation in the patient, as far as the file gives them."""
     position = numbers(frame_attributes(dataset, number, "PlanePositionSequence"), "ImagePositionPatient")
-    orientation = numbers(
-        frame_attributes(dataset, number, "PlaneOrientationSequence"), "ImageOrientationPatient"
-    )
+    orientation = numbers(frame_attributes(dataset, number, "PlaneOrientationSequence"), "ImageOrientationPatient")
     instance = [int(each) for each in numbers(dataset, "InstanceNumber") if abs(each) < 2**31]
     return {
         **({"position": position} if len(position) == 3 else {}),

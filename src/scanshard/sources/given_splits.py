@@ -24,9 +24,7 @@ def split_in(path: str) -> str | None:
     return next(filter(None, map(split_called, re.findall("[A-Za-z]+", path))), None)
 
 
-def split_to_keep(
-    given: str | None, all_given: Collection[str | None], options: ConvertOptions
-) -> str | None:
+def split_to_keep(given: str | None, all_given: Collection[str | None], options: ConvertOptions) -> str | None:
     """The data's own validation set is kept, unless folds or no validation were asked for."""
     if given == "test":
         return given

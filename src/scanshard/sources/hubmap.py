@@ -50,9 +50,7 @@ class HubmapSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
-        layouts, rejects = probe(
-            read_layout, [file for file in files if not file.path.lower().endswith(_SIDE_FILES)]
-        )
+        layouts, rejects = probe(read_layout, [file for file in files if not file.path.lower().endswith(_SIDE_FILES)])
         catalog = Catalog(rejects=rejects, classes=BINARY_CLASSES)
 
         def side_file(*names: str) -> str | None:
@@ -60,9 +58,7 @@ class HubmapSource:
 
         table = self._options.labels or side_file("train.csv")
         masks = annotations.read_masks(table) if table else {}
-        information = side_file(
-            *(path for path in by_path if "dataset_information" in path and path.endswith(".csv"))
-        )
+        information = side_file(*(path for path in by_path if "dataset_information" in path and path.endswith(".csv")))
         donors = annotations.read_donors(information) if information else {}
         slides: dict[str, dict[str, Any]] = {}
         for path, layout in layouts.items():
@@ -89,16 +85,10 @@ class HubmapSource:
                 catalog.rejects.append(Reject.of(path, error))
                 continue
             # A test slide must be predicted whoever its donor is, so it is a group of its own.
-            group = (
-                pseudonym("patient", donors[id])
-                if id in donors and mask is not None
-                else pseudonym("slide", id)
-            )
+            group = pseudonym("patient", donors[id]) if id in donors and mask is not None else pseudonym("slide", id)
             blocks = list(self._blocks(by_path[path], group, layout, mask, region))
             catalog.items += blocks
-            catalog.rejects += (
-                [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
-            )
+            catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
 
         present = slides.keys() | {slide_id(reject.path) for reject in rejects if reject.status == "rejected"}
         catalog.rejects += [
@@ -148,9 +138,7 @@ class HubmapSource:
                     for name, runs in (("mask", mask), ("region", region))
                     if runs is not None
                 }
-                if crops.get("region") == "" or (
-                    self._options.tiles == "positive" and crops.get("mask") == ""
-                ):
+                if crops.get("region") == "" or (self._options.tiles == "positive" and crops.get("mask") == ""):
                     continue
                 tiles = block[2] * block[3]
                 details = {"block": block, "version": file[1:], **crops}
@@ -183,9 +171,7 @@ class HubmapSource:
         step, side = grid.stride * grid.downscale, grid.tile * grid.downscale
         for column, row, pixels in grid.tiles(slide, *details["block"]):
             box = (column - first_column) * step, (row - first_row) * step, side, side
-            crops = {
-                name: runs.crop(grid.extent(rows) * grid.downscale, *box) for name, runs in masks.items()
-            }
+            crops = {name: runs.crop(grid.extent(rows) * grid.downscale, *box) for name, runs in masks.items()}
             if "region" in crops and not len(crops["region"]):
                 continue
             mask = crops["mask"].mask(side, side, grid.downscale) if "mask" in crops else None
@@ -206,27 +192,18 @@ class HubmapSource:
             return True
         if wanted == "tissue" or mask_pixels is None:  # a slide without a mask has no positives or negatives
             return touches_mask or has_tissue(pixels)
-        return (
-            bool(mask_pixels)
-            if wanted == "positive"
-            else not mask_pixels and (touches_mask or has_tissue(pixels))
-        )
+        return bool(mask_pixels) if wanted == "positive" else not mask_pixels and (touches_mask or has_tissue(pixels))
 
 
 def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str]) -> None:
     labelled = [id for id, slide in slides.items() if slide["rle"] is not None]
-    bare = [
-        id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")
-    ]
+    bare = [id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")]
     if labelled and bare:
-        log.warning(
-            "%s had no mask, and went to the test split: %s.", counted(len(bare), "slide"), some_of(bare)
-        )
+        log.warning("%s had no mask, and went to the test split: %s.", counted(len(bare), "slide"), some_of(bare))
     if donors and (unknown := [id for id in labelled if id not in donors]):
         log.warning("The information table has no donor for %s, so each is its own group.", some_of(unknown))
     trained = {donors[id] for id in labelled if id in donors}
     if shared := [id for id in slides if id not in labelled and donors.get(id) in trained]:
         log.warning(
-            "Test slides that share a donor with a labelled one, which flatters their scores: %s.",
-            some_of(shared),
+            "Test slides that share a donor with a labelled one, which flatters their scores: %s.", some_of(shared)
         )

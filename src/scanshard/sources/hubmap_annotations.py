@@ -51,17 +51,12 @@ def read_sample_submission(path: str) -> tuple[list[str], list[str]]:
     """Its header and its ids."""
     table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
     positions = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
-    return [table.columns[each] for each in positions], [
-        clean(cells[positions[0]]) for _, cells in table.rows()
-    ]
+    return [table.columns[each] for each in positions], [clean(cells[positions[0]]) for _, cells in table.rows()]
 
 
 def read_donors(path: str) -> dict[str, str]:
     table = read_table(path, ("image_file", "patient_number"))
-    slide_at, donor_at = (
-        table.require(*reversed(_ID_COLUMNS)),
-        table.require("patient_number", "donor", "patient_id"),
-    )
+    slide_at, donor_at = (table.require(*reversed(_ID_COLUMNS)), table.require("patient_number", "donor", "patient_id"))
     donors: dict[str, str] = {}
     for line, cells in table.rows():
         id, donor = slide_id(clean(cells[slide_at])), clean(cells[donor_at]).removesuffix(".0")

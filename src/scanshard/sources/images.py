@@ -18,11 +18,7 @@ from scanshard.storage import FileInfo
 def read_size(path: str) -> dict[str, Any]:
     content = storage.read_bytes(path)
     image = open_photo(content, path)
-    return {
-        "bytes": len(content),
-        "pixels": image.height * image.width,
-        "content": xxhash.xxh3_128_hexdigest(content),
-    }
+    return {"bytes": len(content), "pixels": image.height * image.width, "content": xxhash.xxh3_128_hexdigest(content)}
 
 
 class ImagesSource:
@@ -38,10 +34,7 @@ class ImagesSource:
         if options.labels and photos:
             labels = join_labels(options, self._root, photos, rejects)
             facts = labels.report(options.labels, [path for path in photos if given[path] != "test"])
-        catalog, all_given = (
-            Catalog([], labels.with_rejects(rejects), labels.classes, facts),
-            set(given.values()),
-        )
+        catalog, all_given = (Catalog([], labels.with_rejects(rejects), labels.classes, facts), set(given.values()))
         for path, photo in photos.items():
             label = None if given[path] == "test" else labels.label.get(path)
             # Copies of one file stay together. A test photo is always predicted, so it is linked to none.
@@ -59,9 +52,7 @@ class ImagesSource:
         return catalog
 
     def read(self, item: Item) -> Iterator[Record]:
-        photo = read_photo(
-            storage.read_bytes(storage.join(self._root, item.path)), item.path, self._options.size
-        )
+        photo = read_photo(storage.read_bytes(storage.join(self._root, item.path)), item.path, self._options.size)
         yield image_record(item.path, photo.pixels, photo.jpeg)
 
 

@@ -50,9 +50,7 @@ class Labels:
                 *(counted(len(self.unmatched_rows), "row"), table, some_of(self.unmatched_rows)),
             )
         if unlabelled:
-            log.warning(
-                "%s had no label in %s: %s.", counted(len(unlabelled), "file"), table, some_of(unlabelled)
-            )
+            log.warning("%s had no label in %s: %s.", counted(len(unlabelled), "file"), table, some_of(unlabelled))
         return {"unmatched_rows": len(self.unmatched_rows), "unlabelled_files": len(unlabelled)}
 
 
@@ -123,10 +121,7 @@ def _id_column(
     candidates = [table.require(options.id_column)] if options.id_column else range(len(table.columns))
     usual = table.find(*_ID_COLUMNS)
     best: tuple[int, list[int], Finder] | None = None
-    finders: list[Finder] = [
-        _FileFinder(list(headers), root),
-        *(_by_header(key, headers) for key in HEADER_KEYS),
-    ]
+    finders: list[Finder] = [_FileFinder(list(headers), root), *(_by_header(key, headers) for key in HEADER_KEYS)]
     for find in finders:
         hits = {
             column: sum(bool(find(cell)) for cell in {cells[column] for _, cells in rows})
@@ -139,7 +134,7 @@ def _id_column(
         most = max(hits.values(), default=0)
         if most and (best is None or most > best[0]):
             best = (most, [column for column in hits if hits[column] == most], find)
-        if most and (usual in hits and hits[usual] or 2 * most >= min(len(rows), len(headers))):
+        if most and ((usual is not None and hits.get(usual)) or 2 * most >= min(len(rows), len(headers))):
             break
     if best is None:
         raise ScanshardError(
@@ -149,9 +144,7 @@ def _id_column(
     _, columns, find = best
     if any(find(cells[column]) != find(cells[columns[0]]) for column in columns[1:] for _, cells in rows):
         names = " and ".join(f"'{table.columns[column]}'" for column in columns)
-        raise ScanshardError(
-            f"In {table.path}, {names} all look like file names. Choose one with --id-column."
-        )
+        raise ScanshardError(f"In {table.path}, {names} all look like file names. Choose one with --id-column.")
     return columns[0], find
 
 
@@ -184,9 +177,7 @@ class _FileFinder:
             bare = re.sub(r"\.[A-Za-z]\w*$", "", whole)  # a UID's last number is no extension
             # A file at the top is found by its name, so that a namesake in a folder shows up as a doubt.
             forms = (whole, bare) if "/" in whole else ("", "")
-            for spellings, form in zip(
-                self._spellings, (*forms, *map(posixpath.basename, (whole, bare))), strict=True
-            ):
+            for spellings, form in zip(self._spellings, (*forms, *map(posixpath.basename, (whole, bare))), strict=True):
                 if form:
                     spellings[form].append(path)
 

@@ -22,9 +22,7 @@ def layout_of(features: Features) -> str | None:
         return "rsna"
     if features.keys() >= {"img_bytes", "mask"}:
         return "hubmap"
-    is_jpeg = any(
-        isinstance(value, bytes) and value.startswith(b"\xff\xd8") for value in features.get("image", [])
-    )
+    is_jpeg = any(isinstance(value, bytes) and value.startswith(b"\xff\xd8") for value in features.get("image", []))
     if (
         is_jpeg
         and features.keys() & {"class", "id"}
@@ -51,9 +49,7 @@ def _from_base64(value: bytes) -> str:
 
 
 def _rsna(features: Features, path: str, number: int) -> Record:
-    values = np.frombuffer(features["image_raw"][0], "<f8").reshape(
-        features["height"][0], features["width"][0]
-    )
+    values = np.frombuffer(features["image_raw"][0], "<f8").reshape(features["height"][0], features["width"][0])
     whole = np.nan_to_num(values).clip(-(2**15), 2**15 - 1).astype(np.int16)
     id = _from_base64(features["img_name"][0]).removesuffix(".dcm")
     record = image_record(id, whole if np.array_equal(whole, values) else values)
@@ -61,9 +57,7 @@ def _rsna(features: Features, path: str, number: int) -> Record:
     record.columns["hounsfield"] = bool(whole.min() < -1)
     record.features["hounsfield"] = int(record.columns["hounsfield"])
     record.columns["study"] = _from_base64(features["study_id"][0])
-    return _grouped(
-        record, pseudonym("study", record.columns["study"]), features.get("pred_label", [None])[0]
-    )
+    return _grouped(record, pseudonym("study", record.columns["study"]), features.get("pred_label", [None])[0])
 
 
 def _hubmap(features: Features, path: str, number: int) -> Record:
@@ -72,9 +66,7 @@ def _hubmap(features: Features, path: str, number: int) -> Record:
     if features.get("height", [side]) != [side]:
         raise ValueError("its tile is not square")
     mask = (np.frombuffer(features["mask"][0], np.uint8).reshape(side, side) > 0).astype(np.uint8)
-    record = image_record(
-        f"{path}#{number}", np.frombuffer(features["img_bytes"][0], np.uint8).reshape(side, side, 3)
-    )
+    record = image_record(f"{path}#{number}", np.frombuffer(features["img_bytes"][0], np.uint8).reshape(side, side, 3))
     place: dict[str, Any] = {
         "slide": record.id,
         "x": 0,
@@ -99,9 +91,7 @@ def _flowers(features: Features, path: str, number: int) -> Record:
     id = features["id"][0].decode() if "id" in features else f"{path}#{number}"
     photo = read_photo(features["image"][0], "record.jpg", None)
     return _grouped(
-        image_record(id, photo.pixels, photo.jpeg),
-        pseudonym("record", id),
-        features.get("class", [None])[0],
+        image_record(id, photo.pixels, photo.jpeg), pseudonym("record", id), features.get("class", [None])[0]
     )
 
 

@@ -41,9 +41,7 @@ class RsnaSource:
                             "with another label. Keep one of the two rows."
                         )
                     repeated.append(row.image)
-                    catalog.rejects.append(
-                        Reject(path, "skipped", f"line {row.line} repeats image {row.image}")
-                    )
+                    catalog.rejects.append(Reject(path, "skipped", f"line {row.line} repeats image {row.image}"))
                 elif path not in unclaimed:
                     catalog.rejects.append(Reject(path, "rejected", "the file is missing; download it again"))
                 else:
@@ -55,9 +53,7 @@ class RsnaSource:
                     catalog.items.append(Item(path, group, row.label, split, details=details))
                 unclaimed.discard(path)
         if repeated:
-            log.warning(
-                "%s repeated an image id, written once: %s.", counted(len(repeated), "row"), some_of(repeated)
-            )
+            log.warning("%s repeated an image id, written once: %s.", counted(len(repeated), "row"), some_of(repeated))
         strays = sorted(path for path in unclaimed if path.startswith(("train/", "test/")))
         if strays:
             log.warning("%s had no row in the tables: %s.", counted(len(strays), "file"), some_of(strays))
@@ -73,23 +69,16 @@ class RsnaSource:
         if ratio is None or not training:
             return
         negatives = sorted(
-            (item.path for item in training if not item.label),
-            key=lambda path: seeded_order(~self._options.seed, path),
+            (item.path for item in training if not item.label), key=lambda path: seeded_order(~self._options.seed, path)
         )
         positives = len(training) - len(negatives)
         thinned = set(negatives[round(ratio * positives) :] if positives else ())
         catalog.facts["class_counts_before_thinning"] = [len(negatives), positives]
         catalog.items = [item for item in catalog.items if item.path not in thinned]
-        catalog.rejects += [
-            Reject(path, "skipped", "left out by --negatives-per-positive") for path in thinned
-        ]
+        catalog.rejects += [Reject(path, "skipped", "left out by --negatives-per-positive") for path in thinned]
 
     def _tables(self, paths: set[str]) -> dict[str, str]:
-        tables = {
-            name: storage.join(self._root, f"{name}.csv")
-            for name in ("train", "test")
-            if f"{name}.csv" in paths
-        }
+        tables = {name: storage.join(self._root, f"{name}.csv") for name in ("train", "test") if f"{name}.csv" in paths}
         if self._options.labels:
             tables = {"train": "", **tables} | {"train": self._options.labels}
         if not tables:

@@ -36,11 +36,7 @@ class TextSource:
             if len(files) == 1 or (_TABLE.search(file.path) and not _NOT_TEXT.search(file.path))
         ]
         catalog = Catalog(
-            rejects=[
-                Reject(file.path, "skipped", "not a table of texts")
-                for file in files
-                if file.path not in tables
-            ]
+            rejects=[Reject(file.path, "skipped", "not a table of texts") for file in files if file.path not in tables]
         )
         given = {path: split_in(path) if len(tables) > 1 else None for path in tables}
         rows = {path: self._rows(path, catalog, is_test=given[path] == "test") for path in tables}
@@ -61,7 +57,8 @@ class TextSource:
         text_at = table.require(options.text_column) if options.text_column else table.find(*_TEXT_COLUMNS)
         if text_at is None:
             raise ScanshardError(
-                f"Cannot tell which column of {table.path} is the text. Name one with --text-column: {', '.join(table.columns)}."
+                f"Cannot tell which column of {table.path} is the text. Name one with --text-column: "
+                f"{', '.join(table.columns)}."
             )
         id_at = table.require(options.id_column) if options.id_column else table.find("id")
         label_at = (
@@ -76,11 +73,7 @@ class TextSource:
 
         items: dict[str, Item] = {}
         for line, cells in table.rows():
-            id, text, place = (
-                str(line) if id_at is None else clean(cells[id_at]),
-                cells[text_at],
-                f"{path}:{line}",
-            )
+            id, text, place = (str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}")
             details = {"id": id, "text": text, "label": "" if label_at is None else clean(cells[label_at])}
             details |= {} if language_at is None else {"language": clean(cells[language_at])}
             group = "" if group_at is None else clean(cells[group_at])
@@ -93,7 +86,8 @@ class TextSource:
             first = items.setdefault(id, item)
             if not id or first.details != details:
                 raise ScanshardError(
-                    f"{table.path}, line {line}: the id '{id}' is blank, or was given to another row. Make the ids unique."
+                    f"{table.path}, line {line}: the id '{id}' is blank, or was given to another row. "
+                    "Make the ids unique."
                 )
             if first is not item:
                 catalog.rejects.append(Reject(place, "skipped", f"it repeats the row of id {id}"))
@@ -120,10 +114,7 @@ class TextSource:
             item.label = class_of.get(item.details["label"])
             if item.label is None:
                 gaps += bool(class_of) and item.split != "test"
-                item.split, item.group = (
-                    "test",
-                    pseudonym("row", item.path),
-                )  # predicted even if its text is known
+                item.split, item.group = ("test", pseudonym("row", item.path))  # predicted even if its text is known
         if gaps:
             log.warning("%s had no label, and went to the test split.", counted(gaps, "row"))
 
@@ -132,12 +123,11 @@ class TextSource:
             training = [item for item in catalog.items if item.split not in ("validation", "test")]
             if not training:
                 raise ScanshardError(
-                    f"{self._root} has no labelled text to fit a tokenizer on. Give the model's with --tokenizer MODEL_DIR/{TOKENIZER}."
+                    f"{self._root} has no labelled text to fit a tokenizer on. "
+                    f"Give the model's with --tokenizer MODEL_DIR/{TOKENIZER}."
                 )
             training.sort(key=lambda item: seeded_order(self._options.seed, item.details["id"]))
-            content = fit_tokenizer(
-                item.details["text"] for item in itertools.islice(training, _TEXTS_TO_FIT)
-            )
+            content = fit_tokenizer(item.details["text"] for item in itertools.islice(training, _TEXTS_TO_FIT))
         else:
             content = load_tokenizer(self._options.tokenizer or MULTILINGUAL)
         catalog.attachments[TOKENIZER] = content

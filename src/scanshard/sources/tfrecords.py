@@ -63,7 +63,8 @@ def _translated(payload: bytes, layout: str, path: str, number: int) -> Record:
 
 def read_contents(path: str) -> dict[str, Any]:
     """The file's layout, and for each record what planning needs. This also finds any damage."""
-    layout, records = OPAQUE, []
+    layout = OPAQUE
+    records: list[dict[str, Any]] = []
     for number, payload in enumerate(_payloads(path)):
         if number == 0:
             try:
@@ -74,9 +75,7 @@ def read_contents(path: str) -> dict[str, Any]:
             records = [{"count": number + 1}]
             continue
         record = _translated(payload, layout, "", number)
-        records.append(
-            {"label": record.label, **({"study": record.columns["group"]} if layout == "rsna" else {})}
-        )
+        records.append({"label": record.label, **({"study": record.columns["group"]} if layout == "rsna" else {})})
         if isinstance(mask := record.features.get("mask"), bytes):
             side = record.columns["height"]
             records[-1] |= {
@@ -93,11 +92,7 @@ class TFRecordsSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         if (
-            len(
-                sizes := sorted(
-                    {match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))}
-                )
-            )
+            len(sizes := sorted({match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))}))
             > 1
         ):
             raise ScanshardError(
@@ -112,10 +107,7 @@ class TFRecordsSource:
             )
         layout = next(iter(layouts), OPAQUE)
         catalog = Catalog(rejects=rejects, facts={"layout": layout})
-        file_bytes, given = (
-            {file.path: file.size for file in files},
-            {path: split_in(path) for path in contents},
-        )
+        file_bytes, given = ({file.path: file.size for file in files}, {path: split_in(path) for path in contents})
         all_given, slides = set(given.values()), {}
         for path, content in contents.items():
             split, records = split_to_keep(given[path], all_given, self._options), content["records"]
@@ -134,19 +126,12 @@ class TFRecordsSource:
                 )
                 continue
             for number, record in enumerate(records):
-                group = record.get("study") or (
-                    tile_group(path) if layout == "hubmap" else f"{path}#{number}"
-                )
+                group = record.get("study") or (tile_group(path) if layout == "hubmap" else f"{path}#{number}")
                 its_split = "test" if record["label"] is None else split
                 details = {"layout": layout, "numbers": [number]}
                 catalog.items.append(
                     Item(
-                        path,
-                        group,
-                        record["label"],
-                        its_split,
-                        weight=file_bytes[path] / len(records),
-                        details=details,
+                        path, group, record["label"], its_split, weight=file_bytes[path] / len(records), details=details
                     )
                 )
                 slides[f"{path}#{number}"] = record
@@ -169,9 +154,7 @@ class TFRecordsSource:
         catalog.items = list(joined.values())
 
     def read(self, item: Item) -> Iterator[Record]:
-        wanted: Container[int] = (
-            set(item.details["numbers"]) if "numbers" in item.details else range(item.records)
-        )
+        wanted: Container[int] = set(item.details["numbers"]) if "numbers" in item.details else range(item.records)
         for number, payload in enumerate(_payloads(storage.join(self._root, item.path))):
             if number in wanted:
                 yield _translated(payload, item.details["layout"], item.path, number)

@@ -23,9 +23,7 @@ def load_tokenizer(name: str) -> bytes:
     content = storage.read_bytes(name) if is_file else _from_hub(name)
     try:
         if name.endswith(".txt"):
-            content = _word_pieces(
-                content.decode("utf-8-sig").removesuffix("\n").replace("\r\n", "\n").split("\n")
-            )
+            content = _word_pieces(content.decode("utf-8-sig").removesuffix("\n").replace("\r\n", "\n").split("\n"))
         Encoder(content).encode("a")
     except Exception as error:
         raise ScanshardError(
@@ -56,8 +54,7 @@ def fit_tokenizer(texts: Iterable[str]) -> bytes:
         pieces.update({f"##{word[-length:]}": count for length in _ENDING_LENGTHS if length < len(word)})
     letters = sorted({letter for word in words for letter in word})
     common = sorted(
-        (piece for piece in pieces if pieces[piece] >= _LEAST_COUNT),
-        key=lambda piece: (-pieces[piece], piece),
+        (piece for piece in pieces if pieces[piece] >= _LEAST_COUNT), key=lambda piece: (-pieces[piece], piece)
     )
     return _word_pieces(
         [*_SPECIAL, *letters, *(f"##{letter}" for letter in letters), *common[:_VOCABULARY_SIZE]], unique=True
@@ -86,6 +83,4 @@ class Encoder:
 
     def encode(self, text: str) -> list[int]:
         # A comment that spells "[PAD]" is text, not padding.
-        return list(
-            self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=None).ids
-        )
+        return list(self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=None).ids)

@@ -121,9 +121,7 @@ def exclusive(lock_path: str, folder: str) -> Iterator[None]:
     """Keep other jobs out of a folder."""
     with _store(lock_path).lock(lock_path) as acquired:
         if not acquired:
-            raise ScanshardError(
-                f"Another job is writing to {folder}. Wait for it to end, or choose another folder."
-            )
+            raise ScanshardError(f"Another job is writing to {folder}. Wait for it to end, or choose another folder.")
         yield
 
 

@@ -93,9 +93,7 @@ class GcsStore:
         bucket, name = _split(folder)
         with _explained("list", folder):
             return any(
-                self._connected().list_blobs(
-                    bucket, prefix=f"{name}/" if name else "", max_results=1, retry=_RETRY
-                )
+                self._connected().list_blobs(bucket, prefix=f"{name}/" if name else "", max_results=1, retry=_RETRY)
             )
 
     def stat(self, path: str) -> FileInfo | None:

@@ -116,6 +116,4 @@ def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> I
         if stat.S_ISDIR(status.st_mode):
             yield from _walk(entry.path, path + "/", (*ancestors, identity))
         else:
-            yield FileInfo(
-                path, status.st_size if stat.S_ISREG(status.st_mode) else UNREADABLE, status.st_mtime_ns
-            )
+            yield FileInfo(path, status.st_size if stat.S_ISREG(status.st_mode) else UNREADABLE, status.st_mtime_ns)

@@ -32,9 +32,7 @@ def write_rsna(
             for position in random.permutation(slices):
                 image = random.bytes(6).hex()
                 clots = [name for name in _ARTERIES if labels[name] and first <= position < first + length]
-                pixels = chest_slice(
-                    random, size, scale, clots, large_heart=bool(labels["rv_lv_ratio_gte_1"])
-                )
+                pixels = chest_slice(random, size, scale, clots, large_heart=bool(labels["rv_lv_ratio_gte_1"]))
                 content = ct_file(pixels, study, series, image, z=-2.5 * position)
                 storage.write_bytes(storage.join(folder, split, study, series, f"{image}.dcm"), content)
                 rows.append([study, series, image, int(bool(clots)), *labels.values()])
@@ -52,12 +50,7 @@ def _exam_labels(random: np.random.Generator, positive: bool) -> dict[str, int]:
 
 
 def chest_slice(
-    random: np.random.Generator,
-    size: int,
-    scale: float = 1.0,
-    clots: Sequence[str] = (),
-    *,
-    large_heart: bool = False,
+    random: np.random.Generator, size: int, scale: float = 1.0, clots: Sequence[str] = (), *, large_heart: bool = False
 ) -> NDArray[np.int16]:
     """Hounsfield units."""
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] / scale

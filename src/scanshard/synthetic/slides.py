@@ -24,9 +24,7 @@ def tissue_field(
 
     def texture(grain: int) -> NDArray[Any]:
         coarse = random.normal(size=(height // grain + 2, width // grain + 2)).astype(np.float32)
-        return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))[
-            ..., None
-        ]
+        return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))[..., None]
 
     y, x = np.ogrid[:height, :width]
     mask = np.zeros((height, width), bool)
@@ -56,12 +54,8 @@ def write_hubmap(
             "type": "Polygon",
             "coordinates": [[[0, 0], [width * 0.8, 0], [width * 0.8, height], [0, height], [0, 0]]],
         }
-        anatomy = [
-            {"type": "Feature", "geometry": cortex, "properties": {"classification": {"name": "Cortex"}}}
-        ]
-        storage.write_text(
-            storage.join(folder, split, f"{id}-anatomical-structure.json"), json.dumps(anatomy)
-        )
+        anatomy = [{"type": "Feature", "geometry": cortex, "properties": {"classification": {"name": "Cortex"}}}]
+        storage.write_text(storage.join(folder, split, f"{id}-anatomical-structure.json"), json.dumps(anatomy))
         information.append((f"{id}.tiff", width, height, 70_000 + number))
         if split == "train":
             masks.append((id, Runs.of_columns(mask.T).text()))

@@ -51,10 +51,7 @@ def read_card(folder: str) -> ModelCard:
 
 def is_intact(folder: str) -> bool:
     path = storage.join(folder, NETWORK)
-    return (
-        storage.exists(path)
-        and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
-    )
+    return storage.exists(path) and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
 
 
 def library_versions() -> dict[str, str]:

@@ -29,9 +29,7 @@ class Progress:
 
     @property
     def best_epoch(self) -> int:
-        return (
-            min(range(len(self.history)), key=lambda epoch: self.history[epoch].get("val_loss", -epoch)) + 1
-        )
+        return min(range(len(self.history)), key=lambda epoch: self.history[epoch].get("val_loss", -epoch)) + 1
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,7 @@ class Checkpoints:
         }
         content = io.BytesIO()
         np.savez(content, progress=json.dumps(header), **arrays)
-        storage.write_bytes(
-            storage.join(self.folder, f"step-{checkpoint.progress.step:09d}.npz"), content.getvalue()
-        )
+        storage.write_bytes(storage.join(self.folder, f"step-{checkpoint.progress.step:09d}.npz"), content.getvalue())
         storage.delete(self._paths()[:-_KEPT])
 
     def latest(self) -> Checkpoint | None:
@@ -67,20 +63,14 @@ class Checkpoints:
             except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
                 log.warning("%s is damaged, and is passed over.", path)
         if paths:
-            raise ScanshardError(
-                f"No checkpoint in {self.folder} can be read. Add --overwrite to start afresh."
-            )
+            raise ScanshardError(f"No checkpoint in {self.folder} can be read. Add --overwrite to start afresh.")
         return None
 
     def clear(self) -> None:
         storage.delete(self._paths())
 
     def _paths(self) -> list[str]:
-        return [
-            storage.join(self.folder, f.path)
-            for f in storage.list_files(self.folder)
-            if _NAME.fullmatch(f.path)
-        ]
+        return [storage.join(self.folder, f.path) for f in storage.list_files(self.folder) if _NAME.fullmatch(f.path)]
 
 
 def _read(path: str) -> Checkpoint:
@@ -88,7 +78,8 @@ def _read(path: str) -> Checkpoint:
         header = json.loads(str(arrays["progress"]))
         if (version := header.pop("format_version")) > FORMAT_VERSION:
             raise ScanshardError(
-                f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. Upgrade Scanshard."
+                f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. "
+                "Upgrade Scanshard."
             )
         values, best = (
             [arrays[name] for name in sorted(arrays) if name.startswith(group)] for group in ("value", "best")

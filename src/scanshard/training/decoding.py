@@ -57,9 +57,7 @@ def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> E
 
 def _text_example(record: tf.Tensor, length: int) -> Example:
     tokens = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
-    features = tf.io.parse_single_example(
-        record, {"id": _bytes(), "label": _number(UNLABELLED), "tokens": tokens}
-    )
+    features = tf.io.parse_single_example(record, {"id": _bytes(), "label": _number(UNLABELLED), "tokens": tokens})
     padded = tf.concat([tf.cast(features["tokens"], tf.int32), tf.zeros([length], tf.int32)], 0)[:length]
     inputs = {"tokens": tf.ensure_shape(padded, [length])}
     return {"id": features["id"], "label": tf.cast(features["label"], tf.int32), "inputs": inputs}
@@ -72,9 +70,7 @@ def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored)
     is_whole = ~tf.strings.regex_full_match(features["dtype"], "float.*")
     if stored.curves:
         has_curve = tf.size(features["window_curve"]) > 0
-        pixels = tf.cond(
-            has_curve, lambda: _along_curve(pixels, own_window, features["window_curve"]), lambda: pixels
-        )
+        pixels = tf.cond(has_curve, lambda: _along_curve(pixels, own_window, features["window_curve"]), lambda: pixels)
         own_window = tf.where(has_curve, [0.0, 1.0], own_window)
         is_whole &= ~has_curve
 
@@ -105,9 +101,7 @@ def _stored_pixels(features: Example, stored: Stored) -> tf.Tensor:
         return read
 
     def jpeg() -> tf.Tensor:
-        return tf.cast(
-            tf.io.decode_jpeg(features["image"], dct_method="INTEGER_ACCURATE"), stored.device_dtype
-        )
+        return tf.cast(tf.io.decode_jpeg(features["image"], dct_method="INTEGER_ACCURATE"), stored.device_dtype)
 
     dtypes = sorted(stored.dtypes)
     readers = [raw(dtype) for dtype in dtypes] + [jpeg] * stored.jpeg
@@ -156,16 +150,12 @@ def _own_window(pixels: tf.Tensor, features: Example) -> tf.Tensor:
         lambda: features["window"],
     )
     # A blank image has no range to divide by.
-    return tf.where(
-        window[1] > window[0], window, window[0] + [0.0, 1.0] * tf.maximum(tf.abs(window[0]), 1.0)
-    )
+    return tf.where(window[1] > window[0], window, window[0] + [0.0, 1.0] * tf.maximum(tf.abs(window[0]), 1.0))
 
 
 def _along_curve(pixels: tf.Tensor, window: tf.Tensor, curve: tf.Tensor) -> tf.Tensor:
     last = tf.size(curve) - 1
-    position = tf.clip_by_value((pixels - window[0]) / (window[1] - window[0]), 0, 1) * tf.cast(
-        last, tf.float32
-    )
+    position = tf.clip_by_value((pixels - window[0]) / (window[1] - window[0]), 0, 1) * tf.cast(last, tf.float32)
     below = tf.cast(position, tf.int32)
     low, high = tf.gather(curve, below), tf.gather(curve, tf.minimum(below + 1, last))
     return low + (high - low) * (position - tf.floor(position))

@@ -35,17 +35,13 @@ def tpu_is_present() -> bool:
 
 def gpu_is_present() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and bool(
-        glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg")
-    )  # the second is WSL's
+    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg"))  # the second is WSL's
 
 
 def choose_accelerator(options: DeviceOptions) -> str:
     if options.tpu:
         if options.accelerator not in ("auto", "tpu"):
-            raise ScanshardError(
-                f"--tpu names a TPU, but --accelerator is {options.accelerator}. Drop one of them."
-            )
+            raise ScanshardError(f"--tpu names a TPU, but --accelerator is {options.accelerator}. Drop one of them.")
         return "tpu"
     if options.accelerator == "auto":
         return "tpu" if tpu_is_present() else "gpu" if gpu_is_present() else "cpu"
@@ -61,9 +57,7 @@ def remote_tpu(options: DeviceOptions) -> str | None:
     name = options.tpu or os.environ.get("TPU_NAME")
     return (
         name
-        if name not in (None, "", "local")
-        and options.backend != "jax"
-        and options.accelerator in ("auto", "tpu")
+        if name not in (None, "", "local") and options.backend != "jax" and options.accelerator in ("auto", "tpu")
         else None
     )
 
@@ -88,22 +82,16 @@ def start(options: DeviceOptions) -> "Backend":
             "Set KERAS_BACKEND to tensorflow or jax before importing it, or use the command line."
         )
     if name == "jax" and not importlib.util.find_spec("jax"):
-        raise ScanshardError(
-            '--backend jax needs JAX. Install it with: pip install ".[jax]" (on a TPU VM, "jax[tpu]")'
-        )
+        raise ScanshardError('--backend jax needs JAX. Install it with: pip install ".[jax]" (on a TPU VM, "jax[tpu]")')
     os.environ["KERAS_BACKEND"] = name
     if name == "jax" and accelerator != "tpu":
-        os.environ["JAX_PLATFORMS"] = (
-            "cpu" if accelerator == "cpu" else "cuda,cpu"
-        )  # or it goes looking for a TPU
+        os.environ["JAX_PLATFORMS"] = "cpu" if accelerator == "cpu" else "cuda,cpu"  # or it goes looking for a TPU
     elif name == "tensorflow" and "jax" not in sys.modules:
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
     import_tensorflow()
     with quietly():
-        backend: Backend = importlib.import_module(f"scanshard.training.backends.{name}").start(
-            accelerator, options
-        )
+        backend: Backend = importlib.import_module(f"scanshard.training.backends.{name}").start(accelerator, options)
     if backend.replicas > 1 or backend.accelerator != "cpu":
         devices = counted(backend.replicas, f"{backend.accelerator.upper()} replica")
         log.info("Running %s on %s, %s.", name, devices, counted(backend.hosts, "host"))

@@ -43,22 +43,14 @@ class Feed:
     def in_order(self) -> tf.data.Dataset:
         return self._decoded_once if self._is_small else self._decoded()
 
-    def shuffled(
-        self, seed: tf.Tensor, copies: Sequence[float] | None, start: Any, stop: int
-    ) -> tf.data.Dataset:
+    def shuffled(self, seed: tf.Tensor, copies: Sequence[float] | None, start: Any, stop: int) -> tf.data.Dataset:
         """Examples `start` to `stop` of an endless shuffled stream, with class k drawn `copies[k]` times as often."""
         record_bytes = _EXPANSION * sum(shard.bytes for shard in self.shards) / self.records
-        buffer = (
-            self.records if self._is_small else int(min(_MEMORY_BYTES / record_bytes + 1, _LARGEST_BUFFER))
-        )
+        buffer = self.records if self._is_small else int(min(_MEMORY_BYTES / record_bytes + 1, _LARGEST_BUFFER))
 
         def one_pass(number: tf.Tensor) -> tf.data.Dataset:
             pass_seed = seed * 1009 + number
-            stream = (
-                self._decoded_once
-                if self._is_small
-                else reading.records(self.dataset, self.shards, pass_seed)
-            )
+            stream = self._decoded_once if self._is_small else reading.records(self.dataset, self.shards, pass_seed)
             if copies:
                 stream = _resampled(stream, copies, pass_seed)
             return reading.shuffle(stream, buffer, pass_seed)
@@ -71,9 +63,7 @@ class Feed:
 
     @property
     def _is_small(self) -> bool:
-        values = math.prod(self.preprocessing.shape) + self.stored.masks * math.prod(
-            self.preprocessing.shape[:2]
-        )
+        values = math.prod(self.preprocessing.shape) + self.stored.masks * math.prod(self.preprocessing.shape[:2])
         example_bytes = values * np.dtype(self.stored.device_dtype).itemsize + 1000
         return self.may_keep and self.records * example_bytes <= _MEMORY_BYTES
 
@@ -111,9 +101,7 @@ def training_examples(
 
     def finish(number: tf.Tensor, example: Example) -> tuple[Example, Any]:
         if augmented:
-            example = augment(
-                example, tf.stack([tf.constant(seed, tf.int64), number]), feed.dataset.manifest.kind
-            )
+            example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), feed.dataset.manifest.kind)
         return example["inputs"], target_of(example)
 
     examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)

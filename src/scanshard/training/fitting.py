@@ -14,15 +14,7 @@ from scanshard.errors import ScanshardError, some_of
 from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.training import loops, models
 from scanshard.training.backends import Backend
-from scanshard.training.card import (
-    CARD,
-    FORMAT_VERSION,
-    HISTORY,
-    ModelCard,
-    is_intact,
-    library_versions,
-    read_card,
-)
+from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Checkpoint, Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.feeding import Feed, WaitClock, training_examples
@@ -55,9 +47,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     backend.sum_over_hosts(np.zeros(1, np.float32))  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity)
     best = checkpoint.best if checkpoint else []
-    monitor = Monitor(
-        plan, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock
-    )
+    monitor = Monitor(plan, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
     if backend.host == 0:
         if not checkpoint:
             folders.clear()
@@ -74,12 +64,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
         with monitor.running():
             if loop == "custom":
                 loops.run_custom(
-                    model,
-                    backend,
-                    batches,
-                    monitor,
-                    batch_size=batch_size,
-                    per_call=options.steps_per_execution,
+                    model, backend, batches, monitor, batch_size=batch_size, per_call=options.steps_per_execution
                 )
             else:
                 with backend.scope():
@@ -93,9 +78,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
                         per_call=options.steps_per_execution,
                     )
     card = None
-    if (
-        backend.host == 0
-    ):  # saving a finished model again would change its file, and so all that depends on it
+    if backend.host == 0:  # saving a finished model again would change its file, and so all that depends on it
         is_saved = storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
         card = read_card(folders.model) if is_saved else _save(plan, monitor, folders)
     backend.sum_over_hosts(np.zeros(1, np.float32))  # a job ends when its first host does
@@ -107,9 +90,7 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
     network = models.build(plan.recipe, plan.spec)
     set_precision(network, precision_policy(plan.options, backend.accelerator))
     model = Learner(network, plan.log_odds)
-    model.compile(
-        keras.optimizers.Adam(schedule, beta_1=plan.recipe.beta_1), example_losses, auto_scale_loss=False
-    )
+    model.compile(keras.optimizers.Adam(schedule, beta_1=plan.recipe.beta_1), example_losses, auto_scale_loss=False)
     model.optimizer.build(model.trainable_weights)
     return model
 
@@ -139,11 +120,7 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
             some_of([shard.path for shard in host_shards(shards, backend)]),
         )
     feed = Feed(
-        plan.dataset,
-        host_shards(shards, backend),
-        plan.preprocessing,
-        plan.stored,
-        may_keep=bool(monitor.wait_clock),
+        plan.dataset, host_shards(shards, backend), plan.preprocessing, plan.stored, may_keep=bool(monitor.wait_clock)
     )
     per_step = monitor.batch_size // backend.hosts
     examples = training_examples(
@@ -180,13 +157,10 @@ def _save(plan: Plan, monitor: Monitor, folders: Folders) -> ModelCard:
         validated_on=plan.validation,
         class_shares=plan.class_shares,
         exam_shares=plan.exam_shares,
-        options=dataclasses.asdict(plan.options)
-        | {"batch_size": monitor.batch_size, "backend": monitor.backend.name},
+        options=dataclasses.asdict(plan.options) | {"batch_size": monitor.batch_size, "backend": monitor.backend.name},
         steps=progress.step,
         metrics={
-            name: value
-            for name, value in saved_epoch.items()
-            if name in ("epoch", "loss") or name.startswith("val_")
+            name: value for name, value in saved_epoch.items() if name in ("epoch", "loss") or name.startswith("val_")
         },
         network_crc32c=save_network(network, folders.model),
         versions=library_versions(),

@@ -45,10 +45,7 @@ class Folders:
             before = checkpoint.progress.identity
             changed = [name for name, value in identity.items() if before.get(name, value) != value]
             problem = f"a run with another {', '.join(changed)}" if changed else None
-            if (
-                not changed
-                and len(checkpoint.progress.history) + bool(checkpoint.progress.epoch_loss) > options.epochs
-            ):
+            if not changed and len(checkpoint.progress.history) + bool(checkpoint.progress.epoch_loss) > options.epochs:
                 problem = f"a run that is already past epoch {options.epochs}"
         if problem and not options.refresh:
             raise ScanshardError(
@@ -64,7 +61,5 @@ class Folders:
         Checkpoints(self.checkpoints).clear()
         logs = [file.path for file in storage.list_files(self.logs)]
         storage.delete(
-            storage.join(self.logs, name)
-            for name in logs
-            if name.startswith(("events.out.", "plugins/profile/"))
+            storage.join(self.logs, name) for name in logs if name.startswith(("events.out.", "plugins/profile/"))
         )

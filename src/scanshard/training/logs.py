@@ -19,8 +19,7 @@ from scanshard.training.backends import Backend
 def write_history(path: str, history: Sequence[dict[str, float]]) -> None:
     columns = list(dict.fromkeys(key for row in history for key in row))
     rounded = [
-        {key: value if isinstance(value, int) else f"{value:.6g}" for key, value in row.items()}
-        for row in history
+        {key: value if isinstance(value, int) else f"{value:.6g}" for key, value in row.items()} for row in history
     ]
     write_table(path, columns, ([row.get(column, "") for column in columns] for row in rounded))
 
@@ -33,12 +32,8 @@ class Board:
         self._writer = EventFileWriter(self._scratch.name)
 
     def add(self, row: dict[str, float]) -> None:
-        values = [
-            Summary.Value(tag=name, simple_value=row[name]) for name in row if name not in ("epoch", "step")
-        ]
-        self._writer.add_event(
-            Event(wall_time=time.time(), step=int(row["epoch"]), summary=Summary(value=values))
-        )
+        values = [Summary.Value(tag=name, simple_value=row[name]) for name in row if name not in ("epoch", "step")]
+        self._writer.add_event(Event(wall_time=time.time(), step=int(row["epoch"]), summary=Summary(value=values)))
         self._writer.flush()
         storage.copy_folder(self._scratch.name, self._folder)
 

@@ -26,22 +26,13 @@ def choose_loop(options: TrainOptions, backend: Backend) -> str:
         return "fit"
     mirrored = backend.replicas > 1 and backend.accelerator != "tpu"
     if options.loop == "fit" and mirrored and (backend.hosts > 1 or options.steps_per_execution > 1):
-        log.info(
-            "Using --loop custom: over several replicas, Keras's fit cannot take many steps a call or span hosts."
-        )
+        log.info("Using --loop custom: over several replicas, Keras's fit cannot take many steps a call or span hosts.")
         return "custom"
     return options.loop
 
 
 def run_fit(
-    model: keras.Model,
-    backend: Backend,
-    batches: Any,
-    observer: Observer,
-    *,
-    steps: int,
-    per_epoch: int,
-    per_call: int,
+    model: keras.Model, backend: Backend, batches: Any, observer: Observer, *, steps: int, per_epoch: int, per_call: int
 ) -> None:
     # fit's calls are all of one length, which must therefore divide an epoch.
     common = math.gcd(per_epoch, observer.steps_left_in_epoch())
@@ -64,9 +55,7 @@ def run_fit(
                 self.calls, self.total = 0, 0.0
 
     xla = backend.xla and (backend.name == "jax" or backend.replicas == 1)  # else Keras turns it off, noisily
-    model.compile(
-        model.optimizer, model.loss, jit_compile=xla, steps_per_execution=length, auto_scale_loss=False
-    )
+    model.compile(model.optimizer, model.loss, jit_compile=xla, steps_per_execution=length, auto_scale_loss=False)
     model.fit(batches, steps_per_epoch=steps, callbacks=[Relay()], verbose=0, shuffle=False)
 
 
@@ -76,8 +65,7 @@ def run_custom(
     strategy, weights = backend.strategy, model.trainable_weights
     # Batch normalisation talks to the other replicas, which cannot happen inside one replica's compiled function.
     is_alone = backend.replicas == 1 or not any(
-        isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-        for layer in model._flatten_layers()
+        isinstance(layer, keras.layers.BatchNormalization) and layer.trainable for layer in model._flatten_layers()
     )
 
     def loss_and_gradients(inputs: Any, target: Any) -> tuple[tf.Tensor, list[Any]]:

@@ -23,9 +23,7 @@ def area_under_roc(labels: NDArray[Any], probabilities: NDArray[Any]) -> float |
 
 
 def choice_metrics(labels: NDArray[Any], chosen: NDArray[Any]) -> dict[str, float]:
-    precision, recall, f1, _ = metrics.precision_recall_fscore_support(
-        labels, chosen, average="macro", zero_division=0
-    )
+    precision, recall, f1, _ = metrics.precision_recall_fscore_support(labels, chosen, average="macro", zero_division=0)
     found = {
         "accuracy": np.mean(labels == chosen),
         "macro_f1": f1,

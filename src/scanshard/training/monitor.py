@@ -77,9 +77,7 @@ class Monitor:
                 stack.callback(self._board.close)
                 self._show = stack.enter_context(progress("Training", self.steps_left, "steps"))
                 if options.profile:
-                    self._tracer = Tracer(
-                        options.profile_steps, self.steps_left, self.backend, self.folders.logs
-                    )
+                    self._tracer = Tracer(options.profile_steps, self.steps_left, self.backend, self.folders.logs)
                     stack.callback(self._tracer.close)
                     self._tracer.before_steps(0, options.steps_per_execution)
             self._restart_pace()

@@ -50,7 +50,5 @@ def load_network(folder: str, crc32c: int) -> keras.Model:
                 if is_intact
                 else "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
             )
-            raise ScanshardError(
-                f"Keras's safe mode cannot load {path} ({one_line(error)[:160]}). {remedy}"
-            ) from error
+            raise ScanshardError(f"Keras's safe mode cannot load {path} ({one_line(error)[:160]}). {remedy}") from error
     return network

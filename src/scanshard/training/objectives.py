@@ -91,9 +91,7 @@ class Predictor(_Around):
             found = probabilities(self.logits(ops.flip(seen, axes)))
             total += ops.flip(found, axes) if len(found.shape) == 4 else found
         total /= 1 + len(self._flips)
-        return (
-            total if self.embedder is None else ops.concatenate([total, logits, _narrowed(embedding)], axis=1)
-        )
+        return total if self.embedder is None else ops.concatenate([total, logits, _narrowed(embedding)], axis=1)
 
 
 def _with_embedding(network: keras.Model) -> keras.Model:

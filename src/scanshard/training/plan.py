@@ -31,9 +31,7 @@ class Plan:
     @property
     def class_counts(self) -> list[int]:
         splits = self.dataset.manifest.splits
-        return [
-            sum(counts) for counts in zip(*(splits[name].class_counts for name in self.training), strict=True)
-        ]
+        return [sum(counts) for counts in zip(*(splits[name].class_counts for name in self.training), strict=True)]
 
     @property
     def records(self) -> int:
@@ -84,16 +82,12 @@ class Plan:
 
     @property
     def keeps_best(self) -> bool:
-        return self.options.keep == "best" or (
-            self.options.keep is None and self.options.patience is not None
-        )
+        return self.options.keep == "best" or (self.options.keep is None and self.options.patience is not None)
 
     def learning_rate(self, replicas: int) -> float:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
-        return self.options.learning_rate or (
-            _FROZEN_RATE if self.options.freeze else self.recipe.learning_rate
-        )
+        return self.options.learning_rate or (_FROZEN_RATE if self.options.freeze else self.recipe.learning_rate)
 
     def batch_size(self, replicas: int, accelerator: str) -> int:
         wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
@@ -149,11 +143,7 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
     use = task if preprocessing.input == "image" else "text"
     name = options.model or DEFAULTS[use]
     recipe = recipe_for(name, use)
-    if (
-        not recipe.pretrained
-        and not is_custom(name)
-        and (options.freeze or options.weights not in (None, "none"))
-    ):
+    if not recipe.pretrained and not is_custom(name) and (options.freeze or options.weights not in (None, "none")):
         raise ScanshardError(
             f"--weights and --freeze are for a pretrained backbone, and '{name}' is not one. Leave them out."
         )
@@ -182,9 +172,7 @@ def _splits(dataset: Dataset, fold: int | None) -> tuple[list[str], str | None]:
     if folds:
         held_out = f"fold{fold or 0}"
         if held_out not in folds:
-            raise ScanshardError(
-                f"{dataset.folder} has no {held_out}. Choose a --fold from 0 to {len(folds) - 1}."
-            )
+            raise ScanshardError(f"{dataset.folder} has no {held_out}. Choose a --fold from 0 to {len(folds) - 1}.")
         return [name for name in folds if name != held_out], held_out
     if fold is not None:
         raise ScanshardError(f"{dataset.folder} has no folds. Leave out --fold, or convert with --folds.")

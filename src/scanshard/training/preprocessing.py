@@ -61,9 +61,7 @@ class Stored:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        index = dataset.index(
-            ["dtype", "height", "width", "channels", "encoding", "window_curve", "mask_pixels"]
-        )
+        index = dataset.index(["dtype", "height", "width", "channels", "encoding", "window_curve", "mask_pixels"])
         if "dtype" not in index.column_names:
             return cls(frozenset(), frozenset())
         forms = index.group_by(["dtype", "height", "width", "channels", "encoding"]).aggregate([]).to_pylist()
@@ -121,9 +119,7 @@ def choose_preprocessing(
     windows = parse_windows(window or _DEFAULT_WINDOWS.get(dataset.manifest.kind, _GENERAL_WINDOWS))
     if not ct_planes:
         if window:
-            log.warning(
-                "--window is for CT, and %s has none. Each image's own window is used.", dataset.folder
-            )
+            log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)
         windows = []
     colour = any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
     if colour and len(windows) not in (0, 1, 3):

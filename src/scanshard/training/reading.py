@@ -35,10 +35,7 @@ def records(dataset: Dataset, shards: Sequence[Shard], seed: tf.Tensor | None = 
         return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_REMOTE_READ_BYTES)
 
     return paths.interleave(
-        read,
-        cycle_length=min(len(shards), _OPEN_SHARDS),
-        num_parallel_calls=tf.data.AUTOTUNE,
-        deterministic=True,
+        read, cycle_length=min(len(shards), _OPEN_SHARDS), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
     )
 
 
@@ -60,13 +57,10 @@ def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
         yield
     except tf.errors.ResourceExhaustedError as error:
         raise ScanshardError("The device ran out of memory. Lower --batch-size or --size.") from error
-    except (
-        tf.errors.UnavailableError,
-        tf.errors.PermissionDeniedError,
-        tf.errors.UnauthenticatedError,
-    ) as error:
+    except (tf.errors.UnavailableError, tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
         raise ScanshardError(
-            f"TensorFlow lost {dataset.folder} or a worker ({one_line(error)}). Check access, and run the command again."
+            f"TensorFlow lost {dataset.folder} or a worker ({one_line(error)}). "
+            "Check access, and run the command again."
         ) from error
     except tf.errors.OpError as error:
         for shard in shards:

@@ -29,10 +29,7 @@ def train(dataset: storage.AnyPath, model_dir: storage.AnyPath | None = None, **
     from scanshard.training.reading import naming_damage
 
     lock = storage.exclusive(storage.join(folders.checkpoints, ".lock"), folders.model)
-    with (
-        lock if backend.host == 0 else nullcontext(),
-        naming_damage(plan.dataset, plan.dataset.manifest.shards),
-    ):
+    with lock if backend.host == 0 else nullcontext(), naming_damage(plan.dataset, plan.dataset.manifest.shards):
         card, progress = fit(plan, backend, folders)
         if card is None:
             return read_card(folders.model)

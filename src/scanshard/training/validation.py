@@ -29,25 +29,19 @@ class Validator:
         self._row_of = {id: row for row, id in enumerate(index["id"].to_pylist())}
         self._labels = index["label"].to_numpy()
         shards = host_shards(plan.dataset.shards([plan.validation]), backend)
-        self._examples = (
-            Feed(plan.dataset, shards, plan.preprocessing, plan.stored).in_order() if shards else None
-        )
+        self._examples = Feed(plan.dataset, shards, plan.preprocessing, plan.stored).in_order() if shards else None
         self._score = backend.forward(Scorer(network))
 
     def __call__(self) -> dict[str, float]:
         segments = self._plan.spec.task == "segment"
         table = np.zeros((len(self._labels), 2 + (2 if segments else self._plan.spec.outputs)), np.float32)
-        for ids, batch in (
-            padded_batches(self._examples, self._batch_size) if self._examples is not None else ()
-        ):
+        for ids, batch in padded_batches(self._examples, self._batch_size) if self._examples is not None else ():
             rows = [self._row_of[id] for id in ids]
             table[rows, 0] += 1
             table[rows, 1:] = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
         table = self._backend.sum_over_hosts(table).astype(np.float64)
         if not np.allclose(table[:, 0], 1):
-            raise ScanshardError(
-                f"The shards of {self._plan.dataset.folder} do not match its index. {REPAIR}"
-            )
+            raise ScanshardError(f"The shards of {self._plan.dataset.folder} do not match its index. {REPAIR}")
 
         loss, scores = float(table[:, 1].mean()), table[:, 2:]
         if segments:

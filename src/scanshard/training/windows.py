@@ -44,7 +44,5 @@ def _parse_window(text: str) -> Window:
             f"The window '{text}' is neither LEVEL/WIDTH nor a known name. {did_you_mean(name, WINDOWS)}"
         ) from None
     if not (width > 0 and math.isfinite(level + width)):
-        raise ScanshardError(
-            f"The window '{text}' needs a width above 0. Write it as LEVEL/WIDTH, like 40/400."
-        )
+        raise ScanshardError(f"The window '{text}' needs a width above 0. Write it as LEVEL/WIDTH, like 40/400.")
     return level, width

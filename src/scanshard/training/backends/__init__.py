@@ -43,9 +43,7 @@ class Backend(Protocol):
 def first_devices(devices: list[Any], wanted: int | None, accelerator: str) -> list[Any]:
     if (wanted or 0) > len(devices):
         advice = (
-            "set them before the library starts, or use the command line"
-            if accelerator == "cpu"
-            else "ask for fewer"
+            "set them before the library starts, or use the command line" if accelerator == "cpu" else "ask for fewer"
         )
         raise ScanshardError(
             f"--replicas {wanted} asks for more than the {len(devices)} {accelerator.upper()} devices here: {advice}."

@@ -39,9 +39,7 @@ def start(accelerator: str, options: DeviceOptions) -> "JaxBackend":
             f'JAX cannot start the {accelerator.upper()} ({one_line(error)}). Check that "{extra}" is installed.'
         ) from error
     if jax.process_count() == 1:
-        devices = first_devices(
-            devices, options.replicas or (1 if accelerator == "cpu" else None), accelerator
-        )
+        devices = first_devices(devices, options.replicas or (1 if accelerator == "cpu" else None), accelerator)
     return JaxBackend(devices, accelerator)
 
 
@@ -51,19 +49,11 @@ def _join_hosts(accelerator: str) -> None:
     if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
         count, number = (os.environ.get(name, "") for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
         if not (count.isdecimal() and number.isdecimal()):
-            raise ScanshardError(
-                "JAX_COORDINATOR_ADDRESS is set. Also set JAX_NUM_PROCESSES and JAX_PROCESS_ID."
-            )
+            raise ScanshardError("JAX_COORDINATOR_ADDRESS is set. Also set JAX_NUM_PROCESSES and JAX_PROCESS_ID.")
         jax.distributed.initialize(
-            address,
-            int(count),
-            int(number),
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
+            address, int(count), int(number), coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
-    elif accelerator == "tpu" and (
-        "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or "TPU_CONFIG" in os.environ
-    ):
+    elif accelerator == "tpu" and ("," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or "TPU_CONFIG" in os.environ):
         jax.distributed.initialize()  # finds the slice's other hosts by itself
 
 
@@ -75,9 +65,7 @@ class JaxBackend:
         self.accelerator, self.replicas = accelerator, len(devices)
         self.hosts, self.host = jax.process_count(), jax.process_index()
         self._distribution = keras.distribution.DataParallel(devices=devices, auto_shard_dataset=False)
-        self._local = Mesh(
-            np.array([each for each in devices if each.process_index == self.host]), ("batch",)
-        )
+        self._local = Mesh(np.array([each for each in devices if each.process_index == self.host]), ("batch",))
 
     def scope(self) -> AbstractContextManager[Any]:
         return self._distribution.scope()
@@ -86,9 +74,7 @@ class JaxBackend:
         return batches(batch_size // self.hosts)
 
     def forward(self, model: Any) -> Forward:
-        everywhere, divided = (
-            NamedSharding(self._local, spec) for spec in (PartitionSpec(), PartitionSpec("batch"))
-        )
+        everywhere, divided = (NamedSharding(self._local, spec) for spec in (PartitionSpec(), PartitionSpec("batch")))
 
         @jax.jit
         def infer(state: Any, inputs: Any) -> Any:
@@ -107,9 +93,7 @@ class JaxBackend:
         model.jax_state_sync()
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
-        return (
-            values if self.hosts == 1 else np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
-        )
+        return values if self.hosts == 1 else np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
 
     def start_trace(self, folder: str) -> None:
         jax.profiler.start_trace(folder)

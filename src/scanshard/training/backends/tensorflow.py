@@ -18,9 +18,7 @@ from scanshard.training.devices import remote_tpu
 
 def start(accelerator: str, options: DeviceOptions) -> "TensorFlowBackend":
     if accelerator == "tpu":
-        return TensorFlowBackend(
-            _tpu_strategy(remote_tpu(options) or "local", options.replicas), "tpu", xla=False
-        )
+        return TensorFlowBackend(_tpu_strategy(remote_tpu(options) or "local", options.replicas), "tpu", xla=False)
     if accelerator == "gpu" and not tf.config.list_physical_devices("GPU"):
         problem = 'TensorFlow finds no GPU. Check the driver and run: pip install "tensorflow[and-cuda]"'
         if options.accelerator == "gpu":
@@ -52,9 +50,7 @@ def _tpu_strategy(name: str, replicas: int | None) -> Any:
         if name != "local":
             tf.config.experimental_connect_to_cluster(resolver)
         topology = tf.tpu.experimental.initialize_tpu_system(resolver)
-        assignment = (
-            tf.tpu.experimental.DeviceAssignment.build(topology, num_replicas=replicas) if replicas else None
-        )
+        assignment = tf.tpu.experimental.DeviceAssignment.build(topology, num_replicas=replicas) if replicas else None
         return tf.distribute.TPUStrategy(resolver, experimental_device_assignment=assignment)
     except (tf.errors.OpError, ValueError, RuntimeError, ImportError, OSError) as error:
         raise ScanshardError(
@@ -73,9 +69,7 @@ class TensorFlowBackend:
             resolver = strategy.cluster_resolver
             cluster = resolver.cluster_spec().as_dict()
             self.hosts = len(cluster.get("chief", [])) + len(cluster.get("worker", []))
-            self.host = resolver.task_id + (
-                len(cluster.get("chief", [])) if resolver.task_type == "worker" else 0
-            )
+            self.host = resolver.task_id + (len(cluster.get("chief", [])) if resolver.task_type == "worker" else 0)
 
     def scope(self) -> AbstractContextManager[Any]:
         return self.strategy.scope()
@@ -95,9 +89,7 @@ class TensorFlowBackend:
 
     def forward(self, model: Any) -> Forward:
         local = self.replicas // self.hosts
-        infer = tf.function(
-            lambda inputs: model(inputs, training=False), jit_compile=self.xla, autograph=False
-        )
+        infer = tf.function(lambda inputs: model(inputs, training=False), jit_compile=self.xla, autograph=False)
 
         @tf.function(autograph=False)
         def on_replicas(batch: Any) -> tf.Tensor:
@@ -105,16 +97,9 @@ class TensorFlowBackend:
                 replica = context.replica_id_in_sync_group % local
                 return tf.nest.map_structure(lambda values: tf.split(values, local)[replica], batch)
 
-            shares = (
-                self.strategy.experimental_distribute_values_from_function(share)
-                if self.replicas > 1
-                else batch
-            )
+            shares = self.strategy.experimental_distribute_values_from_function(share) if self.replicas > 1 else batch
             return tf.concat(
-                self.strategy.experimental_local_results(
-                    self.strategy.run(lambda share: infer(share), (shares,))
-                ),
-                0,
+                self.strategy.experimental_local_results(self.strategy.run(lambda share: infer(share), (shares,))), 0
             )
 
         return lambda batch: on_replicas(tf.nest.map_structure(tf.convert_to_tensor, batch)).numpy()

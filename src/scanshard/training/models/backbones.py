@@ -31,9 +31,9 @@ def backbone(spec: ModelSpec) -> keras.Model:
     if spec.input_shape[2] == 1:
         x = layers.Concatenate()([x, x, x])
     elif spec.input_shape[2] != 3:
-        x = layers.Conv2D(
-            3, 1, kernel_initializer=keras.initializers.Constant(1 / spec.input_shape[2]), name="to_rgb"
-        )(x)
+        x = layers.Conv2D(3, 1, kernel_initializer=keras.initializers.Constant(1 / spec.input_shape[2]), name="to_rgb")(
+            x
+        )
 
     shape = (*spec.input_shape[:2], 3)
     if spec.name.startswith(HUB_PREFIX):
@@ -51,9 +51,7 @@ def backbone(spec: ModelSpec) -> keras.Model:
         return keras.Model(image, mask_logits(_decoded(encoder(x), x)), name="backbone_unet")
     x = layers.GlobalAveragePooling2D()(encoder(x))
     x = layers.Dropout(spec.dropout_or(0.2))(x)
-    return keras.Model(
-        image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="backbone"
-    )
+    return keras.Model(image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="backbone")
 
 
 def _application(name: str, spec: ModelSpec, shape: tuple[int, ...]) -> keras.Model:
@@ -105,10 +103,8 @@ def _last_at_each_scale(encoder: keras.Model, side: int) -> list[Any]:
     """The deepest feature map at a half, a quarter and so on of the image."""
     last = {}
     for layer in encoder.layers:
-        shape = getattr(layer.output, "shape", ())
-        is_map = (
-            len(shape) == 4 and shape[3] > 3 and not isinstance(layer, layers.ZeroPadding2D | layers.Reshape)
-        )
+        shape: Any = getattr(layer.output, "shape", ())
+        is_map = len(shape) == 4 and shape[3] > 3 and not isinstance(layer, layers.ZeroPadding2D | layers.Reshape)
         if is_map and (halvings := round(math.log2(side / shape[1]))) <= len(_DECODER_FILTERS):
             last[halvings] = layer.output
     return [last[halvings] for halvings in sorted(last) if halvings]

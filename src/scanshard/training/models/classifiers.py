@@ -24,9 +24,7 @@ def cnn(spec: ModelSpec) -> keras.Model:
         x = layers.ReLU()(x)
     x = layers.Concatenate()([layers.GlobalAveragePooling2D()(x), layers.GlobalMaxPooling2D()(x)])
     x = layers.Dropout(spec.dropout_or(0.2))(x)
-    return keras.Model(
-        image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="cnn"
-    )
+    return keras.Model(image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="cnn")
 
 
 def rsna_cnn(spec: ModelSpec) -> keras.Model:

@@ -14,9 +14,7 @@ def import_hub() -> Any:
         with quietly():
             import keras_hub
     except ImportError as error:
-        raise ScanshardError(
-            'An hf:// model needs keras-hub. Install it with: pip install ".[hub]"'
-        ) from error
+        raise ScanshardError('An hf:// model needs keras-hub. Install it with: pip install ".[hub]"') from error
     return keras_hub
 
 
@@ -26,9 +24,7 @@ def hub_encoder(spec: ModelSpec, shape: tuple[int, ...]) -> tuple[Any, Scaling]:
         raise ScanshardError(f"{spec.name} brings its own weights. Leave out --weights.")
     try:
         with quietly():
-            encoder = hub.models.Backbone.from_preset(
-                spec.name, load_weights=spec.weights != "none", image_shape=shape
-            )
+            encoder = hub.models.Backbone.from_preset(spec.name, load_weights=spec.weights != "none", image_shape=shape)
             converter = hub.layers.ImageConverter.from_preset(spec.name)
     except Exception as error:
         raise ScanshardError(
@@ -37,7 +33,4 @@ def hub_encoder(spec: ModelSpec, shape: tuple[int, ...]) -> tuple[Any, Scaling]:
         ) from error
     if len(encoder.output_shape) != 4:
         raise ScanshardError(f"{spec.name} gives no feature map. Choose a convolutional backbone.")
-    return encoder, (
-        [255.0 * float(each) for each in converter.scale],
-        [float(each) for each in converter.offset],
-    )
+    return encoder, ([255.0 * float(each) for each in converter.scale], [float(each) for each in converter.offset])

@@ -17,9 +17,7 @@ def bilstm_small(spec: ModelSpec) -> keras.Model:
     return _network(spec, "bilstm_small", embedding=64, lstms=(32,), residuals=0)
 
 
-def _network(
-    spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...], residuals: int
-) -> keras.Model:
+def _network(spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...], residuals: int) -> keras.Model:
     tokens = keras.Input(spec.input_shape, dtype="int32", name="tokens")
     mask = ops.not_equal(tokens, 0)
     x = layers.SpatialDropout1D(spec.dropout_or(0.3))(layers.Embedding(spec.vocabulary, embedding)(tokens))

@@ -33,6 +33,4 @@ def _convolution(x: Any, filters: int, kernel: int = 3, normalised: bool = False
 
 
 def mask_logits(x: Any) -> Any:
-    return layers.Conv2D(
-        1, 1, bias_initializer=keras.initializers.Constant(_MASK_SHARE_LOGIT), name="logits"
-    )(x)
+    return layers.Conv2D(1, 1, bias_initializer=keras.initializers.Constant(_MASK_SHARE_LOGIT), name="logits")(x)

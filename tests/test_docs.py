@@ -1,0 +1,45 @@
+"""Runs the manual's local commands and Python snippets, and follows its links."""
+
+import re
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from scanshard.cli.commands import app
+from scanshard.config.file import read_config
+from tests.support import ROOT, write_scans
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def test_commands_and_snippets_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scans(tmp_path / "scans")
+    for line in "".join(blocks("sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        assert (program, CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code) == ("scanshard", 0), line
+    assert (tmp_path / "runs/scans/predictions/metrics.json").exists()
+    names = {}
+    for snippet in blocks("python"):
+        exec(snippet, names)
+    assert names["images"].shape[1:] == (64, 64, 1)
+    assert -24 <= next(iter(names["slices"]))[0].numpy().min() < 226
+
+
+def test_configs_parse(tmp_path):
+    for block in blocks("yaml"):
+        (tmp_path / "c.yaml").write_text(block)
+        assert read_config(tmp_path / "c.yaml").name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
