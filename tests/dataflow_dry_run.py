@@ -4,19 +4,17 @@ import json
 import sys
 from unittest import mock
 
-from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult
-
 from scanshard.beam_jobs import pipeline, runner_options
 
 if __name__ == "__main__":
     options = runner_options.parse([*json.loads(sys.argv[1]), "--dry_run=true", "--no_auth"], ["gs://bucket/rsna"])
     tasks = [f"gs://bucket/run/dataset/.scanshard/tasks/{number:032x}.json" for number in range(9000)]
     with (
-        mock.patch.object(DataflowPipelineResult, "wait_until_finish", autospec=True) as wait,
+        mock.patch.object(pipeline, "_cancelling", wraps=pipeline._cancelling) as wait,
         mock.patch("apache_beam.io.gcp.gcsio.GcsIO"),  # only asked whether the bucket keeps deleted files
     ):
         pipeline.run_stage("write", tasks, options, None)
-    job = wait.call_args.args[0]._runner.job
+    job = wait.call_args.args[0].job
     graph = job.proto_pipeline.SerializeToString()
     print(
         json.dumps({"name": job.proto.name, "bytes": len(graph), "has_image": b"registry.example/scanshard@" in graph})

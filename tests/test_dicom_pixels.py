@@ -15,6 +15,7 @@ import scanshard
 from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
 from scanshard.imaging.dicom_frames import read_frames, resized
 from scanshard.imaging.dicom_header import read_dicom
+from scanshard.imaging.dicom_sifting import sifted
 from scanshard.imaging.dicom_values import modality_values
 from scanshard.imaging.resize import resize_area
 from tests.support import (
@@ -41,7 +42,7 @@ def as_bytes(dataset):
 
 def frames(dataset):
     content = dataset if isinstance(dataset, bytes) else as_bytes(dataset)
-    return list(read_frames(read_dicom(io.BytesIO(content), "scan.dcm", pixels=True)))
+    return list(read_frames(read_dicom(io.BytesIO(sifted(content)), "scan.dcm", pixels=True)))
 
 
 def item(**attributes):
@@ -113,6 +114,19 @@ def test_a_file_cut_anywhere_is_rejected_not_skipped(syntax, share):
     content = as_bytes(in_syntax(syntax))
     with pytest.raises(RejectedInput):
         frames(content[: int(len(content) * share)])
+
+
+@given(st.sampled_from([uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian]), st.lists(st.booleans(), max_size=6))
+def test_sifting_drops_only_what_is_not_read(syntax, undefined_lengths):
+    dataset = inner = in_syntax(syntax)
+    dataset.PatientName, dataset.InstanceNumber = "Dropped", 7
+    for is_undefined in undefined_lengths:  # nested, with a decoy at each depth
+        inner.ReferencedImageSequence = [item(Rows=1), item(Rows=2, PixelData=b"\xfe\xff\xdd\xe0", BitsAllocated=16)]
+        inner["ReferencedImageSequence"].is_undefined_length = is_undefined
+        inner = inner.ReferencedImageSequence[0]
+        inner.is_undefined_length_sequence_item = not is_undefined or len(undefined_lengths) % 2
+    whole, kept = (pydicom.dcmread(io.BytesIO(each)) for each in (as_bytes(dataset), sifted(as_bytes(dataset))))
+    assert list(kept) == [each for each in whole if each.keyword not in ("PatientName", "ReferencedImageSequence")]
 
 
 def test_jpeg_2000_whose_stream_and_header_disagree_on_sign():

@@ -105,13 +105,15 @@ class Runs:
         """A small mask as 0s and 1s. Downscaled, a pixel is on if half of what it covers is."""
         if not len(self):
             return np.zeros((height // downscale, width // downscale), np.uint8)
+        if downscale == 1:
+            edges = np.stack([self.starts, self.ends], axis=1).ravel().clip(max=height * width)
+            stretches = np.diff(edges, prepend=0, append=height * width)
+            return np.repeat(np.arange(len(stretches), dtype=np.uint8) % 2, stretches).reshape(width, height).T
         columns, tops, bottoms = self.segments(height, 0, 0, width, height)
         steps = np.zeros((height + 1, width // downscale), np.int16)
         np.add.at(steps, (tops, columns // downscale), 1)
         np.add.at(steps, (bottoms, columns // downscale), -1)
         covered = np.cumsum(steps[:-1], axis=0, dtype=np.int16)
-        if downscale == 1:
-            return covered.astype(np.uint8)
         return (2 * covered.reshape(-1, downscale, covered.shape[1]).sum(axis=1) >= downscale**2).astype(np.uint8)
 
 

@@ -10,17 +10,19 @@ from scanshard import storage
 from scanshard.errors import MissingFileError, RejectedInput
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
+from scanshard.imaging.dicom_sifting import sifted
 from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
 from scanshard.storage.local import explained
 
 
 def open_dicom(path: str) -> Dataset:
+    """With only the attributes that `dicom_sifting` keeps."""
     try:
         content = storage.read_bytes(path)
     except MissingFileError as error:
         raise RejectedInput("the file is missing; download it again") from error
-    return read_dicom(io.BytesIO(content), path, pixels=True)
+    return read_dicom(io.BytesIO(sifted(content)), path, pixels=True)
 
 
 def open_header(path: str) -> Dataset:
