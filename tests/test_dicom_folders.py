@@ -112,7 +112,7 @@ def test_numbered_files_are_not_joined_to_a_column_of_other_numbers(tmp_path):
 
 
 def test_unmatched_rows_and_files_are_counted_and_shown(scans, said):
-    rows = [("file", "label"), *list(EXPECTED.items())[3:], ("ghost.dcm", 1)]
+    rows = [("file", "label"), *list(EXPECTED.items())[3:], ("ghost.dcm", 8)]
     found = labels_after(scans, rows)
     out = scans.parent / "out"
     assert {row["id"] for row in index(out) if row["split"] == "test"} == {"p0/scan0-0.dcm", "p0/scan0-1.dcm"}
@@ -121,6 +121,7 @@ def test_unmatched_rows_and_files_are_counted_and_shown(scans, said):
     assert "p1/scan1-0.dcm" not in found
     assert "would leak" in rejects(out)["p1/scan1-0.dcm"]["reason"]
     assert manifest(out)["facts"].items() >= {"unmatched_rows": 1, "unlabelled_files": 3}.items()
+    assert manifest(out)["classes"] == ["0", "1"]
     assert "'ghost.dcm' (line 19)" in said()
     assert "3 files had no label" in said()
 

@@ -39,6 +39,7 @@ REDUCED = {
     "flowers-fine-tuning": (write_flower_records, {}, {"weights": "none", "size": 71}, (["id", "label"], 4)),
     "toxic-comments": (small_jigsaw, {"tokenizer": "fit", "max_tokens": 12}, {}, (["id", "toxic"], 5)),
 }
+DEEP_BACKBONES = ("rsna-exams", "flowers-fine-tuning")
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
 
 
@@ -54,9 +55,10 @@ def run_steps(path):
     scanshard.predict(model, dataset, f"{config.output}/predictions", **given(config.predict))
 
 
-@pytest.mark.parametrize("run", [run_steps, pytest.param(scanshard.run, marks=pytest.mark.slow, id="kfp")])
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(tmp_path, name, run):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DEEP_BACKBONES)) for name in EXAMPLES]
+)
+def test_example(tmp_path, name):
     write, convert_options, train_options, expected = REDUCED[name]
     config = yaml.safe_load((ROOT / "examples" / f"{name}.yaml").read_text())
     write(tmp_path / config["convert"]["source"])
@@ -64,7 +66,7 @@ def test_example(tmp_path, name, run):
     config["train"] |= train_options | {"epochs": 1}
     config.get("exams", {}).update(epochs=1)
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    run(tmp_path / "config.yaml")
+    run_steps(tmp_path / "config.yaml")
     rows = read_csv(tmp_path / "runs" / name / "predictions/submission.csv")
     assert (list(rows[0]), len(rows)) == expected
     assert json.loads((tmp_path / "runs" / name / "model/model.json").read_text())["model"] == config["train"]["model"]

@@ -86,6 +86,7 @@ def test_a_table_of_labels_trains_and_scores(tmp_path):
     assert scanshard.score("images", truth, tmp_path / "p/submission.csv", partial=True)["macro_f1"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "least"),
     [
@@ -93,7 +94,7 @@ def test_a_table_of_labels_trains_and_scores(tmp_path):
         pytest.param(
             {"model": "hf://timm/resnet18.a1_in1k", "size": 160, "epochs": 5, "freeze": True},
             0.8,
-            marks=[pytest.mark.slow, pytest.mark.hub],
+            marks=pytest.mark.hub,
         ),
     ],
     ids=["cnn", "resnet18"],

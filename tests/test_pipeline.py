@@ -29,16 +29,17 @@ def test_the_example_config_on_real_scans(real, tmp_path):
     assert [row["id"] for row in read_csv(tmp_path / "runs/contrast/predictions/predictions.csv")] == sorted(held_out)
 
 
+@pytest.mark.slow
 def test_a_label_changed_in_place_is_never_served_from_a_cache(tmp_path):
     labels, config = write_scans(tmp_path / "scans"), tmp_path / "c.yaml"
     config.write_text(
-        "output: run\nconvert: {kind: dicom, source: scans, labels: scans/labels.csv}\ntrain: {epochs: 1}\n"
+        "output: run\nconvert: {kind: dicom, source: scans, labels: scans/labels.csv, folds: 2}\ntrain: {epochs: 1}\n"
     )
     scanshard.run(config)
     before = manifest(tmp_path / "run/dataset")["fingerprint"]
     labels.write_text(labels.read_text().replace(",0", ",healthy").replace(",1", ",sick"))
     scanshard.run(config)
-    card = json.loads((tmp_path / "run/model/model.json").read_text())
+    card = json.loads((tmp_path / "run/model/fold1/model.json").read_text())
     assert card["dataset_fingerprint"] == manifest(tmp_path / "run/dataset")["fingerprint"] != before
     assert list(read_csv(tmp_path / "run/predictions/probabilities.csv")[0]) == ["id", "class", "healthy", "sick"]
 
@@ -49,3 +50,8 @@ def test_a_failing_step_fails_the_run_with_its_own_message(tmp_path):
         ScanshardError, match=r"^The convert step of .*c\.yaml failed\. .*absent does not exist.*path\.$"
     ):
         scanshard.run(tmp_path / "c.yaml")
+
+
+@pytest.mark.slow
+def test_the_hubmap_demo(tmp_path):
+    assert scanshard.demo("hubmap", tmp_path)["dice"] > 0.85

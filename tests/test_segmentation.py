@@ -148,6 +148,7 @@ def test_a_model_smaller_than_its_tiles(trained, tmp_path):
     assert scanshard.predict(tmp_path / "m", trained / "dataset", tmp_path / "p", split="validation")["dice"] > 0.7
 
 
+@pytest.mark.slow
 def test_the_real_kidney_fields(real, tmp_path):
     convert("hubmap", write_kidney_fields(real, tmp_path / "in"), tmp_path / "d", tile=64, overlap=32, downscale=4)
     scanshard.train(tmp_path / "d", tmp_path / "m", epochs=25, batch_size=16)

@@ -118,3 +118,11 @@ def test_the_default_is_the_cased_multilingual_vocabulary(tmp_path):
     assert Encoder((tmp_path / "d/attachments/tokenizer.json").read_bytes()).vocabulary == 119_547
     assert found["a"]["tokens"] == [101, 31178, 102]
     assert not {0, 31178} & set(found["b"]["tokens"])
+
+
+def test_spaces_after_separators_and_a_row_of_totals(tmp_path):
+    (tmp_path / "t.csv").write_text('id, text, label\na, "one, two", 1\nb, three, 0\n')
+    convert("text", tmp_path / "t.csv", tmp_path / "d", tokenizer="fit", validation=0)
+    assert {id: record["text"] for id, record in records(tmp_path / "d").items()} == {"a": b"one, two", "b": b"three"}
+    with pytest.raises(ScanshardError, match="line 2: this is a row of totals"):
+        convert("text", write_csv(tmp_path / "t.csv", [("id", "text", "label"), ("Total", "", 1)]), tmp_path / "e")

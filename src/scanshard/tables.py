@@ -171,7 +171,10 @@ def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
     def reading(delimiter: str) -> Callable[[], Iterator[Row]]:
         def rows() -> Iterator[Row]:
             lines = io.TextIOWrapper(io.BytesIO(content.removesuffix(b"\x1a")), encoding, newline="")
-            reader = csv.reader(lines, delimiter=delimiter, strict=True)
+            # A header typed as `id, text` shows that the spaces after separators are not content.
+            is_spaced = bool(re.fullmatch(rf"[^{delimiter}]+([{delimiter}] [^{delimiter}]+)+", lines.readline(4096)))
+            lines.seek(0)
+            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
             line = 1
             try:
                 for cells in reader:

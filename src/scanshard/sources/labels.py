@@ -73,10 +73,12 @@ def join_labels(
     if label_at is None:
         label_at = _only_other_column(table, id_at, group_at)
 
-    places = {cells[label_at]: f"{table.path}, line {line}" for line, cells in reversed(rows)}
+    find_unusable = _FileFinder([each.path for each in rejects], root)
+    # A row that names no file, such as a total, must not add a class.
+    matched = [(line, cells) for line, cells in rows if find(cells[id_at]) or find_unusable(cells[id_at])]
+    places = {cells[label_at]: f"{table.path}, line {line}" for line, cells in reversed(matched)}
     classes, class_of = classes_of(places, table.columns[label_at])
     labels = Labels(classes)
-    find_unusable = _FileFinder([each.path for each in rejects], root)
     seen: dict[str, tuple[int, int | None, str]] = {}
     for line, cells in rows:
         name, label = cells[id_at], class_of.get(cells[label_at])

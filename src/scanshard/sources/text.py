@@ -74,6 +74,8 @@ class TextSource:
         items: dict[str, Item] = {}
         for line, cells in table.rows():
             id, text, place = (str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}")
+            if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
+                raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
             details = {"id": id, "text": text, "label": "" if label_at is None else clean(cells[label_at])}
             details |= {} if language_at is None else {"language": clean(cells[language_at])}
             group = "" if group_at is None else clean(cells[group_at])

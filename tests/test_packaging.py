@@ -1,0 +1,41 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import scanshard
+from tests.support import ROOT, probabilities, records
+
+STORED = ROOT / "tests/stored/version-1"  # synthetic; never to be written again
+
+
+def test_the_wheel_holds_one_package_with_every_module(tmp_path):
+    skipped = shutil.ignore_patterns(
+        ".*", "__pycache__", "*.egg-info", "build", "runs", "data", "tests", "scanshard-demo"
+    )
+    tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=skipped)
+    build = [sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "--out-dir", tmp_path, tree]
+    subprocess.run(build, check=True)
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"scanshard"}
+    modules = [path.relative_to(tree / "src") for path in (tree / "src").rglob("*.py")]
+    modules += [
+        "scanshard" / path.relative_to(tree)
+        for name in ("beam_jobs", "components", "pipelines")
+        for path in (tree / name).glob("*.py")
+    ]
+    assert {*map(str, modules), "scanshard/reports/page.html", "scanshard/py.typed"} <= names
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(scanshard, name).__doc__ for name in scanshard.__all__)
+
+
+def test_what_format_version_1_stored_still_opens(tmp_path):
+    assert scanshard.verify(STORED / "dataset").inputs.written == len(records(STORED / "dataset")) == 20
+    scanshard.predict(STORED / "model", STORED / "dataset", tmp_path / "p", split="all")
+    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(STORED), abs=1e-4)
+    model = shutil.copytree(STORED / "model", tmp_path / "model")
+    assert scanshard.train(STORED / "dataset", model, model="tests.custom_model:with_batch_norm", epochs=2).steps == 2
