@@ -42,24 +42,27 @@ RUN uv pip install --quiet --requirement gpu.txt
 FROM python AS project
 COPY --from=wheel /wheel /wheel
 RUN pip install --quiet --no-cache-dir --no-deps /wheel/*.whl
-WORKDIR /home/scanshard
-CMD ["scanshard", "--help"]
 
+# Each image copies the project last, so that a change to it rebuilds and pushes only a small layer.
 # The TPU images stay root, which owns the TPU's device files.
-FROM project AS tpu
+FROM python AS tpu
 COPY --from=tpu-packages /opt/venv /opt/venv
+COPY --from=project /opt/venv /opt/venv
 
-FROM project AS tpu-tensorflow
+FROM python AS tpu-tensorflow
 COPY --from=tpu-tensorflow-packages /opt/venv /opt/venv
 RUN ln -s "$(find /opt/venv -name libtpu.so)" /lib/libtpu.so
+COPY --from=project /opt/venv /opt/venv
 
-FROM project AS gpu
+FROM python AS gpu
 COPY --from=gpu-packages /opt/venv /opt/venv
+COPY --from=project /opt/venv /opt/venv
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER scanshard
 
-FROM project AS with-beam
+FROM python AS with-beam
 COPY --from=default-packages /opt/venv /opt/venv
+COPY --from=project /opt/venv /opt/venv
 
 # Beam's boot program writes to folders that Dataflow mounts for root.
 FROM with-beam AS dataflow

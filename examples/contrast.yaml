@@ -2,7 +2,7 @@
 # Run:      scanshard run examples/contrast.yaml
 # Data:     examples/scans holds DICOM files and a labels.csv with the columns `file` and `contrast`.
 # Hardware: a laptop's CPU; about a minute for 100 slices.
-# Expect:   validation AUC above 0.9 on Kaggle's kmader/siim-medical-images (docs/performance.md).
+# Expect:   validation AUC near 0.9 on Kaggle's kmader/siim-medical-images (docs/performance.md).
 name: contrast
 output: runs/contrast
 convert: {kind: dicom, source: scans, labels: scans/labels.csv, label_column: contrast, validation: 0.3}

@@ -34,5 +34,9 @@ def excerpt(dataset: Dataset, row: dict[str, Any], length: int = 240) -> str:
     return text if len(text) <= length else text[:length] + "..."
 
 
-def short(id: str, length: int = 26) -> str:
-    return id if len(id) <= length else "..." + id[-length:]
+def short(id: str, length: int = 22) -> str:
+    """
+    >>> short("patient-0042/slice-0007.dcm", 14)
+    'patient…07.dcm'
+    """
+    return id if len(id) <= length else f"{id[: length // 2]}…{id[1 - length // 2 :]}"

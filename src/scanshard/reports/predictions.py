@@ -172,10 +172,13 @@ def _mask_sections(results: Results, card: ModelCard, dataset: Dataset | None) -
     if dataset and scored and results.tile_map and card.preprocessing.input == "image":
         viewer, pictures = Viewer(dataset, card.preprocessing), []
         positive = [tile for tile in results.rows.to_pylist() if tile["mask_pixels"]]
+        positive.sort(key=lambda tile: -tile["mask_pixels"])  # from the fullest down, evenly
         for tile in positive[:: max(len(positive) // _SHOWN, 1)][:_SHOWN]:
             picture, mask = viewer.view(tile)
             assert mask is not None
             found = resize_smoothly(results.tile_map(tile), *mask.shape) > 127.5
-            strip = np.hstack([picture, outlined(picture, mask, TRUE, 0.25), outlined(picture, found, PREDICTED, 0.25)])
+            panels = picture, outlined(picture, mask, TRUE, 0.25), outlined(picture, found, PREDICTED, 0.25)
+            gap = ((0, 0), (0, len(picture) // 32 + 1), (0, 0))
+            strip = np.hstack([np.pad(panel, gap, constant_values=255) for panel in panels])
             pictures.append(Picture(encoded(strip, "PNG", 600), tile["id"], tile["id"]))
         yield Section("Tile, truth and prediction", pictures=pictures)
