@@ -130,6 +130,7 @@ def test_the_tpu_images_import_their_stacks(registry, target, backend):
         "run",
         "--rm",
         "--network=none",
+        "--env=TPU_SKIP_MDS_QUERY=1",  # or libtpu asks the cloud's metadata server, for minutes
         f"--env=KERAS_BACKEND={backend}",
         f"localhost/scanshard-{target}",
         "python",

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.collections import PolyCollection
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from scanshard.console import byte_size, counted
 from scanshard.errors import some_of
@@ -36,7 +37,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
     rows = _sample(index)
     charts = [*_class_balance(manifest), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
     Page(
-        f"The {manifest.kind} dataset {dataset.folder.rpartition('/')[2]}",
+        f"A dataset of {counted(len(index), f'{manifest.kind} record')}",
         f"{counted(inputs.found, 'input')}: "
         f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
@@ -162,6 +163,8 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
         for kind, parts in by_kind.items():
             with chart(f"Intensities of {counted(len(parts), 'example')}", kind, "pixels") as drawing:
                 drawing.axes.hist(np.concatenate(parts), 64, log=True)
+                drawing.axes.yaxis.set_major_formatter(EngFormatter())
+                drawing.axes.yaxis.set_minor_formatter(NullFormatter())
             yield drawing.picture
 
 

@@ -71,7 +71,7 @@ class Feed:
     def _decoded_once(self) -> tf.data.Dataset:
         with tf.init_scope():
             examples = self._decoded().cache()
-            examples.reduce(0, lambda count, _: count + 1)  # a cache that is read only in part is thrown away
+            untuned(examples).reduce(0, lambda count, _: count + 1)  # a cache that is read only in part is thrown away
         return examples
 
 
@@ -82,6 +82,16 @@ def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor
         return tf.data.Dataset.from_tensors(element).repeat(tf.cast(count, tf.int64))
 
     return stream.enumerate().flat_map(repeated)
+
+
+def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
+    """Parallel stages then simply use every core.
+
+    Closing an iterator waits for the autotuner's thread to wake, which can stall a finished run for a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return stream.with_options(options)
 
 
 def target_of(example: Example) -> Any:
@@ -105,7 +115,7 @@ def training_examples(
         return example["inputs"], target_of(example)
 
     examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
-    return examples.enumerate(first).map(finish, tf.data.AUTOTUNE)
+    return untuned(examples.enumerate(first).map(finish, tf.data.AUTOTUNE))
 
 
 class WaitClock:
@@ -138,6 +148,6 @@ def padded_batches(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[
         missing = [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1)
         return values if len(values) == size else np.pad(values, missing, "edge")
 
-    for batch in examples.batch(size).prefetch(2).as_numpy_iterator():
+    for batch in untuned(examples).batch(size).prefetch(2).as_numpy_iterator():
         ids = [id.decode() for id in batch.pop("id")]
         yield ids, tf.nest.map_structure(padded, batch)
