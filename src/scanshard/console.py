@@ -25,7 +25,7 @@ class _ToStandardError(logging.Handler):
 
 
 log.addHandler(_ToStandardError())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
 

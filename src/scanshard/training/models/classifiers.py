@@ -5,8 +5,8 @@ from keras import layers
 
 from scanshard.training.models import ModelSpec
 
-_CNN_FILTERS = (16, 32, 64, 128)
-_CNN_DETAIL = 128  # larger inputs get extra halvings, to end on the same grid
+_CNN_FILTERS = (32, 64, 128)
+_CNN_SIDE, _CNN_EXTRA_FILTERS = 64, 16  # each doubling of that side adds a narrow layer, to end on the same grid
 
 
 def cnn(spec: ModelSpec) -> keras.Model:
@@ -17,8 +17,8 @@ def cnn(spec: ModelSpec) -> keras.Model:
     """
     image = keras.Input(spec.input_shape, name="image")
     x = layers.Rescaling(2, offset=-1)(image)
-    extra = max((min(spec.input_shape[:2]) // _CNN_DETAIL).bit_length() - 1, 0)
-    for filters in (*_CNN_FILTERS[:1] * extra, *_CNN_FILTERS):
+    extra = max((min(spec.input_shape[:2]) // _CNN_SIDE).bit_length() - 1, 0)
+    for filters in (*[_CNN_EXTRA_FILTERS] * extra, *_CNN_FILTERS):
         x = layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False)(x)
         x = layers.GroupNormalization(groups=1)(x)
         x = layers.ReLU()(x)
