@@ -11,7 +11,7 @@ from scanshard.errors import ScanshardError, one_line
 def resolve(name: str) -> Any:
     """Import `module:attribute`, looking in the working folder after the installed packages."""
     module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:
+    if not module.startswith("scanshard.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(module), attribute)

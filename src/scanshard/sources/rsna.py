@@ -80,7 +80,7 @@ class RsnaSource:
     def _tables(self, paths: set[str]) -> dict[str, str]:
         tables = {name: storage.join(self._root, f"{name}.csv") for name in ("train", "test") if f"{name}.csv" in paths}
         if self._options.labels:
-            tables = {"train": "", **tables} | {"train": self._options.labels}
+            tables["train"] = self._options.labels
         if not tables:
             raise ScanshardError(
                 f"{self._root} holds neither train.csv nor test.csv. Give the competition's folder as "

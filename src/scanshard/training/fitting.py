@@ -120,7 +120,11 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
             some_of([shard.path for shard in host_shards(shards, backend)]),
         )
     feed = Feed(
-        plan.dataset, host_shards(shards, backend), plan.preprocessing, plan.stored, may_keep=bool(monitor.wait_clock)
+        plan.dataset,
+        host_shards(shards, backend),
+        plan.preprocessing,
+        plan.stored,
+        may_keep=not remote_tpu(plan.options),
     )
     per_step = monitor.batch_size // backend.hosts
     examples = training_examples(
