@@ -22,14 +22,15 @@ def load(
     """One pass over a split, unbatched and preprocessed just as `train` does it.
 
     Each element holds `id`, `label` (-1 if there is none) and `image` (float32 in 0..1) or `tokens`; tiles
-    also have `mask`. With `shuffle`, each pass has a new order.
+    also have `mask`. With `shuffle`, each pass has a new order. tf.data's autotuner is off, since closing an
+    iterator can wait minutes for it; `AUTOTUNE` then means every core.
     """
     data = Dataset.open(dataset)
     data.require_whole([split])
     # Chosen over the whole dataset, so that all its splits have one shape.
     preprocessing = choose_preprocessing(data, list(data.manifest.splits), size, window)
     tf = import_tensorflow()
-    from scanshard.training.feeding import Feed
+    from scanshard.training.feeding import Feed, untuned
     from scanshard.training.presentation import present
 
     feed = Feed(data, data.shards([split]), preprocessing, Stored.of(data), may_keep=False)
@@ -46,4 +47,4 @@ def load(
     else:
         examples = feed.in_order()
     counted = examples.apply(tf.data.experimental.assert_cardinality(feed.records))
-    return counted.map(presented, tf.data.AUTOTUNE)
+    return untuned(counted.map(presented, tf.data.AUTOTUNE))
