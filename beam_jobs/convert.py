@@ -1,23 +1,44 @@
 """`convert`: the core's conversion, with Beam to run its tasks."""
 
-from typing import Any
+from typing import Literal, Unpack, overload
 
 from scanshard import storage
 from scanshard.beam_jobs.executor import BeamExecutor
+from scanshard.config.keywords import ConvertKeywords
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.survey import Estimate
 from scanshard.sources import check_kind
+from scanshard.storage import AnyPath
 
 
-def convert(kind: str, source: storage.AnyPath, destination: storage.AnyPath, **options: Any) -> Manifest | Estimate:
+@overload
+def convert(
+    kind: str,
+    source: AnyPath,
+    destination: AnyPath,
+    *,
+    dry_run: Literal[False] = False,
+    **options: Unpack[ConvertKeywords],
+) -> Manifest: ...
+@overload
+def convert(
+    kind: str, source: AnyPath, destination: AnyPath, *, dry_run: Literal[True], **options: Unpack[ConvertKeywords]
+) -> Estimate: ...
+@overload
+def convert(
+    kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool, **options: Unpack[ConvertKeywords]
+) -> Manifest | Estimate: ...
+def convert(
+    kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool = False, **options: Unpack[ConvertKeywords]
+) -> Manifest | Estimate:
     """Convert raw data to a dataset of GZIP TFRecord shards, resuming an unfinished one.
 
-    `options` are the fields of `ConvertOptions`. Returns the manifest, or with `dry_run` an estimate.
+    `options` are the command's flags. Returns the manifest, or with `dry_run` an estimate.
     """
-    checked = parse_options(ConvertOptions, options)
+    checked = parse_options(ConvertOptions, {**options, "dry_run": dry_run})
     check_kind(kind, checked)
     source, destination = storage.absolute(source), storage.absolute(destination)
     beam_options = () if checked.dry_run else checked.beam_options

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import zipfile
 import pytest
 
 import scanshard
+from scanshard.config import keywords, options
 from tests.support import ROOT, probabilities, records
 
 STORED = ROOT / "tests/stored/version-1"  # synthetic; never to be written again
@@ -31,6 +33,12 @@ def test_the_wheel_holds_one_package_with_every_module(tmp_path):
 
 def test_every_public_name_resolves():
     assert all(getattr(scanshard, name).__doc__ for name in scanshard.__all__)
+
+
+@pytest.mark.parametrize("command", ["Convert", "Train", "Predict", "Exam"])
+def test_every_option_is_a_typed_keyword(command):
+    declared = {field.name for field in dataclasses.fields(getattr(options, f"{command}Options"))}
+    assert getattr(keywords, f"{command}Keywords").__optional_keys__ == declared - {"dry_run"}  # which has overloads
 
 
 def test_what_format_version_1_stored_still_opens(tmp_path):

@@ -1,11 +1,12 @@
 """`train_exams`: adds the second stage to a trained slice model."""
 
 import dataclasses
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from scanshard import storage
+from scanshard.config.keywords import ExamKeywords
 from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions
 from scanshard.config.validation import parse_options
 from scanshard.console import counted, log
@@ -23,10 +24,12 @@ from scanshard.training import devices
 from scanshard.training.card import CARD, HISTORY, read_card
 
 
-def train_exams(dataset: storage.AnyPath, model_dir: storage.AnyPath, **options: Any) -> ExamCard | None:
+def train_exams(
+    dataset: storage.AnyPath, model_dir: storage.AnyPath, **options: Unpack[ExamKeywords]
+) -> ExamCard | None:
     """Train RSNA's second stage on the embeddings of the slice model in `model_dir`, and store it there.
 
-    `predict` then uses it. `options` are the fields of `ExamOptions`. Hosts other than the first return None.
+    `predict` then uses it. `options` are the command's flags. Hosts other than the first return None.
     """
     checked = parse_options(ExamOptions, options)
     data, folder = Dataset.open(dataset), storage.absolute(model_dir)

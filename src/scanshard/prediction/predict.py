@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from scanshard import storage
+from scanshard.config.keywords import PredictKeywords
 from scanshard.config.options import PredictOptions
 from scanshard.config.validation import parse_options
 from scanshard.console import counted, log
@@ -27,11 +28,11 @@ def predict(
     model_dir: storage.AnyPath | Sequence[storage.AnyPath],
     dataset: storage.AnyPath,
     out: storage.AnyPath,
-    **options: Any,
+    **options: Unpack[PredictKeywords],
 ) -> dict[str, Any]:
     """Predict each record of a dataset, or of raw input, averaging if there are several models.
 
-    `options` are the fields of `PredictOptions`. Returns the metrics, which are empty without labels.
+    `options` are the command's flags. Returns the metrics, which are empty without labels.
     """
     checked = parse_options(PredictOptions, options)
     members, out = open_ensemble(model_dir), storage.absolute(out)

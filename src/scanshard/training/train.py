@@ -1,9 +1,10 @@
 """`train`: from a dataset to a model's folder."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Unpack
 
 from scanshard import storage
+from scanshard.config.keywords import TrainKeywords
 from scanshard.config.options import TrainOptions
 from scanshard.config.validation import parse_options
 from scanshard.console import log
@@ -14,10 +15,12 @@ from scanshard.training.folders import Folders
 from scanshard.training.plan import make_plan
 
 
-def train(dataset: storage.AnyPath, model_dir: storage.AnyPath | None = None, **options: Any) -> ModelCard:
+def train(
+    dataset: storage.AnyPath, model_dir: storage.AnyPath | None = None, **options: Unpack[TrainKeywords]
+) -> ModelCard:
     """Train a model, resuming from the last checkpoint in `model_dir` if there is one.
 
-    `options` are the fields of `TrainOptions`. Returns the content of `model.json`.
+    `options` are the command's flags. Returns the content of `model.json`.
     """
     checked = parse_options(TrainOptions, options)
     folders = Folders.of(model_dir)

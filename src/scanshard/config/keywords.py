@@ -1,0 +1,83 @@
+"""The options as keyword arguments, for editors and type checkers. `options.py` gives their meanings and defaults."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from scanshard.storage import AnyPath
+
+
+class ConvertKeywords(TypedDict, total=False):
+    shard_mb: float
+    validation: float
+    folds: int | None
+    seed: int
+    size: int | None
+    labels: AnyPath | None
+    label_column: str | None
+    id_column: str | None
+    group_column: str | None
+    text_column: str | None
+    tokenizer: AnyPath | None
+    max_tokens: int
+    neighbors: int
+    negatives_per_positive: float | None
+    tile: int
+    overlap: int
+    downscale: int
+    tiles: Literal["tissue", "positive", "negative", "all"]
+    region: str | None
+    max_rejected: float
+    workers: int | None
+    overwrite: bool
+    refresh: bool
+    beam_options: Sequence[str]
+
+
+class DeviceKeywords(TypedDict, total=False):
+    accelerator: Literal["auto", "cpu", "gpu", "tpu"]
+    tpu: str | None
+    shared_disk: bool
+    backend: Literal["tensorflow", "jax"] | None
+    replicas: int | None
+    precision: Literal["auto", "float32", "bfloat16", "mixed_bfloat16"]
+    xla: bool | None
+    import_module: str | None
+    batch_size: int | None
+
+
+class TrainKeywords(DeviceKeywords, total=False):
+    model: str | None
+    epochs: int
+    size: int | None
+    window: str | Sequence[str | tuple[float, float]] | None
+    learning_rate: float | None
+    schedule: Literal["constant", "cosine", "ramp"] | None
+    weights: AnyPath | None
+    freeze: bool
+    dropout: float | None
+    seed: int
+    fold: int | None
+    balance: bool | None
+    augment: bool
+    keep: Literal["last", "best"] | None
+    patience: int | None
+    loop: Literal["fit", "custom"]
+    steps_per_execution: int
+    profile: bool
+    profile_steps: str
+    checkpoint_seconds: float
+    overwrite: bool
+    refresh: bool
+
+
+class PredictKeywords(DeviceKeywords, total=False):
+    split: str | None
+    kind: str | None
+    flips: bool
+
+
+class ExamKeywords(DeviceKeywords, total=False):
+    epochs: int
+    length: int
+    learning_rate: float
+    seed: int
