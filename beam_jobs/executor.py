@@ -1,8 +1,10 @@
 """Chooses where each stage of a conversion runs, and turns a runner's failure into one message."""
 
+import gc
 import re
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 from scanshard.beam_jobs.pool import WorkerPool
 from scanshard.errors import ScanshardError, one_line
@@ -16,24 +18,44 @@ class BeamExecutor:
         self._pool = WorkerPool(self.workers)
 
     def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+        if nearby:
+            with self._pool.running(task_files):
+                self._options()  # Beam loads meanwhile, and a wrong option is found early
+            return
         if not self._beam_options:
-            self._pool.start(len(task_files))  # the workers load their libraries while Beam loads here
+            self._pool.start(len(task_files))
+        options = self._options()
         from scanshard.beam_jobs import pipeline, runner_options
 
-        options = runner_options.parse(self._beam_options, self._paths)
-        if nearby:
-            options = runner_options.parse((), ())
         pool = self._pool if runner_options.is_in_process(options) else None
         try:
             pipeline.run_stage(stage, task_files, options, pool)
         except Exception as error:
             raise self._pool.failure or _explain(error) from error
 
+    def _options(self) -> Any:
+        with _without_collections():
+            from scanshard.beam_jobs import runner_options
+
+            return runner_options.parse(self._beam_options, self._paths)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.close()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Beam's import makes many lasting objects, and searching them for garbage takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _explain(error: Exception) -> ScanshardError:

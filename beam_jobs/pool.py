@@ -11,8 +11,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from scanshard.errors import ScanshardError
 
@@ -85,6 +86,18 @@ class WorkerPool:
         """Among tasks that wait for a worker, those earlier in this list go first."""
         self._rank = {task_file: rank for rank, task_file in enumerate(task_files)}
         self.start(len(task_files))
+
+    @contextmanager
+    def running(self, task_files: Sequence[str]) -> Iterator[None]:
+        """Run tasks without Beam, beside the block, and wait for them at its end."""
+        self.expect(task_files)
+        threads = ThreadPoolExecutor(self.size)
+        try:
+            outcomes = threads.map(self.run, task_files)
+            yield
+            list(outcomes)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # after an error, `close` ends those that run
 
     def run(self, task_file: str) -> None:
         rank = self._rank[task_file]

@@ -9,10 +9,12 @@ import traceback
 
 from scanshard.console import is_verbose
 from scanshard.errors import ScanshardError, one_line
+from scanshard.memory import reuse_freed_memory
 from scanshard.shards.tasks import run_task
 
 
 def main() -> None:
+    reuse_freed_memory()
     events = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's prints must not pass for events
     task_files: queue.SimpleQueue[str] = queue.SimpleQueue()

@@ -1,7 +1,6 @@
 """`python -m benchmarks [SUITE ...]` prints a Markdown table for each suite."""
 
 import argparse
-import json
 import os
 import shutil
 import sys
@@ -75,8 +74,10 @@ def reading(settings: argparse.Namespace) -> None:
     run([*SCANSHARD, "convert", "rsna", source, ours, "--validation", "0", "--refresh"])
     if not theirs.exists():
         run([sys.executable, "-m", "benchmarks.baselines", "slices/notebook", source, theirs])
-    lines = run([sys.executable, "-m", "benchmarks.readers", ours, theirs, settings.repeats]).output.splitlines()
-    rates = json.loads(lines[-1])
+    rates = {}
+    for name, folder in (("Scanshard", ours), ("inflating alone", ours), ("notebook", theirs)):
+        done = run([sys.executable, "-m", "benchmarks.readers", name, folder, settings.repeats])
+        rates[name] = float(done.output.splitlines()[-1])
     print_table(
         ("Training input", "Slices/s", "Against the notebook"),
         ((name, f"{rate:,.0f}", f"{rate / rates['notebook']:.2f}x") for name, rate in rates.items()),

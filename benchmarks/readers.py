@@ -1,6 +1,5 @@
-"""Slices a second from shards to batches: `python -m benchmarks.readers OUR_DATASET NOTEBOOK_SHARDS REPEATS`."""
+"""Slices a second from shards to batches: `python -m benchmarks.readers READER FOLDER PASSES`."""
 
-import json
 import statistics
 import sys
 import time
@@ -9,9 +8,10 @@ from pathlib import Path
 import tensorflow as tf
 
 from scanshard.config.options import TrainOptions
+from scanshard.memory import reuse_freed_memory
 from scanshard.shards.dataset import Dataset
 from scanshard.training import reading
-from scanshard.training.feeding import Feed, training_examples
+from scanshard.training.feeding import Feed, training_examples, untuned
 from scanshard.training.plan import make_plan
 
 BATCH = 20
@@ -28,21 +28,27 @@ def notebook(folder: Path) -> tf.data.Dataset:
     return tf.data.TFRecordDataset(sorted(map(str, folder.glob("*.gz"))), "GZIP").map(parse).batch(BATCH).prefetch(2)
 
 
-def rate(batches: tf.data.Dataset, records: int) -> float:
+def scanshard(folder: Path) -> tf.data.Dataset:
+    """As `train` reads, shuffle buffer included, but without augmentation."""
+    reuse_freed_memory()
+    plan = make_plan(Dataset.open(folder), TrainOptions())
+    feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
+    examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, augmented=False)
+    return examples.take(feed.records).batch(BATCH).prefetch(2)
+
+
+def inflating(folder: Path) -> tf.data.Dataset:
+    reuse_freed_memory()
+    dataset = Dataset.open(folder)
+    return untuned(reading.records(dataset, dataset.shards(["train"]))).batch(BATCH)
+
+
+def rate(batches: tf.data.Dataset) -> float:
     started = time.perf_counter()
-    for _ in batches.take(records // BATCH):
-        pass
-    return records / (time.perf_counter() - started)
+    return BATCH * sum(1 for _ in batches) / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":
-    plan = make_plan(Dataset.open(sys.argv[1]), TrainOptions())
-    feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
-    examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, augmented=False)
-    readers = {
-        "Scanshard, shuffled": examples.batch(BATCH).prefetch(2),
-        "inflating alone": reading.records(plan.dataset, feed.shards).batch(BATCH),
-        "notebook": notebook(Path(sys.argv[2])),
-    }
-    rounds = [{name: rate(reader, feed.records) for name, reader in readers.items()} for _ in range(int(sys.argv[3]))]
-    print(json.dumps({name: statistics.median(each[name] for each in rounds) for name in readers}))
+    name, folder, passes = sys.argv[1:]
+    batches = {"Scanshard": scanshard, "inflating alone": inflating, "notebook": notebook}[name](Path(folder))
+    print(statistics.median(rate(batches) for _ in range(int(passes))))

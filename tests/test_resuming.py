@@ -8,7 +8,9 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 import scanshard
@@ -303,3 +305,21 @@ def test_a_stopped_job_resumes_to_the_same_bytes(tmp_path, stop, after_receipts)
     assert shard_bytes(out) == shard_bytes(tmp_path / "clean")
     assert len(finished.items() & stamps(out).items()) >= after_receipts
     assert not list(out.rglob("*.draft"))
+
+
+def test_two_gigabytes_convert_in_under_one(tmp_path):
+    first = write_blobs(tmp_path / "in", 1) / "000"
+    first.write_bytes(random.Random(0).randbytes(4_000_000))
+    for number in range(1, 500):
+        os.link(first, first.with_name(f"{number:03d}"))
+    command = [*COMMAND, "convert", FAULTY, first.parent, tmp_path / "out", "--workers=2", "--shard-mb=1000"]
+    peak = 0
+    with psutil.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
+            time.sleep(0.05)
+    written = sum(path.stat().st_size for path in (tmp_path / "out").glob("*.gz"))
+    shutil.rmtree(tmp_path / "out")
+    assert (process.returncode, written >= 2e9) == (0, True)
+    assert 0 < peak < 1e9

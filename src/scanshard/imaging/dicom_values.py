@@ -38,7 +38,7 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
         return _rescale_integers(stored, int(slope), int(intercept))
     exact = stored.astype(np.float64) * slope + intercept
     narrow = exact.astype(np.float32)
-    return narrow if np.array_equal(narrow, exact, equal_nan=True) else exact
+    return narrow if np.array_equal(narrow, exact, equal_nan=stored.dtype.kind == "f") else exact
 
 
 def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArray[Any]:

@@ -5,6 +5,7 @@ A task's `inputs` argument is never read: it ties the task's key to the versions
 """
 
 import dataclasses
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +28,7 @@ from scanshard.sources.base import Item, Reject, Source, UsesAttachments
 from scanshard.threads import map_ahead
 
 _COPY_BYTES = 16 * 2**20
+_FILES_AHEAD = 8
 
 
 class Executor(Protocol):
@@ -72,7 +74,13 @@ def item_as_json(item: Item) -> list[Any]:
 
 def _members(job: Job, stored: list[list[Any]], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
     items = [Item(*fields) for fields in stored]
-    return encoded_items(job.source(), items, storage.requests_ahead(job.root), announce, pack_record)
+    upcoming = (storage.join(job.root, item.path) for item in items if not item.part)
+    for path in itertools.islice(upcoming, _FILES_AHEAD):
+        storage.prefetch(path)
+    for encoded in encoded_items(job.source(), items, storage.requests_ahead(job.root), announce, pack_record):
+        if path := next(upcoming, ""):
+            storage.prefetch(path)
+        yield encoded
 
 
 def _probe(job: Job, result: str, announce: Announce, function: str, files: list[list[Any]]) -> None:

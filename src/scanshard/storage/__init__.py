@@ -18,6 +18,7 @@ __all__ = ["UNREADABLE", "FileInfo"]
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 REMOTE_REQUESTS = 16  # how many requests one task keeps in flight to hide a bucket's latency
+_PREFETCH_BYTES = 4 * 2**20
 
 
 def is_remote(path: str) -> bool:
@@ -67,6 +68,17 @@ def holds_anything(path: str) -> bool:
 
 def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
     return _store(path).read_bytes(path, start, length)
+
+
+def prefetch(path: str) -> None:
+    """Have a local disk read a file in the background, since it is wanted soon."""
+    if not is_remote(path) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError, ValueError):  # only a hint; reading it will say what is wrong
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                os.posix_fadvise(descriptor, 0, _PREFETCH_BYTES, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
 
 def open_read(path: str, read_ahead: int = 2**16) -> BinaryIO:

@@ -14,6 +14,7 @@ from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.console import counted, is_verbose, log
 from scanshard.errors import ScanshardError
+from scanshard.memory import reuse_freed_memory
 
 if TYPE_CHECKING:
     from scanshard.training.backends import Backend
@@ -89,6 +90,7 @@ def start(options: DeviceOptions) -> "Backend":
     elif name == "tensorflow" and "jax" not in sys.modules:
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
+    reuse_freed_memory()
     import_tensorflow()
     with quietly():
         backend: Backend = importlib.import_module(f"scanshard.training.backends.{name}").start(accelerator, options)
