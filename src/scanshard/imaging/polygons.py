@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard import limits
-from scanshard.imaging.runs import Runs, counting_from
+from scanshard.imaging.runs import Integers, Runs, counting_from
 
 
 @dataclass(frozen=True)
@@ -83,16 +83,25 @@ def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
     import shapely
 
     columns, tops, bottoms = runs.segments(height, 0, 0, width, height)
-    # Shapes on either side of an empty column cannot touch, and smaller unions are much faster.
-    bands = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns) > 1) + 1)
-    shapes = [
-        shapely.disjoint_subset_union_all(shapely.box(columns[band], tops[band], columns[band] + 1, bottoms[band]))
-        for band in bands
-        if len(band)
-    ]
-    properties = {"objectType": "annotation", "classification": {"name": name, "color": [0, 158, 115]}}
-    features = [
-        {"type": "Feature", "geometry": json.loads(shapely.to_geojson(polygon)), "properties": properties}
-        for polygon in shapely.simplify(shapely.get_parts(np.array(shapes, object)), 0)
-    ]
-    return json.dumps({"type": "FeatureCollection", "features": features})
+    properties = json.dumps({"objectType": "annotation", "classification": {"name": name, "color": [0, 158, 115]}})
+    features = []
+    # One shape at a time and straight to text: as objects, a large slide's outlines take a gigabyte.
+    for own in _touching(columns * height + tops, columns * height + bottoms, height):
+        shape = shapely.union_all(shapely.box(columns[own], tops[own], columns[own] + 1, bottoms[own]))
+        geometry = shapely.to_geojson(shapely.simplify(shape, 0))
+        features.append(f'{{"type": "Feature", "geometry": {geometry}, "properties": {properties}}}')
+    return f'{{"type": "FeatureCollection", "features": [{", ".join(features)}]}}'
+
+
+def _touching(starts: Integers, ends: Integers, height: int) -> list[Integers]:
+    """The positions of the runs, each within one column, in sets that are joined side to side."""
+    from scipy.sparse import coo_array, csgraph
+
+    if not len(starts):
+        return []
+    first = np.searchsorted(ends, starts + height, side="right")  # of those beside it, in the next column
+    counts = np.searchsorted(starts, ends + height) - first
+    pairs = np.repeat(np.arange(len(starts)), counts), counting_from(first, counts)
+    graph = coo_array((np.ones(counts.sum(), bool), pairs), shape=(len(starts),) * 2)
+    labels = csgraph.connected_components(graph, directed=False)[1]
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
