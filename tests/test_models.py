@@ -75,17 +75,20 @@ def test_each_backbone_gets_its_own_input_scaling_and_fits_a_unet(name):
 def test_weights_from_a_file_are_frozen_or_fine_tuned(datasets, tmp_path, freeze):
     source = keras.applications.VGG16(include_top=False, weights=None)
     source.save_weights(tmp_path / "vgg.weights.h5")
-    scanshard.train(
-        datasets / "classify",
-        tmp_path / "m",
-        model="vgg16",
-        weights=tmp_path / "vgg.weights.h5",
-        freeze=freeze,
-        epochs=1,
-        batch_size=36,
-    )
+    options = {
+        "model": "vgg16",
+        "weights": tmp_path / "vgg.weights.h5",
+        "freeze": freeze,
+        "epochs": 1,
+        "batch_size": 36,
+    }
+    scanshard.train(datasets / "classify", tmp_path / "m", **options)
     moved = np.abs(keras.saving.load_model(tmp_path / "m/model.keras").get_weights()[0] - source.get_weights()[0]).max()
     assert moved == 0 if freeze else 0 < moved < 1e-3
+
+    keras.applications.VGG16(include_top=False, weights=None).save_weights(tmp_path / "vgg.weights.h5")
+    with pytest.raises(ScanshardError, match="a run with another weights file"):
+        scanshard.train(datasets / "classify", tmp_path / "m", **options)
 
 
 def test_efficientnets_imagenet_file_equals_its_download(tmp_path, monkeypatch):

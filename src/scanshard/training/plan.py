@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
+
+from scanshard import storage
 from scanshard.config.options import TrainOptions
 from scanshard.console import log
 from scanshard.errors import ScanshardError, some_of
@@ -95,7 +98,10 @@ class Plan:
         if size != wanted and self.options.batch_size:
             log.warning(
                 "Using a batch size of %d, not %d: it must divide among %d replicas and fit the %d training records.",
-                *(size, wanted, replicas, self.records),
+                size,
+                wanted,
+                replicas,
+                self.records,
             )
         return size
 
@@ -115,9 +121,16 @@ class Plan:
             "augment": options.augment,
             "dropout": options.dropout,
             "weights": options.weights,
+            "weights file": _checksum_of_weights(options.weights),
             "freeze": options.freeze,
             "keep": self.keeps_best,
         }
+
+
+def _checksum_of_weights(weights: str | None) -> int | None:
+    if weights and weights.startswith(("/", "gs://")) and storage.exists(weights):
+        return google_crc32c.value(storage.read_bytes(weights))
+    return None
 
 
 def fitted_batch_size(wanted: int, replicas: int, records: int) -> int:
