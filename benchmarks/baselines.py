@@ -7,9 +7,11 @@ import csv
 import os
 import random
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +54,7 @@ def _slice_example(row: tuple[Path, int], dtype: str) -> bytes:
     return _example(image=pixels.tobytes(), id=row[0].stem.encode(), label=row[1], height=512, width=512)
 
 
-def _writer(path: Path, level: int | None):
+def _writer(path: Path, level: int | None) -> Any:
     import tensorflow as tf
 
     return tf.io.TFRecordWriter(str(path), tf.io.TFRecordOptions("GZIP", compression_level=level))
@@ -64,7 +66,7 @@ def _write_slices(rows: list[tuple[Path, int]], path: Path, dtype: str, level: i
             writer.write(_slice_example(row, dtype))
 
 
-def _in_shards(work, source: Path, out: Path) -> None:
+def _in_shards(work: Callable[..., None], source: Path, out: Path) -> None:
     rows = _slice_rows(source)
     shards = [rows[start : start + SLICES_PER_SHARD] for start in range(0, len(rows), SLICES_PER_SHARD)]
     with ProcessPoolExecutor() as pool:

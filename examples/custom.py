@@ -5,20 +5,33 @@ scanshard train dataset model --model custom:linear
 """
 
 import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from scanshard import Catalog, Item, ModelSpec, Reject, RejectedInput, image_record
+from scanshard import (
+    Catalog,
+    ConvertOptions,
+    FileInfo,
+    Item,
+    ModelSpec,
+    Probe,
+    Record,
+    Reject,
+    RejectedInput,
+    image_record,
+)
 
 
 class NumpyArrays:
     """Images saved as CLASS/PATIENT/NAME.npy."""
 
-    def __init__(self, root, options):
+    def __init__(self, root: str, options: ConvertOptions) -> None:
         self.root = Path(root)
 
-    def catalog(self, files, probe):
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         arrays = [file for file in files if file.path.endswith(".npy")]
         catalog = Catalog(classes=sorted({file.path.split("/")[0] for file in arrays}))
         catalog.rejects = [Reject(file.path, "skipped", "not an array") for file in set(files) - set(arrays)]
@@ -27,7 +40,7 @@ class NumpyArrays:
             catalog.items.append(Item(file.path, patient, catalog.classes.index(name), weight=file.size))
         return catalog
 
-    def read(self, item):
+    def read(self, item: Item) -> Iterator[Record]:
         try:
             pixels = np.load(io.BytesIO((self.root / item.path).read_bytes()))
         except (EOFError, ValueError) as error:
@@ -35,7 +48,7 @@ class NumpyArrays:
         yield image_record(item.path, pixels)
 
 
-def linear(spec: ModelSpec):
+def linear(spec: ModelSpec) -> Any:
     import keras  # here, so that conversion does not load it
 
     return keras.Sequential([keras.Input(spec.input_shape), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)])

@@ -10,26 +10,37 @@ from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
 
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
+    from scanshard.config.options import ConvertOptions
     from scanshard.exams.train import train_exams
     from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.diagnosis import doctor
     from scanshard.pipelines.local import run
-    from scanshard.pipelines.starter import init
     from scanshard.pipelines.submission import submit
     from scanshard.prediction.predict import predict
     from scanshard.prediction.scoring import score
     from scanshard.reports.inspection import inspect
+    from scanshard.shards.manifest import Manifest
+    from scanshard.shards.survey import Estimate
     from scanshard.shards.verification import verify
-    from scanshard.sources.base import Catalog, Item, Record, Reject, image_record
+    from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
+    from scanshard.starter import init
+    from scanshard.storage import FileInfo
+    from scanshard.training.card import ModelCard
     from scanshard.training.loading import load
     from scanshard.training.models import ModelSpec
     from scanshard.training.train import train
 
 __all__ = [
     "Catalog",
+    "ConvertOptions",
+    "Estimate",
+    "FileInfo",
     "Item",
+    "Manifest",
+    "ModelCard",
     "ModelSpec",
+    "Probe",
     "Record",
     "Reject",
     "RejectedInput",
@@ -54,8 +65,14 @@ __all__ = [
 
 _HOMES = {
     "Catalog": "sources.base",
+    "ConvertOptions": "config.options",
+    "Estimate": "shards.survey",
+    "FileInfo": "storage",
     "Item": "sources.base",
+    "Manifest": "shards.manifest",
+    "ModelCard": "training.card",
     "ModelSpec": "training.models",
+    "Probe": "sources.base",
     "Record": "sources.base",
     "Reject": "sources.base",
     "compile": "pipelines.compilation",
@@ -63,7 +80,7 @@ _HOMES = {
     "demo": "pipelines.demo",
     "doctor": "pipelines.diagnosis",
     "image_record": "sources.base",
-    "init": "pipelines.starter",
+    "init": "starter",
     "inspect": "reports.inspection",
     "load": "training.loading",
     "predict": "prediction.predict",

@@ -82,7 +82,8 @@ def _pace(done: int, total: int, unit: str, started: float) -> str:
     if not done:
         return count
     rate = done / max(time.monotonic() - started, 1e-6)
-    return f"{count}, {rate:,.1f}/s, {duration((total - done) / rate)} left"
+    pace = f"{rate:,.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
+    return f"{count}, {pace}, {duration((total - done) / rate)} left"
 
 
 def duration(seconds: float) -> str:

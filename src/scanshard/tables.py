@@ -21,6 +21,7 @@ from scanshard.errors import ScanshardError, did_you_mean, one_line
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
+TABLE_NAME = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

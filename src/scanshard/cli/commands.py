@@ -169,6 +169,7 @@ def predict(
 ) -> None:
     """Predict each record of a dataset."""
     scanshard.predict(model_dir, dataset, out, **options)
+    log.info("Next: open %s/report.html", out.rstrip("/"))
 
 
 @app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"))
@@ -192,6 +193,7 @@ def run(
 ) -> None:
     """Run the Kubeflow pipeline on this machine."""
     scanshard.run(config, containers=containers, image=image)
+    log.info("Next: open it. After a change to the config or the data, the same command redoes what that affects.")
 
 
 @app.command(epilog=_example("compile config.yaml pipeline.yaml"))

@@ -17,6 +17,8 @@ def option(default: Any, help: str, *, kinds: tuple[str, ...] = (), path: bool =
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
+    """The flags of `convert`, as a kind of data receives them."""
+
     shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "Compressed shard size, in 10^6 bytes.")
     validation: Annotated[float, Ge(0), Lt(1)] = option(0.2, "Share of labelled data to hold out; 0 for none.")
     folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")

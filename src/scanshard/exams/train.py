@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Unpack
 
-import numpy as np
-
 from scanshard import storage
 from scanshard.config.keywords import ExamKeywords
 from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions
@@ -21,6 +19,7 @@ from scanshard.prediction.parts import Parts, outputs_of
 from scanshard.prediction.rsna_submission import exam_truths
 from scanshard.shards.dataset import Dataset
 from scanshard.training import devices
+from scanshard.training.backends import wait_for_hosts
 from scanshard.training.card import CARD, HISTORY, read_card
 
 
@@ -53,7 +52,7 @@ def train_exams(
     parts = Parts(out, fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision]))
     on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
     infer([member], input, parts, backend, PredictOptions(**on_devices), embed=True)
-    backend.sum_over_hosts(np.zeros(1, np.float32))
+    wait_for_hosts(backend)
     card = None
     if backend.host == 0:
         rows = parts.collect([chunk.name for chunk in input.chunks])[0].sort_by("id")
@@ -79,7 +78,7 @@ def train_exams(
         write_document(storage.join(out, CARD), card)
         parts.delete_all()
         log.info("Wrote the exam stage to %s.", out)
-    backend.sum_over_hosts(np.zeros(1, np.float32))
+    wait_for_hosts(backend)
     return card
 
 

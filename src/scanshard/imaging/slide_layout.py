@@ -119,8 +119,7 @@ def _require_picture(pages: list[Any], file_size: int) -> None:
         if tall * wide * 3 > limits.MAX_SEGMENT_BYTES:
             raise RejectedInput(
                 f"it is stored in compressed pieces of {wide} x {tall} pixels, which must be decoded whole and are "
-                "over "
-                f"the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; "
+                f"over the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; "
                 "retile it with `vips tiffsave IN OUT --tile --bigtiff`"
             )
         if (

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Unpack
 
-import numpy as np
-
 from scanshard import storage
 from scanshard.config.keywords import PredictKeywords
 from scanshard.config.options import PredictOptions
@@ -15,12 +13,15 @@ from scanshard.console import counted, log
 from scanshard.errors import ScanshardError
 from scanshard.hashing import fingerprint
 from scanshard.prediction import results
-from scanshard.prediction.ensemble import Member, open_ensemble
-from scanshard.prediction.inputs import DatasetInput, Input, RawInput, open_input, require_fit
+from scanshard.prediction.ensemble import Member, has_seen, open_ensemble
+from scanshard.prediction.inputs import DatasetInput, Input, require_fit
 from scanshard.prediction.parts import FOLDER, Parts
-from scanshard.shards.manifest import MANIFEST, REJECTS
+from scanshard.prediction.raw_input import RawInput
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
 from scanshard.shards.summary import report_rejects
 from scanshard.training import devices
+from scanshard.training.backends import wait_for_hosts
 from scanshard.training.card import CARD, NETWORK
 
 
@@ -38,7 +39,7 @@ def predict(
     members, out = open_ensemble(model_dir), storage.absolute(out)
     if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
-    input = open_input(storage.absolute(dataset), out, members, checked)
+    input = _open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
         require_fit(member, input)
     devices.require_reachable(input.name, checked)
@@ -58,18 +59,41 @@ def predict(
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
             parts.delete_stale()
-            storage.delete(storage.join(out, name) for name in results.FILES)
-            slides = storage.join(out, results.SLIDES_FOLDER)
-            storage.delete(
-                storage.join(slides, f.path)
-                for f in storage.list_files(slides)
-                if was_ours and f.path.endswith((".png", ".geojson"))
-            )
+            _delete_results(out, slides_too=was_ours)
         infer(members, input, parts, backend, checked, embed=embed)
-        backend.sum_over_hosts(np.zeros(1, np.float32))  # all parts are written
+        wait_for_hosts(backend)  # all parts are written
         metrics = _write_results(out, members, input, parts) if backend.host == 0 else {}
-        backend.sum_over_hosts(np.zeros(1, np.float32))  # a job ends when its first host does
+        wait_for_hosts(backend)  # a job ends when its first host does
     return metrics
+
+
+def _delete_results(out: str, *, slides_too: bool) -> None:
+    storage.delete(storage.join(out, name) for name in results.FILES)
+    if slides_too:
+        slides = storage.join(out, results.SLIDES_FOLDER)
+        drawn = [file.path for file in storage.list_files(slides) if file.path.endswith((".png", ".geojson"))]
+        storage.delete(storage.join(slides, name) for name in drawn)
+
+
+def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
+    if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
+        dataset = Dataset.open(path)
+        return DatasetInput(dataset, _splits(dataset, members, options.split))
+    return RawInput(path, out, members[0], options)
+
+
+def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> list[str]:
+    present, fingerprint = list(dataset.manifest.splits), dataset.manifest.fingerprint
+    held_out = [name for name in present if name in {member.card.validated_on for member in members}]
+    if split is None:
+        is_training_data = any(member.card.dataset_fingerprint == fingerprint for member in members)
+        splits = ["test"] if "test" in present else held_out if held_out and is_training_data else present
+    else:
+        splits = present if split == "all" else held_out if split == "validation" and held_out else [split]
+    for name in splits:
+        if all(has_seen(member, fingerprint, name) for member in members):
+            log.warning("The model was trained on the split '%s', so its metrics there flatter it.", name)
+    return splits
 
 
 def _write_results(out: str, members: Sequence[Member], input: Input, parts: Parts) -> dict[str, Any]:
@@ -95,7 +119,7 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
     write_prediction_report(
         storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
     )
-    log.info("Wrote predictions for %s to %s. Their report is %s.", counted(len(rows), "record"), out, results.REPORT)
+    log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
     if scores := {name: value for name, value in found.metrics.items() if isinstance(value, float)}:
         log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
     return found.metrics

@@ -68,7 +68,9 @@ def with_unreadable(exams: list[PredictedExam], rejects: Sequence[Reject], card:
     if lost:
         log.warning(
             "%s could not be read, and got the training prevalence, %.4f, in submission.csv: %s.",
-            *(counted(len(lost), "test slice"), fallback, some_of(lost)),
+            counted(len(lost), "test slice"),
+            fallback,
+            some_of(lost),
         )
     return list(by_study.values())
 

@@ -123,9 +123,8 @@ def _score_choices(truth: str, submission: str, partial: bool) -> dict[str, Any]
         return [answers[id] if (number := number_in(answers[id])) is None else f"{number:g}" for id in given]
 
     labels, chosen = spelled_alike(true), spelled_alike(given)
-    if all(map(str.isdecimal, chosen)) and not any(
-        map(str.isdecimal, labels)
-    ):  # numbers for names, as `predict` writes
+    # `predict` answers with numbers where the classes have names.
+    if all(map(str.isdecimal, chosen)) and not any(map(str.isdecimal, labels)):
         names = sorted(set(true.values()))
         chosen = [names[int(each)] if int(each) < len(names) else each for each in chosen]
     return {**choice_metrics(np.array(labels), np.array(chosen)), "records": len(given)}

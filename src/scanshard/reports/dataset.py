@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -146,8 +147,6 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
             drawing.axes.hist(index["token_count"].to_numpy(), 40)
         yield drawing.picture
     elif "height" in index.column_names:
-        import imagecodecs
-
         by_kind: dict[str, list[Any]] = {}
         for row in rows:
             content = dataset.record(row)["image"][0]

@@ -45,8 +45,10 @@ def estimate_conversion(
         estimate = survey(workspace, listing, options, executor.workers).estimate
     log.info(
         "Expect about %s in %s, %s, taking %s here. Nothing was written.",
-        *(counted(estimate.records, "record"), counted(estimate.shards, "shard")),
-        *(byte_size(estimate.bytes), duration(estimate.seconds)),
+        counted(estimate.records, "record"),
+        counted(estimate.shards, "shard"),
+        byte_size(estimate.bytes),
+        duration(estimate.seconds),
     )
     return estimate
 

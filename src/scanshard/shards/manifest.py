@@ -58,6 +58,8 @@ class Inputs(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of a dataset's `manifest.json`."""
+
     format_version: int
     kind: str
     fingerprint: str

@@ -44,7 +44,8 @@ def assign_splits(catalog: Catalog, options: ConvertOptions) -> None:
         catalog.rejects += [Reject(path, "skipped", reason) for path in sorted(leaking)]
         log.warning(
             "Skipped %s with no label, since the same patient or group is used for training or validation: %s.",
-            *(counted(len(leaking), "input"), some_of(sorted(leaking))),
+            counted(len(leaking), "input"),
+            some_of(sorted(leaking)),
         )
 
 

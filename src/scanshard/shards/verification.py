@@ -14,6 +14,7 @@ from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
+from scanshard.sources.base import OPAQUE
 from scanshard.threads import map_ahead, usable_cores
 
 
@@ -68,7 +69,7 @@ def _content_problem(data: Dataset, shard: Shard, ids: list[str], offsets: list[
     for id, offset, length in zip(ids, offsets, lengths, strict=True):
         try:
             payload = unpack_record(content[offset : offset + length])
-            if data.manifest.facts.get("layout") == "unrecognised":  # kept byte for byte, so without our id
+            if data.manifest.facts.get("layout") == OPAQUE:
                 continue
             features = decode_example(payload)
         except (DamagedRecords, DecodeError) as error:

@@ -12,6 +12,8 @@ from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
 
+OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
+
 
 @dataclass(slots=True)
 class Item:
@@ -30,6 +32,8 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Reject:
+    """An input that is not written, and why."""
+
     path: str
     status: Literal["skipped", "rejected"]
     reason: str
@@ -41,6 +45,8 @@ class Reject:
 
 @dataclass(slots=True)
 class Record:
+    """One example for a shard."""
+
     id: str
     features: dict[str, Feature]  # stored in the Example, beside `id`, `group` and `label`
     columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
@@ -50,6 +56,8 @@ class Record:
 
 @dataclass
 class Catalog:
+    """All that a source folder holds: each input is among the items or the rejects."""
+
     items: list[Item] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
@@ -58,6 +66,8 @@ class Catalog:
 
 
 class Probe(Protocol):
+    """Lets a catalogue look into many files in parallel."""
+
     def __call__(
         self, function: Callable[[str], dict[str, Any]], files: Sequence[FileInfo], files_per_task: int | None = None
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:

@@ -94,6 +94,7 @@ def _shared_instances(headers: Mapping[str, Mapping[str, Any]]) -> set[str]:
         log.warning(
             "%s share a SOPInstanceUID with another: %s. They may be copies, so all are kept and "
             "those that share one go to the same split.",
-            *(counted(len(shared), "file"), some_of(shared)),
+            counted(len(shared), "file"),
+            some_of(shared),
         )
     return set(shared)

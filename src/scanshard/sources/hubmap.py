@@ -152,7 +152,8 @@ class HubmapSource:
             log.warning(
                 "%s is stored in compressed pieces of %s, and each must be decoded whole by one worker. "
                 "A tiled copy would convert in parallel, with less memory.",
-                *(path, byte_size(tall * wide * 3)),
+                path,
+                byte_size(tall * wide * 3),
             )
 
         def least(segment: int) -> int:

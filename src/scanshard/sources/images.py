@@ -34,7 +34,8 @@ class ImagesSource:
         if options.labels and photos:
             labels = join_labels(options, self._root, photos, rejects)
             facts = labels.report(options.labels, [path for path in photos if given[path] != "test"])
-        catalog, all_given = (Catalog([], labels.with_rejects(rejects), labels.classes, facts), set(given.values()))
+        catalog = Catalog([], labels.with_rejects(rejects), labels.classes, facts)
+        all_given = set(given.values())
         for path, photo in photos.items():
             label = None if given[path] == "test" else labels.label.get(path)
             # Copies of one file stay together. A test photo is always predicted, so it is linked to none.

@@ -47,7 +47,9 @@ class Labels:
         if self.unmatched_rows:
             log.warning(
                 "%s of %s matched no file: %s.",
-                *(counted(len(self.unmatched_rows), "row"), table, some_of(self.unmatched_rows)),
+                counted(len(self.unmatched_rows), "row"),
+                table,
+                some_of(self.unmatched_rows),
             )
         if unlabelled:
             log.warning("%s had no label in %s: %s.", counted(len(unlabelled), "file"), table, some_of(unlabelled))

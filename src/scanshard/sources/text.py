@@ -16,11 +16,10 @@ from scanshard.sources.classes import BINARY_CLASSES, classes_of, number_in
 from scanshard.sources.given_splits import split_in, split_to_keep
 from scanshard.sources.tokenizer import MULTILINGUAL, TOKENIZER, Encoder, fit_tokenizer, load_tokenizer
 from scanshard.storage import FileInfo
-from scanshard.tables import clean, read_table
+from scanshard.tables import TABLE_NAME, clean, read_table
 
 _TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
 _LABEL_COLUMNS = ("toxic", "label", "class", "target")
-_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
 _TEXTS_TO_FIT = 200_000
 
@@ -33,7 +32,7 @@ class TextSource:
         tables = [
             file.path
             for file in files
-            if len(files) == 1 or (_TABLE.search(file.path) and not _NOT_TEXT.search(file.path))
+            if len(files) == 1 or (TABLE_NAME.search(file.path) and not _NOT_TEXT.search(file.path))
         ]
         catalog = Catalog(
             rejects=[Reject(file.path, "skipped", "not a table of texts") for file in files if file.path not in tables]
@@ -61,19 +60,15 @@ class TextSource:
                 f"{', '.join(table.columns)}."
             )
         id_at = table.require(options.id_column) if options.id_column else table.find("id")
-        label_at = (
-            None
-            if is_test
-            else table.require(options.label_column)
-            if options.label_column
-            else table.find(*_LABEL_COLUMNS)
-        )
-        group_at = table.require(options.group_column) if options.group_column and not is_test else None
+        label_at = group_at = None
+        if not is_test:
+            label_at = table.require(options.label_column) if options.label_column else table.find(*_LABEL_COLUMNS)
+            group_at = table.require(options.group_column) if options.group_column else None
         language_at = table.find("lang", "language")
 
         items: dict[str, Item] = {}
         for line, cells in table.rows():
-            id, text, place = (str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}")
+            id, text, place = str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}"
             if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
                 raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
             details = {"id": id, "text": text, "label": "" if label_at is None else clean(cells[label_at])}
@@ -100,15 +95,12 @@ class TextSource:
         shares = {cell: number_in(cell) for cell in places if cell}
         if shares and all(share is not None and 0 <= share <= 1 for share in shares.values()):
             # The share of raters who agreed; the competition counts a half as yes.
-            catalog.classes, class_of = (
-                BINARY_CLASSES,
-                {cell: int(share >= 0.5) for cell, share in shares.items() if share is not None},
-            )
+            catalog.classes = BINARY_CLASSES
+            class_of = {cell: int(share >= 0.5) for cell, share in shares.items() if share is not None}
         elif shares:
             column = self._options.label_column or "label"
-            catalog.classes, class_of = classes_of(
-                {cell: _line(self._root, place) for cell, place in places.items()}, column
-            )
+            lines = {cell: _line(self._root, place) for cell, place in places.items()}
+            catalog.classes, class_of = classes_of(lines, column)
         else:
             class_of = {}
         gaps = 0
@@ -116,7 +108,7 @@ class TextSource:
             item.label = class_of.get(item.details["label"])
             if item.label is None:
                 gaps += bool(class_of) and item.split != "test"
-                item.split, item.group = ("test", pseudonym("row", item.path))  # predicted even if its text is known
+                item.split, item.group = "test", pseudonym("row", item.path)  # predicted even if its text is known
         if gaps:
             log.warning("%s had no label, and went to the test split.", counted(gaps, "row"))
 

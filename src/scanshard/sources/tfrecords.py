@@ -15,14 +15,12 @@ from scanshard.hashing import pseudonym
 from scanshard.imaging.runs import Runs
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, read_records
-from scanshard.sources.base import Catalog, Item, Probe, Record
+from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
 from scanshard.sources.given_splits import split_in, split_to_keep
 from scanshard.sources.hubmap import SLIDES
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
 from scanshard.storage import FileInfo
 from scanshard.storage.local import explained
-
-OPAQUE = "unrecognised"  # the layout of records that are kept byte for byte
 
 _RECORD_FILE = re.compile(r"(^|/)(?!\._)[^/]*\.(tfrec|tfrecords?|records?)\b[^/]*$", re.IGNORECASE)
 _COUNT_IN_NAME = re.compile(r"-\d+x\d+-(\d+)\.tfrec$")
@@ -41,11 +39,9 @@ def _payloads(path: str) -> Iterator[bytes]:
             raise SkippedInput("not a TFRecord file") from error
         raise RejectedInput(f"it is damaged: {error}; fetch or write it again") from error
     if not count:
-        raise (
-            RejectedInput("it holds no records; fetch or write it again")
-            if _RECORD_FILE.search(path)
-            else SkippedInput("an empty file")
-        )
+        if _RECORD_FILE.search(path):
+            raise RejectedInput("it holds no records; fetch or write it again")
+        raise SkippedInput("an empty file")
     if (promised := _COUNT_IN_NAME.search(path)) and int(promised[1]) != count:
         raise RejectedInput(f"its name promises {promised[1]} records and it holds {count}; fetch it again")
 
@@ -86,54 +82,49 @@ def read_contents(path: str) -> dict[str, Any]:
     return {"layout": layout, "records": records}
 
 
+def _require_one_size(root: str, files: Sequence[FileInfo]) -> None:
+    """The flowers download has a folder for each size."""
+    sizes = sorted({match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))})
+    if len(sizes) > 1:
+        raise ScanshardError(
+            f"{root} holds the same pictures in several sizes. Give one of its folders: {some_of(sizes)}."
+        )
+
+
+def _one_layout(root: str, contents: dict[str, dict[str, Any]]) -> str:
+    layouts = {content["layout"]: path for path, content in contents.items()}
+    if len(layouts) > 1:
+        examples = " and ".join(f"{path} ({layout})" for layout, path in layouts.items())
+        raise ScanshardError(f"{root} mixes layouts of record, such as {examples}. Convert each kind by itself.")
+    return next(iter(layouts), OPAQUE)
+
+
 class TFRecordsSource:
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
-        if (
-            len(sizes := sorted({match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))}))
-            > 1
-        ):
-            raise ScanshardError(
-                f"{self._root} holds the same pictures in several sizes. Give one of its folders: {some_of(sizes)}."
-            )
+        _require_one_size(self._root, files)
         contents, rejects = probe(read_contents, files, files_per_task=1 if len(files) < 1000 else 16)
-        layouts = {content["layout"]: path for path, content in contents.items()}
-        if len(layouts) > 1:
-            examples = " and ".join(f"{path} ({layout})" for layout, path in layouts.items())
-            raise ScanshardError(
-                f"{self._root} mixes layouts of record, such as {examples}. Convert each kind by itself."
-            )
-        layout = next(iter(layouts), OPAQUE)
+        layout = _one_layout(self._root, contents)
         catalog = Catalog(rejects=rejects, facts={"layout": layout})
-        file_bytes, given = ({file.path: file.size for file in files}, {path: split_in(path) for path in contents})
+        file_bytes = {file.path: file.size for file in files}
+        given = {path: split_in(path) for path in contents}
         all_given, slides = set(given.values()), {}
         for path, content in contents.items():
-            split, records = split_to_keep(given[path], all_given, self._options), content["records"]
+            records, size = content["records"], file_bytes[path]
             if layout == OPAQUE:  # what belongs together is unknown, so no split is invented
-                details = {"layout": layout}
-                catalog.items.append(
-                    Item(
-                        path,
-                        pseudonym("file", path),
-                        None,
-                        given[path] or "train",
-                        weight=file_bytes[path],
-                        records=records[0]["count"],
-                        details=details,
-                    )
-                )
+                whole = Item(path, pseudonym("file", path), split=given[path] or "train", details={"layout": layout})
+                whole.weight, whole.records = size, records[0]["count"]
+                catalog.items.append(whole)
                 continue
+            split = split_to_keep(given[path], all_given, self._options)
             for number, record in enumerate(records):
                 group = record.get("study") or (tile_group(path) if layout == "hubmap" else f"{path}#{number}")
                 its_split = "test" if record["label"] is None else split
                 details = {"layout": layout, "numbers": [number]}
-                catalog.items.append(
-                    Item(
-                        path, group, record["label"], its_split, weight=file_bytes[path] / len(records), details=details
-                    )
-                )
+                item = Item(path, group, record["label"], its_split, weight=size / len(records), details=details)
+                catalog.items.append(item)
                 slides[f"{path}#{number}"] = record
         if labels := {item.label for item in catalog.items if item.label is not None}:
             catalog.classes = [str(number) for number in range(max(*labels, 1) + 1)]

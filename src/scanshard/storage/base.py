@@ -7,6 +7,8 @@ UNREADABLE = -1  # the size given to a broken link or a device, so that it is st
 
 
 class FileInfo(NamedTuple):
+    """A file, as a listing gives it."""
+
     path: str  # relative to the folder that was listed, with forward slashes
     size: int
     version: int  # modification time on disk, generation on GCS

@@ -21,6 +21,8 @@ Task = Literal["classify", "segment"]
 
 
 class ModelCard(BaseModel):
+    """The content of a model's `model.json`."""
+
     format_version: int
     model: str
     task: Task

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from scanshard import storage
@@ -13,7 +12,7 @@ from scanshard.documents import write_document
 from scanshard.errors import ScanshardError, some_of
 from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.training import loops, models
-from scanshard.training.backends import Backend
+from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Checkpoint, Progress
 from scanshard.training.devices import remote_tpu
@@ -44,7 +43,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
         if checkpoint:
             _restore(model, checkpoint, folders)
         validate = Validator(plan, backend, model.network, batch_size) if plan.validation else None
-    backend.sum_over_hosts(np.zeros(1, np.float32))  # every host has looked, before host 0 changes anything
+    wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity)
     best = checkpoint.best if checkpoint else []
     monitor = Monitor(plan, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
@@ -57,8 +56,12 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     if monitor.steps_left:
         log.info(
             "Training %s (%s weights) on %s: %s of %s, batch %d.",
-            *(plan.spec.name, f"{model.network.count_params():,}", counted(plan.records, "record")),
-            *(counted(options.epochs, "epoch"), counted(per_epoch, "step"), batch_size),
+            plan.spec.name,
+            f"{model.network.count_params():,}",
+            counted(plan.records, "record"),
+            counted(options.epochs, "epoch"),
+            counted(per_epoch, "step"),
+            batch_size,
         )
         batches = backend.distribute(lambda size: _batches(plan, backend, monitor, size), batch_size)
         with monitor.running():
@@ -81,7 +84,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     if backend.host == 0:  # saving a finished model again would change its file, and so all that depends on it
         is_saved = storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
         card = read_card(folders.model) if is_saved else _save(plan, monitor, folders)
-    backend.sum_over_hosts(np.zeros(1, np.float32))  # a job ends when its first host does
+    wait_for_hosts(backend)  # a job ends when its first host does
     return card, progress
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.errors import ScanshardError
@@ -33,11 +34,15 @@ class Backend(Protocol):
         """Make the model's variables current, in the middle of `fit`."""
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Also a barrier."""
+        """Returns once every host has called it."""
 
     def start_trace(self, folder: str) -> None: ...
 
     def stop_trace(self) -> None: ...
+
+
+def wait_for_hosts(backend: Backend) -> None:
+    backend.sum_over_hosts(np.zeros(1, np.float32))
 
 
 def first_devices(devices: list[Any], wanted: int | None, accelerator: str) -> list[Any]:

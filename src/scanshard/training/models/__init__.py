@@ -9,6 +9,8 @@ from scanshard.errors import ScanshardError, did_you_mean
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """What a model must take and give for one dataset."""
+
     name: str
     task: Literal["classify", "segment"]
     input_shape: tuple[int, ...]  # images: height, width, channels, with values in 0..1; text: tokens

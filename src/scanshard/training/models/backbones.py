@@ -31,9 +31,8 @@ def backbone(spec: ModelSpec) -> keras.Model:
     if spec.input_shape[2] == 1:
         x = layers.Concatenate()([x, x, x])
     elif spec.input_shape[2] != 3:
-        x = layers.Conv2D(3, 1, kernel_initializer=keras.initializers.Constant(1 / spec.input_shape[2]), name="to_rgb")(
-            x
-        )
+        mean = keras.initializers.Constant(1 / spec.input_shape[2])
+        x = layers.Conv2D(3, 1, kernel_initializer=mean, name="to_rgb")(x)
 
     shape = (*spec.input_shape[:2], 3)
     if spec.name.startswith(HUB_PREFIX):
