@@ -16,8 +16,9 @@ from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
 from scanshard.console import is_verbose, log
 from scanshard.shards.tasks import run_task
 
-# Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even.
-_THREADS_PER_WORKER = 8
+# Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even;
+# but each takes Beam 30 ms to start.
+_THREADS_PER_WORKER, _SPARE_THREADS = 2, 12
 
 
 class RunTasks(beam.PTransform):
@@ -47,7 +48,8 @@ def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, p
     if pool:
         transform = RunTasks(partial(run_in_pool, pool=pool.name))
         pool.expect(task_files)
-        options.view_as(DirectOptions).direct_num_workers = min(len(task_files), pool.size * _THREADS_PER_WORKER)
+        threads = pool.size * _THREADS_PER_WORKER + _SPARE_THREADS
+        options.view_as(DirectOptions).direct_num_workers = min(len(task_files), threads)
     if not is_verbose():
         logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
     naming = options.view_as(GoogleCloudOptions)  # each stage is a job, and Dataflow wants their names unique

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import accuracy, endurance, workloads
 from benchmarks.baselines import BASELINES
-from benchmarks.measure import SCANSHARD, median_seconds, print_table, run
+from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle
 
 SLOW = ("notebook", "stock Beam")  # run once, however many repeats the others get
 
@@ -30,7 +30,7 @@ def compare(suite: str, kind: str, source: Path, settings: argparse.Namespace) -
             if repeat and name in SLOW:
                 continue
             shutil.rmtree(out, ignore_errors=True)
-            os.sync()
+            settle(source)
             runs[name].append(run(command))
             sizes[name] = sum(path.stat().st_size for path in out.glob("*.gz"))
             if name == "Scanshard":
@@ -69,13 +69,15 @@ def slides(settings: argparse.Namespace) -> None:
 
 
 def reading(settings: argparse.Namespace) -> None:
-    source = workloads.slices(settings.folder / "slices-1500", settings.data, 1500)
+    # The notebook takes minutes to write its shards, and its reader has no buffer to fill, so it gets fewer.
+    few = workloads.slices(settings.folder / "slices-1500", settings.data, 1500)
     ours, theirs = settings.folder / "read-ours", settings.folder / "read-notebook"
-    run([*SCANSHARD, "convert", "rsna", source, ours, "--validation", "0", "--refresh"])
+    run([*SCANSHARD, "convert", "rsna", slice_folder(settings), ours, "--validation", "0", "--refresh"])
     if not theirs.exists():
-        run([sys.executable, "-m", "benchmarks.baselines", "slices/notebook", source, theirs])
+        run([sys.executable, "-m", "benchmarks.baselines", "slices/notebook", few, theirs])
     rates = {}
     for name, folder in (("Scanshard", ours), ("inflating alone", ours), ("notebook", theirs)):
+        settle(folder)
         done = run([sys.executable, "-m", "benchmarks.readers", name, folder, settings.repeats])
         rates[name] = float(done.output.splitlines()[-1])
     print_table(

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.measure import SCANSHARD, median_seconds, print_table, run
+from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle
 from scanshard import storage
 
 
@@ -32,7 +32,9 @@ def _shards(folder: Path) -> dict[str, str]:
 def scale(settings: argparse.Namespace) -> None:
     rows = []
     for count in (settings.slices // 10, settings.slices):
-        command = [*SCANSHARD, "convert", "rsna", _slices(settings, count), out := _fresh(settings, "out")]
+        source, out = _slices(settings, count), _fresh(settings, "out")
+        command = [*SCANSHARD, "convert", "rsna", source, out]
+        settle(source)
         expected, done = run([*command, "--dry-run"]).output.strip(), run(command)
         size = sum(path.stat().st_size for path in out.glob("*.gz"))
         rows.append((count, f"{done.seconds:.1f}", f"{done.worker_bytes / 1e6:.0f}", f"{size / 1e6:,.0f}", expected))

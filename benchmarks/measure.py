@@ -1,5 +1,6 @@
 """Times whole processes, and watches the memory of their largest member."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -39,6 +41,15 @@ def run(command: Sequence[object]) -> Run:
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{text}")
     return Run(seconds, peak, worker, text)
+
+
+def settle(inputs: Path) -> None:
+    """Finish earlier writes, and bring the inputs into the page cache, so that every run starts alike."""
+    os.sync()
+    for path in filter(Path.is_file, inputs.rglob("*")):
+        with open(path, "rb") as file:
+            while file.read(2**20):
+                pass
 
 
 def median_seconds(runs: Iterable[Run]) -> float:
