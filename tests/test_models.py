@@ -7,10 +7,12 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
+from scanshard.config.options import DeviceOptions
 from scanshard.synthetic.slides import write_hubmap
-from scanshard.training import objectives
+from scanshard.training import devices, objectives
 from scanshard.training.models import APPLICATIONS, ModelSpec
 from scanshard.training.models.backbones import backbone
+from scanshard.training.networks import set_precision
 from tests.support import convert, noise, write_comments
 
 FAMILIES = ["vgg16", "xception", "densenet121", "efficientnetb0", "resnet50"]
@@ -58,6 +60,19 @@ def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_o
     assert np.isfinite(card.metrics["val_loss"])
     assert traces == [(name, True, True, True, tf.float32) for name in ("Learner", "Scorer", "Predictor")]
     assert {layer.compute_dtype for layer in keras.saving.load_model(tmp_path / "m/model.keras").layers} == {"float32"}
+
+
+def test_xla_in_bfloat16_agrees_with_float32():
+    """TensorFlow 2.22's own CPU fusions give garbage for this stack of layers."""
+    backend = devices.start(DeviceOptions(xla=True, precision="bfloat16"))
+    stack = [keras.layers.Conv2D(64, 3, padding="same", activation="relu") for _ in range(4)]
+    network = keras.Sequential(
+        [keras.Input((16, 16, 64)), *stack[:2], keras.layers.MaxPooling2D(), *stack[2:], keras.layers.Identity()]
+    )
+    batch = noise((25, 16, 16, 64), high=100).astype(np.float32) / 100
+    expected = network(batch).numpy()
+    set_precision(network, "mixed_bfloat16")
+    np.testing.assert_allclose(backend.forward(network)(batch), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

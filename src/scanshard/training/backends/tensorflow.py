@@ -26,6 +26,8 @@ def start(accelerator: str, options: DeviceOptions) -> "TensorFlowBackend":
         log.warning("%s. Using the CPU.", problem)
         accelerator = "cpu"
     xla = accelerator == "gpu" if options.xla is None else options.xla
+    if xla and accelerator == "cpu":
+        _avoid_faulty_fusions()
 
     with suppress(RuntimeError):  # too late if TensorFlow has started; the count is checked below
         if accelerator == "cpu":
@@ -42,6 +44,13 @@ def start(accelerator: str, options: DeviceOptions) -> "TensorFlowBackend":
         return TensorFlowBackend(tf.distribute.get_strategy(), accelerator, xla)
     reduction = tf.distribute.ReductionToOneDevice() if accelerator == "cpu" else None
     return TensorFlowBackend(tf.distribute.MirroredStrategy(devices, reduction), accelerator, xla)
+
+
+def _avoid_faulty_fusions() -> None:
+    """On CPU, TensorFlow 2.22's YNNPACK fusions turn chains of bfloat16 convolutions into garbage."""
+    flag, flags = "--xla_cpu_experimental_ynn_fusion_type=", os.environ.get("XLA_FLAGS", "")
+    if tf.__version__.startswith("2.22.") and flag not in flags:  # XLA aborts on a flag that it does not know
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}".strip()
 
 
 def _tpu_strategy(name: str, replicas: int | None) -> Any:
