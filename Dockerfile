@@ -25,7 +25,10 @@ RUN uv build --quiet --wheel --out-dir /wheel
 
 FROM installer AS default-packages
 COPY pyproject.toml ./
-RUN uv pip install --quiet --constraint constraints.txt --requirement pyproject.toml 'apache-beam[gcp]'
+# These images never see a GPU, and the same TensorFlow without its CUDA kernels is a gigabyte smaller.
+RUN echo 'tensorflow; platform_machine != "x86_64"' > overrides.txt \
+    && uv pip install --quiet --constraint constraints.txt --override overrides.txt --requirement pyproject.toml \
+    'apache-beam[gcp]' "tensorflow-cpu==$(sed -n 's/^tensorflow==//p' constraints.txt); platform_machine == 'x86_64'"
 
 FROM installer AS tpu-packages
 COPY docker/tpu.txt ./
