@@ -34,6 +34,7 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
 
     started, checked = time.monotonic(), read_config(config)
     check_config(checked)
+    _require_labels(checked)
     image = image or (checked.cloud and checked.cloud.image) or "scanshard:latest"
     runner = container_runner(checked, image) if containers else local.SubprocessRunner(use_venv=False)
     pipeline = build_pipeline(checked, image)
@@ -52,6 +53,15 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
         storage.join(checked.output, "predictions", "report.html"),
     )
     return metrics
+
+
+def _require_labels(config: Config) -> None:
+    """Or training would say so only after the whole conversion."""
+    if config.kind == "dicom" and not (config.convert.labels or config.model) and storage.holds_anything(config.source):
+        raise ScanshardError(
+            f"{config.path} names no labels, so there is nothing to train on. Add `labels: TABLE` under convert, "
+            "or `model: FOLDER` to predict with a trained model."
+        )
 
 
 @contextlib.contextmanager
@@ -80,6 +90,7 @@ class _StepOutput(io.TextIOBase):
         if is_verbose():
             sys.stderr.write(text)
         if _KFP_LINE.match(text):  # the runner's own messages come whole
+            self._partial = self._partial.lstrip()  # kfp has indented it, in a write of its own
             if started := re.search(r"Executing task .*?'([\w-]+)'", text):
                 self._step = self._step if self._error else started[1]
                 log.info("== %s", self._step)

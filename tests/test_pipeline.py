@@ -18,6 +18,7 @@ def test_the_demo_learns_its_finding(tmp_path):
     assert {"model.keras", "model.json", "history.csv", "checkpoints", "report.html"} <= {
         path.name for path in (out / "model").iterdir()
     }
+    assert "== convert\nWrote " in done.stderr
     for noise in ("KFP", "parameterValues", "absl", "cuda", "WARNING"):
         assert noise not in done.stderr + done.stdout
 
@@ -50,6 +51,14 @@ def test_a_failing_step_fails_the_run_with_its_own_message(tmp_path):
         ScanshardError, match=r"^The convert step of .*c\.yaml failed\. .*absent does not exist.*path\.$"
     ):
         scanshard.run(tmp_path / "c.yaml")
+
+
+def test_scans_without_labels_are_refused_before_converting(tmp_path):
+    write_scans(tmp_path / "scans")
+    (tmp_path / "c.yaml").write_text("output: run\nconvert: {kind: dicom, source: scans}")
+    with pytest.raises(ScanshardError, match="names no labels"):
+        scanshard.run(tmp_path / "c.yaml")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.slow

@@ -120,6 +120,9 @@ def inspect(
 
     found = scanshard.inspect(dataset, id=id, html=html)
     sys.stdout.write((json.dumps(found, indent=1) if as_json else as_text(found)) + "\n")
+    if not (as_json or id or html):
+        sys.stdout.flush()
+        _suggest("inspect", dataset, "--html", "dataset.html")
 
 
 @app.command(epilog=_example("verify dataset"))
