@@ -20,6 +20,7 @@ from scanshard.reports.pictures import TRUE, encoded, outlined
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import group_rejects
+from scanshard.sources import options_of_other_kinds
 from scanshard.training.preprocessing import choose_preprocessing
 
 _EXAMPLES, _SLIDES, _CLASSES = 18, 12, 20
@@ -52,7 +53,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
                 "How it was made",
                 table=[
                     ("What", "Value"),
-                    ("Options", settings(manifest.options)),
+                    ("Options", settings(manifest.options, options_of_other_kinds(manifest.kind))),
                     ("Fingerprint", manifest.fingerprint),
                 ],
             ),
@@ -174,7 +175,7 @@ def _tile_maps(index: pa.Table) -> Iterator[Picture]:
         tiles = index.filter(pc.field("slide") == slide).sort_by("label").to_pylist()
         first = tiles[0]
         corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * first["width"] * first["downscale"]
-        with chart(f"{short(slide)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as drawing:
+        with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as drawing:
             colours = [COLOURS[1] if tile["label"] else "#b8d4e8" for tile in tiles]
             squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
             drawing.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))

@@ -34,7 +34,7 @@ def excerpt(dataset: Dataset, row: dict[str, Any], length: int = 240) -> str:
     return text if len(text) <= length else text[:length] + "..."
 
 
-def short(id: str, length: int = 22) -> str:
+def short(id: str, length: int = 18) -> str:
     """
     >>> short("patient-0042/slice-0007.dcm", 14)
     'patient…07.dcm'

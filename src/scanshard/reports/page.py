@@ -1,7 +1,7 @@
 """One self-contained HTML page. All text is escaped, and the page may load nothing from elsewhere."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, Literal
@@ -45,9 +45,10 @@ class Page:
         storage.write_bytes(path, html.encode(errors="backslashreplace"))
 
 
-def settings(values: Mapping[str, Any]) -> str:
+def settings(values: Mapping[str, Any], hidden: Container[str] = ()) -> str:
     """
     >>> settings({"size": 128, "fold": None, "freeze": False, "seed": 0})
     'size 128, seed 0'
     """
-    return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None and value is not False)
+    shown = {name: value for name, value in values.items() if value is not None and value is not False}
+    return ", ".join(f"{name} {value}" for name, value in shown.items() if name not in hidden)

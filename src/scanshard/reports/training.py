@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from scanshard.reports.charts import curves
 from scanshard.reports.page import Page, Section, settings
+from scanshard.sources import options_of_other_kinds
 from scanshard.training.card import ModelCard
 
 _METRICS = {"val_auc": "AUC", "val_accuracy": "accuracy", "val_macro_f1": "macro F1"}
@@ -13,7 +14,7 @@ def provenance(card: ModelCard) -> list[tuple[str, str]]:
     return [
         ("Model", f"{card.model}, {card.steps:,} steps on {', '.join(card.trained_on)}"),
         ("Training data", f"{card.kind}, fingerprint {card.dataset_fingerprint}"),
-        ("Conversion", settings(card.dataset_options)),
+        ("Conversion", settings(card.dataset_options, options_of_other_kinds(card.kind))),
         ("Preprocessing", settings(card.preprocessing.model_dump())),
         ("Training", settings(card.options)),
         ("Versions", settings(card.versions)),

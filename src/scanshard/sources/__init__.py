@@ -25,10 +25,15 @@ def check_kind(kind: str, options: ConvertOptions) -> None:
     if kind not in KINDS:
         raise ScanshardError(f"Unknown kind of data '{kind}'. {did_you_mean(kind, KINDS)}")
     used = given(options)
-    for field in dataclasses.fields(options):
-        kinds = field.metadata.get("kinds")
-        if field.name in used and kinds and kind not in kinds:
-            raise ScanshardError(f"{flag(field.name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out.")
+    for name, kinds in options_of_other_kinds(kind).items():
+        if name in used:
+            raise ScanshardError(f"{flag(name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out.")
+
+
+def options_of_other_kinds(kind: str) -> dict[str, tuple[str, ...]]:
+    """The options that a built-in kind ignores, each with the kinds that use it."""
+    users = {field.name: field.metadata.get("kinds", ()) for field in dataclasses.fields(ConvertOptions)}
+    return {name: kinds for name, kinds in users.items() if kinds and kind in KINDS and kind not in kinds}
 
 
 def open_source(kind: str, root: str, options: ConvertOptions) -> Source:
