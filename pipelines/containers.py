@@ -5,13 +5,14 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.file import Config
-from scanshard.console import VERBOSE_VARIABLE
+from scanshard.console import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
 from scanshard.errors import ScanshardError, one_line
 
 _PASSED_ON = (VERBOSE_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
 
 
-def container_runner(config: Config, image: str) -> Any:
+def container_runner(config: Config, image: str, error_file: str) -> Any:
+    """A failing step writes its message to `error_file`, since podman can lose the end of a container's log."""
     from kfp import local
 
     try:
@@ -45,9 +46,10 @@ def container_runner(config: Config, image: str) -> Any:
     if not storage.is_remote(config.output):
         os.makedirs(config.output, exist_ok=True)
         mounts[config.output] = False
+    passed_on = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     return local.DockerRunner(
         mounts=[docker.types.Mount(path, path, "bind", read_only) for path, read_only in mounts.items()],
         user="0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",  # either way, the files are the user's own
-        environment={"HOME": "/tmp", **{name: os.environ[name] for name in _PASSED_ON if name in os.environ}},
+        environment={"HOME": "/tmp", ERROR_FILE_VARIABLE: error_file, **passed_on},
         network_mode="host",
     )

@@ -11,6 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from scanshard import storage
@@ -36,17 +37,21 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     check_config(checked)
     _require_labels(checked)
     image = image or (checked.cloud and checked.cloud.image) or "scanshard:latest"
-    runner = container_runner(checked, image) if containers else local.SubprocessRunner(use_venv=False)
     pipeline = build_pipeline(checked, image)
     output = _StepOutput()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _this_python(scratch):
         warnings.simplefilter("ignore")  # kfp warns that a step's image is not used
-        local.init(runner, os.path.join(scratch, "steps"), os.path.join(scratch, "work"))
+        steps = os.path.join(scratch, "steps")  # kfp mounts it in every container
+        error_file = Path(steps, "error.txt")
+        runner = (
+            container_runner(checked, image, str(error_file)) if containers else local.SubprocessRunner(use_venv=False)
+        )
+        local.init(runner, steps, os.path.join(scratch, "work"))
         try:
             with contextlib.redirect_stdout(output):
                 metrics = json.loads(pipeline().output)
         except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
-            raise output.failure(checked) from error
+            raise output.failure(checked, error_file.read_text() if error_file.exists() else "") from error
     log.info(
         "Finished in %s. The report is %s",
         duration(time.monotonic() - started),
@@ -109,8 +114,7 @@ class _StepOutput(io.TextIOBase):
         elif line.strip() and not _KFP_LINE.match(line.strip()) and not is_verbose():
             log.info("%s", line)
 
-    def failure(self, config: Config) -> ScanshardError:
-        cause = (
-            self._error.strip().removeprefix("Error: ").strip() or "It gave no reason; perhaps it ran out of memory."
-        )
+    def failure(self, config: Config, written: str) -> ScanshardError:
+        logged = self._error.strip().removeprefix("Error: ").strip()
+        cause = written or logged or "It gave no reason; perhaps it ran out of memory."
         return ScanshardError(f"The {self._step} step of {config.path} failed. {cause}")

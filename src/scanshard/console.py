@@ -6,13 +6,14 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from scanshard.errors import ScanshardError, one_line
 
 log = logging.getLogger("scanshard")
 
 VERBOSE_VARIABLE = "SCANSHARD_VERBOSE"  # a variable, so that workers and pipeline steps inherit it
+ERROR_FILE_VARIABLE = "SCANSHARD_ERROR_FILE"  # gets a copy of the message that ends the process
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -41,10 +42,13 @@ def reporting_errors() -> Iterator[None]:
     except Exception as error:
         if is_verbose():
             traceback.print_exc()
-        if isinstance(error, ScanshardError):
-            log.error("%s", error)
-        else:
-            log.error("Unexpected %s: %s. Add --verbose to see where.", type(error).__name__, one_line(error))
+        message = str(error)
+        if not isinstance(error, ScanshardError):
+            message = f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where."
+        log.error("%s", message)
+        if path := os.environ.get(ERROR_FILE_VARIABLE):
+            with suppress(OSError), open(path, "w", errors="backslashreplace") as file:
+                file.write(message)
         sys.exit(1)
 
 
