@@ -19,7 +19,7 @@ def measure(settings: argparse.Namespace) -> None:
     scratch, contrast = Path(tempfile.mkdtemp(dir=settings.folder)), data / "dicom-labelled/ct-contrast"
     labels = {"labels": contrast / "labels.csv", "label_column": "contrast", "validation": 0.3}
     fields, tiles = write_kidney_fields(data, scratch / "fields"), {"tile": 64, "overlap": 32, "downscale": 4}
-    resnet = {"model": "hf://timm/resnet18.a1_in1k", "size": 160, "epochs": 5, "freeze": True}
+    resnet = {"model": "hf://timm/resnet18.a1_in1k", "size": 224, "epochs": 5, "freeze": True}
     tasks = {
         "contrast": ("dicom", contrast, labels, {"size": 128, "epochs": 40}, "auc"),
         "kidney": ("hubmap", fields, tiles, {"epochs": 25, "batch_size": 16}, "dice"),

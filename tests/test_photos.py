@@ -92,7 +92,7 @@ def test_a_table_of_labels_trains_and_scores(tmp_path):
     [
         ({"model": "cnn", "size": 64, "epochs": 30}, 0.55),
         pytest.param(
-            {"model": "hf://timm/resnet18.a1_in1k", "size": 160, "epochs": 5, "freeze": True},
+            {"model": "hf://timm/resnet18.a1_in1k", "size": 224, "epochs": 5, "freeze": True},
             0.8,
             marks=pytest.mark.hub,
         ),

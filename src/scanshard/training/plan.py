@@ -16,7 +16,7 @@ from scanshard.training.card import Task
 from scanshard.training.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.training.preprocessing import Preprocessing, Stored, choose_preprocessing
 
-_FROZEN_RATE = 2e-3  # a new head has no pretrained weights to spoil
+_FROZEN_RATES = {"classify": 1e-2, "segment": 2e-3}  # a new head has no pretrained weights to spoil
 _RAMP_RATE = 5e-5  # for each replica
 
 
@@ -90,7 +90,8 @@ class Plan:
     def learning_rate(self, replicas: int) -> float:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
-        return self.options.learning_rate or (_FROZEN_RATE if self.options.freeze else self.recipe.learning_rate)
+        default = _FROZEN_RATES[self.spec.task] if self.options.freeze else self.recipe.learning_rate
+        return self.options.learning_rate or default
 
     def batch_size(self, replicas: int, accelerator: str) -> int:
         wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
