@@ -39,7 +39,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
     rows = _sample(index)
     charts = [*_class_balance(manifest), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
     Page(
-        f"A dataset of {counted(len(index), f'{manifest.kind} record')}",
+        f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
         f"{counted(inputs.found, 'input')}: "
         f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
@@ -163,6 +163,7 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
         for kind, parts in by_kind.items():
             with chart(f"Intensities of {counted(len(parts), 'example')}", kind, "pixels") as drawing:
                 drawing.axes.hist(np.concatenate(parts), 64, log=True)
+                drawing.axes.set_ylim(bottom=0.5)
                 drawing.axes.yaxis.set_major_formatter(EngFormatter())
                 drawing.axes.yaxis.set_minor_formatter(NullFormatter())
             yield drawing.picture

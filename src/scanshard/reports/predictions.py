@@ -57,13 +57,26 @@ def _class_sections(results: Results, card: ModelCard, dataset: Dataset | None) 
         given = probabilities[np.arange(len(labels)), labels]
         order, is_right = np.argsort(given, kind="stable"), probabilities.argmax(axis=1) == labels
         for heading, chosen in (
-            ("Most wrong", order[~is_right[order]]),
-            ("Most surely right", order[is_right[order]][::-1]),
+            ("Most wrong", _classes_in_turn(order[~is_right[order]], labels)),
+            ("Most surely right", _classes_in_turn(order[is_right[order]][::-1], labels)),
         ):
             if len(chosen):
                 yield _examples(
                     heading, rows.take(chosen[:_SHOWN]), labels[chosen], probabilities[chosen], card, dataset
                 )
+
+
+def _classes_in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+    """The first row of each class, then the second of each, so that a common class does not hide the others.
+
+    >>> _classes_in_turn(np.array([3, 2, 1, 0]), np.array([1, 0, 0, 0])).tolist()
+    [3, 0, 2, 1]
+    """
+    turns = np.zeros(len(rows), int)
+    for label in np.unique(labels[rows]):
+        own = labels[rows] == label
+        turns[own] = np.arange(own.sum())
+    return rows[np.argsort(turns, kind="stable")]
 
 
 def _metric_rows(
