@@ -25,3 +25,14 @@ def wrong_shape(spec):
 def with_lambda(spec):
     layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Lambda(lambda x: x + 1), keras.layers.Dense(1)]
     return keras.Sequential([keras.Input(spec.input_shape), *layers])
+
+
+def tiny(spec):
+    """A few hundred weights for any data, so that a stored model stays small."""
+    if spec.vocabulary:
+        tokens = keras.Input(spec.input_shape, dtype="int32")
+        layers = [tokens, keras.layers.Embedding(spec.vocabulary, 2), keras.layers.GlobalMaxPooling1D()]
+    else:
+        layers = [keras.Input(spec.input_shape), keras.layers.Conv2D(4, 3, padding="same", activation="tanh")]
+        layers += [] if spec.task == "segment" else [keras.layers.GlobalAveragePooling2D()]
+    return keras.Sequential([*layers, keras.layers.Dense(spec.outputs)])

@@ -8,9 +8,7 @@ import pytest
 
 import scanshard
 from scanshard.config import keywords, options
-from tests.support import ROOT, probabilities, records
-
-STORED = ROOT / "tests/stored/version-1"  # synthetic; never to be written again
+from tests.support import ROOT
 
 
 def test_the_wheel_holds_one_package_with_every_module(tmp_path):
@@ -39,11 +37,3 @@ def test_every_public_name_resolves():
 def test_every_option_is_a_typed_keyword(command):
     declared = {field.name for field in dataclasses.fields(getattr(options, f"{command}Options"))}
     assert getattr(keywords, f"{command}Keywords").__optional_keys__ == declared - {"dry_run"}  # which has overloads
-
-
-def test_what_format_version_1_stored_still_opens(tmp_path):
-    assert scanshard.verify(STORED / "dataset").inputs.written == len(records(STORED / "dataset")) == 20
-    scanshard.predict(STORED / "model", STORED / "dataset", tmp_path / "p", split="all")
-    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(STORED), abs=1e-4)
-    model = shutil.copytree(STORED / "model", tmp_path / "model")
-    assert scanshard.train(STORED / "dataset", model, model="tests.custom_model:with_batch_norm", epochs=2).steps == 2

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import signal
 import subprocess
@@ -23,6 +22,7 @@ from scanshard.cloud.accelerators import ACCELERATORS
 from scanshard.cloud.jobs import worker_pool
 from scanshard.config.cloud import CloudOptions
 from tests.support import ROOT, without_network
+from tests.vertex_player import constants, in_order, play_vertex
 
 IMAGE = "registry.example/scanshard@sha256:" + "0" * 64
 CLOUD = {
@@ -44,23 +44,6 @@ def write_config(folder, cloud=None, **sections):
 def compiled(config):
     scanshard.compile(config, config.with_name("spec.yaml"))
     return yaml.safe_load(config.with_name("spec.yaml").read_text())
-
-
-def constants(task):
-    return {
-        name: each["runtimeValue"]["constant"]
-        for name, each in task["inputs"].get("parameters", {}).items()
-        if "runtimeValue" in each
-    }
-
-
-def in_order(spec):
-    tasks, done = spec["root"]["dag"]["tasks"], []
-    while len(done) < len(tasks):
-        done.append(
-            next(name for name in tasks if name not in done and set(tasks[name].get("dependentTasks", ())) <= set(done))
-        )
-    return {name: tasks[name] for name in done}
 
 
 @pytest.mark.parametrize("name", ACCELERATORS)
@@ -106,7 +89,6 @@ def test_an_existing_model_only_predicts(tmp_path):
 
 
 def test_the_compiled_commands_run(gcs, rsna_folder, tmp_path):
-    """Plays Vertex AI: each job's command goes to the real command line, and each step's to kfp's executor."""
     storage.copy_folder(str(rsna_folder), "gs://bucket/rsna")
     train = {"epochs": 1, "augment": False, "balance": True, "window": "-600/1500", "replicas": 3}
     spec = compiled(
@@ -118,52 +100,7 @@ def test_the_compiled_commands_run(gcs, rsna_folder, tmp_path):
             predict={"split": "validation", "flips": True},
         )
     )
-    outputs = {}
-    for name, task in in_order(spec).items():
-        values = constants(task)
-        if "worker_pool_specs" in values:
-            container = values["worker_pool_specs"][0]["container_spec"]
-            assert container["command"] == ["scanshard"]
-            assert CliRunner().invoke(app, container["args"], catch_exceptions=False).exit_code == 0
-            outputs[name] = {"parameterValues": {"gcp_resources": "{}"}}
-            continue
-        for key, each in task["inputs"]["parameters"].items():
-            if source := each.get("taskOutputParameter"):
-                values[key] = outputs[source["producerTask"]]["parameterValues"][source["outputParameterKey"]]
-        sources = {key: each["taskOutputArtifact"] for key, each in task["inputs"].get("artifacts", {}).items()}
-        component = spec["components"][task["componentRef"]["name"]]
-        made = {
-            key: {"artifacts": [{"name": key, "type": each["artifactType"], "uri": str(tmp_path / name / key)}]}
-            for key, each in component["outputDefinitions"]["artifacts"].items()
-        }
-        given = {
-            key: outputs[source["producerTask"]]["artifacts"][source["outputArtifactKey"]]
-            for key, source in sources.items()
-        }
-        request = {
-            "inputs": {"parameterValues": values, "artifacts": given},
-            "outputs": {
-                "artifacts": made,
-                "parameters": {"Output": {"outputFile": str(tmp_path / f"{name}.out")}},
-                "outputFile": str(tmp_path / f"{name}.json"),
-            },
-        }
-        container = spec["deploymentSpec"]["executors"][component["executorLabel"]]["container"]
-        command = [
-            *container["command"],
-            *(json.dumps(request) if each == "{{$}}" else each for each in container["args"]),
-        ]
-        done = subprocess.run(
-            command,
-            env=os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
-        outputs[name] = json.loads((tmp_path / f"{name}.json").read_text())
-        for key, each in outputs[name]["artifacts"].items():
-            each["artifacts"][0]["type"] = made[key]["artifacts"][0]["type"]
-    shown = {key: each["artifacts"][0] for key, each in outputs["evaluate"]["artifacts"].items()}
+    shown = play_vertex(spec, tmp_path)
     assert shown["metrics"]["metadata"]["rsna_loss"] > 0
     assert storage.exists(shown["report"]["uri"])
 

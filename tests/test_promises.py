@@ -1,0 +1,140 @@
+"""What the first release offered and stored keeps working. `stored/version-1/README.md` describes the files."""
+
+import gzip
+import hashlib
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+import yaml
+
+import scanshard
+from scanshard import storage
+from scanshard.training import models
+from tests import public_interface
+from tests.support import ROOT, convert, index, manifest, probabilities, read_csv, records, shard_bytes
+from tests.vertex_player import play_vertex
+
+STORED = ROOT / "tests/stored/version-1"
+CASES = json.loads((STORED / "cases.json").read_text())
+INTERFACE = yaml.safe_load((STORED / "interface.yaml").read_text())
+NETWORKS = json.loads((STORED / "networks.json").read_text())
+
+
+def assert_same_results(found, stored):
+    for path in stored.glob("*.csv"):
+        rows, expected = read_csv(found / path.name), read_csv(path)
+        assert [list(row) for row in rows] == [list(row) for row in expected], path
+        for row, wanted in zip(rows, expected, strict=True):
+            for column, cell in wanted.items():
+                assert row[column] == cell or float(row[column]) == pytest.approx(float(cell), abs=5e-3), path
+    if (stored / "metrics.json").exists():
+        metrics = json.loads((found / "metrics.json").read_text())
+        for name, value in json.loads((stored / "metrics.json").read_text()).items():
+            assert metrics[name] == (value if isinstance(value, list) else pytest.approx(value, abs=1e-4)), name
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stored_model_predicts_alike(tmp_path, case):
+    dataset, model = STORED / case / "dataset", STORED / case / "model"
+    assert sum(split.records for split in scanshard.verify(dataset).splits.values()) == len(records(dataset))
+    scanshard.inspect(dataset, html=tmp_path / "dataset.html")
+    scanshard.predict(model, dataset, tmp_path / "p", split="all")
+    assert_same_results(tmp_path / "p", STORED / case / "predictions")
+    scanshard.predict(model, STORED / "sources" / CASES[case]["kind"], tmp_path / "raw")
+    assert_same_results(tmp_path / "raw", STORED / case / "raw-predictions")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stored_dataset_trains_to_the_same_model(tmp_path, case):
+    folder = STORED / case / ("model/fold0" if case == "folds" else "model")
+    stored = json.loads((folder / "model.json").read_text())
+    options = {name: stored["options"][name] for name in ("model", "epochs", "learning_rate")}
+    card = scanshard.train(STORED / case / "dataset", tmp_path, **options).model_dump(mode="json")
+    for name in ("format_version", "task", "classes", "preprocessing", "class_shares", "exam_shares", "steps"):
+        assert card[name] == stored[name], name
+    assert card["metrics"]["val_loss"] == pytest.approx(stored["metrics"]["val_loss"], abs=0.01)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_released_kinds_write_the_same_records(tmp_path, monkeypatch, case):
+    monkeypatch.chdir(STORED)
+    kind, stored = CASES[case]["kind"], STORED / case / "dataset"
+    convert(kind, f"sources/{kind}", tmp_path, **CASES[case]["options"])
+    now, then = ({name: gzip.decompress(each) for name, each in shard_bytes(at).items()} for at in (tmp_path, stored))
+    assert now == then
+    assert manifest(tmp_path)["format_version"] == 1
+    for row, before in zip(index(tmp_path), index(stored), strict=True):
+        assert row.items() >= {name: before[name] for name in before if name not in ("offset", "length")}.items()
+
+
+def test_a_half_finished_run_resumes_to_the_same_model(tmp_path, said):
+    model = shutil.copytree(STORED / "half-finished/model", tmp_path / "model")
+    scanshard.train(STORED / "text/dataset", model, epochs=3, batch_size=1)
+    assert "Resuming from step 2" in said()
+    scanshard.predict(model, STORED / "text/dataset", tmp_path / "p", split="all")
+    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(STORED / "half-finished/predictions"), abs=1e-3)
+
+
+def test_a_finished_run_is_extended(tmp_path):
+    first = STORED / "first"
+    scanshard.predict(first / "model", first / "dataset", tmp_path / "p", split="all")
+    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(first), abs=1e-4)
+    model = shutil.copytree(first / "model", tmp_path / "model")
+    assert scanshard.train(first / "dataset", model, model="tests.custom_model:with_batch_norm", epochs=2).steps == 2
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_built_in_network_has_the_variables_of_its_checkpoints(name):
+    model, task, shape, outputs, vocabulary = NETWORKS[name]["spec"]
+    keras.utils.set_random_seed(0)
+    spec = scanshard.ModelSpec(model, task, tuple(shape), outputs, vocabulary, weights="none")
+    network = models.build(models.find_recipe(model), spec)
+    shapes = str([tuple(variable.shape) for variable in network.variables])
+    assert hashlib.sha256(shapes.encode()).hexdigest() == NETWORKS[name]["shapes"]
+    total = sum(np.sum(each, dtype=np.float64) for each in network.get_weights())
+    assert total == pytest.approx(NETWORKS[name]["first_weights"], abs=0.01)
+
+
+def test_every_public_name_takes_what_it_took():
+    now = public_interface.describe()["names"]
+    for name, before in INTERFACE["names"].items():
+        parameters = now[name]["parameters"]
+        positional = [each for each in before["parameters"] if each[1] != "KEYWORD_ONLY"]
+        assert parameters[: len(positional)] == positional, name
+        assert all(each in parameters for each in before["parameters"]), name
+        assert all(
+            each[2] != "required" or each[1] == "VAR_KEYWORD" for each in parameters if each not in before["parameters"]
+        ), name
+        assert set(now[name]["members"]) >= set(before["members"]), name
+
+
+def test_every_flag_and_config_key_remains():
+    now = public_interface.describe()
+    for name, before in INTERFACE["commands"].items():
+        assert now["commands"][name]["arguments"] == before["arguments"], name
+        assert now["commands"][name]["flags"].items() >= before["flags"].items(), name
+    for section, defaults in INTERFACE["config"].items():
+        assert now["config"][section].items() >= defaults.items(), section
+
+
+def test_a_stored_config_compiles_to_the_same_steps(tmp_path):
+    scanshard.compile(STORED / "config.yaml", tmp_path / "spec.yaml")
+    specs = yaml.safe_load((tmp_path / "spec.yaml").read_text()), json.loads((STORED / "pipeline.json").read_text())
+    now, then = (
+        {
+            name: task["inputs"]["parameters"].get("worker_pool_specs")
+            for name, task in spec["root"]["dag"]["tasks"].items()
+        }
+        for spec in specs
+    )
+    assert now == then
+
+
+def test_a_pipeline_compiled_by_the_first_release_runs(gcs, tmp_path):
+    storage.copy_folder(str(STORED / "sources/rsna"), "gs://bucket/rsna")
+    shown = play_vertex(json.loads((STORED / "pipeline.json").read_text()), tmp_path)
+    assert shown["metrics"]["metadata"]["rsna_loss"] > 0
+    assert storage.exists(shown["report"]["uri"])
