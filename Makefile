@@ -30,15 +30,14 @@ test-slow: $(READY) ## Run the tests that are too long for CI, some of which dow
 	$(BIN)/pytest -n 2 -m 'slow and not containers' $(ARGS)
 
 test-containers: $(READY) ## Build the images with podman, and run the pipeline in them
-	$(BIN)/pytest -m containers tests/test_containers.py $(ARGS)
+	$(BIN)/pytest -m containers tests/pipelines/test_containers.py $(ARGS)
 
 test-tensorflow-tpu: $(READY) ## Run the training tests on the TensorFlow version of the TPU image
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-tpu
 	sed -e 's/^tensorflow-tpu=/tensorflow=/' -e '/^libtpu/d' docker/tpu-tensorflow.txt | \
 		$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r - pytest pytest-xdist hypothesis
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python --no-deps --editable .
-	$(VENV)-tpu/bin/pytest -n 2 --dist loadfile tests/test_training.py tests/test_replicas.py tests/test_runs.py \
-		tests/test_models.py $(ARGS)
+	$(VENV)-tpu/bin/pytest -n 2 --dist loadfile tests/training tests/models tests/tasks $(ARGS)
 
 image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
 	docker/build.sh "$(REGISTRY)" $(TARGETS)

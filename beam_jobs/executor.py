@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from scanshard.beam_jobs.pool import WorkerPool
-from scanshard.errors import ScanshardError, one_line
-from scanshard.threads import usable_cores
+from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.threads import usable_cores
 
 
 class BeamExecutor:
@@ -60,7 +60,7 @@ def _without_collections() -> Iterator[None]:
 
 def _explain(error: Exception) -> ScanshardError:
     """Runners wrap a worker's exception in its traceback, as text."""
-    ours = re.findall(r"scanshard\.errors\.\w+: (.+?)(?: \[while running .*)?$", str(error), re.MULTILINE)
+    ours = re.findall(r"scanshard\.support\.errors\.\w+: (.+?)(?: \[while running .*)?$", str(error), re.MULTILINE)
     if ours:
         return ScanshardError(ours[-1])
     if isinstance(error, ScanshardError):

@@ -13,8 +13,8 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
 
 from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
-from scanshard.console import is_verbose, log
 from scanshard.shards.tasks import run_task
+from scanshard.support.console import is_verbose, log
 
 # Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even;
 # but each takes Beam 30 ms to start.

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from scanshard.errors import ScanshardError
+from scanshard.support.errors import ScanshardError
 
 _POOLS: dict[str, "WorkerPool"] = {}  # Beam pickles its functions, so they find their pool by name
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")

@@ -8,8 +8,8 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 from apache_beam.runners import create_runner
 
 from scanshard import storage
-from scanshard.console import log
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, one_line
 
 # Beam's DirectRunner first tries to download Prism, then silently falls back to this, its own engine.
 LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"

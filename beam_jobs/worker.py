@@ -7,10 +7,10 @@ import sys
 import threading
 import traceback
 
-from scanshard.console import is_verbose
-from scanshard.errors import ScanshardError, one_line
-from scanshard.memory import reuse_freed_memory
 from scanshard.shards.tasks import run_task
+from scanshard.support.console import is_verbose
+from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.memory import reuse_freed_memory
 
 
 def main() -> None:

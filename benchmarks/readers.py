@@ -8,10 +8,10 @@ from pathlib import Path
 import tensorflow as tf
 
 from scanshard.config.options import TrainOptions
-from scanshard.memory import reuse_freed_memory
+from scanshard.feeding import reading
+from scanshard.feeding.batches import Feed, training_examples, untuned
 from scanshard.shards.dataset import Dataset
-from scanshard.training import reading
-from scanshard.training.feeding import Feed, training_examples, untuned
+from scanshard.support.memory import reuse_freed_memory
 from scanshard.training.plan import make_plan
 
 BATCH = 20

@@ -6,9 +6,9 @@ import tempfile
 
 import numpy as np
 
+from scanshard.exports.slides import write_masks
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.prediction.parts import Parts
-from scanshard.prediction.segmentation import write_masks
 from scanshard.prediction.tile_maps import pack_tile
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt

@@ -16,7 +16,7 @@ def convert(
 
     import scanshard
     from scanshard.cloud.jobs import is_larger
-    from scanshard.console import log, reporting_errors
+    from scanshard.support.console import log, reporting_errors
 
     with reporting_errors():
         values = json.loads(options)

@@ -6,8 +6,8 @@ from kfp.dsl import HTML, Dataset, Input, Metrics, Output
 def evaluate(predictions: Input[Dataset], after: str, metrics: Output[Metrics], report: Output[HTML]) -> str:
     import json
 
-    from scanshard.console import reporting_errors
     from scanshard.prediction.results import REPORT, read_metrics
+    from scanshard.support.console import reporting_errors
 
     with reporting_errors():
         found = read_metrics(predictions.uri)

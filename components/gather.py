@@ -4,8 +4,8 @@ from kfp.dsl import Model, Output
 
 
 def gather(folder: str, folds: list, after: str, model: Output[Model]) -> str:  # type: ignore[type-arg]
-    from scanshard.console import reporting_errors
     from scanshard.prediction.ensemble import open_ensemble
+    from scanshard.support.console import reporting_errors
 
     with reporting_errors():
         members = open_ensemble(folds or folder)

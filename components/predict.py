@@ -15,7 +15,7 @@ def predict(
     import json
 
     import scanshard
-    from scanshard.console import reporting_errors
+    from scanshard.support.console import reporting_errors
 
     if not job:
         with reporting_errors():

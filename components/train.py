@@ -16,7 +16,7 @@ def train(
     import json
 
     import scanshard
-    from scanshard.console import reporting_errors
+    from scanshard.support.console import reporting_errors
     from scanshard.training.card import read_card
 
     with reporting_errors():

@@ -15,8 +15,8 @@ def train_exams(
     import json
 
     import scanshard
-    from scanshard.console import reporting_errors
     from scanshard.prediction.ensemble import open_ensemble
+    from scanshard.support.console import reporting_errors
 
     with reporting_errors():
         if not job:

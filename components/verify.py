@@ -5,7 +5,7 @@ from kfp.dsl import HTML, Dataset, Input, Metrics, Output
 
 def verify(dataset: Input[Dataset], after: str, counts: Output[Metrics], report: Output[HTML]) -> str:
     import scanshard
-    from scanshard.console import reporting_errors
+    from scanshard.support.console import reporting_errors
 
     with reporting_errors():
         manifest = scanshard.verify(dataset.uri)

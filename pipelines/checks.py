@@ -1,10 +1,10 @@
 """Finds a config's mistakes in seconds, rather than after the conversion."""
 
 from scanshard.config.file import Config
-from scanshard.errors import ScanshardError, did_you_mean
+from scanshard.imaging.windows import parse_windows
+from scanshard.models import find_recipe
 from scanshard.sources import check_kind
-from scanshard.training.models import find_recipe
-from scanshard.training.windows import parse_windows
+from scanshard.support.errors import ScanshardError, did_you_mean
 
 
 def check_config(config: Config) -> None:

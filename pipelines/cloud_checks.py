@@ -8,9 +8,9 @@ from scanshard.cloud.accelerators import find_accelerator
 from scanshard.cloud.jobs import image_option
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
-from scanshard.errors import ScanshardError
 from scanshard.pipelines.checks import check_config
 from scanshard.prediction.ensemble import open_ensemble
+from scanshard.support.errors import ScanshardError
 
 _PATTERNS = {
     "project": (

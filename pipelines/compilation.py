@@ -9,10 +9,10 @@ from typing import Any
 from scanshard import storage
 from scanshard.cloud.jobs import worker_pool
 from scanshard.config.file import Config, read_config
-from scanshard.console import log
-from scanshard.errors import ScanshardError
 from scanshard.pipelines.cloud_checks import check_cloud_config
 from scanshard.pipelines.definition import build_pipeline, pipeline_name
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 
 NEEDS_EXTRA = 'The cloud needs Google\'s libraries. Install them with: pip install ".[cloud]"'
 

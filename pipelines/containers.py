@@ -5,8 +5,8 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.file import Config
-from scanshard.console import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.console import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
+from scanshard.support.errors import ScanshardError, one_line
 
 _PASSED_ON = (VERBOSE_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
 

@@ -24,7 +24,7 @@ from scanshard.components.verify import verify
 from scanshard.config.file import Config
 from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
-from scanshard.training.models import is_custom
+from scanshard.models import is_custom
 
 Launch = Callable[[Sequence[str], Mapping[str, Any], Any], Any]  # a command, its options, and the task before it
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from scanshard import plugins, storage
-from scanshard.console import log
-from scanshard.errors import ScanshardError, did_you_mean
+from scanshard import storage
 from scanshard.pipelines.local import run
+from scanshard.support import plugins
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, did_you_mean
 
 _DEMOS = {
     "rsna": (

@@ -8,13 +8,13 @@ from importlib import metadata
 from scanshard import storage
 from scanshard.config.file import read_config
 from scanshard.config.options import DeviceOptions
-from scanshard.console import counted, log
-from scanshard.errors import ScanshardError
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.cloud_checks import check_storage
 from scanshard.pipelines.compilation import compiled
-from scanshard.threads import usable_cores
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.threads import usable_cores
 from scanshard.training import devices
 
 _SHOWN_VERSIONS = ("scanshard", "apache-beam", "kfp", "tensorflow", "keras", "jax", "pydicom", "imagecodecs")

@@ -16,11 +16,11 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.file import Config, read_config
-from scanshard.console import duration, is_verbose, log
-from scanshard.errors import ScanshardError
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline
+from scanshard.support.console import duration, is_verbose, log
+from scanshard.support.errors import ScanshardError
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 

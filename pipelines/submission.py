@@ -13,11 +13,11 @@ import yaml
 from scanshard import storage
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import read_config
-from scanshard.console import log
-from scanshard.errors import ScanshardError, one_line
 from scanshard.pipelines.cloud_checks import check_storage
 from scanshard.pipelines.compilation import NEEDS_EXTRA, compiled
 from scanshard.pipelines.definition import pipeline_name
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, one_line
 
 POLL_SECONDS = 20.0
 _ENDINGS = ("PIPELINE_STATE_SUCCEEDED", "PIPELINE_STATE_FAILED", "PIPELINE_STATE_CANCELLED")

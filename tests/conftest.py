@@ -12,9 +12,9 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 from scanshard import storage
-from scanshard.console import log
+from scanshard.support.console import log
+from scanshard.support.quiet import import_tensorflow
 from scanshard.synthetic.ct import write_rsna
-from scanshard.training.devices import import_tensorflow
 from tests.gcs_front import serving_gcs
 from tests.support import convert
 

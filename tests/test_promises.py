@@ -11,8 +11,7 @@ import pytest
 import yaml
 
 import scanshard
-from scanshard import storage
-from scanshard.training import models
+from scanshard import models, storage
 from tests import public_interface
 from tests.support import ROOT, convert, index, manifest, probabilities, read_csv, records, shard_bytes
 from tests.vertex_player import play_vertex

@@ -6,30 +6,30 @@ These names are the whole public API. Each is imported on first use, so that `im
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scanshard.errors import RejectedInput, ScanshardError, SkippedInput
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
+    from scanshard.commands.init import init
+    from scanshard.commands.inspect import inspect
+    from scanshard.commands.load import load
+    from scanshard.commands.predict import predict
+    from scanshard.commands.score import score
+    from scanshard.commands.train import train
+    from scanshard.commands.train_exams import train_exams
     from scanshard.config.options import ConvertOptions
-    from scanshard.exams.train import train_exams
+    from scanshard.models import ModelSpec
     from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.diagnosis import doctor
     from scanshard.pipelines.local import run
     from scanshard.pipelines.submission import submit
-    from scanshard.prediction.predict import predict
-    from scanshard.prediction.scoring import score
-    from scanshard.reports.inspection import inspect
     from scanshard.shards.manifest import Manifest
     from scanshard.shards.survey import Estimate
     from scanshard.shards.verification import verify
     from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
-    from scanshard.starter import init
     from scanshard.storage import FileInfo
     from scanshard.training.card import ModelCard
-    from scanshard.training.loading import load
-    from scanshard.training.models import ModelSpec
-    from scanshard.training.train import train
 
 __all__ = [
     "Catalog",
@@ -71,7 +71,7 @@ _HOMES = {
     "Item": "sources.base",
     "Manifest": "shards.manifest",
     "ModelCard": "training.card",
-    "ModelSpec": "training.models",
+    "ModelSpec": "models",
     "Probe": "sources.base",
     "Record": "sources.base",
     "Reject": "sources.base",
@@ -80,15 +80,15 @@ _HOMES = {
     "demo": "pipelines.demo",
     "doctor": "pipelines.diagnosis",
     "image_record": "sources.base",
-    "init": "starter",
-    "inspect": "reports.inspection",
-    "load": "training.loading",
-    "predict": "prediction.predict",
+    "init": "commands.init",
+    "inspect": "commands.inspect",
+    "load": "commands.load",
+    "predict": "commands.predict",
     "run": "pipelines.local",
-    "score": "prediction.scoring",
+    "score": "commands.score",
     "submit": "pipelines.submission",
-    "train": "training.train",
-    "train_exams": "exams.train",
+    "train": "commands.train",
+    "train_exams": "commands.train_exams",
     "verify": "shards.verification",
 }
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from isal import igzip, igzip_lib
 
 from scanshard import storage
-from scanshard.errors import ScanshardError, did_you_mean, one_line
+from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 

@@ -3,7 +3,7 @@
 import gc
 
 from scanshard.cli.commands import app
-from scanshard.console import reporting_errors
+from scanshard.support.console import reporting_errors
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import typer
 import scanshard
 from scanshard.cli.flags import Verbose, with_flags
 from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
-from scanshard.console import log
+from scanshard.support.console import log
 
 app = typer.Typer(
     help="From raw medical images to TFRecord shards, trained models and predictions. Start with: scanshard demo",
@@ -116,7 +116,7 @@ def inspect(
     verbose: Verbose = False,
 ) -> None:
     """Summarise a dataset, or show one record."""
-    from scanshard.reports.inspection import as_text
+    from scanshard.commands.inspect import as_text
 
     found = scanshard.inspect(dataset, id=id, html=html)
     sys.stdout.write((json.dumps(found, indent=1) if as_json else as_text(found)) + "\n")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from scanshard.console import VERBOSE_VARIABLE
+from scanshard.support.console import VERBOSE_VARIABLE
 
 
 def _be_verbose(verbose: bool) -> None:

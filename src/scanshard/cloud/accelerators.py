@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from scanshard.errors import ScanshardError, did_you_mean
+from scanshard.support.errors import ScanshardError, did_you_mean
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
-from scanshard import limits, storage
+from scanshard import storage
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
 from scanshard.config.validation import parse_options
-from scanshard.errors import ScanshardError, did_you_mean, one_line
+from scanshard.support import limits
+from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 from scanshard.tables import text_encoding
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from scanshard import storage
-from scanshard.errors import ScanshardError, did_you_mean
+from scanshard.support.errors import ScanshardError, did_you_mean
 
 Options = TypeVar("Options")
 

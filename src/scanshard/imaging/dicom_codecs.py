@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
-from scanshard.errors import RejectedInput, ScanshardError
+from scanshard.support.errors import RejectedInput, ScanshardError
 
 _CODECS = {
     uid.JPEGBaseline8Bit: "JPEG8",

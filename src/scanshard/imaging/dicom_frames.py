@@ -12,13 +12,13 @@ from pydicom.dataset import Dataset
 from pydicom.pixels.processing import apply_color_lut
 from pydicom.pixels.utils import as_pixel_options
 
-from scanshard.errors import RejectedInput
 from scanshard.imaging.dicom_codecs import decoder_for
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, text
 from scanshard.imaging.dicom_values import Display, display_of, modality_values, stored_padding
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.hounsfield import AIR
 from scanshard.imaging.resize import resize_area
+from scanshard.support.errors import RejectedInput
 
 _SYNTAX_OF_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,

@@ -15,9 +15,9 @@ from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
 
-from scanshard import limits
-from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.imaging.faults import rejecting
+from scanshard.support import limits
+from scanshard.support.errors import RejectedInput, SkippedInput
 
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SOP_CLASS_TAG = 0x00080016

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from scanshard.errors import RejectedInput, ScanshardError, StorageError, one_line
+from scanshard.support.errors import RejectedInput, ScanshardError, StorageError, one_line
 
 
 @contextmanager

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from scanshard import limits
-from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.resize import resize_area
+from scanshard.support import limits
+from scanshard.support.errors import RejectedInput, SkippedInput
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")
 _PICTURE_NAME = re.compile(r"(^|/)(?!\._)[^/]*\.(jpe?g|png|bmp|gif|tiff?|webp|heic|avif)$", re.IGNORECASE)

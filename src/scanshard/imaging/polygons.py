@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import limits
 from scanshard.imaging.runs import Integers, Runs, counting_from
+from scanshard.support import limits
 
 
 @dataclass(frozen=True)

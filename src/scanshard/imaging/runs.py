@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import limits
+from scanshard.support import limits
 
 Integers = NDArray[np.int64]
 

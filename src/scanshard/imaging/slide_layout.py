@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import tifffile
 
-from scanshard import limits
-from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.imaging.faults import rejecting
+from scanshard.support import limits
+from scanshard.support.errors import RejectedInput, SkippedInput
 
 _MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|btf|tf8)$", re.IGNORECASE)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scanshard import storage
-from scanshard.errors import ScanshardError
-from scanshard.exams.card import ExamCard, read_exam_card
+from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, ModelCard, read_card
+from scanshard.training.exam_card import ExamCard, read_exam_card
 
 
 @dataclass(frozen=True)

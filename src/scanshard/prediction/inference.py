@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from scanshard import plugins
 from scanshard.config.options import PredictOptions
-from scanshard.console import counted, log, progress
-from scanshard.errors import ScanshardError
+from scanshard.feeding.batches import padded_batches
+from scanshard.feeding.decoding import decode
 from scanshard.imaging.resize import resize_smoothly
+from scanshard.models import HUB_PREFIX
+from scanshard.models.hub import import_hub
 from scanshard.prediction.ensemble import Member, voters
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile
 from scanshard.shards.dataset import REPAIR
+from scanshard.support import plugins
+from scanshard.support.console import counted, log, progress
+from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend, Forward
-from scanshard.training.decoding import decode
-from scanshard.training.feeding import padded_batches
-from scanshard.training.models import HUB_PREFIX
-from scanshard.training.models.hub import import_hub
 from scanshard.training.networks import load_network, precision_policy, set_precision
 from scanshard.training.objectives import Predictor
 from scanshard.training.plan import fitted_batch_size

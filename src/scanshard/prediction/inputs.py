@@ -9,14 +9,14 @@ import google_crc32c
 import pyarrow.compute as pc
 
 from scanshard import storage
-from scanshard.errors import ScanshardError
+from scanshard.feeding.preprocessing import Stored
 from scanshard.prediction.ensemble import Member
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt
 from scanshard.sources.base import OPAQUE, Reject
 from scanshard.sources.tokenizer import TOKENIZER
-from scanshard.threads import usable_cores
-from scanshard.training.preprocessing import Stored
+from scanshard.support.errors import ScanshardError
+from scanshard.support.threads import usable_cores
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class DatasetInput:
         return self.dataset.attachment(name)
 
     def read(self, chunks: Sequence[Chunk]) -> Reading:
-        from scanshard.training import reading
+        from scanshard.feeding import reading
 
         names = [chunk.name for chunk in chunks]
         shards = [shard for shard in self.dataset.manifest.shards if shard.path in names]

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.errors import StorageError
 from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
+from scanshard.support.errors import StorageError
 
 FOLDER = ".parts"
 Output = NDArray[Any] | bytes  # a record's numbers, or its packed map

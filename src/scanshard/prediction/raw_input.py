@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions, PredictOptions
-from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
+from scanshard.feeding.preprocessing import Stored
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import Chunk, Reading
 from scanshard.shards.encoding import as_columns, encoded_items, probed
@@ -17,8 +17,8 @@ from scanshard.shards.receipts import Receipt
 from scanshard.sources import KINDS, open_source
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.sources.tokenizer import TOKENIZER
-from scanshard.threads import map_ahead, usable_cores
-from scanshard.training.preprocessing import Stored
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
+from scanshard.support.threads import map_ahead, usable_cores
 
 _RAW_CHUNK_RECORDS = 2000
 # Options that shape a record carry over from the training data. Those that pick or label records do not.

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.errors import ScanshardError
-from scanshard.prediction.rsna_rules import Exam
+from scanshard.competitions.rsna.rules import Exam
+from scanshard.support.errors import ScanshardError
 
 PREDICTIONS = "predictions.csv"
 PROBABILITIES = "probabilities.csv"

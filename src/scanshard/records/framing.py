@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 import google_crc32c
 from isal import igzip, igzip_lib
 
-from scanshard import limits
+from scanshard.support import limits
 
 _COMPRESSION_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
 

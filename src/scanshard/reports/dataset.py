@@ -11,17 +11,17 @@ import pyarrow.compute as pc
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from scanshard.console import byte_size, counted
-from scanshard.errors import some_of
+from scanshard.feeding.preprocessing import choose_preprocessing
+from scanshard.imaging.drawing import TRUE, encoded, outlined
 from scanshard.reports.charts import COLOURS, GREY, chart
 from scanshard.reports.examples import Viewer, excerpt, short
 from scanshard.reports.page import Page, Picture, Section, settings
-from scanshard.reports.pictures import TRUE, encoded, outlined
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import group_rejects
 from scanshard.sources import options_of_other_kinds
-from scanshard.training.preprocessing import choose_preprocessing
+from scanshard.support.console import byte_size, counted
+from scanshard.support.errors import some_of
 
 _EXAMPLES, _SLIDES, _CLASSES = 18, 12, 20
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.feeding.preprocessing import ImagePreprocessing, Stored
 from scanshard.shards.dataset import Dataset
-from scanshard.training.devices import import_tensorflow
-from scanshard.training.preprocessing import ImagePreprocessing, Stored
+from scanshard.support.quiet import import_tensorflow
 
 
 class Viewer:
@@ -17,8 +17,8 @@ class Viewer:
     def view(self, row: dict[str, Any]) -> tuple[NDArray[np.uint8], NDArray[Any] | None]:
         """An RGB picture, and its mask if it has one. CT shows its first window, of the middle slice."""
         tf = import_tensorflow()
-        from scanshard.training.decoding import decode
-        from scanshard.training.presentation import present
+        from scanshard.feeding.decoding import decode
+        from scanshard.feeding.presentation import present
 
         target = self._preprocessing
         example = decode(self._dataset.payload(row), target, self._stored)

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard.console import counted
-from scanshard.errors import some_of
 from scanshard.shards.manifest import Manifest
+from scanshard.support.console import counted
+from scanshard.support.errors import some_of
 
 _SHORTCUTS = {"manufacturer": "The scanner's make", "slice_thickness": "The slice thickness"}
 _SHORTCUT_AUC, _SHORTCUT_CHANCE = 0.7, 0.01
@@ -77,7 +77,7 @@ def _predictiveness(values: NDArray[Any], labels: NDArray[Any]) -> float | None:
         return None
     from scipy.stats import chi2_contingency
 
-    from scanshard.training.metrics import area_under_roc
+    from scanshard.tasks.metrics import area_under_roc
 
     table = np.zeros((values.max() + 1, labels.max() + 1))
     np.add.at(table, (values, labels), 1)

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_curve
 
-from scanshard.console import counted
+from scanshard.competitions.rsna.rules import loss_and_weight
+from scanshard.imaging.drawing import COLOUR_KEY, PREDICTED, TRUE, encoded, outlined
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.prediction.results import Results
-from scanshard.prediction.rsna_rules import loss_and_weight
 from scanshard.reports.charts import GREY, chart
 from scanshard.reports.examples import Viewer, excerpt, short
-from scanshard.reports.intervals import WeightedMetrics, interval, resampled_weights
 from scanshard.reports.page import Page, Picture, Section
-from scanshard.reports.pictures import COLOUR_KEY, PREDICTED, TRUE, encoded, outlined
 from scanshard.reports.training import provenance
 from scanshard.shards.dataset import Dataset
+from scanshard.support.console import counted
+from scanshard.tasks.intervals import WeightedMetrics, interval, resampled_weights
 from scanshard.training.card import ModelCard
 
 _HEADER = ("Metric", "Model", "95% interval", "Constant baseline")

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from scanshard.console import counted, log
-from scanshard.errors import StorageError
-from scanshard.hashing import fingerprint
 from scanshard.shards.layout import PlannedShard, lay_out
 from scanshard.shards.manifest import WORK_FOLDER, Shard
 from scanshard.shards.receipts import Piece, Receipt
 from scanshard.shards.workspace import Task, Workspace
 from scanshard.sources.base import Reject
+from scanshard.support.console import counted, log
+from scanshard.support.errors import StorageError
+from scanshard.support.hashing import fingerprint
 
 _JOIN_NEARBY_BYTES = 2e9
 

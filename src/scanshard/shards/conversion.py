@@ -10,9 +10,6 @@ import pyarrow.compute as pc
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.console import byte_size, counted, duration, log
-from scanshard.documents import write_document
-from scanshard.errors import ScanshardError, some_of
 from scanshard.shards.assembly import Assembly, assemble
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.inputs import Listing, dataset_fingerprint, shaping_options
@@ -34,6 +31,9 @@ from scanshard.shards.survey import Estimate, survey
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace
 from scanshard.sources.base import Catalog, Reject
+from scanshard.storage.documents import write_document
+from scanshard.support.console import byte_size, counted, duration, log
+from scanshard.support.errors import ScanshardError, some_of
 
 
 def estimate_conversion(

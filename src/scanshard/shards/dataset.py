@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from google.protobuf.message import DecodeError
 
 from scanshard import storage
-from scanshard.errors import ScanshardError, did_you_mean, one_line
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
 from scanshard.sources.base import Reject
+from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 REPAIR = "Delete what is damaged and run the same `scanshard convert` again: it rewrites only what is missing."
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import xxhash
 
-from scanshard import limits, storage
-from scanshard.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard import storage
 from scanshard.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
-from scanshard.threads import map_ahead
+from scanshard.support import limits
+from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.support.threads import map_ahead
 
 Announce = Callable[[str], None]  # told each input before it is touched, so that a crash can be blamed on it
 Encoded = tuple[dict[str, Any], bytes]  # a row of the index, and the record

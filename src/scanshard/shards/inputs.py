@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.errors import ScanshardError
-from scanshard.hashing import fingerprint
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Reject
 from scanshard.storage import FileInfo
+from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
 
 Prober = Callable[[str], dict[str, Any]]
 

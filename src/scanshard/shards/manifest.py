@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, StringConstraints
 
 from scanshard import storage
-from scanshard.documents import read_document
+from scanshard.storage.documents import read_document
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from scanshard.hashing import seeded_order
 from scanshard.sources.base import Item
+from scanshard.support.hashing import seeded_order
 
 _SAMPLE_RECORDS = 64
 _SAMPLE_AT_LEAST_ITEMS = 4

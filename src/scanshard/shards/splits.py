@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from scanshard.config.options import ConvertOptions
-from scanshard.console import counted, log
-from scanshard.errors import ScanshardError, some_of
-from scanshard.hashing import seeded_order
 from scanshard.sources.base import Catalog, Item, Reject
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.hashing import seeded_order
 
 Counts = Mapping[Hashable, int]  # one group's records, by class
 

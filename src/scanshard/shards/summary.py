@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from scanshard import storage
-from scanshard.console import byte_size, counted, log
-from scanshard.errors import some_of
 from scanshard.shards.manifest import Manifest
 from scanshard.sources.base import Reject
+from scanshard.support.console import byte_size, counted, log
+from scanshard.support.errors import some_of
 
 _REASONS_SHOWN = 6
 

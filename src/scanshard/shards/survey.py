@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scanshard import plugins
 from scanshard.config.options import ConvertOptions
 from scanshard.shards import plan
 from scanshard.shards.inputs import Listing, Prober, catalogued, versions
@@ -14,6 +13,7 @@ from scanshard.shards.workspace import Task, Workspace
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.storage import FileInfo
+from scanshard.support import plugins
 
 _PROBE_TASKS = 64
 _PROBE_FILES = range(64, 4097)  # a task's files: enough to be worth its overhead, few enough to be redone

@@ -15,9 +15,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from scanshard import plugins, storage
+from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.errors import RejectedInput, SkippedInput, StorageError
 from scanshard.records.framing import pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
 from scanshard.shards.manifest import WORK_FOLDER, shard_name
@@ -25,7 +24,9 @@ from scanshard.shards.receipts import Receipt, write_receipt
 from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
 from scanshard.sources.base import Item, Reject, Source, UsesAttachments
-from scanshard.threads import map_ahead
+from scanshard.support import plugins
+from scanshard.support.errors import RejectedInput, SkippedInput, StorageError
+from scanshard.support.threads import map_ahead
 
 _COPY_BYTES = 16 * 2**20
 _FILES_AHEAD = 8

@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 from google.protobuf.message import DecodeError
 
 from scanshard import storage
-from scanshard.console import byte_size, counted, log, progress
-from scanshard.errors import ScanshardError, some_of
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
 from scanshard.sources.base import OPAQUE
-from scanshard.threads import map_ahead, usable_cores
+from scanshard.support.console import byte_size, counted, log, progress
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.threads import map_ahead, usable_cores
 
 
 def verify(dataset: storage.AnyPath) -> Manifest:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from scanshard import storage
-from scanshard.console import progress
-from scanshard.errors import ScanshardError, StorageError
-from scanshard.hashing import fingerprint
 from scanshard.shards.manifest import INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt
 from scanshard.shards.tasks import Executor, Job
-from scanshard.threads import map_ahead
+from scanshard.support.console import progress
+from scanshard.support.errors import ScanshardError, StorageError
+from scanshard.support.hashing import fingerprint
+from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"

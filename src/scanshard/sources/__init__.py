@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from scanshard import plugins
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import flag, given
-from scanshard.errors import ScanshardError, did_you_mean
 from scanshard.sources.base import Source
+from scanshard.support import plugins
+from scanshard.support.errors import ScanshardError, did_you_mean
 
 KINDS = {
     "dicom": "scanshard.sources.dicom:DicomSource",

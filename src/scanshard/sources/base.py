@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.config.options import ConvertOptions
-from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
+from scanshard.support.errors import RejectedInput, SkippedInput
 
 OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
 

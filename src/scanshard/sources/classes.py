@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from scanshard.errors import ScanshardError
+from scanshard.support.errors import ScanshardError
 
 BINARY_CLASSES = ["0", "1"]
 _TRUTH_WORDS = {"true": 1, "yes": 1, "y": 1, "t": 1, "false": 0, "no": 0, "n": 0, "f": 0}

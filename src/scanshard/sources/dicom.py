@@ -6,15 +6,15 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.console import counted, log
-from scanshard.errors import some_of
-from scanshard.hashing import pseudonym
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_header import frame_count, numbers, text
 from scanshard.sources.base import Catalog, Item, Probe, Record
 from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
 from scanshard.sources.labels import Labels, join_labels, require_table
 from scanshard.storage import FileInfo
+from scanshard.support.console import counted, log
+from scanshard.support.errors import some_of
+from scanshard.support.hashing import pseudonym
 
 _IDENTIFIERS = {
     "patient": "PatientID",

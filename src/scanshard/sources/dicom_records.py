@@ -7,13 +7,13 @@ from typing import Any
 from pydicom.dataset import Dataset
 
 from scanshard import storage
-from scanshard.errors import MissingFileError, RejectedInput
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
 from scanshard.imaging.dicom_sifting import sifted
 from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
 from scanshard.storage.local import explained
+from scanshard.support.errors import MissingFileError, RejectedInput
 
 
 def open_dicom(path: str) -> Dataset:

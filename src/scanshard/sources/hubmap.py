@@ -10,9 +10,6 @@ import numpy as np
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.console import byte_size, counted, log
-from scanshard.errors import RejectedInput, ScanshardError, some_of
-from scanshard.hashing import pseudonym
 from scanshard.imaging.runs import Runs
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Pixels, Slide
@@ -22,6 +19,9 @@ from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_r
 from scanshard.sources.classes import BINARY_CLASSES
 from scanshard.sources.hubmap_annotations import slide_id
 from scanshard.storage import FileInfo
+from scanshard.support.console import byte_size, counted, log
+from scanshard.support.errors import RejectedInput, ScanshardError, some_of
+from scanshard.support.hashing import pseudonym
 
 SLIDES = "slides.json"  # attachment: each slide's size and full-resolution mask, for scoring whole slides
 

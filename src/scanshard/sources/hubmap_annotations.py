@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from scanshard import storage
-from scanshard.console import counted, log
-from scanshard.errors import RejectedInput, ScanshardError
 from scanshard.imaging.polygons import Outline, rasterise, read_outlines
 from scanshard.imaging.runs import Runs
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.support.console import counted, log
+from scanshard.support.errors import RejectedInput, ScanshardError
 from scanshard.tables import clean, read_table
 
 _ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")

@@ -7,12 +7,12 @@ import xxhash
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.hashing import pseudonym
 from scanshard.imaging.photos import open_photo, read_photo
 from scanshard.sources.base import Catalog, Item, Probe, Record, image_record
 from scanshard.sources.given_splits import split_called, split_to_keep
 from scanshard.sources.labels import Labels, join_labels, require_table
 from scanshard.storage import FileInfo
+from scanshard.support.hashing import pseudonym
 
 
 def read_size(path: str) -> dict[str, Any]:

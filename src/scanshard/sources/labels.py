@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scanshard.config.options import ConvertOptions
-from scanshard.console import counted, log
-from scanshard.errors import ScanshardError, some_of
-from scanshard.hashing import pseudonym
 from scanshard.sources.base import Reject
 from scanshard.sources.classes import classes_of
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.hashing import pseudonym
 from scanshard.tables import Row, Table, clean, read_table
 
 HEADER_KEYS = ("instance", "series", "study", "patient")  # pseudonyms that a file may be joined by

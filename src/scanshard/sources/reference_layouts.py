@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.hashing import pseudonym
 from scanshard.imaging.photos import read_photo
 from scanshard.sources.base import Record, image_record
+from scanshard.support.hashing import pseudonym
 
 Features = dict[str, list[Any]]
 Translation = Callable[[Features, str, int], Record]  # also given the file's path and the record's number

@@ -5,9 +5,6 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.console import counted, log
-from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, some_of
-from scanshard.hashing import pseudonym, seeded_order
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_frames import read_frames
 from scanshard.imaging.dicom_header import frame_count
@@ -17,6 +14,9 @@ from scanshard.sources.dicom_records import describe, frame_record, open_dicom
 from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices
 from scanshard.storage import FileInfo
+from scanshard.support.console import counted, log
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
+from scanshard.support.hashing import pseudonym, seeded_order
 
 
 class RsnaSource:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from scanshard import storage
-from scanshard.errors import RejectedInput, SkippedInput
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.stacks import order_stacks
 from scanshard.sources.base import Item, Probe
 from scanshard.sources.dicom_records import open_dicom, open_header, place_of
 from scanshard.storage import FileInfo
+from scanshard.support.errors import RejectedInput, SkippedInput
 
 
 def read_place(path: str) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from scanshard.errors import ScanshardError
 from scanshard.sources.classes import number_in
+from scanshard.support.errors import ScanshardError
 from scanshard.tables import clean, read_table
 
 ID_COLUMNS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")

@@ -8,14 +8,14 @@ import numpy as np
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.console import counted, log
-from scanshard.errors import ScanshardError
-from scanshard.hashing import pseudonym, seeded_order
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject
 from scanshard.sources.classes import BINARY_CLASSES, classes_of, number_in
 from scanshard.sources.given_splits import split_in, split_to_keep
 from scanshard.sources.tokenizer import MULTILINGUAL, TOKENIZER, Encoder, fit_tokenizer, load_tokenizer
 from scanshard.storage import FileInfo
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import pseudonym, seeded_order
 from scanshard.tables import TABLE_NAME, clean, read_table
 
 _TEXT_COLUMNS = ("comment_text", "content", "text", "comment")

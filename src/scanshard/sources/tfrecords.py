@@ -10,8 +10,6 @@ from google.protobuf.message import DecodeError
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.errors import RejectedInput, ScanshardError, SkippedInput, one_line, some_of
-from scanshard.hashing import pseudonym
 from scanshard.imaging.runs import Runs
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, read_records
@@ -21,6 +19,8 @@ from scanshard.sources.hubmap import SLIDES
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
 from scanshard.storage import FileInfo
 from scanshard.storage.local import explained
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, one_line, some_of
+from scanshard.support.hashing import pseudonym
 
 _RECORD_FILE = re.compile(r"(^|/)(?!\._)[^/]*\.(tfrec|tfrecords?|records?)\b[^/]*$", re.IGNORECASE)
 _COUNT_IN_NAME = re.compile(r"-\d+x\d+-(\d+)\.tfrec$")

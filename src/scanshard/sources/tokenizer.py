@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from scanshard import storage
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.errors import ScanshardError, one_line
 
 TOKENIZER = "tokenizer.json"  # its name in a dataset and in a model
 MULTILINGUAL = "distilbert/distilbert-base-multilingual-cased"

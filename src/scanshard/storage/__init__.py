@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import BinaryIO, Self, TypeAlias
 
-from scanshard.errors import ScanshardError
 from scanshard.storage.base import UNREADABLE, FileInfo, Store
 from scanshard.storage.local import LocalStore, explained
-from scanshard.threads import map_ahead
+from scanshard.support.errors import ScanshardError
+from scanshard.support.threads import map_ahead
 
 __all__ = ["UNREADABLE", "FileInfo"]
 

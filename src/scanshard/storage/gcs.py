@@ -16,9 +16,9 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 from urllib3.exceptions import HTTPError
 
-from scanshard.errors import MissingFileError, StorageError, one_line
 from scanshard.storage.base import FileInfo
 from scanshard.storage.lease import hold_lease
+from scanshard.support.errors import MissingFileError, StorageError, one_line
 
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.1, maximum=30, multiplier=2).with_timeout(300)
 _UPLOAD_CHUNK_BYTES = 32 * 2**20  # what a cut connection costs at most

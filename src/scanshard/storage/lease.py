@@ -12,7 +12,7 @@ from typing import Any
 
 from google.api_core.exceptions import NotFound, PreconditionFailed
 
-from scanshard.errors import StorageError
+from scanshard.support.errors import StorageError
 
 RENEW_SECONDS = 20.0
 LEASE_SECONDS = 120.0

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from scanshard.errors import MissingFileError, StorageError
 from scanshard.storage.base import UNREADABLE, FileInfo
+from scanshard.support.errors import MissingFileError, StorageError
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space",

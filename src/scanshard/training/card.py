@@ -7,9 +7,9 @@ import google_crc32c
 from pydantic import BaseModel
 
 from scanshard import storage
-from scanshard.documents import read_document
-from scanshard.errors import ScanshardError
-from scanshard.training.preprocessing import Preprocessing
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.storage.documents import read_document
+from scanshard.support.errors import ScanshardError
 
 FORMAT_VERSION = 1
 CARD = "model.json"

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.console import log
-from scanshard.errors import ScanshardError
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"step-\d{9,}\.npz")

@@ -2,19 +2,16 @@
 
 import glob
 import importlib.util
-import logging
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
-from scanshard.console import counted, is_verbose, log
-from scanshard.errors import ScanshardError
-from scanshard.memory import reuse_freed_memory
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.memory import reuse_freed_memory
+from scanshard.support.quiet import import_tensorflow, quietly
 
 if TYPE_CHECKING:
     from scanshard.training.backends import Backend
@@ -98,33 +95,3 @@ def start(options: DeviceOptions) -> "Backend":
         devices = counted(backend.replicas, f"{backend.accelerator.upper()} replica")
         log.info("Running %s on %s, %s.", name, devices, counted(backend.hosts, "host"))
     return backend
-
-
-def import_tensorflow() -> Any:
-    if not is_verbose():
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with quietly():
-        import tensorflow as tf
-    if not is_verbose():
-        tf.get_logger().setLevel(logging.ERROR)
-    return tf
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Native code logs at start-up whatever its log level, straight to the file descriptor."""
-    if is_verbose():
-        yield
-        return
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)
-            sink.seek(0)
-            sys.stderr.writelines(line.decode() for line in sink if line.startswith(b"Warning: "))  # ours

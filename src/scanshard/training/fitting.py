@@ -6,17 +6,17 @@ import math
 import keras
 import tensorflow as tf
 
-from scanshard import storage
-from scanshard.console import counted, log
-from scanshard.documents import write_document
-from scanshard.errors import ScanshardError, some_of
+from scanshard import models, storage
+from scanshard.feeding.batches import Feed, WaitClock, training_examples
 from scanshard.sources.tokenizer import TOKENIZER
-from scanshard.training import loops, models
+from scanshard.storage.documents import write_document
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.training import loops
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Checkpoint, Progress
 from scanshard.training.devices import remote_tpu
-from scanshard.training.feeding import Feed, WaitClock, training_examples
 from scanshard.training.folders import Folders
 from scanshard.training.logs import write_history
 from scanshard.training.monitor import Monitor, saved_variables

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from scanshard import storage
 from scanshard.config.options import TrainOptions
-from scanshard.console import log
-from scanshard.errors import ScanshardError
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, HISTORY, NETWORK, REPORT, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints
 

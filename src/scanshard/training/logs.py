@@ -10,8 +10,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from scanshard import storage
-from scanshard.console import log
-from scanshard.errors import ScanshardError
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 from scanshard.tables import write_table
 from scanshard.training.backends import Backend
 

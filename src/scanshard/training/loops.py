@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from scanshard.config.options import TrainOptions
-from scanshard.console import log
-from scanshard.errors import ScanshardError
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend
 
 

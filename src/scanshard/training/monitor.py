@@ -13,12 +13,12 @@ import keras
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.console import log, progress
-from scanshard.errors import ScanshardError
+from scanshard.feeding.batches import WaitClock
+from scanshard.support.console import log, progress
+from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend
 from scanshard.training.card import HISTORY
 from scanshard.training.checkpoints import Checkpoint, Checkpoints, Progress
-from scanshard.training.feeding import WaitClock
 from scanshard.training.folders import Folders
 from scanshard.training.logs import Board, Tracer, write_history
 from scanshard.training.plan import Plan

@@ -8,7 +8,7 @@ import keras
 
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.card import NETWORK
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from scanshard.training.presentation import present
+from scanshard.feeding.presentation import present
 
 _EMBEDDING_WIDTH = 256
 _DICE_SMOOTHING = 0.01  # of a tile's pixels: makes an empty tile's Dice defined, and its gradient gentle

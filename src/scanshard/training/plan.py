@@ -8,13 +8,13 @@ import google_crc32c
 
 from scanshard import storage
 from scanshard.config.options import TrainOptions
-from scanshard.console import log
-from scanshard.errors import ScanshardError, some_of
+from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
+from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.shards.dataset import Dataset
 from scanshard.sources.rsna_tables import EXAM_LABELS
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.training.card import Task
-from scanshard.training.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
-from scanshard.training.preprocessing import Preprocessing, Stored, choose_preprocessing
 
 _FROZEN_RATES = {"classify": 1e-2, "segment": 2e-3}  # a new head has no pretrained weights to spoil
 _RAMP_RATE = 5e-5  # for each replica

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from scanshard.errors import ScanshardError
+from scanshard.feeding.batches import Feed, padded_batches, target_of
 from scanshard.shards.dataset import REPAIR
 from scanshard.shards.manifest import Shard
+from scanshard.support.errors import ScanshardError
+from scanshard.tasks.metrics import class_probabilities, classification_metrics, dice
 from scanshard.training.backends import Backend
-from scanshard.training.feeding import Feed, padded_batches, target_of
-from scanshard.training.metrics import class_probabilities, classification_metrics, dice
 from scanshard.training.objectives import Scorer
 from scanshard.training.plan import Plan
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.errors import ScanshardError
+from scanshard.support.errors import ScanshardError
 
 Batches = Callable[[int], Any]  # from a batch size to this host's endless `tf.data.Dataset` of batches
 Forward = Callable[[Any], NDArray[Any]]  # from this host's NumPy batch to the model's output for it

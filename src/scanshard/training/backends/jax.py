@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from scanshard.config.options import DeviceOptions
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.backends import Batches, Forward, first_devices
 
 

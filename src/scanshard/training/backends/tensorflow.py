@@ -10,8 +10,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from scanshard.config.options import DeviceOptions
-from scanshard.console import log
-from scanshard.errors import ScanshardError, one_line
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.backends import Batches, Forward, first_devices
 from scanshard.training.devices import remote_tpu
 

@@ -1,0 +1,67 @@
+"""`inspect`: a dataset's summary, or one of its records."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from scanshard import storage
+from scanshard.reports.findings import COLUMNS, find_problems
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import Manifest
+from scanshard.shards.summary import describe_dataset
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
+
+_VALUES_SHOWN = 16
+
+
+def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None) -> dict[str, Any]:
+    """The manifest as plain data, with `warnings`; or, given an id, that record with its bulky features summarised.
+
+    `html` also writes the dataset's report to that file.
+    """
+    data = Dataset.open(dataset)
+    problems = find_problems(data.manifest, data.index(COLUMNS)) if html or id is None else []
+    if html:
+        from scanshard.reports.dataset import write_dataset_report
+
+        write_dataset_report(storage.absolute(html), data, problems)
+        log.info("Wrote %s.", storage.absolute(html))
+    if id is None:
+        return data.manifest.model_dump(mode="json") | {"warnings": problems}
+    index = data.index()
+    rows = index.filter(pc.field("id") == id).to_pylist()
+    if not rows:
+        raise ScanshardError(f"{data.folder} has no record '{id}'. Its ids look like '{index['id'][0]}'.")
+    features = data.record(rows[0])
+    shown = {name: _summarised(name, features) for name in features}
+    return shown | {name: value for name, value in rows[0].items() if value is not None}
+
+
+def as_text(found: dict[str, Any]) -> str:
+    if "format_version" in found:
+        warnings = "".join(f"\nWarning: {each}" for each in found["warnings"])
+        manifest = Manifest.model_validate(found)
+        return f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}\n{describe_dataset(manifest)}{warnings}"
+    width = max(map(len, found))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in found.items())
+
+
+def _summarised(name: str, features: dict[str, list[Any]]) -> Any:
+    values = features[name]
+    if name == "mask" or (name == "image" and features.get("encoding") == [b"raw"]):
+        pixels = np.frombuffer(values[0], np.uint8 if name == "mask" else features["dtype"][0].decode())
+        pixels = pixels[np.isfinite(pixels)] if np.isfinite(pixels).any() else np.zeros(1)
+        return {"min": pixels.min().item(), "mean": round(float(pixels.mean()), 4), "max": pixels.max().item()}
+    if len(values) > _VALUES_SHOWN:
+        return f"{len(values):,} values"
+    shown = [_text_or_size(value) if isinstance(value, bytes) else value for value in values]
+    return shown[0] if len(shown) == 1 else shown
+
+
+def _text_or_size(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return f"{len(value):,} bytes"

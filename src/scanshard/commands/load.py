@@ -1,0 +1,50 @@
+"""`load`: a dataset as `tf.data`, for people who bring their own training code."""
+
+from typing import TYPE_CHECKING, Any
+
+from scanshard import storage
+from scanshard.feeding.preprocessing import Stored, choose_preprocessing
+from scanshard.shards.dataset import Dataset
+from scanshard.support.quiet import import_tensorflow
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+def load(
+    dataset: storage.AnyPath,
+    split: str = "train",
+    *,
+    size: int | None = None,
+    window: str | None = None,
+    shuffle: bool = False,
+) -> "tf.data.Dataset":
+    """One pass over a split, unbatched and preprocessed just as `train` does it.
+
+    Each element holds `id`, `label` (-1 if there is none) and `image` (float32 in 0..1) or `tokens`; tiles
+    also have `mask`. With `shuffle`, each pass has a new order. tf.data's autotuner is off, since closing an
+    iterator can wait minutes for it; `AUTOTUNE` then means every core.
+    """
+    data = Dataset.open(dataset)
+    data.require_whole([split])
+    # Chosen over the whole dataset, so that all its splits have one shape.
+    preprocessing = choose_preprocessing(data, list(data.manifest.splits), size, window)
+    tf = import_tensorflow()
+    from scanshard.feeding.batches import Feed, untuned
+    from scanshard.feeding.presentation import present
+
+    feed = Feed(data, data.shards([split]), preprocessing, Stored.of(data), may_keep=False)
+
+    def presented(example: dict[str, Any]) -> dict[str, Any]:
+        name = "tokens" if "tokens" in example["inputs"] else "image"
+        return {key: value for key, value in example.items() if key != "inputs"} | {
+            name: present(example["inputs"], tf)
+        }
+
+    if shuffle:
+        seeds = tf.data.Dataset.random(rerandomize_each_iteration=True).take(1)
+        examples = seeds.flat_map(lambda seed: feed.shuffled(seed, None, 0, feed.records))
+    else:
+        examples = feed.in_order()
+    counted = examples.apply(tf.data.experimental.assert_cardinality(feed.records))
+    return untuned(counted.map(presented, tf.data.AUTOTUNE))

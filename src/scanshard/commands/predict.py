@@ -1,0 +1,125 @@
+"""`predict`: from models and a dataset, or raw input, to predictions, a submission and metrics."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Unpack
+
+from scanshard import storage
+from scanshard.config.keywords import PredictKeywords
+from scanshard.config.options import PredictOptions
+from scanshard.config.validation import parse_options
+from scanshard.prediction import results
+from scanshard.prediction.ensemble import Member, has_seen, open_ensemble
+from scanshard.prediction.inputs import DatasetInput, Input, require_fit
+from scanshard.prediction.parts import FOLDER, Parts
+from scanshard.prediction.raw_input import RawInput
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
+from scanshard.shards.summary import report_rejects
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
+from scanshard.training import devices
+from scanshard.training.backends import wait_for_hosts
+from scanshard.training.card import CARD, NETWORK
+
+
+def predict(
+    model_dir: storage.AnyPath | Sequence[storage.AnyPath],
+    dataset: storage.AnyPath,
+    out: storage.AnyPath,
+    **options: Unpack[PredictKeywords],
+) -> dict[str, Any]:
+    """Predict each record of a dataset, or of raw input, averaging if there are several models.
+
+    `options` are the command's flags. Returns the metrics, which are empty without labels.
+    """
+    checked = parse_options(PredictOptions, options)
+    members, out = open_ensemble(model_dir), storage.absolute(out)
+    if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
+        raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
+    input = _open_input(storage.absolute(dataset), out, members, checked)
+    for member in members:
+        require_fit(member, input)
+    devices.require_reachable(input.name, checked)
+    backend = devices.start(checked)
+    from scanshard.exports.tables import has_exam_stage
+    from scanshard.prediction.inference import infer
+    from scanshard.training.networks import precision_policy
+
+    embed = has_exam_stage(members, input)
+    networks = [(storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members]
+    chunks = [chunk.name for chunk in input.chunks]
+    precision = precision_policy(checked, backend.accelerator)
+    parts = Parts(
+        out, fingerprint([networks, input.fingerprint, chunks, checked.flips, embed, precision, backend.name])
+    )
+    was_ours = bool(storage.list_files(storage.join(out, FOLDER)))
+    with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
+        if backend.host == 0:
+            parts.delete_stale()
+            _delete_results(out, slides_too=was_ours)
+        infer(members, input, parts, backend, checked, embed=embed)
+        wait_for_hosts(backend)  # all parts are written
+        metrics = _write_results(out, members, input, parts) if backend.host == 0 else {}
+        wait_for_hosts(backend)  # a job ends when its first host does
+    return metrics
+
+
+def _delete_results(out: str, *, slides_too: bool) -> None:
+    storage.delete(storage.join(out, name) for name in results.FILES)
+    if slides_too:
+        slides = storage.join(out, results.SLIDES_FOLDER)
+        drawn = [file.path for file in storage.list_files(slides) if file.path.endswith((".png", ".geojson"))]
+        storage.delete(storage.join(slides, name) for name in drawn)
+
+
+def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
+    if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
+        dataset = Dataset.open(path)
+        return DatasetInput(dataset, _splits(dataset, members, options.split))
+    return RawInput(path, out, members[0], options)
+
+
+def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> list[str]:
+    present, fingerprint = list(dataset.manifest.splits), dataset.manifest.fingerprint
+    held_out = [name for name in present if name in {member.card.validated_on for member in members}]
+    if split is None:
+        is_training_data = any(member.card.dataset_fingerprint == fingerprint for member in members)
+        splits = ["test"] if "test" in present else held_out if held_out and is_training_data else present
+    else:
+        splits = present if split == "all" else held_out if split == "validation" and held_out else [split]
+    for name in splits:
+        if all(has_seen(member, fingerprint, name) for member in members):
+            log.warning("The model was trained on the split '%s', so its metrics there flatter it.", name)
+    return splits
+
+
+def _write_results(out: str, members: Sequence[Member], input: Input, parts: Parts) -> dict[str, Any]:
+    from scanshard.exports.slides import write_masks
+    from scanshard.exports.tables import write_classes
+    from scanshard.reports.predictions import write_prediction_report
+
+    card = members[0].card
+    rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
+    rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
+    if isinstance(input, RawInput):
+        report_rejects(storage.join(out, REJECTS), rejects)
+    if not len(rows):
+        raise ScanshardError(f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason.")
+    found = (
+        write_masks(out, rows, parts, input)
+        if card.task == "segment"
+        else write_classes(out, rows, rejects, input, members)
+    )
+    if found.metrics:
+        storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")
+    dataset = input.dataset if isinstance(input, DatasetInput) else None
+    write_prediction_report(
+        storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
+    )
+    log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
+    if scores := {name: value for name, value in found.metrics.items() if isinstance(value, float)}:
+        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+    return found.metrics

@@ -1,0 +1,1 @@
+"""The rules of the competitions: their submissions and their metrics."""

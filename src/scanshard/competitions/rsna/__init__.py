@@ -1,0 +1,1 @@
+"""RSNA's pulmonary embolism competition, with a second stage that labels whole exams."""

@@ -1,0 +1,1 @@
+"""Writes predictions as files, and scores such files."""

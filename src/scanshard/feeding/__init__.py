@@ -1,0 +1,1 @@
+"""Reads shards with `tf.data`, and turns their records into what a model takes."""

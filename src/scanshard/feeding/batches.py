@@ -1,0 +1,153 @@
+"""Batches for training and for evaluation, all of one static shape."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from scanshard.feeding import reading
+from scanshard.feeding.augmentation import augment
+from scanshard.feeding.decoding import Example, decode, label_of
+from scanshard.feeding.preprocessing import Preprocessing, Stored
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import Shard
+
+_MEMORY_BYTES = 2**30  # for a shuffle buffer, or for keeping a small split decoded
+_LARGEST_BUFFER = 50_000
+_EXPANSION = 3  # roughly, of a record when it is inflated
+_SEEDS_PER_RUN = 1_000_003  # keeps the seeds of different runs' epochs apart
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Some shards of a dataset, as one host reads them."""
+
+    dataset: Dataset
+    shards: Sequence[Shard]
+    preprocessing: Preprocessing
+    stored: Stored
+    may_keep: bool = True  # in memory, if they are few
+
+    @property
+    def records(self) -> int:
+        return sum(shard.records for shard in self.shards)
+
+    def decode(self, record: tf.Tensor) -> Example:
+        return decode(record, self.preprocessing, self.stored)
+
+    def in_order(self) -> tf.data.Dataset:
+        return self._decoded_once if self._is_small else self._decoded()
+
+    def shuffled(self, seed: tf.Tensor, copies: Sequence[float] | None, start: Any, stop: int) -> tf.data.Dataset:
+        """Examples `start` to `stop` of an endless shuffled stream, with class k drawn `copies[k]` times as often."""
+        record_bytes = _EXPANSION * sum(shard.bytes for shard in self.shards) / self.records
+        buffer = self.records if self._is_small else int(min(_MEMORY_BYTES / record_bytes + 1, _LARGEST_BUFFER))
+
+        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
+            pass_seed = seed * 1009 + number
+            stream = self._decoded_once if self._is_small else reading.records(self.dataset, self.shards, pass_seed)
+            if copies:
+                stream = _resampled(stream, copies, pass_seed)
+            return reading.shuffle(stream, buffer, pass_seed)
+
+        stream = tf.data.Dataset.counter().flat_map(one_pass).take(stop).skip(start)
+        return stream if self._is_small else stream.map(self.decode, tf.data.AUTOTUNE)
+
+    def _decoded(self) -> tf.data.Dataset:
+        return reading.records(self.dataset, self.shards).map(self.decode, tf.data.AUTOTUNE)
+
+    @property
+    def _is_small(self) -> bool:
+        values = math.prod(self.preprocessing.shape) + self.stored.masks * math.prod(self.preprocessing.shape[:2])
+        example_bytes = values * np.dtype(self.stored.device_dtype).itemsize + 1000
+        return self.may_keep and self.records * example_bytes <= _MEMORY_BYTES
+
+    @cached_property
+    def _decoded_once(self) -> tf.data.Dataset:
+        with tf.init_scope():
+            examples = self._decoded().cache()
+            untuned(examples).reduce(0, lambda count, _: count + 1)  # a cache that is read only in part is thrown away
+        return examples
+
+
+def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor) -> tf.data.Dataset:
+    def repeated(number: tf.Tensor, element: Any) -> tf.data.Dataset:
+        label = element["label"] if isinstance(element, dict) else label_of(element)
+        count = tf.gather(copies, label) + tf.random.stateless_uniform([], tf.stack([seed, number]))
+        return tf.data.Dataset.from_tensors(element).repeat(tf.cast(count, tf.int64))
+
+    return stream.enumerate().flat_map(repeated)
+
+
+def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
+    """Parallel stages then simply use every core.
+
+    Closing an iterator waits for the autotuner's thread to wake, which can stall a finished run for a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return stream.with_options(options)
+
+
+def target_of(example: Example) -> Any:
+    return example.get("mask", example["label"])
+
+
+def training_examples(
+    feed: Feed, *, per_epoch: int, first: int, seed: int, copies: Sequence[float] | None, augmented: bool
+) -> tf.data.Dataset:
+    """Endless `(inputs, target)` pairs, from number `first` on. Each is decided by its number and the seed."""
+    first_epoch, skipped = divmod(first, per_epoch)
+    feed.in_order()  # fills the cache, if there is one, before it is needed inside a graph
+
+    def epoch_examples(epoch: tf.Tensor) -> tf.data.Dataset:
+        start = tf.where(epoch == first_epoch, tf.constant(skipped, tf.int64), 0)
+        return feed.shuffled(seed * _SEEDS_PER_RUN + epoch + 1, copies, start, per_epoch)
+
+    def finish(number: tf.Tensor, example: Example) -> tuple[Example, Any]:
+        if augmented:
+            example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), feed.dataset.manifest.kind)
+        return example["inputs"], target_of(example)
+
+    examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
+    return untuned(examples.enumerate(first).map(finish, tf.data.AUTOTUNE))
+
+
+class WaitClock:
+    """Adds up the time that a stream's consumer spends waiting for its next batch."""
+
+    def __init__(self) -> None:
+        with tf.device("CPU:0"):
+            self._seconds = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+
+    def watch(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        def arrived(asked_at: tf.Tensor, batch: Any) -> Any:
+            with tf.control_dependencies([self._seconds.assign_add(tf.timestamp() - asked_at)]):
+                return tf.nest.map_structure(tf.identity, batch)
+
+        # zip asks its first input, the clock, just before it blocks on its second.
+        clock = tf.data.Dataset.counter().map(lambda _: tf.timestamp())
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        options.experimental_optimization.map_parallelization = False
+        return tf.data.Dataset.zip(clock, batches).map(arrived).with_options(options)
+
+    def seconds(self) -> float:
+        return float(self._seconds.numpy())
+
+
+def padded_batches(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], Example]]:
+    """Each batch's ids, which stay on the host, and its numbers padded to `size`. Padding has no id."""
+
+    def padded(values: NDArray[Any]) -> NDArray[Any]:
+        missing = [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1)
+        return values if len(values) == size else np.pad(values, missing, "edge")
+
+    for batch in untuned(examples).batch(size).prefetch(2).as_numpy_iterator():
+        ids = [id.decode() for id in batch.pop("id")]
+        yield ids, tf.nest.map_structure(padded, batch)

@@ -1,0 +1,185 @@
+"""The host's half of preprocessing: from a serialised record to numbers of a fixed shape."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
+from scanshard.imaging.hounsfield import AIR
+
+Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
+
+UNLABELLED = -1
+_LUMINANCE = [[0.299], [0.587], [0.114]]
+
+
+def _number(default: int | None = None) -> Any:
+    return tf.io.FixedLenFeature([], tf.int64, default)
+
+
+def _bytes(default: bytes | None = None) -> Any:
+    return tf.io.FixedLenFeature([], tf.string, default)
+
+
+def label_of(record: tf.Tensor) -> tf.Tensor:
+    return tf.io.parse_single_example(record, {"label": _number(UNLABELLED)})["label"]
+
+
+def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:
+    """Training, validation, prediction and `load` all read through this."""
+    if isinstance(preprocessing, TextPreprocessing):
+        return _text_example(record, preprocessing.max_tokens)
+    features = tf.io.parse_single_example(
+        record,
+        {
+            "id": _bytes(),
+            "label": _number(UNLABELLED),
+            "image": _bytes(),
+            "encoding": _bytes(),
+            "dtype": _bytes(),
+            "mask": _bytes(b""),
+            **{name: _number() for name in ("height", "width", "channels")},
+            **{name: _number(0) for name in ("inverted", "hounsfield")},
+            **{name: tf.io.FixedLenFeature([2], tf.float32, [np.nan] * 2) for name in ("window", "padding")},
+            "window_curve": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True),
+        },
+    )
+    example = {
+        "id": features["id"],
+        "label": tf.cast(features["label"], tf.int32),
+        "inputs": _image_inputs(features, preprocessing, stored),
+    }
+    if stored.masks:
+        example["mask"] = _mask(features, preprocessing, stored)
+    return example
+
+
+def _text_example(record: tf.Tensor, length: int) -> Example:
+    tokens = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+    features = tf.io.parse_single_example(record, {"id": _bytes(), "label": _number(UNLABELLED), "tokens": tokens})
+    padded = tf.concat([tf.cast(features["tokens"], tf.int32), tf.zeros([length], tf.int32)], 0)[:length]
+    inputs = {"tokens": tf.ensure_shape(padded, [length])}
+    return {"id": features["id"], "label": tf.cast(features["label"], tf.int32), "inputs": inputs}
+
+
+def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored) -> Example:
+    is_ct = tf.logical_and(features["hounsfield"] == 1, bool(target.windows))
+    pixels = _without_padding(_stored_pixels(features, stored), features)
+    own_window = tf.cond(is_ct, lambda: tf.constant([0.0, 1.0]), lambda: _own_window(pixels, features))
+    is_whole = ~tf.strings.regex_full_match(features["dtype"], "float.*")
+    if stored.curves:
+        has_curve = tf.size(features["window_curve"]) > 0
+        pixels = tf.cond(has_curve, lambda: _along_curve(pixels, own_window, features["window_curve"]), lambda: pixels)
+        own_window = tf.where(has_curve, [0.0, 1.0], own_window)
+        is_whole &= ~has_curve
+
+    shape = (target.height, target.width, target.planes)
+    if not stored.are_all(shape):
+        values = _with_planes(_resized(tf.cast(pixels, tf.float32), target), target.planes)
+        # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.
+        pixels = tf.cast(tf.where(is_whole, tf.round(values), values), pixels.dtype)
+
+    ct_windows = [(level - width / 2, level + width / 2) for level, width in target.windows] or [(0, 1)]
+    ct_window = np.resize(np.array(ct_windows, np.float32), (target.channels, 2))
+    window = tf.where(is_ct, ct_window, own_window)
+    window = tf.where(features["inverted"] == 1, window[:, ::-1], window)  # swapping its ends inverts it
+    return {"pixels": tf.ensure_shape(pixels, shape), "window": tf.ensure_shape(window, (target.channels, 2))}
+
+
+def _stored_pixels(features: Example, stored: Stored) -> tf.Tensor:
+    def raw(dtype: str) -> Any:
+        def read() -> tf.Tensor:
+            # decode_raw knows no unsigned type past 16 bits, so those are read as signed and reinterpreted.
+            readable = dtype.removeprefix("u") if dtype in ("uint32", "uint64") else dtype
+            values = tf.io.decode_raw(features["image"], readable)
+            values = tf.cast(values if readable == dtype else tf.bitcast(values, dtype), stored.device_dtype)
+            if dtype.startswith("float"):
+                values = _finite(values)
+            return tf.reshape(values, [features["height"], features["width"], features["channels"]])
+
+        return read
+
+    def jpeg() -> tf.Tensor:
+        return tf.cast(tf.io.decode_jpeg(features["image"], dct_method="INTEGER_ACCURATE"), stored.device_dtype)
+
+    dtypes = sorted(stored.dtypes)
+    readers = [raw(dtype) for dtype in dtypes] + [jpeg] * stored.jpeg
+    if len(readers) == 1:
+        return readers[0]()
+    choice = tf.argmax(tf.equal(features["dtype"], dtypes), output_type=tf.int32)
+    return tf.switch_case(tf.where(features["encoding"] == "jpeg", len(dtypes), choice), readers)
+
+
+def _finite(values: tf.Tensor) -> tf.Tensor:
+    """Parametric maps mark what was not measured with NaN; it becomes the darkest value."""
+    finite = tf.math.is_finite(values)
+    darkest = tf.reduce_min(tf.where(finite, values, np.inf))
+    return tf.where(finite, values, tf.where(tf.math.is_finite(darkest), darkest, 0.0))
+
+
+def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
+    """Padding becomes air or black, as it does in `convert --size`."""
+    is_ct, padding = features["hounsfield"] == 1, features["padding"]
+
+    def filled() -> tf.Tensor:
+        values = tf.cast(pixels, tf.float32)
+        outside = (values >= padding[0]) & (values <= padding[1])
+        sign = tf.where(features["inverted"] == 1, -1.0, 1.0)
+        black = sign * tf.reduce_min(tf.where(outside, np.inf, sign * values))
+        filler = tf.where(is_ct, float(AIR), tf.where(tf.math.is_finite(black), black, padding[0]))
+        return tf.cast(tf.where(outside, filler, values), pixels.dtype)
+
+    below_air = is_ct & (padding[1] <= AIR)  # the usual case, which the cheap clamp covers
+    pixels = tf.cond(tf.math.is_nan(padding[0]) | below_air, lambda: pixels, filled)
+    if pixels.dtype not in (tf.int16, tf.float32):
+        return pixels
+    return tf.cond(is_ct, lambda: tf.maximum(pixels, AIR), lambda: pixels)
+
+
+def _own_window(pixels: tf.Tensor, features: Example) -> tf.Tensor:
+    """The file's window; else all of an 8-bit range; else the image's own range."""
+
+    def own_range() -> tf.Tensor:
+        low, high = (tf.cast(extreme(pixels), tf.float32) for extreme in (tf.reduce_min, tf.reduce_max))
+        return tf.stack([low, high])
+
+    window = tf.cond(
+        tf.math.is_nan(features["window"][0]),
+        lambda: tf.cond(features["dtype"] == "uint8", lambda: tf.constant([0.0, 255.0]), own_range),
+        lambda: features["window"],
+    )
+    # A blank image has no range to divide by.
+    return tf.where(window[1] > window[0], window, window[0] + [0.0, 1.0] * tf.maximum(tf.abs(window[0]), 1.0))
+
+
+def _along_curve(pixels: tf.Tensor, window: tf.Tensor, curve: tf.Tensor) -> tf.Tensor:
+    last = tf.size(curve) - 1
+    position = tf.clip_by_value((pixels - window[0]) / (window[1] - window[0]), 0, 1) * tf.cast(last, tf.float32)
+    below = tf.cast(position, tf.int32)
+    low, high = tf.gather(curve, below), tf.gather(curve, tf.minimum(below + 1, last))
+    return low + (high - low) * (position - tf.floor(position))
+
+
+def _resized(values: tf.Tensor, target: ImagePreprocessing) -> tf.Tensor:
+    return tf.image.resize(tf.ensure_shape(values, [None] * 3), (target.height, target.width), "area")
+
+
+def _with_planes(values: tf.Tensor, planes: int) -> tf.Tensor:
+    """Grey is repeated to fill colour's three planes, and colour becomes luminance for a grey model."""
+    present = tf.shape(values)[2]
+    if planes == 1:
+        return tf.cond(present == 3, lambda: tf.tensordot(values, _LUMINANCE, 1), lambda: values)
+    return tf.tile(values, [1, 1, planes // present])
+
+
+def _mask(features: Example, target: ImagePreprocessing, stored: Stored) -> tf.Tensor:
+    shape = [features["height"], features["width"], 1]
+    mask = tf.cond(
+        features["mask"] == b"",
+        lambda: tf.zeros(shape, tf.uint8),
+        lambda: tf.reshape(tf.io.decode_raw(features["mask"], tf.uint8), shape),
+    )
+    if not stored.are_all((target.height, target.width, target.planes)):
+        mask = tf.cast(_resized(mask, target) >= 0.5, tf.uint8)
+    return tf.ensure_shape(mask, (target.height, target.width, 1))

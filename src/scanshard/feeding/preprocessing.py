@@ -1,0 +1,143 @@
+"""What a model's input is, decided once from the training data and stored with the model."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from scanshard.imaging.windows import Window, parse_windows
+from scanshard.shards.dataset import Dataset
+from scanshard.sources.tokenizer import TOKENIZER
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
+
+_DEFAULT_WINDOWS = {"rsna": "pe"}
+_GENERAL_WINDOWS = "soft-tissue,angio,lung"
+_LARGEST_DEFAULT_SIDE = 1024
+_MIXED_DEFAULT_SIDE = 512
+_SMALL_TYPES = {"uint8", "int8", "uint16", "int16"}
+
+
+class ImagePreprocessing(BaseModel):
+    input: Literal["image"] = "image"
+    height: int
+    width: int
+    planes: int  # that reach the device: 1 for grey, 3 for colour, or a slice and its neighbours
+    colour: bool
+    windows: list[Window]  # for CT; other images carry their own
+    channels: int  # that the network sees: each plane under each window
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.height, self.width, self.channels
+
+
+class TextPreprocessing(BaseModel):
+    input: Literal["text"] = "text"
+    max_tokens: int
+    vocabulary: int
+    tokenizer_crc32c: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.max_tokens,)
+
+
+Preprocessing = ImagePreprocessing | TextPreprocessing
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What forms the records take, so that the reader is built with only the steps that they need."""
+
+    dtypes: frozenset[str]
+    shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
+    jpeg: bool = False
+    curves: bool = False
+    masks: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        index = dataset.index(["dtype", "height", "width", "channels", "encoding", "window_curve", "mask_pixels"])
+        if "dtype" not in index.column_names:
+            return cls(frozenset(), frozenset())
+        forms = index.group_by(["dtype", "height", "width", "channels", "encoding"]).aggregate([]).to_pylist()
+        return cls(
+            frozenset(form["dtype"] for form in forms),
+            frozenset((form["height"], form["width"], form["channels"]) for form in forms),
+            jpeg=any(form["encoding"] == "jpeg" for form in forms),
+            curves="window_curve" in index.column_names and bool(pc.any(index["window_curve"]).as_py()),
+            masks="mask_pixels" in index.column_names,
+        )
+
+    @classmethod
+    def anything(cls) -> Self:
+        """For raw input, whose forms are not known until it is read."""
+        wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
+        return cls(frozenset(_SMALL_TYPES | wide), None, jpeg=True, curves=True)
+
+    def are_all(self, shape: tuple[int, int, int]) -> bool:
+        return self.shapes == frozenset([shape])
+
+    @property
+    def device_dtype(self) -> str:
+        """The stored type where all records share one: it is a half or a quarter of float32's bytes."""
+        return (
+            next(iter(self.dtypes))
+            if len(self.dtypes) == 1 and self.dtypes <= _SMALL_TYPES and not self.curves
+            else "float32"
+        )
+
+
+def choose_preprocessing(
+    dataset: Dataset, splits: Sequence[str], size: int | None, window: str | None
+) -> Preprocessing:
+    manifest = dataset.manifest
+    if TOKENIZER in manifest.attachments:
+        if size or window:
+            raise ScanshardError(
+                f"--size and --window are for images, and {dataset.folder} holds text. Leave them out."
+            )
+        return TextPreprocessing(
+            max_tokens=manifest.options["max_tokens"],
+            vocabulary=manifest.facts["vocabulary"],
+            tokenizer_crc32c=manifest.attachments[TOKENIZER].crc32c,
+        )
+    index = dataset.index(["height", "width", "channels", "hounsfield"], splits)
+    if "height" not in index.column_names:
+        raise ScanshardError(
+            f"The records of {dataset.folder} hold no images or tokens that Scanshard knows. "
+            "Read them with tf.data.TFRecordDataset and your own parser."
+        )
+    if "hounsfield" not in index.column_names:
+        index = index.append_column("hounsfield", pc.less(index["height"], 0))
+    forms = index.group_by(["height", "width", "channels", "hounsfield"]).aggregate([]).to_pylist()
+    ct_planes = max((form["channels"] for form in forms if form["hounsfield"]), default=0)
+    windows = parse_windows(window or _DEFAULT_WINDOWS.get(dataset.manifest.kind, _GENERAL_WINDOWS))
+    if not ct_planes:
+        if window:
+            log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)
+        windows = []
+    colour = any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
+    if colour and len(windows) not in (0, 1, 3):
+        raise ScanshardError(
+            f"{dataset.folder} mixes CT with colour images, which have 3 channels. Give 1 or 3 windows."
+        )
+
+    sides = {(form["height"], form["width"]) for form in forms}
+    height, width = (size, size) if size else max(sides)
+    if not size and (len(sides) > 1 or max(height, width) > _LARGEST_DEFAULT_SIDE):
+        height = width = min(int(statistics.median_low(index["height"].to_pylist())), _MIXED_DEFAULT_SIDE)
+        log.info("Images are resized to %d x %d. Choose another side with --size.", height, width)
+    planes = 3 if colour else max(form["channels"] for form in forms)
+    return ImagePreprocessing(
+        height=height,
+        width=width,
+        planes=planes,
+        colour=colour,
+        windows=windows,
+        channels=3 if colour else planes * max(len(windows), 1),
+    )

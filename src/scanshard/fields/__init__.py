@@ -1,0 +1,1 @@
+"""The things that a record can hold, in NumPy alone."""

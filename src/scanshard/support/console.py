@@ -1,0 +1,117 @@
+"""What Scanshard says while it works: log lines, and a progress bar on a terminal."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from scanshard.support.errors import ScanshardError, one_line
+
+log = logging.getLogger("scanshard")
+
+VERBOSE_VARIABLE = "SCANSHARD_VERBOSE"  # a variable, so that workers and pipeline steps inherit it
+ERROR_FILE_VARIABLE = "SCANSHARD_ERROR_FILE"  # gets a copy of the message that ends the process
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
+        # Looked up each time: a progress bar swaps the stream to keep lines above itself.
+        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+        sys.stderr.flush()
+
+
+log.addHandler(_ToStandardError())
+log.setLevel(log.level or logging.INFO)
+log.propagate = False
+
+
+def is_verbose() -> bool:
+    return bool(os.environ.get(VERBOSE_VARIABLE))
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """End the process on any error with one message, and no traceback unless it was asked for."""
+    try:
+        yield
+    except Exception as error:
+        if is_verbose():
+            traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, ScanshardError):
+            message = f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where."
+        log.error("%s", message)
+        if path := os.environ.get(ERROR_FILE_VARIABLE):
+            with suppress(OSError), open(path, "w", errors="backslashreplace") as file:
+                file.write(message)
+        sys.exit(1)
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the amount done so far."""
+    if not log.isEnabledFor(logging.INFO) or not sys.stderr.isatty():
+        yield _plain_lines(title, total, unit)
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    started = time.monotonic()
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}")
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(title, total=total, pace="")
+        yield lambda done: bar.update(task, completed=done, pace=_pace(done, total, unit, started))
+
+
+def _plain_lines(title: str, total: int, unit: str) -> Callable[[int], None]:
+    started = last_line = time.monotonic()
+
+    def update(done: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("%s: %s", title, _pace(done, total, unit, started))
+
+    return update
+
+
+def _pace(done: int, total: int, unit: str, started: float) -> str:
+    count = f"{done:,} of {total:,} {unit}"
+    if not done:
+        return count
+    rate = done / max(time.monotonic() - started, 1e-6)
+    pace = f"{rate:,.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
+    return f"{count}, {pace}, {duration((total - done) / rate)} left"
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(3.21), duration(200), duration(9000)
+    ('3.2 s', '3 min', '2.5 h')
+    """
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def byte_size(count: float) -> str:
+    """
+    >>> byte_size(12_345_678), byte_size(2.5e9)
+    ('12.3 MB', '2.5 GB')
+    """
+    scale, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / scale:,.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "shard"), counted(1200, "record")
+    ('1 shard', '1,200 records')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,83 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import scanshard
+from scanshard.synthetic.slides import write_hubmap
+from scanshard.tasks.intervals import WeightedMetrics, resampled_weights
+from scanshard.tasks.metrics import classification_metrics
+from tests.support import convert, dicom, noise, save, write_csv, write_photos
+
+PLANTED = {
+    "Identical records are in two splits": lambda number: {"pixels": noise()},
+    "has no example of class 2": lambda number: {"label": 2} if number == 0 else {},
+    "Blank": lambda number: {"pixels": np.zeros((16, 16), np.uint16)} if number < 9 else {},
+    "burned-in text": lambda number: {"BurnedInAnnotation": "YES" if number == 3 else "NO"},
+    "make alone predicts": lambda number: {"Manufacturer": "AB"[number % 2]},
+    "thickness alone predicts": lambda number: {"SliceThickness": 1 + number % 2},
+    None: lambda number: {},
+}
+
+
+@pytest.mark.parametrize("warning", PLANTED)
+def test_each_planted_problem_gets_its_warning_and_no_other(tmp_path, warning):
+    rows = [("file", "label")]
+    for number in range(24):
+        attributes = {
+            "pixels": noise(seed=number),
+            "Manufacturer": "AB"[number // 12],
+            "SliceThickness": 1 + number % 3,
+        } | PLANTED[warning](number)
+        rows.append((f"f{number}", attributes.pop("label", number % 2)))
+        save(dicom(**attributes, PatientID=f"P{number}"), tmp_path / f"in/f{number}")
+    convert("dicom", tmp_path / "in", tmp_path / "d", labels=write_csv(tmp_path / "l.csv", rows))
+    found = scanshard.inspect(tmp_path / "d")["warnings"]
+    assert [warning in each for each in found] == [True] * bool(warning)
+
+
+def test_pages_hold_everything_and_users_text_stays_text(tmp_path):
+    attack = '<script>alert("$x_$")</script>'
+    convert(
+        "text",
+        write_csv(tmp_path / "t.csv", [("id", "text", "label"), (attack, attack, attack), ("b", "fine", "fine")]),
+        tmp_path / "text",
+        tokenizer="fit",
+    )
+    convert("images", write_photos(tmp_path / "photos", 2), tmp_path / "images")
+    write_hubmap(str(tmp_path / "slides"), slides=2, height=200, width=200)
+    convert("hubmap", tmp_path / "slides", tmp_path / "tiles", tile=50)
+    for name, expected in (("text", "&lt;script&gt;"), ("images", "What the model sees"), ("tiles", "Kept tiles")):
+        scanshard.inspect(tmp_path / name, html=tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text()
+        assert expected in page
+        assert "<script" not in page
+        assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+
+
+def test_the_prediction_report(rsna_model, rsna_dataset, tmp_path):
+    metrics = scanshard.predict(rsna_model, rsna_dataset, tmp_path, split="all")
+    page = (tmp_path / "report.html").read_text()
+    assert re.search(rf"<td>auc</td><td>{metrics['auc']:.3f}</td><td>\S+ to \S+</td><td>0.500</td>", page)
+    for part in (
+        "rsna_loss",
+        "ROC",
+        "Calibration",
+        "Most wrong",
+        scanshard.inspect(rsna_dataset)["fingerprint"],
+        "keras",
+    ):
+        assert part in page
+
+
+@given(st.integers(0, 999), st.integers(2, 4))
+def test_weighted_metrics_equal_scikit_learn_on_the_repeated_rows(seed, classes):
+    random = np.random.default_rng(seed)
+    labels, groups = np.arange(40) % classes, np.arange(40) // 4
+    probabilities = random.dirichlet([1] * classes, 6)[random.integers(0, 6, 40)]  # with ties
+    weights = next(resampled_weights(groups))
+    assert all(len(set(weights[groups == group])) == 1 for group in range(10))
+    expected = classification_metrics(labels.repeat(weights), probabilities.repeat(weights, axis=0))
+    assert WeightedMetrics(labels, probabilities)(weights) == pytest.approx(expected)
