@@ -5,8 +5,7 @@ from typing import Literal, Unpack, overload
 from scanshard import storage
 from scanshard.beam_jobs.executor import BeamExecutor
 from scanshard.config.keywords import ConvertKeywords
-from scanshard.config.options import ConvertOptions
-from scanshard.config.validation import parse_options
+from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.survey import Estimate
@@ -38,7 +37,7 @@ def convert(
 
     `options` are the command's flags. Returns the manifest, or with `dry_run` an estimate.
     """
-    checked = parse_options(ConvertOptions, {**options, "dry_run": dry_run})
+    checked = parse_options(options_of_kind(kind), {**options, "dry_run": dry_run})
     check_kind(kind, checked)
     source, destination = storage.absolute(source), storage.absolute(destination)
     beam_options = () if checked.dry_run else checked.beam_options

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.shards.inputs import Listing, dataset_fingerprint, shaping_options
+from scanshard.shards.inputs import Listing, chosen_options, dataset_fingerprint
 from scanshard.shards.survey import survey
 from scanshard.shards.tasks import Job
 from scanshard.shards.workspace import Workspace
@@ -44,5 +44,5 @@ if __name__ == "__main__":
     ]
     listing, started = Listing(root, [storage.FileInfo("train.csv", 1, 1), *files]), time.perf_counter()
     dataset_fingerprint("rsna", listing, options)
-    workspace = Workspace(Job("rsna", root, shaping_options(options), f"{root}/dataset"), Simulated())
+    workspace = Workspace(Job("rsna", root, chosen_options(options), f"{root}/dataset"), Simulated())
     workspace.run(survey(workspace, listing, options, 2).tasks)

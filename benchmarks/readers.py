@@ -33,7 +33,7 @@ def scanshard(folder: Path) -> tf.data.Dataset:
     reuse_freed_memory()
     plan = make_plan(Dataset.open(folder), TrainOptions())
     feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
-    examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, augmented=False)
+    examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, variation=None)
     return examples.take(feed.records).batch(BATCH).prefetch(2)
 
 

@@ -13,19 +13,18 @@ def convert(
     dataflow_above_gb: float = 0,
 ) -> str:
     import json
+    import logging
 
     import scanshard
-    from scanshard.cloud.jobs import is_larger
-    from scanshard.support.console import log, reporting_errors
 
-    with reporting_errors():
+    with scanshard.reporting_errors():
         values = json.loads(options)
-        if json.loads(dataflow) and is_larger(source, dataflow_above_gb):
+        if json.loads(dataflow) and scanshard.total_bytes(source) > dataflow_above_gb * 1e9:
             values["beam_options"] = [*json.loads(dataflow), *values.get("beam_options", [])]
         scanshard.convert(kind, source, destination, **values)
         manifest = scanshard.inspect(destination)
     for warning in manifest["warnings"]:
-        log.warning("%s", warning)
+        logging.getLogger("scanshard").warning("%s", warning)
     dataset.uri = destination
     dataset.metadata.update({name: manifest[name] for name in ("kind", "fingerprint", "inputs")})
     return manifest["fingerprint"]

@@ -15,10 +15,9 @@ def predict(
     import json
 
     import scanshard
-    from scanshard.support.console import reporting_errors
 
     if not job:
-        with reporting_errors():
+        with scanshard.reporting_errors():
             scanshard.predict(after, dataset.uri, destination, **json.loads(options))
     predictions.uri = destination
     return destination

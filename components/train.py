@@ -16,11 +16,13 @@ def train(
     import json
 
     import scanshard
-    from scanshard.support.console import reporting_errors
-    from scanshard.training.card import read_card
 
-    with reporting_errors():
-        card = read_card(destination) if job else scanshard.train(dataset.uri, destination, **json.loads(options))
+    with scanshard.reporting_errors():
+        card = (
+            scanshard.open_ensemble(destination)[0].card
+            if job
+            else scanshard.train(dataset.uri, destination, **json.loads(options))
+        )
     model.uri, report.uri = destination, f"{destination}/report.html"
     model.metadata.update(framework="keras", model=card.model)
     metrics.metadata.update(card.metrics)

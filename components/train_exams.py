@@ -15,13 +15,11 @@ def train_exams(
     import json
 
     import scanshard
-    from scanshard.prediction.ensemble import open_ensemble
-    from scanshard.support.console import reporting_errors
 
-    with reporting_errors():
+    with scanshard.reporting_errors():
         if not job:
             scanshard.train_exams(dataset.uri, slice_model.uri, **json.loads(options))
-        card = open_ensemble(slice_model.uri)[0].exams
+        card = scanshard.open_ensemble(slice_model.uri)[0].exams
     model.uri = slice_model.uri
     metrics.metadata.update(card.metrics if card else {})
     return model.uri

@@ -5,9 +5,8 @@ from kfp.dsl import HTML, Dataset, Input, Metrics, Output
 
 def verify(dataset: Input[Dataset], after: str, counts: Output[Metrics], report: Output[HTML]) -> str:
     import scanshard
-    from scanshard.support.console import reporting_errors
 
-    with reporting_errors():
+    with scanshard.reporting_errors():
         manifest = scanshard.verify(dataset.uri)
         report.uri = f"{dataset.uri}.html"
         scanshard.inspect(dataset.uri, html=report.uri)

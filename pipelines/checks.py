@@ -1,9 +1,13 @@
 """Finds a config's mistakes in seconds, rather than after the conversion."""
 
+from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.config.file import Config
+from scanshard.config.options import RAW_OPTIONS
+from scanshard.config.validation import given
 from scanshard.imaging.windows import parse_windows
 from scanshard.models import find_recipe
 from scanshard.sources import check_kind
+from scanshard.sources.labelling.splits import own_folds
 from scanshard.support.errors import ScanshardError, did_you_mean
 
 
@@ -14,24 +18,30 @@ def check_config(config: Config) -> None:
         raise ScanshardError(f"{config.path}: {error}") from error
 
 
+def folds_of(config: Config) -> list[int]:
+    """The numbers of the dataset's folds. For the user's own, this reads their table."""
+    return own_folds(config.source, config.convert) or list(range(config.convert.folds or 0))
+
+
 def _check(config: Config) -> None:
     check_kind(config.kind, config.convert)
-    train, folds = config.train, config.convert.folds or 0
+    train, folds = config.train, folds_of(config)
     if config.convert.dry_run:
         raise ScanshardError("dry_run leaves nothing to train on. Use `scanshard convert --dry-run` instead.")
     if f"{config.output}/".startswith(f"{config.source}/"):
         raise ScanshardError("The output lies inside the source, so each run would change its own input. Move it.")
     if train.model:
         find_recipe(train.model)
-    if config.exams and (config.kind != "rsna" or config.convert.negatives_per_positive):
+    exam_stage_of(config)
+    for name in given(config.predict).keys() & RAW_OPTIONS:
         raise ScanshardError(
-            "The exam stage needs whole, unthinned RSNA exams. Remove `exams`, or thin with `balance: true`."
+            f"`{name}` under predict is for raw input, and a pipeline converts first. Move it to convert."
         )
     if train.window:
         parse_windows(train.window)
-    if train.fold is not None and train.fold >= folds:
+    if train.fold is not None and train.fold not in folds:
         raise ScanshardError(f"There is no fold {train.fold}. Set `folds` under convert, and count from 0.")
-    splits = ["train", "validation", "test", "all", *(f"fold{fold}" for fold in range(folds))]
+    splits = ["train", "validation", "test", "all", *(f"fold{fold}" for fold in folds)]
     if config.predict.split not in (None, *splits):
         raise ScanshardError(
             f"Unknown split '{config.predict.split}'. {did_you_mean(str(config.predict.split), splits)}"

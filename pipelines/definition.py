@@ -8,12 +8,14 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from kfp import dsl
 
 from scanshard import storage
 from scanshard.cloud.jobs import dataflow_options
+from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.components.convert import convert
 from scanshard.components.evaluate import evaluate
 from scanshard.components.gather import gather
@@ -25,6 +27,7 @@ from scanshard.config.file import Config
 from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
 from scanshard.models import is_custom
+from scanshard.pipelines.checks import folds_of
 
 Launch = Callable[[Sequence[str], Mapping[str, Any], Any], Any]  # a command, its options, and the task before it
 
@@ -44,7 +47,11 @@ def build_pipeline(config: Config, image: str, launch: Launch | None = None) -> 
         model = steps.models(dataset, verified)
         predictions = steps.on_devices(
             predict,
-            (",".join(steps.fold_folders) or steps.model_folder, steps.place("dataset"), steps.place("predictions")),
+            (
+                ",".join(steps.fold_folders.values()) or steps.model_folder,
+                steps.place("dataset"),
+                steps.place("predictions"),
+            ),
             steps.following_training(config.predict),
             model,
             model=model.outputs["model"],
@@ -69,11 +76,11 @@ class _Steps:
     def model_folder(self) -> str:
         return self.config.model or self.place("model")
 
-    @property
-    def fold_folders(self) -> list[str]:
+    @cached_property
+    def fold_folders(self) -> dict[int, str]:
         config = self.config
-        folds = config.convert.folds if not config.model and config.train.fold is None else None
-        return [self.place("model", f"fold{fold}") for fold in range(folds or 0)]
+        folds = folds_of(config) if not config.model and config.train.fold is None else []
+        return {fold: self.place("model", f"fold{fold}") for fold in folds}
 
     def step(self, function: Callable[..., str], before: Any = None, **arguments: Any) -> Any:
         component = dsl.component(function, base_image=self.image, install_kfp_package=False)
@@ -115,16 +122,16 @@ class _Steps:
             return self.step(gather, verified, folder=config.model, folds=[])
         if not self.fold_folders:
             return self._trained(dataset, verified, self.model_folder)
-        folds = [self._trained(dataset, verified, folder, fold=fold) for fold, folder in enumerate(self.fold_folders)]
+        folds = [self._trained(dataset, verified, folder, fold=fold) for fold, folder in self.fold_folders.items()]
         return self.step(gather, verified, folder=self.model_folder, folds=[fold.outputs["Output"] for fold in folds])
 
     def _trained(self, dataset: Any, verified: Any, folder: str, **more: Any) -> Any:
         paths, shards = (self.place("dataset"), folder), dataset.outputs["dataset"]
         options = given(self.config.train) | {"refresh": True, **more}
         task = self.on_devices(train, paths, options, verified, dataset=shards, destination=folder)
-        if self.config.exams is None:
+        if (exams := exam_stage_of(self.config)) is None:
             return task
-        options = self.following_training(self.config.exams)
+        options = self.following_training(exams)
         return self.on_devices(train_exams, paths, options, task, dataset=shards, slice_model=task.outputs["model"])
 
     def following_training(self, options: DeviceOptions) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from scanshard.config.file import Config, read_config
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline
+from scanshard.sources import is_custom_kind, source_class
 from scanshard.support.console import duration, is_verbose, log
 from scanshard.support.errors import ScanshardError
 
@@ -62,10 +63,13 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
 
 def _require_labels(config: Config) -> None:
     """Or training would say so only after the whole conversion."""
-    if config.kind == "dicom" and not (config.convert.labels or config.model) and storage.holds_anything(config.source):
+    if config.model or config.convert.labels or config.convert.task == "class" or is_custom_kind(config.kind):
+        return
+    lacks_labels = getattr(source_class(config.kind), "lacks_labels", None)
+    if lacks_labels and (files := storage.list_files(config.source)) and lacks_labels(config.source, files):
         raise ScanshardError(
             f"{config.path} names no labels, so there is nothing to train on. Add `labels: TABLE` under convert, "
-            "or `model: FOLDER` to predict with a trained model."
+            "or `task: class` if its folders are classes, or `model: FOLDER` to predict with a trained model."
         )
 
 

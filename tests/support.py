@@ -16,8 +16,7 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
 from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.config.validation import parse_options
+from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.tasks import run_task
 from scanshard.sources import check_kind
@@ -41,7 +40,7 @@ class SerialExecutor:
 
 
 def convert(kind, source, destination, executor=None, **options):
-    checked = parse_options(ConvertOptions, options)
+    checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
     work = estimate_conversion if checked.dry_run else run_conversion
     return work(kind, storage.absolute(source), storage.absolute(destination), checked, executor or SerialExecutor())
@@ -267,3 +266,14 @@ def write_flower_records(folder):
             examples.append({"image": imagecodecs.jpeg8_encode(pixels), **answer})
         write_tfrecords(folder / split / f"00-32x32-{count}.tfrec", examples)
     return folder
+
+
+def built_network(spec):
+    """A built-in encoder under the head of the spec's task."""
+    from scanshard.fields.classes import Class
+    from scanshard.fields.mask import Mask
+    from scanshard.models import find_recipe
+    from scanshard.tasks import task_for
+
+    target = Mask() if spec.task == "segment" else Class(names=list(map(str, range(max(spec.outputs, 2)))))
+    return task_for(target).network(find_recipe(spec.name), spec)

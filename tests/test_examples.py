@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import scanshard
+from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.config.file import read_config
 from scanshard.config.validation import given
 from scanshard.pipelines.checks import check_config
@@ -50,8 +51,8 @@ def run_steps(path):
     dataset, model = f"{config.output}/dataset", f"{config.output}/model"
     convert(config.kind, config.source, dataset, **given(config.convert))
     scanshard.train(dataset, model, **given(config.train))
-    if config.exams:
-        scanshard.train_exams(dataset, model, **given(config.exams))
+    if exams := exam_stage_of(config):
+        scanshard.train_exams(dataset, model, **given(exams))
     scanshard.predict(model, dataset, f"{config.output}/predictions", **given(config.predict))
 
 

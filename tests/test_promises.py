@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 import scanshard
-from scanshard import models, storage
+from scanshard import storage
 from tests import public_interface
-from tests.support import ROOT, convert, index, manifest, probabilities, read_csv, records, shard_bytes
+from tests.support import ROOT, built_network, convert, index, manifest, probabilities, read_csv, records, shard_bytes
 from tests.vertex_player import play_vertex
 
 STORED = ROOT / "tests/stored/version-1"
@@ -90,7 +90,7 @@ def test_a_built_in_network_has_the_variables_of_its_checkpoints(name):
     model, task, shape, outputs, vocabulary = NETWORKS[name]["spec"]
     keras.utils.set_random_seed(0)
     spec = scanshard.ModelSpec(model, task, tuple(shape), outputs, vocabulary, weights="none")
-    network = models.build(models.find_recipe(model), spec)
+    network = built_network(spec)
     shapes = str([tuple(variable.shape) for variable in network.variables])
     assert hashlib.sha256(shapes.encode()).hexdigest() == NETWORKS[name]["shapes"]
     total = sum(np.sum(each, dtype=np.float64) for each in network.get_weights())

@@ -18,17 +18,21 @@ if TYPE_CHECKING:
     from scanshard.commands.train import train
     from scanshard.commands.train_exams import train_exams
     from scanshard.config.options import ConvertOptions
+    from scanshard.fields.schema import Schema
     from scanshard.models import ModelSpec
     from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.diagnosis import doctor
     from scanshard.pipelines.local import run
     from scanshard.pipelines.submission import submit
+    from scanshard.prediction.ensemble import open_ensemble
+    from scanshard.prediction.results import read_metrics
     from scanshard.shards.manifest import Manifest
     from scanshard.shards.survey import Estimate
     from scanshard.shards.verification import verify
     from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
-    from scanshard.storage import FileInfo
+    from scanshard.storage import FileInfo, total_bytes
+    from scanshard.support.console import reporting_errors
     from scanshard.training.card import ModelCard
 
 __all__ = [
@@ -45,6 +49,7 @@ __all__ = [
     "Reject",
     "RejectedInput",
     "ScanshardError",
+    "Schema",
     "SkippedInput",
     "compile",
     "convert",
@@ -54,10 +59,14 @@ __all__ = [
     "init",
     "inspect",
     "load",
+    "open_ensemble",
     "predict",
+    "read_metrics",
+    "reporting_errors",
     "run",
     "score",
     "submit",
+    "total_bytes",
     "train",
     "train_exams",
     "verify",
@@ -75,6 +84,7 @@ _HOMES = {
     "Probe": "sources.base",
     "Record": "sources.base",
     "Reject": "sources.base",
+    "Schema": "fields.schema",
     "compile": "pipelines.compilation",
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
@@ -83,10 +93,14 @@ _HOMES = {
     "init": "commands.init",
     "inspect": "commands.inspect",
     "load": "commands.load",
+    "open_ensemble": "prediction.ensemble",
     "predict": "commands.predict",
+    "read_metrics": "prediction.results",
+    "reporting_errors": "support.console",
     "run": "pipelines.local",
     "score": "commands.score",
     "submit": "pipelines.submission",
+    "total_bytes": "storage",
     "train": "commands.train",
     "train_exams": "commands.train_exams",
     "verify": "shards.verification",

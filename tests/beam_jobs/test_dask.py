@@ -5,9 +5,8 @@ import sys
 import time
 from contextlib import ExitStack
 
-from tests.shards.test_resuming import FAULTY, write_blobs
-
 import scanshard
+from tests.shards.test_resuming import FAULTY, write_blobs
 from tests.support import ROOT, convert, free_port, shard_bytes, start
 
 

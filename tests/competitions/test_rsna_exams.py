@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 import scanshard
 from scanshard import ScanshardError
 from scanshard.competitions.rsna.exam_network import exam_network
+from scanshard.competitions.rsna.exporter import RsnaExporter
 from scanshard.competitions.rsna.rules import SCORED_LABELS, Exam, make_consistent
-from scanshard.exports.tables import write_classes
+from scanshard.config.options import PredictOptions
+from scanshard.exports.base import Request
 from scanshard.imaging.stacks import order_stacks
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inputs import Chunk
 from scanshard.sources.rsna_neighbors import read_place
-from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS
+from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, rsna_schema
 from scanshard.synthetic.ct import ct_file, write_rsna
 from tests.support import convert, index, manifest, probabilities, read_csv, records, write_csv
 
@@ -89,8 +91,9 @@ def test_a_submission_for_the_true_test_table_has_the_samples_ids(real, rsna_mod
     )
     outputs = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(len(table), np.float32) ** 300, 1)
     rows = rows.append_column("output", outputs).append_column("label", pa.nulls(len(table), pa.int64()))
-    input = type("Input", (), {"kind": "rsna", "classes": ["0", "1"], "chunks": [Chunk("", "test", 0)]})
-    write_classes(str(tmp_path), rows, [], input, open_ensemble(rsna_model))
+    input = type("Input", (), {"schema": rsna_schema(0), "chunks": [Chunk("", "test", 0)]})
+    request = Request(open_ensemble(rsna_model), input, PredictOptions(), str(tmp_path))
+    RsnaExporter().write(request, None, rows.append_column("group", rows["study"]), [])
     ids = [row["id"] for row in read_csv(tmp_path / "submission.csv")]
     assert len(ids) == 152_703
     assert set(ids) == {row["id"] for row in read_csv(real / "rsna-str-tables/sample_submission.csv")}

@@ -12,13 +12,12 @@ from PIL import Image
 
 import scanshard
 from scanshard.exports.stitching import Tile, stitch
-from scanshard.feeding.augmentation import augment
+from scanshard.feeding.augmentation import Variation, augment
 from scanshard.imaging.polygons import rasterise, read_outlines
 from scanshard.models import ModelSpec
-from scanshard.models.unet import unet
 from scanshard.sources.hubmap_annotations import read_masks
 from scanshard.synthetic.slides import write_hubmap
-from tests.support import convert, index, naive_mask, read_csv, records, write_kidney_fields
+from tests.support import built_network, convert, index, naive_mask, read_csv, records, write_kidney_fields
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +79,14 @@ def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(seed, scale,
 def test_image_and_mask_are_turned_alike_in_all_eight_ways():
     mask = np.arange(16, dtype=np.uint8).reshape(4, 4, 1)
     example = {"inputs": {"pixels": tf.constant(np.repeat(mask, 3, 2))}, "mask": tf.constant(mask)}
-    changed = [augment(example, tf.constant([0, seed], tf.int64), "hubmap") for seed in range(60)]
+    changed = [augment(example, tf.constant([0, seed], tf.int64), Variation("any")) for seed in range(60)]
     assert all((each["inputs"]["pixels"].numpy() == each["mask"].numpy()).all() for each in changed)
     assert len({each["mask"].numpy().tobytes() for each in changed}) == 8
 
 
 @pytest.mark.parametrize("side", [8, 50, 64])
 def test_the_unet_takes_any_tile(side):
-    network = unet(ModelSpec("unet", "segment", (side, side, 3), 1))
+    network = built_network(ModelSpec("unet", "segment", (side, side, 3), 1))
     assert network(np.zeros((1, side, side, 3))).shape == (1, side, side, 1)
     assert [layer.filters for layer in network.layers if isinstance(layer, keras.layers.Conv2D)] == [
         8,

@@ -9,11 +9,10 @@ import scanshard
 from scanshard import ScanshardError
 from scanshard.config.options import DeviceOptions
 from scanshard.models import APPLICATIONS, ModelSpec
-from scanshard.models.backbones import backbone
 from scanshard.synthetic.slides import write_hubmap
 from scanshard.training import devices, objectives
 from scanshard.training.networks import set_precision
-from tests.support import convert, noise, write_comments
+from tests.support import built_network, convert, noise, write_comments
 
 FAMILIES = ["vgg16", "xception", "densenet121", "efficientnetb0", "resnet50"]
 
@@ -77,7 +76,7 @@ def test_xla_in_bfloat16_agrees_with_float32():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_backbone_gets_its_own_input_scaling_and_fits_a_unet(name):
-    network = backbone(ModelSpec(name, "segment", (75, 75, 3), 1, weights="none"))
+    network = built_network(ModelSpec(name, "segment", (75, 75, 3), 1, weights="none"))
     image = noise((1, 75, 75, 3), high=256).astype(np.float32)
     module = getattr(keras.applications, name if name == "vgg16" else name.rstrip("b0123456789"))
     scaled = keras.Model(network.input, network.get_layer("scaled").output)(image / 255)
@@ -113,7 +112,7 @@ def test_efficientnets_imagenet_file_equals_its_download(tmp_path, monkeypatch):
     monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(tmp_path / "b0.weights.h5"))
     image, stems = noise((1, 32, 32, 3), high=256).astype(np.float32), []
     for weights in ("imagenet", str(tmp_path / "b0.weights.h5")):
-        encoder = backbone(ModelSpec("efficientnet", "classify", (32, 32, 3), 1, weights=weights)).get_layer(
+        encoder = built_network(ModelSpec("efficientnet", "classify", (32, 32, 3), 1, weights=weights)).get_layer(
             "efficientnetb0"
         )
         stems.append(keras.Model(encoder.input, encoder.get_layer("stem_conv").output)(image))

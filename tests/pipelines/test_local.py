@@ -18,7 +18,7 @@ def test_the_demo_learns_its_finding(tmp_path):
     assert {"model.keras", "model.json", "history.csv", "checkpoints", "report.html"} <= {
         path.name for path in (out / "model").iterdir()
     }
-    assert "== convert\nWrote " in done.stderr
+    assert "== convert\nReading " in done.stderr
     for noise in ("KFP", "parameterValues", "absl", "cuda", "WARNING"):
         assert noise not in done.stderr + done.stdout
 

@@ -2,13 +2,9 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import scanshard
 from scanshard.synthetic.slides import write_hubmap
-from scanshard.tasks.intervals import WeightedMetrics, resampled_weights
-from scanshard.tasks.metrics import classification_metrics
 from tests.support import convert, dicom, noise, save, write_csv, write_photos
 
 PLANTED = {
@@ -70,14 +66,3 @@ def test_the_prediction_report(rsna_model, rsna_dataset, tmp_path):
         "keras",
     ):
         assert part in page
-
-
-@given(st.integers(0, 999), st.integers(2, 4))
-def test_weighted_metrics_equal_scikit_learn_on_the_repeated_rows(seed, classes):
-    random = np.random.default_rng(seed)
-    labels, groups = np.arange(40) % classes, np.arange(40) // 4
-    probabilities = random.dirichlet([1] * classes, 6)[random.integers(0, 6, 40)]  # with ties
-    weights = next(resampled_weights(groups))
-    assert all(len(set(weights[groups == group])) == 1 for group in range(10))
-    expected = classification_metrics(labels.repeat(weights), probabilities.repeat(weights, axis=0))
-    assert WeightedMetrics(labels, probabilities)(weights) == pytest.approx(expected)

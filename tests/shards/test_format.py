@@ -155,8 +155,8 @@ def test_an_unfinished_dataset_is_refused(dataset, rsna_model, tmp_path):
 
 
 def test_a_newer_format_is_refused(dataset):
-    (dataset / "manifest.json").write_text(json.dumps({"format_version": 2, "all": "different"}))
-    with pytest.raises(ScanshardError, match=r"format version 2.*Upgrade"):
+    (dataset / "manifest.json").write_text(json.dumps({"format_version": 3, "all": "different"}))
+    with pytest.raises(ScanshardError, match=r"format version 3.*Upgrade"):
         scanshard.verify(dataset)
 
 

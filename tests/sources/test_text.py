@@ -6,9 +6,18 @@ import pytest
 import scanshard
 from scanshard import ScanshardError
 from scanshard.models import ModelSpec
-from scanshard.models.text import bilstm_small
 from scanshard.sources.tokenizer import Encoder
-from tests.support import convert, index, manifest, probabilities, read_csv, records, write_comments, write_csv
+from tests.support import (
+    built_network,
+    convert,
+    index,
+    manifest,
+    probabilities,
+    read_csv,
+    records,
+    write_comments,
+    write_csv,
+)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +97,7 @@ def test_awkward_comments_and_a_vocabulary_file(tmp_path):
 
 
 def test_padding_changes_no_result():
-    short, long = (bilstm_small(ModelSpec("", "classify", (length,), 1, 20)) for length in (3, 9))
+    short, long = (built_network(ModelSpec("bilstm-small", "classify", (length,), 1, 20)) for length in (3, 9))
     long.set_weights(short.get_weights())
     np.testing.assert_allclose(long(np.array([[4, 5, 6, *[0] * 6]])), short(np.array([[4, 5, 6]])), atol=1e-6)
     assert np.isfinite(short(np.zeros((1, 3), int))).all()

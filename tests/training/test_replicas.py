@@ -84,7 +84,8 @@ def test_thirteen_examples_on_eight_replicas(reference, thirteen, tmp_path, back
     assert probabilities(tmp_path / "eight") == pytest.approx(probabilities(tmp_path / "one"), abs=1e-5)
     found = json.loads((tmp_path / "eight/metrics.json").read_text())
     assert found.pop("confusion_matrix") == expected.pop("confusion_matrix")
-    assert found == pytest.approx(expected, abs=1e-5)
+    for name in ("auc", "accuracy", "log_loss", "records"):
+        assert found[name] == pytest.approx(expected[name], abs=1e-5)
 
 
 @needs_jax

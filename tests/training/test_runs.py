@@ -14,7 +14,7 @@ from scanshard import ScanshardError
 from scanshard.feeding import batches as feeding
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.schedules import Schedule
-from tests.support import convert, index, probabilities, read_csv, start, weights
+from tests.support import convert, index, probabilities, read_csv, start, weights, write_photos
 
 BLIND = "tests.custom_model:blind"
 LONG = {"epochs": 2, "batch_size": 1, "schedule": "constant", "learning_rate": 1e-4}
@@ -167,16 +167,24 @@ def test_folds_are_averaged_on_test_and_predict_only_their_own_fold(rsna_folder,
     assert probabilities(tmp_path / "p") == pytest.approx(expected, abs=1e-6)
 
 
-def test_flips_are_averaged(rsna_dataset, rsna_model, tmp_path):
+def test_photos_are_averaged_with_their_mirror_image(tmp_path):
     import keras
 
-    scanshard.predict(rsna_model, rsna_dataset, tmp_path, flips=True)
-    (batch,) = scanshard.load(rsna_dataset, "test").batch(99).as_numpy_iterator()
-    network = keras.saving.load_model(rsna_model / "model.keras")
-    expected = np.mean(
-        [tf.sigmoid(network(images))[:, 0] for images in (batch["image"], batch["image"][:, :, ::-1])], axis=0
-    )
-    np.testing.assert_allclose([probabilities(tmp_path)[id.decode()] for id in batch["id"]], expected, atol=1e-6)
+    convert("images", write_photos(tmp_path / "in", 4), tmp_path / "d")
+    scanshard.train(tmp_path / "d", tmp_path / "m", epochs=2, size=16)
+    scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p", flips=True)
+    (batch,) = scanshard.load(tmp_path / "d", "validation", size=16).batch(99).as_numpy_iterator()
+    network = keras.saving.load_model(tmp_path / "m/model.keras")
+    expected = np.mean([tf.nn.softmax(network(each)) for each in (batch["image"], batch["image"][:, :, ::-1])], axis=0)
+    found = probabilities(tmp_path / "p")
+    np.testing.assert_allclose([found[id.decode()] for id in batch["id"]], expected.max(axis=1), atol=1e-6)
+
+
+def test_scans_are_never_mirrored(rsna_dataset, rsna_model, tmp_path, said):
+    for flips in (False, True):
+        scanshard.predict(rsna_model, rsna_dataset, tmp_path / str(flips), flips=flips)
+    assert probabilities(tmp_path / "True") == probabilities(tmp_path / "False")
+    assert "--flips changes nothing here" in said()
 
 
 def test_raw_input_gives_the_same_results_without_beam(rsna_folder, tmp_path):

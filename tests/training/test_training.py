@@ -11,6 +11,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 import scanshard
 from scanshard import ScanshardError
 from scanshard.config.options import TrainOptions
+from scanshard.feeding.augmentation import Variation
 from scanshard.feeding.batches import Feed, training_examples
 from scanshard.shards.dataset import Dataset
 from scanshard.training.plan import make_plan
@@ -20,7 +21,14 @@ from tests.support import convert, index, probabilities, read_csv, write_scans
 def stream(folder, *, keep, first=0, per_epoch=72, balance=False, augmented=False):
     plan = make_plan(Dataset.open(folder), TrainOptions(balance=balance))
     feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=keep)
-    return training_examples(feed, per_epoch=per_epoch, first=first, seed=0, copies=plan.copies, augmented=augmented)
+    return training_examples(
+        feed,
+        per_epoch=per_epoch,
+        first=first,
+        seed=0,
+        copies=plan.copies,
+        variation=Variation("none") if augmented else None,
+    )
 
 
 def pictures(examples, count):
@@ -143,6 +151,6 @@ def test_a_newer_or_damaged_model_is_refused(rsna_model, rsna_dataset, tmp_path)
     (model / "model.keras").write_bytes(b"cut")
     with pytest.raises(ScanshardError, match=r"model\.keras.*copy it again"):
         scanshard.predict(model, rsna_dataset, tmp_path / "p")
-    (model / "model.json").write_text('{"format_version": 2}')
-    with pytest.raises(ScanshardError, match=r"format version 2.*Upgrade"):
+    (model / "model.json").write_text('{"format_version": 3}')
+    with pytest.raises(ScanshardError, match=r"format version 3.*Upgrade"):
         scanshard.predict(model, rsna_dataset, tmp_path / "p")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import scanshard
-from scanshard.cli.flags import Verbose, with_flags
-from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
+from scanshard.cli.flags import Verbose, WithOwnFlags, with_flags
+from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, ScoreOptions, TrainOptions
 from scanshard.support.console import log
 
 app = typer.Typer(
@@ -64,10 +64,11 @@ def init(
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     out: Annotated[str, typer.Option(metavar="FILE", help="The config to write.")] = "scanshard.yaml",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace it.")] = False,
+    kind: Annotated[str | None, typer.Option(help="The kind of data, or module:class.  [default: recognised]")] = None,
     verbose: Verbose = False,
 ) -> None:
     """Recognise your data, and write a config for it."""
-    scanshard.init(source, out, overwrite=overwrite)
+    scanshard.init(source, out, overwrite=overwrite, kind=kind)
     _suggest("run", out)
 
 
@@ -80,6 +81,7 @@ def doctor(config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = N
 @app.command(
     epilog=_example("convert dicom scans dataset --labels labels.csv --label-column contrast"),
     context_settings={"allow_extra_args": True},
+    cls=WithOwnFlags,
 )
 @with_flags(ConvertOptions)
 def convert(
@@ -100,7 +102,7 @@ def convert(
         raise scanshard.ScanshardError(
             f"'{context.args[0]}' is one argument too many. Give one SRC folder, and quote paths that hold spaces."
         )
-    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options)
+    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options, **context.obj)
     if getattr(result, "classes", None):
         _suggest("train", destination, "model")
     elif not options["dry_run"]:
@@ -176,15 +178,16 @@ def predict(
 
 
 @app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"))
+@with_flags(ScoreOptions)
 def score(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="rsna, hubmap, images, text or dicom.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of data, as convert takes it.")],
     truth: Annotated[str, typer.Argument(metavar="TRUTH_CSV")],
     submission: Annotated[str, typer.Argument(metavar="SUBMISSION_CSV")],
-    partial: Annotated[bool, typer.Option("--partial", help="The submission may leave some out.")] = False,
     verbose: Verbose = False,
+    **options: Any,
 ) -> None:
     """Print a submission's metrics as JSON."""
-    print(json.dumps(scanshard.score(kind, truth, submission, partial=partial)))
+    print(json.dumps(scanshard.score(kind, truth, submission, **options)))
 
 
 @app.command(epilog=_example("run examples/contrast.yaml"))

@@ -3,11 +3,14 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, get_args, get_origin
+import re
+from collections.abc import Callable, Container
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
+from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.support.console import VERBOSE_VARIABLE
 
 
@@ -21,13 +24,18 @@ Verbose = Annotated[
 ]
 
 
-def with_flags(declaration: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_flags(declaration: type, without: Container[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The command takes them as `**options`, with None for each flag that was not given."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        flags = [_flag(field) for field in dataclasses.fields(declaration) if field.metadata]
+        types = get_type_hints(declaration)
+        flags = [
+            _flag(field, types[field.name])
+            for field in dataclasses.fields(declaration)
+            if declaration_of(field).is_flag and field.name not in without
+        ]
         command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
         command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
         return command
@@ -35,21 +43,44 @@ def with_flags(declaration: type) -> Callable[[Callable[..., None]], Callable[..
     return decorate
 
 
-def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    kind, name = _plain(field.type), "--" + field.name.replace("_", "-")
-    text = field.metadata["help"]
-    if field.metadata["kinds"]:
-        text = f"{', '.join(field.metadata['kinds'])}: {text}"
-    if field.default is not None and field.default is not False:
+class WithOwnFlags(TyperCommand):
+    """A command that also takes the options of a user's own kind, and leaves their values in `context.obj`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        words = [word for before, word in zip(["", *args], args, strict=False) if before not in takes_value]
+        kind = next((word for word in words if not word.startswith("-")), "")
+        own = ctx.meta["own flags"] = _flags_of_kind(kind) if re.fullmatch(r"[\w.]+:\w+", kind) else []
+        rest = super().parse_args(ctx, args)
+        ctx.obj = {each.name: ctx.params.pop(each.name, None) for each in own}
+        return rest
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return [*super().get_params(ctx), *ctx.meta.get("own flags", ())]
+
+
+def _flags_of_kind(kind: str) -> list[Any]:
+    from scanshard.config.validation import options_of_kind
+
+    app = typer.Typer(add_completion=False)
+    common = {field.name for field in dataclasses.fields(ConvertOptions)}
+    app.command()(with_flags(options_of_kind(kind), without=common)(lambda **_: None))
+    return list(typer.main.get_command(app).params)
+
+
+def _flag(field: dataclasses.Field[Any], annotation: Any) -> inspect.Parameter:
+    kind, name, declared = _plain(annotation), "--" + field.name.replace("_", "-"), declaration_of(field)
+    text = f"{', '.join(declared.kinds)}: {declared.help}" if declared.kinds else declared.help
+    if not any(field.default is each for each in (None, False, dataclasses.MISSING)):
         text += f"  [default: {'on' if field.default is True else field.default}]"
     if kind is bool:
         option = typer.Option(name if field.default is False else f"{name}/--no-{name[2:]}", help=text)
     elif get_origin(kind) is Literal:
         kind, option = str, typer.Option(name, help=text, metavar="|".join(get_args(kind)))
     else:
-        metavar = "PATH" if field.metadata["path"] else {int: "N", float: "X", str: "TEXT"}[kind]
+        metavar = "PATH" if declared.path is True else {int: "N", float: "X"}.get(kind, "TEXT")
         option = typer.Option(name, help=text, metavar=metavar)
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

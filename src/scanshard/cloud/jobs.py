@@ -70,5 +70,5 @@ def dataflow_options(cloud: CloudOptions, output: str, name: str) -> list[str]:
 
 
 def is_larger(source: str, gigabytes: float) -> bool:
-    single = storage.stat(source)
-    return sum(file.size for file in ([single] if single else storage.list_files(source))) > gigabytes * 1e9
+    """Pipelines compiled by the first release import this."""
+    return storage.total_bytes(source) > gigabytes * 1e9

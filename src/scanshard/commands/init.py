@@ -6,10 +6,13 @@ import re
 from collections.abc import Sequence
 
 from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.sources import check_kind, source_class
+from scanshard.sources.base import Starter
+from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.recognition import recognise
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError
-from scanshard.tables import TABLE_NAME, read_table
+from scanshard.support.errors import ScanshardError, some_of
 
 _CONFIG = """\
 # Run with: scanshard run {file}
@@ -19,35 +22,32 @@ output: {output}  # gets dataset/, model/ and predictions/
 convert:
   kind: {kind}
   source: {source}
-{convert}  validation: 0.2  # held out by patient, donor or group
-train:
+{convert}train:
 {train}predict:
-  split: validation  # or test, for a submission
-"""
-_CONVERT = {
-    "dicom": ["# labels: labels.csv  # a column of file names, and one of labels"],
-    "rsna": ["# neighbors: 1  # adjacent slices as channels"],
-    "hubmap": ["tile: 256", "overlap: 32", "downscale: 4  # 1 keeps full resolution"],
-    "text": ["tokenizer: fit  # remove this to download the multilingual vocabulary"],
-}
-_TRAIN = {
-    "dicom": ["model: cnn", "size: 128  # side of the input", "epochs: 40", "# window: lung,soft-tissue  # for CT"],
-    "rsna": ["model: cnn", "size: 256", "epochs: 5", "balance: true"],
-    "hubmap": ["model: unet", "epochs: 25"],
-    "images": ["model: cnn  # or a pretrained backbone, such as efficientnet", "size: 64", "epochs: 30"],
-    "text": ["model: bilstm-small", "epochs: 3"],
-    "tfrecords": ["epochs: 10"],
+{predict}"""
+_COMMENTS = {
+    "labels": "a table with a column that names each file, and a column of labels",
+    "task": "or class, multilabel, regression",
+    "split_column": "your own splits or folds",
+    "split": "or validation, test or all",
+    "by": "also gives a result and metrics for each",
 }
 
 
-def init(source: storage.AnyPath, config: storage.AnyPath = "scanshard.yaml", *, overwrite: bool = False) -> str:
+def init(
+    source: storage.AnyPath,
+    config: storage.AnyPath = "scanshard.yaml",
+    *,
+    overwrite: bool = False,
+    kind: str | None = None,
+) -> str:
     """Write a commented config for the data in `source`. Returns the kind that it was taken for."""
     source, path = storage.absolute(source), storage.absolute(config)
     if storage.exists(path) and not overwrite:
         raise ScanshardError(f"{path} exists. Add --overwrite, or name another file with --out.")
     single = storage.stat(source)
     root, files = (storage.parent(source), [single]) if single else (source, storage.list_files(source))
-    kind = recognise(root, files)
+    kind = kind or recognise(root, files)
     if kind is None:
         raise ScanshardError(f"{source} holds no DICOM, slides, photos, TFRecords or tables of text. Check the path.")
 
@@ -56,12 +56,12 @@ def init(source: storage.AnyPath, config: storage.AnyPath = "scanshard.yaml", *,
     output = f"{folder}/runs/{name}"
     if output.startswith(f"{source}/"):
         output = f"{source}-runs"
-    convert = _CONVERT.get(kind, [])
-    table = next((storage.join(root, file.path) for file in files if TABLE_NAME.search(file.path)), None)
-    if table and kind in ("dicom", "images"):
-        convert = [f"labels: {_spelled(table, folder)}", _label_line(table)]
-    elif kind == "dicom":
-        log.warning("%s holds no table of labels. Training needs one: name it under `labels`.", source)
+    check_kind(kind, ConvertOptions())
+    starter, suggest = getattr(source_class(kind), "starter", Starter()), getattr(source_class(kind), "suggest", None)
+    found = suggest(root, files) if suggest else Suggestion()
+    convert = [*(_line(name, value, found, folder) for name, value in found.convert.items()), *starter.convert]
+    convert += [] if "split_column" in found.convert else ["validation: 0.2  # held out by patient, donor or group"]
+    predict = [_line(name, value, found, folder) for name, value in ({"split": "validation"} | found.predict).items()]
     text = _CONFIG.format(
         file=file_name,
         name=name,
@@ -69,10 +69,12 @@ def init(source: storage.AnyPath, config: storage.AnyPath = "scanshard.yaml", *,
         kind=kind,
         source=_spelled(source, folder),
         convert=_indented(convert),
-        train=_indented(_TRAIN[kind]),
+        train=_indented(starter.train),
+        predict=_indented(predict),
     )
     storage.write_text(path, text)
     log.info("%s looks like %s data. Wrote %s.", source, kind, path)
+    _show(found, path)
     return kind
 
 
@@ -86,12 +88,30 @@ def _indented(lines: Sequence[str]) -> str:
     return "".join(f"  {line}\n" for line in lines)
 
 
-def _label_line(path: str) -> str:
-    """A guess, stated as one: a column called label, else the first of two values, else the second."""
-    table = read_table(path)
-    rows = [cells for _, cells in table.rows()]
-    binary = [position for position in range(len(table.columns)) if len({cells[position] for cells in rows}) == 2]
-    named = table.find("label", "class", "target")
-    chosen = table.columns[named if named is not None else binary[0] if binary else min(1, len(table.columns) - 1)]
-    log.info("Taking the column '%s' of %s as the label. Check that it is the one you mean.", chosen, path)
-    return f"label_column: {json.dumps(chosen, ensure_ascii=False)}  # of: {' '.join(', '.join(table.columns).split())}"
+def _line(name: str, value: str | None, found: Suggestion, folder: str) -> str:
+    comment = (
+        f"of: {' '.join(', '.join(found.columns).split())}"
+        if name.endswith("_column") and name not in _COMMENTS
+        else _COMMENTS[name]
+    )
+    if value is None:
+        return f"# {name}:  # {comment}"
+    is_word = name in ("task", "split", "by")
+    spelled = (
+        _spelled(value, folder) if name == "labels" else value if is_word else json.dumps(value, ensure_ascii=False)
+    )
+    return f"{name}: {spelled}  # {comment}"
+
+
+def _show(found: Suggestion, config: str) -> None:
+    """Every guess is stated as one."""
+    guesses = {name: value for name, value in found.convert.items() if value}
+    if guesses:
+        lines = "".join(f"\n  {name}: {value}" for name, value in guesses.items())
+        log.info("These are guesses. Check that they are what you mean:%s", lines)
+    if "label_column" in found.convert and "label_column" not in guesses:
+        log.warning(
+            "Cannot tell which column holds the label. Set `label_column` in %s to one of: %s.",
+            config,
+            some_of(found.columns, 12),
+        )

@@ -9,7 +9,7 @@ from scanshard import storage
 from scanshard.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
-from scanshard.shards.summary import describe_dataset
+from scanshard.shards.summary import describe_dataset, describe_series
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 
@@ -43,7 +43,13 @@ def as_text(found: dict[str, Any]) -> str:
     if "format_version" in found:
         warnings = "".join(f"\nWarning: {each}" for each in found["warnings"])
         manifest = Manifest.model_validate(found)
-        return f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}\n{describe_dataset(manifest)}{warnings}"
+        series = describe_series(manifest)
+        widths = [max(map(len, column)) for column in zip(*series, strict=True)]
+        listed = "".join("\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in series)
+        heading = f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}"
+        return (
+            heading + "\n" + describe_dataset(manifest) + "\nSeries in its source:" * bool(series) + listed + warnings
+        )
     width = max(map(len, found))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in found.items())
 

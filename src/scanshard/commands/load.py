@@ -21,8 +21,10 @@ def load(
 ) -> "tf.data.Dataset":
     """One pass over a split, unbatched and preprocessed just as `train` does it.
 
-    Each element holds `id`, `label` (-1 if there is none) and `image` (float32 in 0..1) or `tokens`; tiles
-    also have `mask`. With `shuffle`, each pass has a new order. tf.data's autotuner is off, since closing an
+    Each element holds `id`, `label`, and `image` (float32 in 0..1) or `tokens`; tiles also have `mask`. A class is its
+    index, or -1 if there is none. Several labels or numbers are a float vector, with NaN for unknown.
+
+    With `shuffle`, each pass has a new order. tf.data's autotuner is off, since closing an
     iterator can wait minutes for it; `AUTOTUNE` then means every core.
     """
     data = Dataset.open(dataset)

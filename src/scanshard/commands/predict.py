@@ -6,9 +6,12 @@ from contextlib import nullcontext
 from typing import Any, Unpack
 
 from scanshard import storage
+from scanshard.competitions import exporter_for
 from scanshard.config.keywords import PredictKeywords
-from scanshard.config.options import PredictOptions
-from scanshard.config.validation import parse_options
+from scanshard.config.options import RAW_OPTIONS, PredictOptions, affecting
+from scanshard.config.validation import flag, given, parse_options
+from scanshard.exports.base import Exporter, Request
+from scanshard.fields.image import Image
 from scanshard.prediction import results
 from scanshard.prediction.ensemble import Member, has_seen, open_ensemble
 from scanshard.prediction.inputs import DatasetInput, Input, require_fit
@@ -22,7 +25,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
-from scanshard.training.card import CARD, NETWORK
+from scanshard.training.card import CARD, NETWORK, schema_of
 
 
 def predict(
@@ -42,18 +45,25 @@ def predict(
     input = _open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
         require_fit(member, input)
+    request, schema = Request(members, input, checked, out), schema_of(members[0].card)
+    exporter = exporter_for(input.kind, schema)
+    exporter.check(request)
+    if checked.flips and isinstance(schema.input, Image) and schema.input.flips == "none":
+        log.warning("--flips changes nothing here: the left and right of these images differ, so none is mirrored.")
     devices.require_reachable(input.name, checked)
     backend = devices.start(checked)
-    from scanshard.exports.tables import has_exam_stage
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import precision_policy
 
-    embed = has_exam_stage(members, input)
+    embed = exporter.needs_embeddings(request)
     networks = [(storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members]
     chunks = [chunk.name for chunk in input.chunks]
     precision = precision_policy(checked, backend.accelerator)
     parts = Parts(
-        out, fingerprint([networks, input.fingerprint, chunks, checked.flips, embed, precision, backend.name])
+        out,
+        fingerprint(
+            [networks, input.fingerprint, chunks, affecting(checked, "outputs"), embed, precision, backend.name]
+        ),
     )
     was_ours = bool(storage.list_files(storage.join(out, FOLDER)))
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
@@ -62,7 +72,7 @@ def predict(
             _delete_results(out, slides_too=was_ours)
         infer(members, input, parts, backend, checked, embed=embed)
         wait_for_hosts(backend)  # all parts are written
-        metrics = _write_results(out, members, input, parts) if backend.host == 0 else {}
+        metrics = _write_results(request, exporter, parts) if backend.host == 0 else {}
         wait_for_hosts(backend)  # a job ends when its first host does
     return metrics
 
@@ -77,6 +87,10 @@ def _delete_results(out: str, *, slides_too: bool) -> None:
 
 def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
     if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
+        for name in given(options).keys() & RAW_OPTIONS:
+            raise ScanshardError(
+                f"{flag(name)} is for raw input, and {path} is a dataset. Give it to `convert` instead."
+            )
         dataset = Dataset.open(path)
         return DatasetInput(dataset, _splits(dataset, members, options.split))
     return RawInput(path, out, members[0], options)
@@ -96,23 +110,17 @@ def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> l
     return splits
 
 
-def _write_results(out: str, members: Sequence[Member], input: Input, parts: Parts) -> dict[str, Any]:
-    from scanshard.exports.slides import write_masks
-    from scanshard.exports.tables import write_classes
+def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[str, Any]:
     from scanshard.reports.predictions import write_prediction_report
 
-    card = members[0].card
+    out, members, input = request.out, request.members, request.input
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
     rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
     if isinstance(input, RawInput):
         report_rejects(storage.join(out, REJECTS), rejects)
     if not len(rows):
         raise ScanshardError(f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason.")
-    found = (
-        write_masks(out, rows, parts, input)
-        if card.task == "segment"
-        else write_classes(out, rows, rejects, input, members)
-    )
+    found = exporter.write(request, parts, rows, rejects)
     if found.metrics:
         storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")
     dataset = input.dataset if isinstance(input, DatasetInput) else None
@@ -120,6 +128,22 @@ def _write_results(out: str, members: Sequence[Member], input: Input, parts: Par
         storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
     )
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
-    if scores := {name: value for name, value in found.metrics.items() if isinstance(value, float)}:
-        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+    _log_metrics("record", found.metrics)
+    _log_metrics(str(request.options.by), found.metrics.get("units", {}))
+    for warning in found.warnings:
+        log.warning("%s", warning)
     return found.metrics
+
+
+def _log_metrics(unit: str, metrics: dict[str, Any]) -> None:
+    if "groups" in metrics:
+        positive = f"; the positive class is {metrics['positive_class']}" if "positive_class" in metrics else ""
+        log.info(
+            "By %s (%s with labels, in %s%s):",
+            unit,
+            f"{metrics['records']:,}",
+            counted(metrics["groups"], "group"),
+            positive,
+        )
+    if scores := {name: value for name, value in metrics.items() if isinstance(value, float)}:
+        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))

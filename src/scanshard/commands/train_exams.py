@@ -5,22 +5,24 @@ from typing import Unpack
 
 from scanshard import storage
 from scanshard.competitions.rsna.sequences import ordered_exams
+from scanshard.competitions.rsna.stage import exam_splits
 from scanshard.competitions.rsna.submission import exam_truths
 from scanshard.config.keywords import ExamKeywords
-from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions
+from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions, affecting
 from scanshard.config.validation import parse_options
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput, require_fit
+from scanshard.prediction.parts import FOLDER as FOLDER_OF_PARTS
 from scanshard.prediction.parts import Parts, outputs_of
 from scanshard.shards.dataset import Dataset
 from scanshard.storage.documents import write_document
 from scanshard.support.console import counted, log
-from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
-from scanshard.training.card import CARD, HISTORY, read_card
+from scanshard.training.card import CARD, read_card
 from scanshard.training.exam_card import FOLDER, FORMAT_VERSION, ExamCard, read_exam_card
+from scanshard.training.folders import Folders
 
 
 def train_exams(
@@ -33,8 +35,8 @@ def train_exams(
     checked = parse_options(ExamOptions, options)
     data, folder = Dataset.open(dataset), storage.absolute(model_dir)
     member, out = Member(folder, read_card(folder)), storage.join(folder, FOLDER)
-    splits = _splits(data, member)
-    settings = {name: getattr(checked, name) for name in ("epochs", "length", "learning_rate", "seed")}
+    splits = exam_splits(data, member)
+    settings = affecting(checked, "run")
     existing = read_exam_card(folder, member.card, warn=False)
     if existing and (existing.options, existing.dataset_fingerprint) == (settings, data.manifest.fingerprint):
         log.info("%s is up to date.", out)
@@ -46,10 +48,10 @@ def train_exams(
     backend = devices.start(checked)
     from scanshard.competitions.rsna.exam_fitting import fit_exams
     from scanshard.prediction.inference import infer
-    from scanshard.training.logs import write_history
     from scanshard.training.networks import save_network
 
-    parts = Parts(out, fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision]))
+    key = fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision])
+    parts = Parts(out, key)
     on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
     infer([member], input, parts, backend, PredictOptions(**on_devices), embed=True)
     wait_for_hosts(backend)
@@ -62,9 +64,11 @@ def train_exams(
         validation = [exam for exam in labelled if split_of[exam[0][0]] == member.card.validated_on]
         log.info("Training the exam stage on %s.", counted(len(training), "exam"))
         features = outputs_of(rows)[:, 1:]
-        network, history = fit_exams(features, training, validation, checked)
         storage.delete([storage.join(out, CARD)])
-        write_history(storage.join(out, HISTORY), history)
+        folders = Folders(out, storage.join(out, FOLDER_OF_PARTS, "checkpoints"), storage.join(out, "logs"))
+        network, progress = fit_exams(
+            features, training, validation, checked, backend, folders, {"embeddings": key, **settings}
+        )
         card = ExamCard(
             format_version=FORMAT_VERSION,
             slice_network_crc32c=member.card.network_crc32c,
@@ -72,7 +76,7 @@ def train_exams(
             length=network.input_shape[0][1],
             features=features.shape[1],
             options=settings,
-            metrics=history[-1],
+            metrics=progress.scores(checked.epochs),
             network_crc32c=save_network(network, out),
         )
         write_document(storage.join(out, CARD), card)
@@ -80,20 +84,3 @@ def train_exams(
         log.info("Wrote the exam stage to %s.", out)
     wait_for_hosts(backend)
     return card
-
-
-def _splits(data: Dataset, member: Member) -> list[str]:
-    if data.manifest.kind != "rsna" or len(member.card.classes) != 2:
-        raise ScanshardError(
-            f"The exam stage is for RSNA data, and {data.folder} is {data.manifest.kind}. Use `convert rsna`."
-        )
-    if data.manifest.options.get("negatives_per_positive") is not None:
-        raise ScanshardError(
-            f"{data.folder} is thinned, and the exam stage needs whole exams. "
-            "Give it a dataset converted with the same --seed and without --negatives-per-positive."
-        )
-    if missing := [name for name in member.card.trained_on if name not in data.manifest.splits]:
-        raise ScanshardError(
-            f"{data.folder} lacks the split '{missing[0]}' that {member.folder} was trained on. Split it alike."
-        )
-    return [name for name in (*member.card.trained_on, member.card.validated_on) if name in data.manifest.splits]

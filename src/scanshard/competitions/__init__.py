@@ -1,1 +1,24 @@
-"""The rules of the competitions: their submissions and their metrics."""
+"""The rules of the competitions, whose submissions and metrics differ from the plain ones."""
+
+from scanshard.competitions.rsna.exporter import RsnaExporter
+from scanshard.exports.base import Exporter
+from scanshard.exports.slides import SlideExporter
+from scanshard.exports.tables import TableExporter
+from scanshard.fields.schema import Schema
+
+_OF_KIND: dict[str, Exporter] = {
+    "rsna": RsnaExporter(),
+    "hubmap": SlideExporter(),
+    "dicom": TableExporter(probability_column="label"),
+    "text": TableExporter(probability_column="toxic", shares=True),
+}
+_PLAIN: tuple[Exporter, ...] = (TableExporter(), SlideExporter())
+
+
+def exporter_for(kind: str, schema: Schema) -> Exporter:
+    """The kind's own exporter if it takes a model that was trained on `schema`, else a plain one."""
+    return next(each for each in (_OF_KIND.get(kind), *_PLAIN) if each and each.takes(schema))
+
+
+def scorer_for(kind: str) -> Exporter:
+    return _OF_KIND.get(kind, _PLAIN[0])

@@ -1,15 +1,15 @@
 """The config file of `run`."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 import yaml
 
 from scanshard import storage
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
-from scanshard.config.validation import parse_options
+from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.support import limits
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 from scanshard.tables import text_encoding
@@ -26,6 +26,8 @@ class _Input:
 
 @dataclass(frozen=True)
 class Config:
+    """A config file, with its options checked and its paths made absolute."""
+
     path: str
     name: str
     output: str
@@ -35,7 +37,7 @@ class Config:
     source: str
     convert: ConvertOptions
     train: TrainOptions
-    exams: ExamOptions | None  # RSNA's second stage, unless `exams: off`
+    exams: ExamOptions | Literal[False] | None  # False for `exams: off`, and None if the config does not say
     predict: PredictOptions
 
 
@@ -90,16 +92,18 @@ def read_config(config: storage.AnyPath) -> Config:
 
     convert = section("convert")
     inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
-    convert_options = parse_options(
-        ConvertOptions, convert, where=f"{path}, convert: ", start=start, also=("kind", "source")
-    )
+    # A user's own kind is imported only for its own options, since it may be installed in the image alone.
+    has_own_options = bool(convert.keys() - {field.name for field in fields(ConvertOptions)})
+    declared = options_of_kind(str(inputs.get("kind"))) if has_own_options else ConvertOptions
+    convert_options = parse_options(declared, convert, where=f"{path}, convert: ", start=start, also=("kind", "source"))
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
     name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
     if document.get("model") and document.get("train"):
         raise ScanshardError(f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them.")
-    exams = None
-    by_default = data.kind == "rsna" and convert_options.negatives_per_positive is None
-    if document.get("exams") not in ("off", "false", "no") and (by_default or "exams" in document):
+    exams: ExamOptions | Literal[False] | None = None
+    if document.get("exams") in ("off", "false", "no"):
+        exams = False
+    elif "exams" in document:
         exams = parse_options(ExamOptions, section("exams"), where=f"{path}, exams: ")
     return Config(
         path=path,

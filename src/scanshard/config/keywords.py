@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
+from scanshard.config.options import TaskName, UnitName
 from scanshard.storage import AnyPath
 
 
@@ -13,9 +14,12 @@ class ConvertKeywords(TypedDict, total=False):
     seed: int
     size: int | None
     labels: AnyPath | None
-    label_column: str | None
-    id_column: str | None
+    task: TaskName | None
+    label_column: str | Sequence[str] | None
+    id_column: str | Sequence[str] | None
     group_column: str | None
+    split_column: str | None
+    where: str | None
     text_column: str | None
     tokenizer: AnyPath | None
     max_tokens: int
@@ -74,6 +78,14 @@ class PredictKeywords(DeviceKeywords, total=False):
     split: str | None
     kind: str | None
     flips: bool
+    by: UnitName | None
+    threshold: float | None
+    positive: str | None
+    labels: AnyPath | None
+    label_column: str | Sequence[str] | None
+    id_column: str | Sequence[str] | None
+    group_column: str | None
+    where: str | None
 
 
 class ExamKeywords(DeviceKeywords, total=False):
@@ -81,3 +93,10 @@ class ExamKeywords(DeviceKeywords, total=False):
     length: int
     learning_rate: float
     seed: int
+
+
+class ScoreKeywords(TypedDict, total=False):
+    task: Literal["class", "multilabel", "regression"] | None
+    label_column: str | Sequence[str] | None
+    id_column: str | Sequence[str] | None
+    threshold: float | None

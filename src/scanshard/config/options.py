@@ -1,6 +1,6 @@
 """Every option, declared once for the command line, the config file and the Python functions."""
 
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
@@ -8,111 +8,227 @@ from annotated_types import Ge, Gt, Le, Lt
 Count = Annotated[int, Gt(0)]
 Side = Annotated[int, Gt(0), Le(16_384)]
 Seed = Annotated[int, Ge(0), Lt(2**31)]
+TaskName = Literal["class", "multilabel", "regression", "mask", "none"]
+UnitName = Literal["series", "study", "patient", "slide"]
+# Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
+Affects = Literal["shards", "run", "outputs", "nothing"]
+
+_LABELLED = ("dicom", "images", "text")
 
 
-def option(default: Any, help: str, *, kinds: tuple[str, ...] = (), path: bool = False) -> Any:
-    """`kinds` are the built-in kinds of data that use the option, if not all do."""
-    return field(default=default, metadata={"help": help, "kinds": kinds, "path": path})
+@dataclass(frozen=True)
+class Declaration:
+    """What is known about an option besides its type and its default."""
+
+    help: str = ""
+    affects: Affects = "shards"
+    kinds: tuple[str, ...] = ()  # the built-in kinds that use it, if not all do
+    remembered: bool | tuple[str, ...] = False  # whether a model applies it to raw input, or which values it applies
+    path: bool | Literal["or name"] = False
+    is_flag: bool = True
+
+
+def option(default: Any, affects: Affects, help: str, **more: Any) -> Any:
+    return field(default=default, metadata={"declaration": Declaration(help, affects, **more)})
+
+
+def declaration_of(option: Field[Any]) -> Declaration:
+    """A plain field of a user's own kind is taken to shape its records."""
+    return option.metadata.get("declaration") or Declaration(option.metadata.get("help", ""), remembered=True)
+
+
+def affecting(options: Any, affects: Affects) -> dict[str, Any]:
+    """The values of the options that affect one thing."""
+    return {
+        each.name: getattr(options, each.name) for each in fields(options) if declaration_of(each).affects == affects
+    }
+
+
+@dataclass(frozen=True)
+class Hints:
+    """How a model's training labels were read. New labels are read the same way, as far as their table allows."""
+
+    task: str | None = None
+    names: tuple[str, ...] = ()  # of the model's classes, labels or numbers
+    label_column: str | None = None
+    id_column: str | None = None
+    group_column: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
-    """The flags of `convert`, as a kind of data receives them."""
+    """The flags of `convert`, as a kind of data receives them. A kind's own options are fields of a subclass."""
 
-    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "Compressed shard size, in 10^6 bytes.")
-    validation: Annotated[float, Ge(0), Lt(1)] = option(0.2, "Share of labelled data to hold out; 0 for none.")
-    folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "Write this many folds instead.")
-    seed: Seed = option(0, "Decides the splits and the order of records.")
-    size: Side | None = option(None, "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images"))
+    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "shards", "Compressed shard size, in 10^6 bytes.")
+    validation: Annotated[float, Ge(0), Lt(1)] = option(
+        0.2, "shards", "Share of labelled data to hold out; 0 for none."
+    )
+    folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "shards", "Write this many folds instead.")
+    seed: Seed = option(0, "shards", "Decides the splits and the order of records.")
+    size: Side | None = option(
+        None, "shards", "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images"), remembered=True
+    )
     labels: str | None = option(
-        None, "CSV or .xlsx table of labels.", kinds=("dicom", "rsna", "hubmap", "images"), path=True
+        None, "shards", "CSV or .xlsx table of labels.", kinds=(*_LABELLED, "rsna", "hubmap"), path=True
     )
-    label_column: str | None = option(None, "Column that holds the label.", kinds=("dicom", "images", "text"))
-    id_column: str | None = option(None, "Column that names the file, UID or row.", kinds=("dicom", "images", "text"))
-    group_column: str | None = option(
-        None, "Column whose values never straddle splits.", kinds=("dicom", "images", "text")
+    task: TaskName | None = option(None, "shards", "What is learnt from the labels.  [default: as the labels show]")
+    label_column: str | None = option(
+        None, "shards", "Column that holds the label, or several joined by commas.", kinds=_LABELLED
     )
-    text_column: str | None = option(None, "Column that holds the text.", kinds=("text",))
+    id_column: str | None = option(
+        None, "shards", "Column that names the file, folder, UID or row, or several that do together.", kinds=_LABELLED
+    )
+    group_column: str | None = option(None, "shards", "Column whose values never straddle splits.", kinds=_LABELLED)
+    split_column: str | None = option(
+        None, "shards", "Column that says train, val or test, or holds fold numbers.", kinds=_LABELLED
+    )
+    where: str | None = option(
+        None,
+        "shards",
+        "Keep files whose header fits, as in 'Modality=MR,SeriesDescription~t2'.",
+        kinds=("dicom",),
+        remembered=True,
+    )
+    text_column: str | None = option(None, "shards", "Column that holds the text.", kinds=("text",), remembered=True)
     tokenizer: str | None = option(
-        None, "A hub name, a file, or fit.  [default: multilingual WordPiece]", kinds=("text",)
+        None,
+        "shards",
+        "A hub name, a file, or fit.  [default: multilingual WordPiece]",
+        kinds=("text",),
+        path="or name",
     )
-    max_tokens: Annotated[int, Gt(0), Le(100_000)] = option(256, "Tokens kept of each text.", kinds=("text",))
+    max_tokens: Annotated[int, Gt(0), Le(100_000)] = option(
+        256, "shards", "Tokens kept of each text.", kinds=("text",), remembered=True
+    )
     neighbors: Annotated[int, Ge(0), Le(16)] = option(
-        0, "Add this many slices on each side as channels.", kinds=("rsna",)
+        0, "shards", "Add this many slices on each side as channels.", kinds=("rsna",), remembered=True
     )
     negatives_per_positive: Annotated[float, Gt(0)] | None = option(
-        None, "Thin the training split to this ratio.", kinds=("rsna",)
+        None, "shards", "Thin the training split to this ratio.", kinds=("rsna",)
     )
-    tile: Annotated[int, Ge(8), Le(4096)] = option(512, "Side of a tile, after downscaling.", kinds=("hubmap",))
-    overlap: Annotated[int, Ge(0)] = option(0, "Pixels that neighbouring tiles share.", kinds=("hubmap",))
-    downscale: Annotated[int, Ge(1), Le(256)] = option(1, "Shrink slides by this factor.", kinds=("hubmap",))
+    tile: Annotated[int, Ge(8), Le(4096)] = option(
+        512, "shards", "Side of a tile, after downscaling.", kinds=("hubmap",), remembered=True
+    )
+    overlap: Annotated[int, Ge(0)] = option(
+        0, "shards", "Pixels that neighbouring tiles share.", kinds=("hubmap",), remembered=True
+    )
+    downscale: Annotated[int, Ge(1), Le(256)] = option(
+        1, "shards", "Shrink slides by this factor.", kinds=("hubmap",), remembered=True
+    )
     tiles: Literal["tissue", "positive", "negative", "all"] = option(
-        "tissue", "Which tiles to keep.", kinds=("hubmap",)
+        "tissue", "shards", "Which tiles to keep.", kinds=("hubmap",), remembered=("all",)
     )
-    region: str | None = option(None, "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",))
-    max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "Fail past this share of unusable inputs.")
-    workers: Count | None = option(None, "Local worker processes.  [default: all cores]")
-    overwrite: bool = option(False, "Replace the dataset in DEST.")
-    refresh: bool = option(False, "Replace it only if inputs or options have changed.")
-    dry_run: bool = option(False, "Sample the input and say what to expect; write nothing.")
-    beam_options: tuple[str, ...] = ()
+    region: str | None = option(
+        None, "shards", "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",), remembered=True
+    )
+    max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "nothing", "Fail past this share of unusable inputs.")
+    workers: Count | None = option(None, "nothing", "Local worker processes.  [default: all cores]")
+    overwrite: bool = option(False, "nothing", "Replace the dataset in DEST.")
+    refresh: bool = option(False, "nothing", "Replace it only if inputs or options have changed.")
+    dry_run: bool = option(False, "nothing", "Sample the input and say what to expect; write nothing.")
+    beam_options: tuple[str, ...] = option((), "nothing", "Options for Beam.", is_flag=False)
+    hints: Hints | None = option(None, "nothing", "Set by `predict` and `score`.", is_flag=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
-    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = option("auto", "Where the model runs.")
-    tpu: str | None = option(None, "Name or grpc:// address of a remote TPU.  [default: this TPU VM]")
-    shared_disk: bool = option(False, "The remote TPU's workers can open this machine's paths.")
-    backend: Literal["tensorflow", "jax"] | None = option(None, "Keras backend.  [default: tensorflow]")
-    replicas: Count | None = option(None, "Devices to use; on CPU, virtual devices.  [default: all]")
+    """Where and how a model runs."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = option("auto", "nothing", "Where the model runs.")
+    tpu: str | None = option(None, "nothing", "Name or grpc:// address of a remote TPU.  [default: this TPU VM]")
+    shared_disk: bool = option(False, "nothing", "The remote TPU's workers can open this machine's paths.")
+    backend: Literal["tensorflow", "jax"] | None = option(None, "nothing", "Keras backend.  [default: tensorflow]")
+    replicas: Count | None = option(None, "nothing", "Devices to use; on CPU, virtual devices.  [default: all]")
     precision: Literal["auto", "float32", "bfloat16", "mixed_bfloat16"] = option(
-        "auto", "Type of the layers' arithmetic; auto is bfloat16 on TPU."
+        "auto", "nothing", "Type of the layers' arithmetic; auto is bfloat16 on TPU."
     )
-    xla: bool | None = option(None, "Compile with XLA.  [default: on, but for TensorFlow on CPU]")
-    import_module: str | None = option(None, "Module that registers the model's custom layers.")
-    batch_size: Count | None = option(None, "Examples a step, over all replicas.")
+    xla: bool | None = option(None, "nothing", "Compile with XLA.  [default: on, but for TensorFlow on CPU]")
+    import_module: str | None = option(None, "nothing", "Module that registers the model's custom layers.")
+    batch_size: Count | None = option(None, "nothing", "Examples a step, over all replicas.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(DeviceOptions):
-    model: str | None = option(None, "A model's name, or module:function.  [default: suits the dataset]")
-    epochs: Count = option(10, "Passes over the training data.")
-    size: Side | None = option(None, "Side of the model's input.  [default: as stored]")
-    window: str | None = option(None, "CT windows, one a channel: names or LEVEL/WIDTH, joined by commas.")
-    learning_rate: Annotated[float, Gt(0), Le(10)] | None = option(None, "Peak rate.  [default: the model's]")
+    """The flags of `train`."""
+
+    model: str | None = option(None, "run", "A model's name, or module:function.  [default: suits the dataset]")
+    epochs: Count = option(10, "nothing", "Passes over the training data.")
+    size: Side | None = option(None, "run", "Side of the model's input.  [default: as stored]")
+    window: str | None = option(None, "run", "CT windows, one a channel: names or LEVEL/WIDTH, joined by commas.")
+    learning_rate: Annotated[float, Gt(0), Le(10)] | None = option(None, "run", "Peak rate.  [default: the model's]")
     schedule: Literal["constant", "cosine", "ramp"] | None = option(
-        None, "How the rate changes.  [default: the model's]"
+        None, "run", "How the rate changes.  [default: the model's]"
     )
-    weights: str | None = option(None, "For a backbone: imagenet, none, or a file.  [default: imagenet]")
-    freeze: bool = option(False, "Train only the layers on top of the backbone.")
-    dropout: Annotated[float, Ge(0), Lt(1)] | None = option(None, "Dropout rate.  [default: the model's]")
-    seed: Seed = option(0, "Decides the first weights, the order and the augmentation.")
-    fold: Annotated[int, Ge(0)] | None = option(None, "Fold to validate on.  [default: 0]")
-    balance: bool | None = option(None, "Draw classes equally often.  [default: for masks only]")
-    augment: bool = option(True, "Vary the training images as suits their kind.")
+    weights: str | None = option(
+        None, "run", "For a backbone: imagenet, none, or a file.  [default: imagenet]", path="or name"
+    )
+    freeze: bool = option(False, "run", "Train only the layers on top of the backbone.")
+    dropout: Annotated[float, Ge(0), Lt(1)] | None = option(None, "run", "Dropout rate.  [default: the model's]")
+    seed: Seed = option(0, "run", "Decides the first weights, the order and the augmentation.")
+    fold: Annotated[int, Ge(0)] | None = option(None, "run", "Fold to validate on.  [default: 0]")
+    balance: bool | None = option(None, "run", "Draw classes equally often.  [default: for masks only]")
+    augment: bool = option(True, "run", "Vary the training images as suits their kind.")
     keep: Literal["last", "best"] | None = option(
-        None, "Save the last epoch or the one of least validation loss.  [default: best with --patience]"
+        None, "run", "Save the last epoch or the one of least validation loss.  [default: best with --patience]"
     )
-    patience: Count | None = option(None, "Stop after this many epochs without a better validation loss.")
-    loop: Literal["fit", "custom"] = option("fit", "Keras's fit, or TensorFlow's custom distributed loop.")
-    steps_per_execution: Count = option(1, "Steps in one call to the device.")
-    profile: bool = option(False, "Capture a trace for xprof in the logs.")
-    profile_steps: str = option("10-20", "The steps to trace.")
-    checkpoint_seconds: Annotated[float, Ge(0)] = option(300.0, "Time between checkpoints inside an epoch.")
-    overwrite: bool = option(False, "Start afresh, replacing the run in MODEL_DIR.")
-    refresh: bool = option(False, "Start afresh only if the data or options have changed.")
+    patience: Count | None = option(None, "nothing", "Stop after this many epochs without a better validation loss.")
+    loop: Literal["fit", "custom"] = option("fit", "nothing", "Keras's fit, or TensorFlow's custom distributed loop.")
+    steps_per_execution: Count = option(1, "nothing", "Steps in one call to the device.")
+    profile: bool = option(False, "nothing", "Capture a trace for xprof in the logs.")
+    profile_steps: str = option("10-20", "nothing", "The steps to trace.")
+    checkpoint_seconds: Annotated[float, Ge(0)] = option(300.0, "nothing", "Time between checkpoints inside an epoch.")
+    overwrite: bool = option(False, "nothing", "Start afresh, replacing the run in MODEL_DIR.")
+    refresh: bool = option(False, "nothing", "Start afresh only if the data or options have changed.")
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep == "best" or (self.keep is None and self.patience is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(DeviceOptions):
-    split: str | None = option(None, "Split to predict, or 'all'.  [default: test, else the held-out one]")
-    kind: str | None = option(None, "For raw input: its kind.  [default: that of the training data]")
-    flips: bool = option(False, "Average over the image's flips.")
+    """The flags of `predict`."""
+
+    split: str | None = option(None, "nothing", "Split to predict, or 'all'.  [default: test, else the held-out one]")
+    kind: str | None = option(None, "nothing", "For raw input: its kind.  [default: that of the training data]")
+    flips: bool = option(False, "outputs", "Average over the flips that keep the label true.")
+    by: UnitName | None = option(None, "nothing", "Also give a result and metrics for each such unit.")
+    threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
+        None, "nothing", "Probability from which a finding counts.  [default: chosen on the validation data]"
+    )
+    positive: str | None = option(None, "nothing", "Of two classes, the one that sensitivity is about.")
+    labels: str | None = option(None, "nothing", "For raw input: a table of labels to score against.", path=True)
+    label_column: str | None = option(None, "nothing", "For raw input: its labels.  [default: as in training]")
+    id_column: str | None = option(None, "nothing", "For raw input: the column that names each file.")
+    group_column: str | None = option(None, "nothing", "For raw input: the column that names each patient.")
+    where: str | None = option(None, "nothing", "For raw DICOM: the files to keep, or all.  [default: as in training]")
+
+
+RAW_OPTIONS = ("labels", "label_column", "id_column", "group_column", "where")  # of `predict`
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExamOptions(DeviceOptions):
-    epochs: Count = option(15, "Passes over the training exams.")
-    length: Annotated[int, Gt(0), Le(4096)] = option(192, "Steps of an exam; longer exams pool neighbouring slices.")
-    learning_rate: Annotated[float, Gt(0), Le(10)] = option(3e-3, "Peak rate.")
-    seed: Seed = option(0, "Decides the first weights and the order.")
+    """The flags of `train-exams`."""
+
+    epochs: Count = option(15, "run", "Passes over the training exams.")
+    length: Annotated[int, Gt(0), Le(4096)] = option(
+        192, "run", "Steps of an exam; longer exams pool neighbouring slices."
+    )
+    learning_rate: Annotated[float, Gt(0), Le(10)] = option(3e-3, "run", "Peak rate.")
+    seed: Seed = option(0, "run", "Decides the first weights and the order.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions:
+    """The flags of `score`."""
+
+    partial: bool = option(False, "nothing", "The submission may leave some out.")
+    task: Literal["class", "multilabel", "regression"] | None = option(
+        None, "nothing", "What was predicted.  [default: as the two tables show]"
+    )
+    label_column: str | None = option(None, "nothing", "Column of the truth that holds the label, or several.")
+    id_column: str | None = option(None, "nothing", "Column of the truth that names each record, or several.")
+    threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
+        None, "nothing", "Probability from which a finding counts.  [default: 0.5]"
+    )

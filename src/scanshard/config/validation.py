@@ -5,11 +5,13 @@ import math
 import os
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from scanshard import storage
+from scanshard.config.options import ConvertOptions, declaration_of
+from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError, did_you_mean
 
 Options = TypeVar("Options")
@@ -19,6 +21,12 @@ _FILE_ENDINGS = (".h5", ".keras", ".json", ".txt")
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def options_of_kind(kind: str) -> type[ConvertOptions]:
+    """A user's own kind may name a subclass of `ConvertOptions` as its `Options`."""
+    declared = getattr(plugins.resolve(kind), "Options", None) if ":" in kind else None
+    return declared if isinstance(declared, type) and issubclass(declared, ConvertOptions) else ConvertOptions
 
 
 def parse_options(
@@ -34,17 +42,16 @@ def parse_options(
     For a config, `where` names the section, `start` is where its paths begin, and `also` are its other keys.
     """
     fields = {field.name: field for field in dataclasses.fields(declaration)}  # type: ignore[arg-type]
-    checked = {}
+    types, checked = get_type_hints(declaration, include_extras=True), {}
     for name, value in values.items():
         if name not in fields:
             raise ScanshardError(f"{where}Unknown option '{name}'. {did_you_mean(name, [*also, *fields])}")
         if value is None:
             continue
         label = f"{where}{name}" if where else flag(name)
-        checked[name] = _checked_value(fields[name].type, value, label)
-        if fields[name].metadata.get("path"):
-            checked[name] = storage.absolute(checked[name], start)
-        if name in ("weights", "tokenizer") and checked[name].lower().endswith(_FILE_ENDINGS):  # else a name
+        checked[name] = _checked_value(types[name], value, label)
+        path = declaration_of(fields[name]).path
+        if path is True or (path and checked[name].lower().endswith(_FILE_ENDINGS)):
             checked[name] = storage.absolute(checked[name], start)
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
@@ -63,7 +70,8 @@ def given(options: Any) -> dict[str, Any]:
     return {
         field.name: getattr(options, field.name)
         for field in dataclasses.fields(options)
-        if getattr(options, field.name) != field.default
+        if getattr(options, field.name)
+        != (field.default_factory() if callable(field.default_factory) else field.default)
     }
 
 

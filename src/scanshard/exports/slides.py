@@ -12,8 +12,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from scanshard import storage
-from scanshard.commands.score import slide_dice
+from scanshard.config.options import ScoreOptions
+from scanshard.config.validation import flag, given
+from scanshard.exports.base import Request
 from scanshard.exports.stitching import Tile, stitch
+from scanshard.exports.submissions import require_same_ids
+from scanshard.fields.mask import SLIDES
+from scanshard.fields.schema import Schema
 from scanshard.imaging.drawing import PREDICTED, TRUE, encoded, outlined
 from scanshard.imaging.polygons import as_geojson
 from scanshard.imaging.runs import Runs
@@ -21,7 +26,8 @@ from scanshard.prediction.inputs import Input
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.results import PREDICTIONS, SLIDES_FOLDER, SUBMISSION, Results, SlideResult
 from scanshard.prediction.tile_maps import overlay_scale, tile_picture, tile_probabilities
-from scanshard.sources.hubmap import SLIDES
+from scanshard.sources.base import Reject
+from scanshard.sources.hubmap_annotations import read_masks
 from scanshard.support.console import log, progress
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.threads import map_ahead
@@ -29,6 +35,38 @@ from scanshard.tables import write_table
 from scanshard.tasks.metrics import dice
 
 _OUTLINED_RUNS = 2_000_000  # more than this is noise, which no viewer could open
+
+
+class SlideExporter:
+    """Each slide's mask as RLE, outlines and an overlay."""
+
+    def takes(self, schema: Schema) -> bool:
+        return schema.target.feature == "mask"
+
+    def check(self, request: Request) -> None:
+        asked = given(request.options)
+        for name in ("by", "threshold", "positive"):
+            if asked.get(name) not in (None, "slide"):
+                raise ScanshardError(f"{flag(name)} is not for masks, which are scored slide by slide. Leave it out.")
+
+    def needs_embeddings(self, request: Request) -> bool:
+        return False
+
+    def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
+        return write_masks(request.out, rows, parts, request.input)
+
+    def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
+        true, predicted = read_masks(truth), read_masks(submission)
+        require_same_ids(true, predicted, truth, submission, options.partial)
+        return _dice_metrics({id: _slide_dice(true[id], runs) for id, runs in predicted.items()})
+
+
+def _slide_dice(truth: Runs, predicted: Runs) -> float:
+    return dice(truth.overlap(predicted), truth.area + predicted.area)
+
+
+def _dice_metrics(scores: dict[str, float]) -> dict[str, Any]:
+    return {"dice": float(np.mean(list(scores.values()))), "dice_per_slide": scores} if scores else {}
 
 
 def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results:
@@ -61,7 +99,7 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
                     id,
                     f"{len(runs):,}",
                 )
-            score = None if truth is None else slide_dice(truth, runs)
+            score = None if truth is None else _slide_dice(truth, runs)
             constant = dice(truth.area, truth.area + height * width) if truth else 1.0
             results.append(SlideResult(id, tiles[0]["group"], score, constant, encoded(overlay, "JPEG", 1000)))
             show(done)
@@ -71,8 +109,9 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
     scores = {result.id: result.dice for result in results if result.dice is not None}
     if scores and input.facts["tiles"] in ("positive", "negative"):
         log.warning("The dataset has only %s tiles, so this Dice is not that of whole slides.", input.facts["tiles"])
-    metrics = {"dice": float(np.mean(list(scores.values()))), "dice_per_slide": scores} if scores else {}
-    return Results(rows, metrics, slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row)))
+    return Results(
+        rows, _dice_metrics(scores), slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row))
+    )
 
 
 def _stitched(id: str, tiles: Sequence[dict[str, Any]], parts: Parts, height: int, width: int) -> Runs:

@@ -20,6 +20,8 @@ _HALF = 127.5  # probabilities are stored in 256 steps
 
 @dataclass(frozen=True)
 class Tile:
+    """Where a predicted tile lies, and how to fetch its probabilities."""
+
     x: int  # in downscaled pixels
     y: int
     read: Callable[[], NDArray[np.uint8]]

@@ -1,117 +1,120 @@
-"""Writes and scores the predictions of a classifier."""
+"""Writes a row for each record, and for each unit of `--by`, whatever the task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
-from sklearn.metrics import confusion_matrix
 
 from scanshard import storage
-from scanshard.competitions.rsna import submission as rsna_submission
-from scanshard.competitions.rsna.refinement import refine
-from scanshard.competitions.rsna.sequences import ordered_exams
-from scanshard.prediction.ensemble import Member
-from scanshard.prediction.inputs import Input
-from scanshard.prediction.parts import outputs_of
-from scanshard.prediction.results import PREDICTIONS, PROBABILITIES, SUBMISSION, Results
+from scanshard.config.options import ScoreOptions
+from scanshard.exports import judging
+from scanshard.exports.base import Request
+from scanshard.exports.table_scores import score_table
+from scanshard.fields.base import Truth
+from scanshard.fields.schema import Schema
+from scanshard.prediction.parts import Parts, outputs_of
+from scanshard.prediction.results import PREDICTIONS, PROBABILITIES, SUBMISSION, UNITS, Results
 from scanshard.sources.base import Reject
-from scanshard.sources.classes import BINARY_CLASSES
-from scanshard.support.console import log
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError
 from scanshard.tables import write_table
-from scanshard.tasks.metrics import area_under_roc, class_probabilities, classification_metrics
-from scanshard.training.card import ModelCard
+from scanshard.tasks.base import Outputs, RecordTask
+from scanshard.tasks.evaluation import Evaluation, evaluate
+from scanshard.tasks.units import Units
 
 
-def write_classes(
-    out: str, rows: pa.Table, rejects: Sequence[Reject], input: Input, members: Sequence[Member]
-) -> Results:
-    rows, card = rows.sort_by("id"), members[0].card
-    ids, outputs, exams = rows["id"].to_pylist(), outputs_of(rows), None
-    if input.kind == "rsna" and len(card.classes) == 2:
-        exams, outputs = _whole_exams(rows, outputs, input, members)
-    probabilities = class_probabilities(outputs)
-    chosen = probabilities.argmax(axis=1)
-    is_binary = len(card.classes) == 2
-    shown = [f"{value:.7g}" for value in (probabilities[:, 1] if is_binary else probabilities.max(axis=1))]
-    write_table(storage.join(out, PREDICTIONS), ("id", "label", "probability"), zip(ids, chosen, shown, strict=True))
-    if card.classes != BINARY_CLASSES:
-        write_table(
-            storage.join(out, PROBABILITIES),
-            ("id", "class", *card.classes),
-            (
-                (id, card.classes[each.argmax()], *(f"{p:.7g}" for p in each))
-                for id, each in zip(ids, probabilities, strict=True)
-            ),
-        )
+@dataclass(frozen=True)
+class TableExporter:
+    """`predictions.csv` and its companions, with a submission of one answer for each record."""
 
-    labels = _labels_in_model_classes(rows, input, card)
-    known = labels >= 0
-    metrics: dict[str, Any] = {}
-    if known.any():
-        metrics = classification_metrics(labels[known], probabilities[known]) | {"records": int(known.sum())}
-        classes = range(len(card.classes))
-        metrics["confusion_matrix"] = confusion_matrix(labels[known], chosen[known], labels=classes).tolist()
-        if "language" in rows.column_names:
-            metrics["auc_by_language"] = _by_language(
-                rows["language"].to_numpy()[known], labels[known], probabilities[known]
+    probability_column: str | None = None  # if set, the submission answers two classes with a probability, there
+    shares: bool = False  # whether a true label may be the share of raters who said yes
+
+    def takes(self, schema: Schema) -> bool:
+        return schema.target.feature == "label"
+
+    def check(self, request: Request) -> None:
+        unit, known = request.options.by, request.input.schema.units
+        if unit and unit not in known:
+            remedy = f"Give its table of labels a column {unit}_id" + f", or use --by {' or '.join(known)}" * bool(
+                known
             )
+            raise ScanshardError(f"{request.input.name} does not say which {unit} each record belongs to. {remedy}.")
+        judging.require_truth(request)
+        judging.decision_for(request, "record")
 
-    submission = storage.join(out, SUBMISSION)
-    if exams is not None:
-        if any(chunk.split == "test" for chunk in input.chunks):
-            exams = rsna_submission.with_unreadable(exams, rejects, card)
-        exams = rsna_submission.consistent(exams)
-        write_table(submission, ("id", "label"), rsna_submission.submission_rows(exams))
-        metrics |= rsna_submission.exam_metrics(exams, card)
-    elif is_binary and input.kind in ("dicom", "text"):
-        write_table(submission, ("id", "toxic" if input.kind == "text" else "label"), zip(ids, shown, strict=True))
-    else:
-        are_numbers = all(name.lstrip("-").isdecimal() for name in card.classes)
-        answers = [card.classes[each] for each in chosen] if are_numbers else chosen
-        write_table(submission, ("id", "label"), zip(ids, answers, strict=True))
-    return Results(
-        rows, metrics, labels, probabilities, [(exam.truth, exam.predicted) for exam in exams or () if exam.truth]
+    def needs_embeddings(self, request: Request) -> bool:
+        return False
+
+    def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
+        rows = rows.sort_by("id")
+        results = self.write_records(request, rows, outputs_of(rows).astype(np.float64))
+        assert results.outputs is not None
+        answers = self._answers(request, results.outputs)
+        _write_columns(storage.join(request.out, SUBMISSION), ("id", rows["id"].to_pylist()), *answers.items())
+        return results
+
+    def write_records(self, request: Request, rows: pa.Table, outputs: Outputs) -> Results:
+        """Writes all but the submission. The rows are in the order of their ids."""
+        task, decision = judging.record_task(request), judging.decision_for(request, "record")
+        ids, truth = ("id", rows["id"].to_pylist()), judging.truth_of(request, rows)
+        _write_columns(storage.join(request.out, PREDICTIONS), ids, *task.columns(outputs, decision).items())
+        if more := task.more_columns(outputs, decision):
+            _write_columns(storage.join(request.out, PROBABILITIES), ids, *more)
+
+        subgroups = {
+            name: rows[name].to_numpy() for name in request.input.schema.subgroups if name in rows.column_names
+        }
+        of_records = evaluate(task, "record", truth, outputs, rows["group"].to_numpy(), decision, subgroups)
+        warnings = list(judging.warnings_about(request, of_records))
+        of_units = _write_units(request, task, rows, truth, outputs, warnings) if request.options.by else None
+        metrics = of_records.as_metrics() if of_records else {}
+        if of_units:
+            metrics["units"] = of_units.as_metrics() | {"by": of_units.unit}
+        evaluations = [each for each in (of_records, of_units) if each]
+        return Results(rows, metrics, warnings, outputs, task.target.is_known(truth), evaluations)
+
+    def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
+        return score_table(truth, submission, options, probabilities=bool(self.probability_column), shares=self.shares)
+
+    def _answers(self, request: Request, outputs: Outputs) -> Mapping[str, Sequence[Any]]:
+        task = judging.record_task(request)
+        columns, names = task.columns(outputs, judging.decision_for(request, "record")), task.target.names
+        if task.target.label_shape:
+            return columns
+        if self.probability_column and len(names) == 2:
+            return {self.probability_column: columns["probability"]}
+        are_numbers = all(name.lstrip("-").isdecimal() for name in names)
+        return {"label": [names[each] for each in columns["label"]] if are_numbers else columns["label"]}
+
+
+def _write_units(
+    request: Request, task: RecordTask, rows: pa.Table, truth: Truth, outputs: Outputs, warnings: list[str]
+) -> Evaluation | None:
+    """A unit's output is the mean of its records' outputs."""
+    unit, target = str(request.options.by), task.target
+    units, decision = Units.of(rows, request.input.schema, unit), judging.decision_for(request, unit)
+    pooled, means, firsts = target.of_units(truth, units.numbers), units.mean(outputs), rows.take(units.first_rows)
+    labelled = np.bincount(units.numbers, target.is_known(truth)) > 0
+    if mixed := (labelled & ~target.is_known(pooled)).sum():
+        warnings.append(f"The records of a {unit} differ in their class {mixed:,} times, so those have no truth.")
+    _write_columns(
+        storage.join(request.out, UNITS),
+        ("first_id", firsts["id"].to_pylist()),
+        ("records", units.sizes.tolist()),
+        ("truth", list(_as_cells(pooled, target.is_known(pooled)))),
+        *task.columns(means, decision).items(),
+        *task.more_columns(means, decision),
     )
+    return evaluate(task, unit, pooled, means, firsts["group"].to_numpy(), decision, {})
 
 
-def has_exam_stage(members: Sequence[Member], input: Input) -> bool:
-    return input.kind == "rsna" and all(member.exams for member in members)
+def _as_cells(truth: Truth, known: Any) -> Iterator[str]:
+    """Several values share one cell, joined by bars in the order of their columns. An unknown one is blank."""
+    for values, is_known in zip(truth.reshape(len(truth), -1), known, strict=True):
+        yield "|".join("" if np.isnan(value) else f"{value:.10g}" for value in values) if is_known else ""
 
 
-def _whole_exams(
-    rows: pa.Table, outputs: NDArray[Any], input: Input, members: Sequence[Member]
-) -> tuple[list[rsna_submission.PredictedExam], NDArray[Any]]:
-    """The exams, and each slice's probability as the second stage leaves it."""
-    ids, exams, slices = rows["id"].to_pylist(), ordered_exams(rows), outputs[:, :1].astype(np.float64)
-    orders = list(exams.values())
-    if has_exam_stage(members, input):
-        predicted = refine(members, outputs[:, 1:], rows, orders, input.fingerprint)
-    else:
-        log.info("The exam labels are guessed from the slices. `scanshard train-exams` adds a model for them.")
-        predicted = [rsna_submission.guess_from_slices(slices[own, 0], members[0].card) for own in orders]
-    found = []
-    for (study, own), exam, truth in zip(
-        exams.items(), predicted, rsna_submission.exam_truths(rows, orders), strict=True
-    ):
-        slices[own, 0] = exam.slices
-        found.append(rsna_submission.PredictedExam(study, [ids[row] for row in own], exam, truth))
-    return found, slices
-
-
-def _by_language(languages: NDArray[Any], labels: NDArray[Any], probabilities: NDArray[Any]) -> dict[str, float | None]:
-    return {
-        name: area_under_roc(labels[languages == name], probabilities[languages == name])
-        for name in sorted(filter(None, set(languages)))
-    }
-
-
-def _labels_in_model_classes(rows: pa.Table, input: Input, card: ModelCard) -> NDArray[np.int64]:
-    """Another dataset may number the same classes differently, so they are matched by name."""
-    unknown = [name for name in input.classes if name not in card.classes]
-    if unknown:
-        log.warning("The model knows no class %s; those records are left out of the metrics.", some_of(unknown))
-    renumbered = np.array([card.classes.index(name) if name in card.classes else -1 for name in input.classes] + [-1])
-    return renumbered[rows["label"].cast(pa.int64()).fill_null(-1).to_numpy()]
+def _write_columns(path: str, *columns: tuple[str, Sequence[Any]]) -> None:
+    write_table(path, [name for name, _ in columns], zip(*(values for _, values in columns), strict=True))

@@ -1,25 +1,34 @@
 """Random changes that leave the label true. They keep the stored type, and follow only their seed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from scanshard.feeding.decoding import Example
+from scanshard.fields.image import Flips
 
 Change = Callable[[tf.Tensor], tf.Tensor]
 
+_REACH = {"none": 0.1, "mirror": 0.15}  # of a side; scans are framed more alike than photos
 
-def augment(example: Example, seed: tf.Tensor, kind: str) -> Example:
-    if "pixels" not in example["inputs"]:
-        return example
+
+@dataclass(frozen=True)
+class Variation:
+    """The changes to an image that leave its label true."""
+
+    flips: Flips
+    moves: bool = True  # whether it may be zoomed and shifted
+
+
+def augment(example: Example, seed: tf.Tensor, variation: Variation) -> Example:
     draws = tf.random.stateless_uniform([4], seed)
-    if "mask" in example:
-        change = _flip_and_turn(draws)  # tissue on a slide has no up or left
-        example = example | {"mask": change(example["mask"])}
-    elif kind in ("dicom", "rsna"):
-        change = _zoom_and_shift(draws, reach=0.1, mirror=False)  # a patient's left and right differ
+    if variation.flips == "any":
+        change = _flip_and_turn(draws)
     else:
-        change = _zoom_and_shift(draws, reach=0.15, mirror=True)
+        reach = _REACH[variation.flips] if variation.moves else 0.0
+        change = _zoom_and_shift(draws, reach, mirror=variation.flips == "mirror")
+    example = example | {name: change(example[name]) for name in example.keys() & {"mask"}}
     return example | {"inputs": example["inputs"] | {"pixels": change(example["inputs"]["pixels"])}}
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from scanshard.feeding import reading
-from scanshard.feeding.augmentation import augment
+from scanshard.feeding.augmentation import Variation, augment
 from scanshard.feeding.decoding import Example, decode, label_of
 from scanshard.feeding.preprocessing import Preprocessing, Stored
 from scanshard.shards.dataset import Dataset
@@ -99,7 +99,7 @@ def target_of(example: Example) -> Any:
 
 
 def training_examples(
-    feed: Feed, *, per_epoch: int, first: int, seed: int, copies: Sequence[float] | None, augmented: bool
+    feed: Feed, *, per_epoch: int, first: int, seed: int, copies: Sequence[float] | None, variation: Variation | None
 ) -> tf.data.Dataset:
     """Endless `(inputs, target)` pairs, from number `first` on. Each is decided by its number and the seed."""
     first_epoch, skipped = divmod(first, per_epoch)
@@ -110,8 +110,8 @@ def training_examples(
         return feed.shuffled(seed * _SEEDS_PER_RUN + epoch + 1, copies, start, per_epoch)
 
     def finish(number: tf.Tensor, example: Example) -> tuple[Example, Any]:
-        if augmented:
-            example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), feed.dataset.manifest.kind)
+        if variation:
+            example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), variation)
         return example["inputs"], target_of(example)
 
     examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)

@@ -6,11 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
+from scanshard.fields.classes import UNLABELLED
 from scanshard.imaging.hounsfield import AIR
 
 Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
 
-UNLABELLED = -1
+_TOKEN_FEATURES = {"tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)}
 _LUMINANCE = [[0.299], [0.587], [0.114]]
 
 
@@ -28,39 +29,38 @@ def label_of(record: tf.Tensor) -> tf.Tensor:
 
 def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:
     """Training, validation, prediction and `load` all read through this."""
+    common = {"id": _bytes()} | ({} if stored.target is None else {"label": _label(stored.target.label_shape)})
     if isinstance(preprocessing, TextPreprocessing):
-        return _text_example(record, preprocessing.max_tokens)
-    features = tf.io.parse_single_example(
-        record,
-        {
-            "id": _bytes(),
-            "label": _number(UNLABELLED),
-            "image": _bytes(),
-            "encoding": _bytes(),
-            "dtype": _bytes(),
-            "mask": _bytes(b""),
-            **{name: _number() for name in ("height", "width", "channels")},
-            **{name: _number(0) for name in ("inverted", "hounsfield")},
-            **{name: tf.io.FixedLenFeature([2], tf.float32, [np.nan] * 2) for name in ("window", "padding")},
-            "window_curve": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True),
-        },
-    )
-    example = {
-        "id": features["id"],
-        "label": tf.cast(features["label"], tf.int32),
-        "inputs": _image_inputs(features, preprocessing, stored),
+        features = tf.io.parse_single_example(record, common | _TOKEN_FEATURES)
+        example = {"inputs": {"tokens": _tokens(features, preprocessing.max_tokens)}}
+    else:
+        features = tf.io.parse_single_example(record, common | _image_features())
+        example = {"inputs": _image_inputs(features, preprocessing, stored)}
+        example |= {"mask": _mask(features, preprocessing, stored)} if stored.masks else {}
+    found = {name: features[name] for name in common}
+    return example | {name: tf.cast(each, tf.int32) if each.dtype == tf.int64 else each for name, each in found.items()}
+
+
+def _label(shape: tuple[int, ...]) -> Any:
+    return tf.io.FixedLenFeature(shape, tf.float32, np.full(shape, np.nan)) if shape else _number(UNLABELLED)
+
+
+def _image_features() -> dict[str, Any]:
+    return {
+        "image": _bytes(),
+        "encoding": _bytes(),
+        "dtype": _bytes(),
+        "mask": _bytes(b""),
+        **{name: _number() for name in ("height", "width", "channels")},
+        **{name: _number(0) for name in ("inverted", "hounsfield")},
+        **{name: tf.io.FixedLenFeature([2], tf.float32, [np.nan] * 2) for name in ("window", "padding")},
+        "window_curve": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True),
     }
-    if stored.masks:
-        example["mask"] = _mask(features, preprocessing, stored)
-    return example
 
 
-def _text_example(record: tf.Tensor, length: int) -> Example:
-    tokens = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
-    features = tf.io.parse_single_example(record, {"id": _bytes(), "label": _number(UNLABELLED), "tokens": tokens})
+def _tokens(features: Example, length: int) -> tf.Tensor:
     padded = tf.concat([tf.cast(features["tokens"], tf.int32), tf.zeros([length], tf.int32)], 0)[:length]
-    inputs = {"tokens": tf.ensure_shape(padded, [length])}
-    return {"id": features["id"], "label": tf.cast(features["label"], tf.int32), "inputs": inputs}
+    return tf.ensure_shape(padded, [length])
 
 
 def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored) -> Example:

@@ -8,13 +8,14 @@ from typing import Literal, Self
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from scanshard.fields.base import Target
+from scanshard.fields.image import Image
+from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.imaging.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
-from scanshard.sources.tokenizer import TOKENIZER
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 
-_DEFAULT_WINDOWS = {"rsna": "pe"}
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
 _MIXED_DEFAULT_SIDE = 512
@@ -22,6 +23,8 @@ _SMALL_TYPES = {"uint8", "int8", "uint16", "int16"}
 
 
 class ImagePreprocessing(BaseModel):
+    """The size and channels that every image is brought to."""
+
     input: Literal["image"] = "image"
     height: int
     width: int
@@ -36,6 +39,8 @@ class ImagePreprocessing(BaseModel):
 
 
 class TextPreprocessing(BaseModel):
+    """The tokens that a text model takes."""
+
     input: Literal["text"] = "text"
     max_tokens: int
     vocabulary: int
@@ -57,20 +62,20 @@ class Stored:
     shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
     jpeg: bool = False
     curves: bool = False
-    masks: bool = False
+    target: Target | None = None  # None if the labels are not wanted
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        index = dataset.index(["dtype", "height", "width", "channels", "encoding", "window_curve", "mask_pixels"])
+        index = dataset.index(["dtype", "height", "width", "channels", "encoding", "window_curve"])
         if "dtype" not in index.column_names:
-            return cls(frozenset(), frozenset())
+            return cls(frozenset(), frozenset(), target=dataset.schema.target)
         forms = index.group_by(["dtype", "height", "width", "channels", "encoding"]).aggregate([]).to_pylist()
         return cls(
             frozenset(form["dtype"] for form in forms),
             frozenset((form["height"], form["width"], form["channels"]) for form in forms),
             jpeg=any(form["encoding"] == "jpeg" for form in forms),
             curves="window_curve" in index.column_names and bool(pc.any(index["window_curve"]).as_py()),
-            masks="mask_pixels" in index.column_names,
+            target=dataset.schema.target,
         )
 
     @classmethod
@@ -78,6 +83,10 @@ class Stored:
         """For raw input, whose forms are not known until it is read."""
         wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
         return cls(frozenset(_SMALL_TYPES | wide), None, jpeg=True, curves=True)
+
+    @property
+    def masks(self) -> bool:
+        return self.target is not None and self.target.feature == "mask"
 
     def are_all(self, shape: tuple[int, int, int]) -> bool:
         return self.shapes == frozenset([shape])
@@ -95,19 +104,19 @@ class Stored:
 def choose_preprocessing(
     dataset: Dataset, splits: Sequence[str], size: int | None, window: str | None
 ) -> Preprocessing:
-    manifest = dataset.manifest
-    if TOKENIZER in manifest.attachments:
+    manifest, field = dataset.manifest, dataset.schema.input
+    if isinstance(field, Tokens):
         if size or window:
             raise ScanshardError(
                 f"--size and --window are for images, and {dataset.folder} holds text. Leave them out."
             )
         return TextPreprocessing(
-            max_tokens=manifest.options["max_tokens"],
+            max_tokens=field.length,
             vocabulary=manifest.facts["vocabulary"],
             tokenizer_crc32c=manifest.attachments[TOKENIZER].crc32c,
         )
     index = dataset.index(["height", "width", "channels", "hounsfield"], splits)
-    if "height" not in index.column_names:
+    if not isinstance(field, Image) or "height" not in index.column_names:
         raise ScanshardError(
             f"The records of {dataset.folder} hold no images or tokens that Scanshard knows. "
             "Read them with tf.data.TFRecordDataset and your own parser."
@@ -116,7 +125,7 @@ def choose_preprocessing(
         index = index.append_column("hounsfield", pc.less(index["height"], 0))
     forms = index.group_by(["height", "width", "channels", "hounsfield"]).aggregate([]).to_pylist()
     ct_planes = max((form["channels"] for form in forms if form["hounsfield"]), default=0)
-    windows = parse_windows(window or _DEFAULT_WINDOWS.get(dataset.manifest.kind, _GENERAL_WINDOWS))
+    windows = parse_windows(window or field.window or _GENERAL_WINDOWS)
     if not ct_planes:
         if window:
             log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)

@@ -1,10 +1,15 @@
-"""The built-in models. A model is one function from a `ModelSpec` to a Keras model that gives logits."""
+"""The built-in models. Each is an encoder, on whose features the task puts its head.
+
+A user's own model is instead one function from a `ModelSpec` to a whole Keras model that gives logits.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from scanshard.support import plugins
+from scanshard.models.features import FeatureName
 from scanshard.support.errors import ScanshardError, did_you_mean
+
+ModelTask = Literal["classify", "segment", "multilabel", "regression"]
 
 
 @dataclass(frozen=True)
@@ -12,9 +17,9 @@ class ModelSpec:
     """What a model must take and give for one dataset."""
 
     name: str
-    task: Literal["classify", "segment"]
+    task: ModelTask
     input_shape: tuple[int, ...]  # images: height, width, channels, with values in 0..1; text: tokens
-    outputs: int  # logits for each example, or each pixel; 1 for two classes
+    outputs: int  # logits for each example, or each pixel; 1 for two classes, else 1 for each class, label or number
     vocabulary: int = 0  # text only; token 0 is padding
     dropout: float | None = None
     weights: str | None = None
@@ -29,7 +34,8 @@ class Recipe:
     """A model and the training defaults that suit it."""
 
     builder: str
-    uses: tuple[str, ...] = ("classify", "segment", "text")
+    takes: str = "image"  # the type of the input field
+    gives: tuple[FeatureName, ...] = ("pooled",)
     learning_rate: float = 1e-3
     schedule: str = "cosine"
     batch_size: int = 16  # for each accelerator
@@ -53,24 +59,26 @@ APPLICATIONS = {
 }
 HUB_PREFIX = "hf://"
 RECIPES = {
-    "cnn": Recipe(f"{_HERE}.classifiers:cnn", ("classify",), learning_rate=2e-3),
-    "rsna-cnn": Recipe(f"{_HERE}.classifiers:rsna_cnn", ("classify",), 5e-5, "constant", 128, beta_1=0.1),
-    "unet": Recipe(f"{_HERE}.unet:unet", ("segment",), learning_rate=2e-3),
-    "bilstm": Recipe(f"{_HERE}.text:bilstm", ("text",), 1e-4, "constant"),
-    "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", ("text",), 5e-3, batch_size=32),
+    "cnn": Recipe(f"{_HERE}.classifiers:cnn", learning_rate=2e-3),
+    "rsna-cnn": Recipe(
+        f"{_HERE}.classifiers:rsna_cnn", learning_rate=5e-5, schedule="constant", batch_size=128, beta_1=0.1
+    ),
+    "unet": Recipe(f"{_HERE}.unet:unet", gives=("pyramid",), learning_rate=2e-3),
+    "bilstm": Recipe(f"{_HERE}.text:bilstm", "text", learning_rate=1e-4, schedule="constant"),
+    "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", "text", learning_rate=5e-3, batch_size=32),
     **{
-        name: Recipe(f"{_HERE}.backbones:backbone", ("classify", "segment"), 2e-4, pretrained=True)
+        name: Recipe(f"{_HERE}.backbones:backbone", gives=("pooled", "pyramid"), learning_rate=2e-4, pretrained=True)
         for name in APPLICATIONS
     },
 }
-DEFAULTS = {"classify": "cnn", "segment": "unet", "text": "bilstm-small"}
-_DATA = {"classify": "labelled images", "segment": "tiles with masks", "text": "text"}
+DEFAULTS = {("image", "pooled"): "cnn", ("image", "pyramid"): "unet", ("text", "pooled"): "bilstm-small"}
+_DATA = {"cnn": "labelled images", "unet": "tiles with masks", "bilstm-small": "text"}
 
 
-def recipe_for(name: str, use: str) -> Recipe:
-    recipe = find_recipe(name)
-    if use not in recipe.uses:
-        raise ScanshardError(f"The model '{name}' does not take {_DATA[use]}. Use --model {DEFAULTS[use]}.")
+def recipe_for(name: str, input_type: str, feature: FeatureName) -> Recipe:
+    recipe, default = find_recipe(name), DEFAULTS[input_type, feature]
+    if not is_custom(name) and (recipe.takes != input_type or feature not in recipe.gives):
+        raise ScanshardError(f"The model '{name}' does not take {_DATA[default]}. Use --model {default}.")
     return recipe
 
 
@@ -87,15 +95,3 @@ def find_recipe(name: str) -> Recipe:
 
 def is_custom(name: str) -> bool:
     return ":" in name and not name.startswith(HUB_PREFIX)
-
-
-def build(recipe: Recipe, spec: ModelSpec) -> Any:
-    network = plugins.resolve(recipe.builder)(spec)
-    expected = (*spec.input_shape[:2], spec.outputs) if spec.task == "segment" else (spec.outputs,)
-    found = getattr(network, "output_shape", None)
-    if not found or tuple(found[1:]) != expected:
-        raise ScanshardError(
-            f"The model '{spec.name}' gives {found}, and this data needs logits of shape {(None, *expected)}. "
-            "Return a functional or Sequential Keras model that starts with keras.Input(spec.input_shape)."
-        )
-    return network

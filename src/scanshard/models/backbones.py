@@ -1,4 +1,4 @@
-"""Pretrained backbones, as a classifier or as the encoder of a U-Net."""
+"""Pretrained backbones as encoders."""
 
 import math
 from typing import Any
@@ -9,8 +9,9 @@ from keras import layers
 
 from scanshard import storage
 from scanshard.models import APPLICATIONS, HUB_PREFIX, ModelSpec
+from scanshard.models.decoder import DECODER_FILTERS
+from scanshard.models.features import FeatureName, Features
 from scanshard.models.hub import Scaling, hub_encoder
-from scanshard.models.unet import mask_logits
 from scanshard.support.errors import ScanshardError, one_line
 
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -23,10 +24,9 @@ _SCALINGS: dict[str, Scaling] = {  # from 0..1
     ),
     "bytes": (255.0, 0.0),
 }
-_DECODER_FILTERS = (16, 32, 64, 128, 256)  # from full size down
 
 
-def backbone(spec: ModelSpec) -> keras.Model:
+def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
     x = image = keras.Input(spec.input_shape, name="image")
     if spec.input_shape[2] == 1:
         x = layers.Concatenate()([x, x, x])
@@ -43,14 +43,14 @@ def backbone(spec: ModelSpec) -> keras.Model:
         x = keras.ops.flip(x, axis=-1) if mode == "caffe" else x
     x = layers.Rescaling(*scaling, name="scaled")(x)
 
-    if spec.task == "segment":
+    if feature == "pyramid":
         encoder = keras.Model(encoder.inputs[0], _last_at_each_scale(encoder, shape[0]), name="encoder")
     _set_trainable(encoder, spec)
-    if spec.task == "segment":
-        return keras.Model(image, mask_logits(_decoded(encoder(x), x)), name="backbone_unet")
+    if feature == "pyramid":
+        return Features("backbone_unet", image, pyramid=[x, *encoder(x)])
     x = layers.GlobalAveragePooling2D()(encoder(x))
     x = layers.Dropout(spec.dropout_or(0.2))(x)
-    return keras.Model(image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="backbone")
+    return Features("backbone", image, pooled=x)
 
 
 def _application(name: str, spec: ModelSpec, shape: tuple[int, ...]) -> keras.Model:
@@ -104,23 +104,6 @@ def _last_at_each_scale(encoder: keras.Model, side: int) -> list[Any]:
     for layer in encoder.layers:
         shape: Any = getattr(layer.output, "shape", ())
         is_map = len(shape) == 4 and shape[3] > 3 and not isinstance(layer, layers.ZeroPadding2D | layers.Reshape)
-        if is_map and (halvings := round(math.log2(side / shape[1]))) <= len(_DECODER_FILTERS):
+        if is_map and (halvings := round(math.log2(side / shape[1]))) <= len(DECODER_FILTERS):
             last[halvings] = layer.output
     return [last[halvings] for halvings in sorted(last) if halvings]
-
-
-def _decoded(features: list[Any], image: Any) -> Any:
-    *skips, x = [image, *features]
-    for skip, filters in reversed(list(zip(skips, _DECODER_FILTERS, strict=False))):
-        x = layers.Concatenate()([_enlarged(x, skip), layers.GroupNormalization(groups=1)(skip)])
-        x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
-        x = layers.ReLU()(layers.GroupNormalization(groups=1)(x))
-    return x
-
-
-def _enlarged(x: Any, like: Any) -> Any:
-    """Doubles, then pads or crops: some backbones round their sizes down and some up."""
-    x = layers.UpSampling2D()(x)
-    gaps = [wanted - present for wanted, present in zip(like.shape[1:3], x.shape[1:3], strict=True)]
-    x = layers.ZeroPadding2D([(max(gap, 0) // 2, max(gap, 0) - max(gap, 0) // 2) for gap in gaps])(x)
-    return layers.Cropping2D([(0, max(-gap, 0)) for gap in gaps])(x)

@@ -1,15 +1,16 @@
-"""Image classifiers that train from scratch."""
+"""Image encoders that train from scratch."""
 
 import keras
 from keras import layers
 
 from scanshard.models import ModelSpec
+from scanshard.models.features import FeatureName, Features
 
 _CNN_FILTERS = (32, 64, 128)
 _CNN_SIDE, _CNN_EXTRA_FILTERS = 64, 16  # each doubling of that side adds a narrow layer, to end on the same grid
 
 
-def cnn(spec: ModelSpec) -> keras.Model:
+def cnn(spec: ModelSpec, feature: FeatureName) -> Features:
     """A small network for any image size.
 
     Group normalisation works alike at any batch size and replica count. The mean finds what is spread over
@@ -24,14 +25,14 @@ def cnn(spec: ModelSpec) -> keras.Model:
         x = layers.ReLU()(x)
     x = layers.Concatenate()([layers.GlobalAveragePooling2D()(x), layers.GlobalMaxPooling2D()(x)])
     x = layers.Dropout(spec.dropout_or(0.2))(x)
-    return keras.Model(image, layers.Dense(spec.outputs, kernel_initializer="zeros", name="logits")(x), name="cnn")
+    return Features("cnn", image, pooled=x)
 
 
-def rsna_cnn(spec: ModelSpec) -> keras.Model:
-    """The RSNA reference: four strided 5x5 convolutions, and a logit with no activation on it."""
+def rsna_cnn(spec: ModelSpec, feature: FeatureName) -> Features:
+    """The RSNA reference: four strided 5x5 convolutions."""
     x = image = keras.Input(spec.input_shape, name="image")
     for filters in (64, 128, 256, 512):
         x = layers.Conv2D(filters, 5, strides=2, padding="same")(x)
         x = layers.LeakyReLU()(x)
         x = layers.Dropout(spec.dropout_or(0.3))(x)
-    return keras.Model(image, layers.Dense(spec.outputs, name="logits")(layers.Flatten()(x)), name="rsna_cnn")
+    return Features("rsna_cnn", image, pooled=layers.Flatten()(x), head_initializer="glorot_uniform")

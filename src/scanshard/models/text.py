@@ -1,4 +1,4 @@
-"""Text classifiers. Token 0 is padding, and changes no result."""
+"""Text encoders. Token 0 is padding, and changes no result."""
 
 from typing import Any
 
@@ -6,18 +6,19 @@ import keras
 from keras import layers, ops
 
 from scanshard.models import ModelSpec
+from scanshard.models.features import FeatureName, Features
 
 
-def bilstm(spec: ModelSpec) -> keras.Model:
+def bilstm(spec: ModelSpec, feature: FeatureName) -> Features:
     """The toxic-comments reference."""
     return _network(spec, "bilstm", embedding=512, lstms=(256, 256), residuals=2)
 
 
-def bilstm_small(spec: ModelSpec) -> keras.Model:
+def bilstm_small(spec: ModelSpec, feature: FeatureName) -> Features:
     return _network(spec, "bilstm_small", embedding=64, lstms=(32,), residuals=0)
 
 
-def _network(spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...], residuals: int) -> keras.Model:
+def _network(spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...], residuals: int) -> Features:
     tokens = keras.Input(spec.input_shape, dtype="int32", name="tokens")
     mask = ops.not_equal(tokens, 0)
     x = layers.SpatialDropout1D(spec.dropout_or(0.3))(layers.Embedding(spec.vocabulary, embedding)(tokens))
@@ -26,7 +27,7 @@ def _network(spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...],
     x = layers.Concatenate()(masked_max_and_mean(x, mask))
     for _ in range(residuals):
         x = layers.Add()([x, layers.Dense(x.shape[-1], activation="relu")(x)])
-    return keras.Model(tokens, layers.Dense(spec.outputs, name="logits")(x), name=name)
+    return Features(name, tokens, pooled=x, head_initializer="glorot_uniform")
 
 
 def masked_max_and_mean(states: Any, mask: Any) -> list[Any]:

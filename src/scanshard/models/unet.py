@@ -6,13 +6,13 @@ import keras
 from keras import layers
 
 from scanshard.models import ModelSpec
+from scanshard.models.features import FeatureName, Features
 
 _FILTERS, _BOTTOM_FILTERS = (8, 16, 32, 64), 72
-_MASK_SHARE_LOGIT = -2.0  # masks are sparse; starting near that saves the first epochs
 
 
-def unet(spec: ModelSpec) -> keras.Model:
-    """Tiles of any size are padded to a multiple of 16 inside, and cropped back."""
+def unet(spec: ModelSpec, feature: FeatureName) -> Features:
+    """Tiles of any size are padded to a multiple of 16 inside, and cropped back. It has its own decoder."""
     image = keras.Input(spec.input_shape, name="image")
     margins = tuple((0, -side % 2 ** len(_FILTERS)) for side in spec.input_shape[:2])
     x = layers.ZeroPadding2D(margins)(layers.Rescaling(2, offset=-1)(image))
@@ -24,13 +24,9 @@ def unet(spec: ModelSpec) -> keras.Model:
     for position, filters in enumerate(reversed(_FILTERS)):
         x = layers.Concatenate()([layers.UpSampling2D()(x), skips.pop()])
         x = _convolution(x, filters, normalised=position % 2 == 0)
-    return keras.Model(image, mask_logits(layers.Cropping2D(margins)(x)), name="unet")
+    return Features("unet", image, pyramid=[layers.Cropping2D(margins)(x)])
 
 
 def _convolution(x: Any, filters: int, kernel: int = 3, normalised: bool = False) -> Any:
     x = layers.Conv2D(filters, kernel, padding="same", kernel_initializer="he_normal")(x)
     return layers.GroupNormalization(groups=1)(x) if normalised else layers.ReLU()(x)
-
-
-def mask_logits(x: Any) -> Any:
-    return layers.Conv2D(1, 1, bias_initializer=keras.initializers.Constant(_MASK_SHARE_LOGIT), name="logits")(x)

@@ -1,1 +1,1 @@
-"""Batch prediction, submissions and their scores."""
+"""Runs models over a dataset or over raw input, and keeps each record's outputs."""

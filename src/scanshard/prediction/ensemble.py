@@ -13,13 +13,15 @@ from scanshard.training.exam_card import ExamCard, read_exam_card
 
 @dataclass(frozen=True)
 class Member:
+    """A trained model: its folder, its card, and the card of its second stage if it has one."""
+
     folder: str
     card: ModelCard
     exams: ExamCard | None = None
 
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
-    """One model's folder, a folder of `fold0`, `fold1`..., or several in a list or joined by commas."""
+    """Opens one model's folder, a folder of `fold0`, `fold1`..., or several in a list or joined by commas."""
     names = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
     members = [_member(folder) for name in names for folder in _folders(os.fspath(name))]
     if not members:

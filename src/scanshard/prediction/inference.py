@@ -12,6 +12,7 @@ import tensorflow as tf
 from scanshard.config.options import PredictOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
+from scanshard.fields.image import Image
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.models import HUB_PREFIX
 from scanshard.models.hub import import_hub
@@ -24,11 +25,13 @@ from scanshard.support import plugins
 from scanshard.support.console import counted, log, progress
 from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend, Forward
+from scanshard.training.card import schema_of, task_of
 from scanshard.training.networks import load_network, precision_policy, set_precision
 from scanshard.training.objectives import Predictor
 from scanshard.training.plan import fitted_batch_size
 
 _BATCH_FOR_EACH_REPLICA = 16
+_FLIPPED_AXES: dict[str, list[tuple[int, ...]]] = {"none": [], "mirror": [(2,)], "any": [(2,), (1,), (1, 2)]}
 _TILE_FEATURES = ("width", "downscale", "slide_height", "slide_width")
 
 
@@ -72,13 +75,12 @@ def _forward(member: Member, backend: Backend, options: PredictOptions, embed: b
         plugins.resolve(f"{options.import_module}:__name__")
     if member.card.model.startswith(HUB_PREFIX):
         import_hub()  # registers its layers
-    flips: list[tuple[int, ...]] = []
-    if options.flips and member.card.preprocessing.input == "image":
-        flips = [(2,), (1,), (1, 2)] if member.card.task == "segment" else [(2,)]
+    field = schema_of(member.card).input
+    flips = _FLIPPED_AXES[field.flips] if options.flips and isinstance(field, Image) else []
     with backend.scope():
         network = load_network(member.folder, member.card.network_crc32c)
         set_precision(network, precision_policy(options, backend.accelerator))
-        return backend.forward(Predictor(network, flips, embed))
+        return backend.forward(Predictor(network, task_of(member.card), flips, embed))
 
 
 def _infer_chunks(
@@ -91,8 +93,8 @@ def _infer_chunks(
     batch_size: int,
 ) -> None:
     forms = {member.card.preprocessing.model_dump_json(): member.card.preprocessing for member in members}
-    stored = dataclasses.replace(input.stored, masks=False)
-    segments = members[0].card.task == "segment"
+    stored = dataclasses.replace(input.stored, target=None)
+    segments = task_of(members[0].card).feature == "pyramid"
 
     def decoded(record: tf.Tensor) -> dict[str, Any]:
         examples = [decode(record, form, stored) for form in forms.values()]
@@ -102,11 +104,11 @@ def _infer_chunks(
             "inputs": tuple(each["inputs"] for each in examples),
         } | tf.io.parse_single_example(record, sides)
 
-    reading = input.read(chunks)
+    stream = input.read(chunks)
     outputs: dict[str, Output] = {}
     count = 0
-    with reading.guard:
-        for ids, batch in padded_batches(reading.records.map(decoded, tf.data.AUTOTUNE), batch_size):
+    with stream.guard:
+        for ids, batch in padded_batches(stream.records.map(decoded, tf.data.AUTOTUNE), batch_size):
             inputs = dict(zip(forms, batch["inputs"], strict=True))
             votes = [forwards[each.folder](inputs[each.card.preprocessing.model_dump_json()]) for each in members]
             if not all(np.isfinite(vote).all() for vote in votes):
@@ -118,7 +120,7 @@ def _infer_chunks(
                 own = [vote[row] for vote in votes]
                 outputs[id] = _packed_tile(own, batch, row) if segments else combine(own)
 
-    contents = reading.contents()
+    contents = stream.contents()
     listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
     if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)

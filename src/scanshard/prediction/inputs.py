@@ -9,78 +9,101 @@ import google_crc32c
 import pyarrow.compute as pc
 
 from scanshard import storage
-from scanshard.feeding.preprocessing import Stored
+from scanshard.feeding.preprocessing import Stored, TextPreprocessing
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.prediction.ensemble import Member
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt
-from scanshard.sources.base import OPAQUE, Reject
-from scanshard.sources.tokenizer import TOKENIZER
+from scanshard.sources.base import Reject
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import usable_cores
+from scanshard.training.card import schema_of
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Records whose outputs are stored together, such as a shard's."""
+
     name: str
     split: str
     records: int  # expected
 
 
 @dataclass(frozen=True)
-class Reading:
+class Stream:
+    """The records of some chunks, on their way to the models."""
+
     records: Any  # a `tf.data.Dataset` of serialised Examples
     contents: Callable[[], list[Receipt]]  # each chunk's rows and rejects, once the records have been read
     guard: AbstractContextManager[None]
 
 
 class Input(Protocol):
+    """A dataset, or raw input."""
+
     name: str
     kind: str
     fingerprint: str
-    classes: list[str]
+    schema: Schema
+    options: dict[str, Any]  # that it is converted with
     facts: dict[str, Any]
     rejects: list[Reject]
     stored: Stored
-    neighbors: int
     chunks: list[Chunk]
     chunks_at_once: int
 
-    def read(self, chunks: Sequence[Chunk]) -> Reading: ...
+    def read(self, chunks: Sequence[Chunk]) -> Stream: ...
 
     def attachment(self, name: str) -> bytes: ...
 
 
 def require_fit(member: Member, input: Input) -> None:
-    preprocessing = member.card.preprocessing
-    if (preprocessing.input == "text") == bool(input.stored.dtypes) or input.facts.get("layout") == OPAQUE:
+    """Refuses an input that the model cannot take."""
+    wanted, given, preprocessing = schema_of(member.card).input, input.schema.input, member.card.preprocessing
+    if wanted.type != given.type:
         raise ScanshardError(
-            f"{member.folder} takes {preprocessing.input} records, and {input.name} has none. Check the two paths."
+            f"{member.folder} takes {wanted.type} records, and {input.name} has none. Check the two paths."
         )
-    if preprocessing.input == "text":
-        if google_crc32c.value(input.attachment(TOKENIZER)) != preprocessing.tokenizer_crc32c:
-            raise ScanshardError(
-                f"{input.name} was tokenised otherwise than the model's training data. "
-                f"Convert it with --tokenizer {storage.join(member.folder, TOKENIZER)}, or predict on the table itself."
-            )
-        return
-    if member.card.task == "segment" and "test_slides" not in input.facts:
-        raise ScanshardError(f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`.")
-    neighbors = member.card.dataset_options.get("neighbors", 0)
-    if input.neighbors != neighbors:
+    if (
+        isinstance(preprocessing, TextPreprocessing)
+        and google_crc32c.value(input.attachment(TOKENIZER)) != preprocessing.tokenizer_crc32c
+    ):
         raise ScanshardError(
-            f"{member.folder} and {input.name} differ in the slices beside each slice. "
-            f"Convert it as rsna with --neighbors {neighbors}."
+            f"{input.name} was tokenised otherwise than the model's training data. "
+            f"Convert it with --tokenizer {storage.join(member.folder, TOKENIZER)}, or predict on the table itself."
+        )
+    if isinstance(wanted, Image) and isinstance(given, Image):
+        if schema_of(member.card).target.feature == "mask" and not given.tiled:
+            raise ScanshardError(
+                f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
+            )
+        if given.neighbors != wanted.neighbors:
+            raise ScanshardError(
+                f"{member.folder} and {input.name} differ in the slices beside each slice. "
+                f"Convert it as rsna with --neighbors {wanted.neighbors}."
+            )
+    rule = member.card.dataset_options.get("where")
+    if rule and isinstance(input, DatasetInput) and not input.options.get("where"):
+        log.warning(
+            "%s was trained only on files that fit '%s', and %s was converted without --where. "
+            "Its answers about any other series mean nothing.",
+            *(member.folder, rule, input.name),
         )
 
 
 class DatasetInput:
+    """Some splits of a dataset, with a chunk for each shard."""
+
     def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
         dataset.require_whole(splits)
         manifest = dataset.manifest
         self.dataset, self.name, self.kind = dataset, dataset.folder, manifest.kind
-        self.fingerprint, self.classes, self.facts = manifest.fingerprint, manifest.classes, manifest.facts
+        self.fingerprint, self.schema, self.facts = manifest.fingerprint, dataset.schema, manifest.facts
         self.rejects, self.stored = dataset.rejects(), Stored.of(dataset)
-        self.neighbors = manifest.options.get("neighbors", 0)
+        self.options = manifest.options
         self.chunks = [Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])]
         self.chunks_at_once = min(usable_cores(), 16)
         self._index = dataset.index(None, splits)
@@ -88,12 +111,12 @@ class DatasetInput:
     def attachment(self, name: str) -> bytes:
         return self.dataset.attachment(name)
 
-    def read(self, chunks: Sequence[Chunk]) -> Reading:
+    def read(self, chunks: Sequence[Chunk]) -> Stream:
         from scanshard.feeding import reading
 
         names = [chunk.name for chunk in chunks]
         shards = [shard for shard in self.dataset.manifest.shards if shard.path in names]
-        return Reading(
+        return Stream(
             reading.records(self.dataset, shards),
             lambda: [Receipt([], [], self._index.filter(pc.field("shard") == name)) for name in names],
             reading.naming_damage(self.dataset, shards),

@@ -18,7 +18,10 @@ Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
 
 
 class Parts:
-    """`key` is a fingerprint of the models, the input and the options, so nothing stale is ever found."""
+    """The outputs of one prediction.
+
+    `key` is a fingerprint of the models, the input and the options, so nothing stale is ever found.
+    """
 
     def __init__(self, out: str, key: str) -> None:
         self._root = storage.join(out, FOLDER)

@@ -7,22 +7,46 @@ from contextlib import nullcontext
 import pyarrow as pa
 
 from scanshard import storage
-from scanshard.config.options import ConvertOptions, PredictOptions
+from scanshard.config.options import RAW_OPTIONS, ConvertOptions, Hints, PredictOptions, declaration_of
+from scanshard.config.validation import options_of_kind
 from scanshard.feeding.preprocessing import Stored
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.prediction.ensemble import Member
-from scanshard.prediction.inputs import Chunk, Reading
+from scanshard.prediction.inputs import Chunk, Stream
 from scanshard.shards.encoding import as_columns, encoded_items, probed
-from scanshard.shards.inputs import Listing, catalogued, dataset_fingerprint
+from scanshard.shards.inputs import Listing, catalogued, dataset_fingerprint, shaping_options
 from scanshard.shards.receipts import Receipt
-from scanshard.sources import KINDS, open_source
+from scanshard.shards.schemas import completed_schema
+from scanshard.shards.summary import describe_reading
+from scanshard.sources import KINDS, check_kind, open_source, options_of_other_kinds
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
-from scanshard.sources.tokenizer import TOKENIZER
+from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
 from scanshard.support.threads import map_ahead, usable_cores
+from scanshard.training.card import schema_of
 
 _RAW_CHUNK_RECORDS = 2000
-# Options that shape a record carry over from the training data. Those that pick or label records do not.
-_RECORD_OPTIONS = ("size", "neighbors", "tile", "overlap", "downscale", "region", "max_tokens", "text_column")
+
+
+def _convert_options(kind: str, member: Member, options: PredictOptions) -> ConvertOptions:
+    """The options that the model remembers from its training data, under those that the user gave."""
+    declared, before, schema = options_of_kind(kind), member.card.dataset_options, schema_of(member.card)
+    given = {name: value for name in RAW_OPTIONS if (value := getattr(options, name))}
+    check_kind(kind, ConvertOptions(**{name: value for name, value in given.items() if value != "all"}))
+    values = {}
+    for field in dataclasses.fields(declared):
+        remembered = declaration_of(field).remembered
+        if field.name in before and (remembered is True or (remembered and before[field.name] in remembered)):
+            values[field.name] = before[field.name]
+    values = {
+        name: value for name, value in values.items() if name != "where" or name not in options_of_other_kinds(kind)
+    } | given
+    if options.where == "all":
+        values["where"] = None
+    if schema.input.type == "text":
+        values["tokenizer"] = storage.join(member.folder, TOKENIZER)
+    columns = {name: before.get(name) for name in ("label_column", "id_column", "group_column")}
+    return declared(**values, hints=Hints(schema.target.task, tuple(schema.target.names), **columns))
 
 
 class RawInput:
@@ -35,33 +59,35 @@ class RawInput:
         self.name, self.kind = path, options.kind or card.kind
         if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
             raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
-        shaping = {name: card.dataset_options[name] for name in _RECORD_OPTIONS if name in card.dataset_options}
-        if card.dataset_options.get("tiles") == "all":
-            shaping["tiles"] = "all"
-        if card.preprocessing.input == "text":
-            shaping["tokenizer"] = storage.join(member.folder, TOKENIZER)
-        convert_options = dataclasses.replace(ConvertOptions(), **shaping)
+        convert_options = _convert_options(self.kind, member, options)
         listing = Listing.of(path, out)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
         catalog = catalogued(
             self.kind,
             listing,
             convert_options,
-            lambda function, files, _: map_ahead(
-                lambda file: probed(function, listing.root, file.path), files, self._ahead
+            lambda function, files, _, more: map_ahead(
+                lambda file: probed(function, listing.root, file.path, more), files, self._ahead
             ),
         )
         self.fingerprint = dataset_fingerprint(self.kind, listing, convert_options)
-        self.classes, self.facts, self.rejects = catalog.classes, catalog.facts, catalog.rejects
+        self.options, self.facts, self.rejects = shaping_options(convert_options), catalog.facts, catalog.rejects
         self._attachments = catalog.attachments
-        self.neighbors = convert_options.neighbors if self.kind == "rsna" else 0
+        self.schema = completed_schema(
+            catalog.schema, self.kind, catalog.classes, self.options, catalog.facts, catalog.attachments, None
+        )
+        if options.labels or convert_options.where or "Labels" in catalog.reading:
+            catalog.reading.pop("Splits", None)
+            log.info("%s", describe_reading(self.kind, path, catalog))
         self._source = open_source(self.kind, listing.root, convert_options)
         if isinstance(self._source, SettlesAfterSplit):
             self._source.settle(catalog)
         if isinstance(self._source, UsesAttachments):
             self._source.use(catalog.attachments)
         self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
-        self._items = self._chunked(catalog.items, options.split)
+        self._items = self._chunked(
+            catalog.items, options.split or ("all" if options.labels or catalog.predicts_all else None)
+        )
         self.chunks = [
             Chunk(name, name.partition("-")[0], sum(item.records for item in items))
             for name, items in self._items.items()
@@ -77,6 +103,11 @@ class RawInput:
             raise ScanshardError(
                 f"{self.name} has no '{split}' input. Choose a --split from: {', '.join(sorted(present))}."
             )
+        if split is None and (left_out := {item.path for item in items if (item.split or "train") not in wanted}):
+            log.warning(
+                "Only test and unlabelled inputs are predicted, which leaves out %s. Add --split all for those.",
+                counted(len(left_out), "input"),
+            )
         chunks: dict[str, list[Item]] = {}
         records = 0
         for item in items:
@@ -85,7 +116,7 @@ class RawInput:
                 records += item.records
         return chunks
 
-    def read(self, chunks: Sequence[Chunk]) -> Reading:
+    def read(self, chunks: Sequence[Chunk]) -> Stream:
         import tensorflow as tf
 
         (chunk,) = chunks
@@ -109,4 +140,4 @@ class RawInput:
             return [Receipt([], rejects, pa.table(as_columns(rows)))]
 
         records = tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec([], tf.string))
-        return Reading(records, contents, nullcontext())
+        return Stream(records, contents, nullcontext())

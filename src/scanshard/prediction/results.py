@@ -9,20 +9,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.competitions.rsna.rules import Exam
 from scanshard.support.errors import ScanshardError
+from scanshard.tasks.evaluation import Evaluation
 
 PREDICTIONS = "predictions.csv"
 PROBABILITIES = "probabilities.csv"
+UNITS = "units.csv"
 SUBMISSION = "submission.csv"
 METRICS = "metrics.json"
 REPORT = "report.html"
 SLIDES_FOLDER = "slides"
-FILES = (PREDICTIONS, PROBABILITIES, SUBMISSION, METRICS, REPORT)
+FILES = (PREDICTIONS, PROBABILITIES, UNITS, SUBMISSION, METRICS, REPORT)
 
 
 @dataclass(frozen=True)
 class SlideResult:
+    """One slide's score and picture."""
+
     id: str
     group: str
     dice: float | None
@@ -32,17 +35,21 @@ class SlideResult:
 
 @dataclass(frozen=True)
 class Results:
+    """What an exporter found, for `metrics.json` and the report."""
+
     rows: pa.Table  # the index's columns, for each predicted record
     metrics: dict[str, Any] = field(default_factory=dict)
-    labels: NDArray[Any] | None = None  # in the model's classes; -1 where there is none
-    probabilities: NDArray[Any] | None = None  # a column for each class
-    exams: Sequence[tuple[Exam, Exam]] = ()  # RSNA: the truth and the prediction
+    warnings: Sequence[str] = ()
+    outputs: NDArray[Any] | None = None  # a row for each record
+    known: NDArray[Any] | None = None  # whether each record has a truth
+    evaluations: Sequence[Evaluation] = ()  # of the records, and then of the units of `--by`
     slides: Sequence[SlideResult] = ()
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
 
 
-def read_metrics(folder: str) -> dict[str, Any]:
-    """The metrics of a finished prediction; none if its records had no labels."""
+def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:
+    """Returns the metrics of a finished prediction. They are empty if its records had no labels."""
+    folder = storage.absolute(predictions)
     if not storage.exists(storage.join(folder, REPORT)):  # written last
         raise ScanshardError(f"{folder} holds no finished prediction. Run `scanshard predict` again.")
     path = storage.join(folder, METRICS)

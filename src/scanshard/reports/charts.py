@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from scanshard.reports.examples import short
 from scanshard.reports.page import Picture
+from scanshard.tasks.charts import Bars, Chart, Confusion, Histogram, Plot
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
 GREY = "#8795a4"
@@ -25,26 +28,74 @@ _STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # a class may be called $x$
 }
+_MARKS: dict[str, dict[str, Any]] = {
+    "line": {"color": COLOURS[0]},
+    "joined points": {"marker": "o", "color": COLOURS[0]},
+    "points": {"linestyle": "", "marker": "o", "markersize": 3, "alpha": 0.5, "color": COLOURS[0]},
+    "mark": {"linestyle": "", "marker": "o", "color": COLOURS[1], "clip_on": False},
+    "guide": {"linestyle": "--", "color": GREY},
+}
+_TITLE_LENGTH, _NAMED_CLASSES = 42, 12
 
 
 @dataclass
-class Chart:
+class Drawing:
+    """A chart that is being drawn."""
+
     axes: Any
     picture: Picture = Picture(b"", "")  # noqa: RUF009
 
 
 @contextmanager
-def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Chart]:
+def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Drawing]:
     """Draw on `axes` inside the block, and take `picture` after it."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((4.2, height), dpi=150, layout="constrained")
-        drawing = Chart(figure.add_subplot(title=title, xlabel=x, ylabel=y))
+        drawing = Drawing(figure.add_subplot(title=short(title, _TITLE_LENGTH), xlabel=x, ylabel=y))
         yield drawing
         if len(drawing.axes.get_legend_handles_labels()[0]) > 1:
             drawing.axes.legend()
         content = io.BytesIO()
         figure.savefig(content, format="png")
     drawing.picture = Picture(content.getvalue(), title)
+
+
+def drawn(wanted: Chart) -> Picture:
+    """Draws a chart that a task described."""
+    match wanted:
+        case Plot(title, x, y, series):
+            with chart(title, x, y) as drawing:
+                for each in series:
+                    drawing.axes.plot(each.x, each.y, label=each.label or None, **_MARKS[each.style])
+        case Histogram(title, x, values, limits):
+            with chart(title, short(x, _TITLE_LENGTH), "records") as drawing:
+                drawing.axes.hist(list(values.values()), 30, range=limits, stacked=True, label=list(values))
+        case Bars(title, y, names, heights):
+            with chart(title, y=y) as drawing:
+                width, places = 0.8 / len(heights), np.arange(len(names))
+                for position, (label, own) in enumerate(heights.items()):
+                    drawing.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
+                drawing.axes.set_xticks(places, [short(name, 14) for name in names], rotation=90 * (len(names) > 3))
+                drawing.axes.margins(y=0.3)
+        case Confusion():
+            with chart("Confusion matrix", "predicted", "true") as drawing:
+                _draw_confusion(drawing.axes, wanted)
+    return drawing.picture
+
+
+def _draw_confusion(axes: Any, confusion: Confusion) -> None:
+    shares = confusion.counts / np.maximum(confusion.counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    names = [short(name, 14) for name in confusion.names]
+    if len(names) <= _NAMED_CLASSES:
+        axes.set_xticks(
+            range(len(names)), names, rotation=35 * (len(names) > 2), ha="right" if len(names) > 2 else "center"
+        )
+        axes.set_yticks(range(len(names)), names)
+        for (row, column), count in np.ndenumerate(confusion.counts):
+            axes.text(
+                column, row, count, ha="center", va="center", color="white" if shares[row, column] > 0.55 else "black"
+            )
 
 
 def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[str, str]) -> list[Picture]:
@@ -60,5 +111,5 @@ def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[
                 [row["epoch"] for row in rows], [row[column] for row in rows], label=name, marker=marker, ms=3
             )
         drawing.axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        drawing.axes.set_ylim(bottom=0)
+        drawing.axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
     return [drawing.picture]

@@ -1,10 +1,8 @@
 """A dataset's report: what is in the shards, and what is wrong with it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,18 +10,21 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from scanshard.feeding.preprocessing import choose_preprocessing
-from scanshard.imaging.drawing import TRUE, encoded, outlined
-from scanshard.reports.charts import COLOURS, GREY, chart
-from scanshard.reports.examples import Viewer, excerpt, short
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Opaque
+from scanshard.fields.tokens import Tokens
+from scanshard.reports.charts import COLOURS, GREY, chart, drawn
+from scanshard.reports.examples import example_section, in_turn, short
 from scanshard.reports.page import Page, Picture, Section, settings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
-from scanshard.shards.summary import group_rejects
+from scanshard.shards.summary import describe_series, group_rejects
 from scanshard.sources import options_of_other_kinds
 from scanshard.support.console import byte_size, counted
 from scanshard.support.errors import some_of
+from scanshard.tasks import task_for
 
-_EXAMPLES, _SLIDES, _CLASSES = 18, 12, 20
+_EXAMPLES, _SLIDES = 18, 12
 
 
 def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -> None:
@@ -36,17 +37,24 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
         (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
         for g in group_rejects(dataset.rejects())
     ]
-    rows = _sample(index)
-    charts = [*_class_balance(manifest), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
+    rows = _sample(dataset, index)
+    charts = [*_label_charts(dataset), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
     Page(
         f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
         f"{counted(inputs.found, 'input')}: "
         f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
             Section("Splits", table=[("Split", "Records", "Groups", "Shards", "Size"), *splits], pictures=charts),
+            Section(
+                "How the source was read",
+                table=[("What", "Reading"), *manifest.reading.items()] if manifest.reading else (),
+            ),
+            Section("Series in the source", table=describe_series(manifest)),
             *_examples(dataset, rows),
             Section(
-                "Kept tiles", "Orange tiles have mask, and white is what was dropped.", pictures=list(_tile_maps(index))
+                "Kept tiles",
+                "Orange tiles have mask, and white is what was dropped.",
+                pictures=list(_tile_maps(dataset, index)),
             ),
             Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
             Section(
@@ -62,66 +70,35 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
     ).write(path)
 
 
-def _sample(index: pa.Table) -> list[dict[str, Any]]:
+def _sample(dataset: Dataset, index: pa.Table) -> list[dict[str, Any]]:
     """Takes from each class in turn, so that rare ones show."""
-    labels, random = index["label"].fill_null(-1).to_numpy(), np.random.default_rng(0)
-    by_class = [random.permutation(np.flatnonzero(labels == label))[:_EXAMPLES] for label in np.unique(labels)[::-1]]
-    chosen = [row for rows in itertools.zip_longest(*by_class) for row in rows if row is not None]
-    return index.take(chosen[:_EXAMPLES]).to_pylist()
+    shuffled = np.random.default_rng(0).permutation(len(index))
+    return index.take(
+        in_turn(shuffled, dataset.schema.target.stacked(index["label"].to_pylist()))[:_EXAMPLES]
+    ).to_pylist()
 
 
 def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Section]:
-    def label(row: dict[str, Any]) -> str:
-        return "no label" if row["label"] is None else f"class {dataset.manifest.classes[row['label']]}"
-
-    if "token_count" in rows[0]:
-        table = [(row["id"], row["split"], label(row), excerpt(dataset, row)) for row in rows]
-        yield Section("Texts", table=[("Id", "Split", "Label", "Text"), *table])
-    elif "height" in rows[0]:
-        preprocessing = choose_preprocessing(dataset, list(dataset.manifest.splits), None, None)
-        assert preprocessing.input == "image"
-        viewer, pictures = Viewer(dataset, preprocessing), []
-        for row in rows:
-            picture, mask = viewer.view(row)
-            picture = picture if mask is None else outlined(picture, mask, TRUE)
-            pictures.append(
-                Picture(
-                    encoded(picture, longest_side=320), row["id"], f"{short(row['id'])}\n{row['split']}, {label(row)}"
-                )
-            )
-        note = "From the shards, preprocessed as training does by default."
-        if preprocessing.windows:
-            note += " CT is shown at level {:g} and width {:g}.".format(*preprocessing.windows[0])
-        yield Section(
-            "What the model sees",
-            note + " Masks are outlined in blue." * ("mask_pixels" in rows[0]),
-            pictures=pictures,
-            layout="gallery",
-        )
-
-
-def _class_balance(manifest: Manifest) -> Iterator[Picture]:
-    labelled = {
-        name: np.array(split.class_counts) for name, split in manifest.splits.items() if any(split.class_counts)
-    }
-    if not labelled:
+    schema = dataset.schema
+    if isinstance(schema.input, Opaque):
         return
-    shown = np.sort(np.argsort(-sum(labelled.values()))[:_CLASSES])
-    title = "Classes in each split" if len(shown) == len(manifest.classes) else f"The {_CLASSES} largest classes"
-    with chart(title, y="% of the split") as drawing:
-        width = 0.8 / len(labelled)
-        for position, (name, counts) in enumerate(labelled.items()):
-            drawing.axes.bar(
-                np.arange(len(shown)) + (position + 0.5) * width - 0.4,
-                100 * counts[shown] / counts.sum(),
-                width,
-                label=name,
-            )
-        drawing.axes.set_xticks(
-            range(len(shown)), [short(manifest.classes[each], 14) for each in shown], rotation=90 * (len(shown) > 5)
-        )
-        drawing.axes.margins(y=0.3)
-    yield drawing.picture
+    preprocessing = choose_preprocessing(dataset, list(dataset.manifest.splits), None, None)
+    note = "From the shards, preprocessed as training does by default."
+    for window in getattr(preprocessing, "windows", [])[:1]:
+        note += " CT is shown at level {:g} and width {:g}.".format(*window)
+    note += " Masks are outlined in blue." * (schema.target.feature == "mask")
+    facts = [
+        {"split": row["split"], "label": "none" if row["label"] is None else schema.target.spell(row["label"])}
+        for row in rows
+    ]
+    yield example_section("What the model sees", note, dataset, preprocessing, rows, facts)
+
+
+def _label_charts(dataset: Dataset) -> Iterator[Picture]:
+    target = dataset.schema.target
+    truths = {name: dataset.truth([name]) for name in dataset.manifest.splits}
+    if labelled := {name: truth for name, truth in truths.items() if target.is_known(truth).any()}:
+        yield from map(drawn, task_for(target).label_charts(labelled))
 
 
 def _shard_sizes(manifest: Manifest) -> Picture:
@@ -143,19 +120,15 @@ def _shard_sizes(manifest: Manifest) -> Picture:
 
 
 def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str, Any]]) -> Iterator[Picture]:
-    if "token_count" in index.column_names:
+    field = dataset.schema.input
+    if isinstance(field, Tokens):
         with chart("Length of the texts", "tokens kept", "records") as drawing:
             drawing.axes.hist(index["token_count"].to_numpy(), 40)
         yield drawing.picture
-    elif "height" in index.column_names:
+    elif isinstance(field, Image):
         by_kind: dict[str, list[Any]] = {}
         for row in rows:
-            content = dataset.record(row)["image"][0]
-            values = (
-                imagecodecs.jpeg8_decode(content).ravel()
-                if row["encoding"] == "jpeg"
-                else np.frombuffer(content, row["dtype"])
-            )
+            values = field.decode(dataset.record(row)).ravel()
             values = values[:: len(values) // 50_000 * 6 + 1].astype(np.float64)
             by_kind.setdefault("Hounsfield units" if row.get("hounsfield") else "stored value", []).append(
                 values[np.isfinite(values)]
@@ -169,8 +142,8 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
             yield drawing.picture
 
 
-def _tile_maps(index: pa.Table) -> Iterator[Picture]:
-    if "slide" not in index.column_names or pc.count_distinct(index["slide"]).as_py() == len(index):
+def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
+    if "slide" not in dataset.schema.units:
         return
     for slide in sorted(pc.unique(index["slide"]).to_pylist())[:_SLIDES]:
         tiles = index.filter(pc.field("slide") == slide).sort_by("label").to_pylist()

@@ -1,16 +1,21 @@
 """Single records as the model sees them, fetched from the shards."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.feeding.preprocessing import ImagePreprocessing, Stored
+from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
+from scanshard.imaging.drawing import TRUE, encoded, outlined
+from scanshard.reports.page import Picture, Section
 from scanshard.shards.dataset import Dataset
 from scanshard.support.quiet import import_tensorflow
 
 
 class Viewer:
+    """Turns rows of the index into pictures."""
+
     def __init__(self, dataset: Dataset, preprocessing: ImagePreprocessing) -> None:
         self._dataset, self._preprocessing, self._stored = dataset, preprocessing, Stored.of(dataset)
 
@@ -29,7 +34,44 @@ class Viewer:
         return seen, example["mask"].numpy()[..., 0] if row.get("mask_pixels") is not None else None
 
 
-def excerpt(dataset: Dataset, row: dict[str, Any], length: int = 240) -> str:
+def example_section(
+    heading: str,
+    note: str,
+    dataset: Dataset,
+    preprocessing: Preprocessing,
+    rows: Sequence[dict[str, Any]],
+    facts: Sequence[Mapping[str, str]],
+) -> Section:
+    """Shows images in a gallery and texts in a table, each with the `facts` about it."""
+    pairs = list(zip(rows, facts, strict=True))
+    if not isinstance(preprocessing, ImagePreprocessing):
+        header = ("Id", *map(str.capitalize, facts[0]), "Text")
+        return Section(
+            heading, table=[header, *((row["id"], *own.values(), _excerpt(dataset, row)) for row, own in pairs)]
+        )
+    viewer, pictures = Viewer(dataset, preprocessing), []
+    for row, own in pairs:
+        picture, mask = viewer.view(row)
+        caption = "\n".join([short(row["id"]), *(f"{name}: {value}" for name, value in own.items())])
+        content = encoded(picture if mask is None else outlined(picture, mask, TRUE), longest_side=320)
+        pictures.append(Picture(content, row["id"], caption))
+    return Section(heading, note, pictures=pictures, layout="gallery")
+
+
+def in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+    """The first row of each label, then the second of each, so that a common label does not hide the others.
+
+    >>> in_turn(np.array([3, 2, 1, 0]), np.array([1, 0, 0, 0])).tolist()
+    [3, 0, 2, 1]
+    """
+    kinds = np.unique(np.nan_to_num(labels[rows].reshape(len(rows), -1)), axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(kinds, kind="stable")
+    turns = np.empty(len(rows), int)
+    turns[order] = np.arange(len(rows)) - np.searchsorted(kinds[order], kinds[order])
+    return rows[np.argsort(turns, kind="stable")]
+
+
+def _excerpt(dataset: Dataset, row: dict[str, Any], length: int = 240) -> str:
     text = " ".join(dataset.record(row)["text"][0].decode().split())
     return text if len(text) <= length else text[:length] + "..."
 

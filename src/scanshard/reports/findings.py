@@ -1,4 +1,4 @@
-"""What ruins studies, as far as a dataset's index can show it."""
+"""Checks a dataset's index for leaks, missing classes and shortcuts."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from scanshard.fields.base import Target
 from scanshard.shards.manifest import Manifest
 from scanshard.support.console import counted
 from scanshard.support.errors import some_of
@@ -19,7 +20,7 @@ COLUMNS = ("id", "group", "split", "label", "digest", "blank", "burned_in_annota
 
 
 def find_problems(manifest: Manifest, index: pa.Table) -> list[str]:
-    return [*_copies(index), *_missing_classes(manifest), *_flagged(index), *_shortcuts(index)]
+    return [*_copies(index), *_missing_classes(manifest), *_flagged(index), *_shortcuts(manifest.target, index)]
 
 
 def _copies(index: pa.Table) -> Iterator[str]:
@@ -44,7 +45,8 @@ def _missing_classes(manifest: Manifest) -> Iterator[str]:
     for name, split in manifest.splits.items():
         absent = [label for label, count in zip(manifest.classes, split.class_counts, strict=True) if not count]
         if absent and name != "test":
-            yield f"The split {name} has no example of class {some_of(absent)}, so it is not learnt or measured there."
+            lacking = manifest.target.describe_absent(some_of(absent))
+            yield f"The split {name} has no {lacking}, so it is not learnt or measured there."
 
 
 def _flagged(index: pa.Table) -> Iterator[str]:
@@ -57,18 +59,27 @@ def _flagged(index: pa.Table) -> Iterator[str]:
             yield f"{meaning}: {counted(len(ids), 'image')}, such as {some_of(ids, 3)}."
 
 
-def _shortcuts(index: pa.Table) -> Iterator[str]:
+def _shortcuts(target: Target, index: pa.Table) -> Iterator[str]:
     for column, name in _SHORTCUTS.items():
         if column not in index.column_names:
             continue
-        # A row for each group, since a patient's slices are not independent. Any positive slice makes it positive.
-        groups = index.filter(pc.field("label").is_valid()).group_by(["group", column]).aggregate([("label", "max")])
-        values = np.unique([str(each) for each in groups[column].to_pylist()], return_inverse=True)[1]
-        if auc := _predictiveness(values, np.unique(groups["label_max"].to_numpy(), return_inverse=True)[1]):
-            yield (
-                f"{name} alone predicts the label (AUC {auc:.2f} between groups), so a model may learn the scanner "
-                "instead of the finding. Validate on other scanners."
-            )
+        # One row for each group and value, since a patient's slices are not independent.
+        labelled = index.filter(pc.field("label").is_valid())
+        pairs = list(zip(labelled["group"].to_pylist(), map(str, labelled[column].to_pylist()), strict=True))
+        number = {pair: at for at, pair in enumerate(dict.fromkeys(pairs))}
+        if not pairs:
+            return
+        values = np.unique([value for _, value in number], return_inverse=True)[1]
+        contrasts = target.contrasts(target.stacked(labelled["label"].to_pylist()))
+        for what, classes in contrasts.items():
+            highest = np.full(len(number), -1)  # any positive slice makes its group positive
+            np.maximum.at(highest, [number[pair] for pair in pairs], classes)
+            known = highest >= 0
+            if auc := _predictiveness(*(np.unique(each[known], return_inverse=True)[1] for each in (values, highest))):
+                yield (
+                    f"{name} alone predicts {what} (AUC {auc:.2f} between groups), so a model may learn the scanner "
+                    "instead of the finding. Validate on other scanners."
+                )
 
 
 def _predictiveness(values: NDArray[Any], labels: NDArray[Any]) -> float | None:
@@ -77,9 +88,10 @@ def _predictiveness(values: NDArray[Any], labels: NDArray[Any]) -> float | None:
         return None
     from scipy.stats import chi2_contingency
 
-    from scanshard.tasks.metrics import area_under_roc
+    from scanshard.tasks.metrics import Finding, mean_of_known
 
     table = np.zeros((values.max() + 1, labels.max() + 1))
     np.add.at(table, (values, labels), 1)
-    auc = area_under_roc(labels, (table / table.sum(axis=1, keepdims=True))[values])
-    return auc if auc and auc >= _SHORTCUT_AUC and chi2_contingency(table).pvalue < _SHORTCUT_CHANCE else None
+    shares, ones = (table / table.sum(axis=1, keepdims=True))[values], np.ones(len(labels))
+    auc = mean_of_known(Finding(labels == at, own, own > 0.5).auc(ones) for at, own in enumerate(shares.T))
+    return auc if auc >= _SHORTCUT_AUC and chi2_contingency(table).pvalue < _SHORTCUT_CHANCE else None

@@ -13,6 +13,8 @@ from scanshard import storage
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture that is embedded in the page."""
+
     content: bytes  # PNG or JPEG
     description: str
     caption: str = ""
@@ -25,6 +27,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading over a table and pictures. It is left out if it has neither."""
+
     heading: str
     note: str = ""
     table: Sequence[Sequence[Any]] = ()  # the first row is the header
@@ -34,6 +38,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report."""
+
     title: str
     summary: str
     sections: Sequence[Section]

@@ -7,8 +7,6 @@ from scanshard.reports.page import Page, Section, settings
 from scanshard.sources import options_of_other_kinds
 from scanshard.training.card import ModelCard
 
-_METRICS = {"val_auc": "AUC", "val_accuracy": "accuracy", "val_macro_f1": "macro F1"}
-
 
 def provenance(card: ModelCard) -> list[tuple[str, str]]:
     return [
@@ -23,10 +21,10 @@ def provenance(card: ModelCard) -> list[tuple[str, str]]:
 
 def write_training_report(path: str, card: ModelCard, history: Sequence[Mapping[str, float]]) -> None:
     scores = {name: value for name, value in card.metrics.items() if name != "epoch"}
+    validated = [name.removeprefix("val_") for name in scores if name.startswith("val_") and name != "val_loss"]
     learning = [
         *curves("Loss", history, {"loss": "training", "val_loss": "validation"}),
-        *curves("Validation metrics", history, _METRICS),
-        *curves("Validation Dice, over all tiles", history, {"val_dice": "Dice"}),
+        *(picture for name in validated for picture in curves(f"Validation {name}", history, {f"val_{name}": name})),
         *curves("Learning rate", history, {"learning_rate": "rate"}),
     ]
     pace = [

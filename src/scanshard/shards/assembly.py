@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from scanshard.fields.base import Target
 from scanshard.shards.layout import PlannedShard, lay_out
 from scanshard.shards.manifest import WORK_FOLDER, Shard
 from scanshard.shards.receipts import Piece, Receipt
@@ -21,13 +22,15 @@ _JOIN_NEARBY_BYTES = 2e9
 
 @dataclass(frozen=True)
 class Assembly:
+    """The finished shards, with what describes them."""
+
     shards: dict[str, list[Shard]]  # by split
     index: pa.Table  # with the `input` of each record
     rejects: list[Reject]
     receipts: list[str]
 
 
-def assemble(workspace: Workspace, writes: Sequence[Task]) -> Assembly:
+def assemble(workspace: Workspace, writes: Sequence[Task], target: Target) -> Assembly:
     receipts = workspace.receipts(writes)
     unfinished = _unfinished(workspace, writes, receipts)
     if len(unfinished) < len(writes):
@@ -52,7 +55,7 @@ def assemble(workspace: Workspace, writes: Sequence[Task]) -> Assembly:
             shards[split].append(Shard(**vars(piece)))
     return Assembly(
         shards,
-        _index(layout, _by_split(writes, receipts)),
+        _index(layout, _by_split(writes, receipts), pa.list_(pa.float64()) if target.label_shape else pa.int64()),
         list({reject.path: reject for task in writes for reject in receipts[task.key].rejects}.values()),
         [task.result for task in (*writes, *joins.values())],
     )
@@ -115,7 +118,9 @@ def _joins(workspace: Workspace, writes: Sequence[Task], layout: Mapping[str, li
     }
 
 
-def _index(layout: Mapping[str, list[PlannedShard]], receipts: Mapping[str, list[Receipt]]) -> pa.Table:
+def _index(
+    layout: Mapping[str, list[PlannedShard]], receipts: Mapping[str, list[Receipt]], label_type: pa.DataType
+) -> pa.Table:
     tables = []
     for split, shards in layout.items():
         rows = pa.concat_tables([receipt.rows for receipt in receipts[split]], promote_options="permissive")
@@ -126,7 +131,7 @@ def _index(layout: Mapping[str, list[PlannedShard]], receipts: Mapping[str, list
             "id": rows["id"],
             "group": rows["group"],
             "split": pa.repeat(split, len(rows)),
-            "label": rows["label"].cast(pa.int64()),
+            "label": rows["label"].cast(label_type),
             "shard": pa.array([shard.path for shard in shards]).take(np.repeat(np.arange(len(shards)), counts)),
             "offset": np.concatenate([np.cumsum(each) - each for each in lengths]),
             "length": rows["length"],

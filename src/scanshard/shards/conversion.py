@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.base import Target
 from scanshard.shards.assembly import Assembly, assemble
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.inputs import Listing, dataset_fingerprint, shaping_options
+from scanshard.shards.inputs import Listing, chosen_options, dataset_fingerprint, shaping_options
 from scanshard.shards.manifest import (
     ATTACHMENTS,
-    FORMAT_VERSION,
     INDEX,
     MANIFEST,
     REJECTS,
@@ -26,6 +26,7 @@ from scanshard.shards.manifest import (
     read_manifest,
 )
 from scanshard.shards.receipts import write_parquet
+from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_dataset, report_rejects
 from scanshard.shards.survey import Estimate, survey
 from scanshard.shards.tasks import Executor, Job
@@ -41,7 +42,7 @@ def estimate_conversion(
 ) -> Estimate:
     listing = Listing.of(source, destination)
     with tempfile.TemporaryDirectory() as scratch:
-        workspace = Workspace(Job(kind, listing.root, shaping_options(options), scratch), executor)
+        workspace = Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor)
         estimate = survey(workspace, listing, options, executor.workers).estimate
     log.info(
         "Expect about %s in %s, %s, taking %s here. Nothing was written.",
@@ -57,7 +58,7 @@ def run_conversion(kind: str, source: str, destination: str, options: ConvertOpt
     started = time.monotonic()
     listing = Listing.of(source, destination)
     fingerprint = dataset_fingerprint(kind, listing, options)
-    workspace = Workspace(Job(kind, listing.root, shaping_options(options), destination), executor)
+    workspace = Workspace(Job(kind, listing.root, chosen_options(options), destination), executor)
     if finished := _finished(workspace, fingerprint, options):
         _limit_rejects(finished.inputs, options, destination)
         log.info("%s is up to date.\n%s", destination, describe_dataset(finished))
@@ -72,24 +73,28 @@ def run_conversion(kind: str, source: str, destination: str, options: ConvertOpt
             storage.delete(map(workspace.path, [MANIFEST, *_old_attachments(destination)]))
         if options.overwrite:
             workspace.keep_only(workspace.job.attachments.values())
-        assembly = assemble(workspace, planned.tasks)
+        assembly = assemble(workspace, planned.tasks, planned.catalog.target)
 
         inputs, rejects = _account(planned.catalog, assembly)
         report_rejects(workspace.path(REJECTS), rejects)
         _limit_rejects(inputs, options, destination)
         _require_unique_ids(assembly.index)
+        catalog, shaping = planned.catalog, shaping_options(options)
+        schema = completed_schema(
+            catalog.schema, kind, catalog.classes, shaping, catalog.facts, catalog.attachments, assembly.index
+        )
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=schema.format_version,
             kind=kind,
             fingerprint=fingerprint,
-            classes=planned.catalog.classes,
-            options=workspace.job.options | {"max_rejected": options.max_rejected},
+            classes=schema.target.names,
+            options=shaping | {"max_rejected": options.max_rejected},
             inputs=inputs,
-            facts=planned.catalog.facts,
-            attachments={
-                name: _attach(workspace, name, content) for name, content in planned.catalog.attachments.items()
-            },
-            splits={name: _split(name, assembly, len(planned.catalog.classes)) for name in assembly.shards},
+            facts=catalog.facts,
+            attachments={name: _attach(workspace, name, content) for name, content in catalog.attachments.items()},
+            splits={name: _split(name, assembly, schema.target) for name in assembly.shards},
+            schema=schema,
+            reading=catalog.reading,
         )
         write_parquet(workspace.path(INDEX), assembly.index.drop_columns("input"))
         workspace.keep_only([INDEX, REJECTS, *assembly.receipts, *(shard.path for shard in manifest.shards)])
@@ -117,7 +122,7 @@ def _finished(workspace: Workspace, fingerprint: str, options: ConvertOptions) -
         if options.refresh:
             log.info("The inputs or options have changed, so %s is converted again.", folder)
             return None
-        now = workspace.job.options
+        now = shaping_options(options)
         changed = [name for name, value in manifest.options.items() if now.get(name, value) != value]
         cause = f"other options ({', '.join(changed)})" if changed else "other inputs or labels"
         raise ScanshardError(
@@ -172,12 +177,11 @@ def _require_unique_ids(index: pa.Table) -> None:
         )
 
 
-def _split(name: str, assembly: Assembly, classes: int) -> Split:
+def _split(name: str, assembly: Assembly, target: Target) -> Split:
     rows = assembly.index.select(["split", "group", "label"]).filter(pc.field("split") == name)
-    labels = Counter(rows["label"].to_pylist())
     return Split(
         records=len(rows),
         groups=pc.count_distinct(rows["group"]).as_py(),
-        class_counts=[labels[label] for label in range(classes)],
+        class_counts=target.counts(target.stacked(rows["label"].to_pylist())),
         shards=assembly.shards[name],
     )

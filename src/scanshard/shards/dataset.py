@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import google_crc32c
@@ -12,9 +13,12 @@ import pyarrow.parquet as pq
 from google.protobuf.message import DecodeError
 
 from scanshard import storage
+from scanshard.fields.base import Truth
+from scanshard.fields.schema import Schema
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
+from scanshard.shards.schemas import TELLING_COLUMNS, completed_schema
 from scanshard.sources.base import Reject
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
@@ -23,6 +27,8 @@ REPAIR = "Delete what is damaged and run the same `scanshard convert` again: it 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset's folder with its manifest."""
+
     folder: str
     manifest: Manifest
 
@@ -39,6 +45,23 @@ class Dataset:
         raise ScanshardError(
             f"{folder} is not a dataset: it has no {MANIFEST}. Check the path, or make one with `scanshard convert`."
         )
+
+    @cached_property
+    def schema(self) -> Schema:
+        manifest = self.manifest
+        return manifest.record_schema or completed_schema(
+            None,
+            manifest.kind,
+            manifest.classes,
+            manifest.options,
+            manifest.facts,
+            manifest.attachments,
+            self.index(TELLING_COLUMNS),
+        )
+
+    def truth(self, splits: Sequence[str]) -> Truth:
+        """The labels of the splits' records, in the order of the index."""
+        return self.schema.target.stacked(self.index(["label"], splits)["label"].to_pylist())
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)

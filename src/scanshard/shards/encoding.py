@@ -1,8 +1,9 @@
 """From items to serialised Examples with their index rows, for shards and for predicting on raw input."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from scanshard import storage
@@ -18,9 +19,11 @@ Encoded = tuple[dict[str, Any], bytes]  # a row of the index, and the record
 _RECORDS_AHEAD = 256  # bounds the memory of reading ahead
 
 
-def probed(function: Callable[[str], dict[str, Any]], root: str, path: str) -> dict[str, Any] | Reject:
+def probed(
+    function: Callable[..., dict[str, Any]], root: str, path: str, arguments: Mapping[str, Any]
+) -> dict[str, Any] | Reject:
     try:
-        return function(storage.join(root, path))
+        return function(storage.join(root, path), **arguments)
     except MissingFileError:
         return Reject(path, "rejected", "the file is missing; restore it")
     except (RejectedInput, SkippedInput) as error:
@@ -34,7 +37,10 @@ def encoded_items(
     announce: Announce = lambda _: None,
     finish: Callable[[bytes], bytes] = lambda payload: payload,
 ) -> Iterator[tuple[Item, Iterable[Encoded]]]:
-    """Each item with its records, which raise its reject when iterated. Up to `ahead` are read at once."""
+    """Yields each item with an iterator over its records. Up to `ahead` items are read at once.
+
+    The iterator raises `RejectedInput` or `SkippedInput` if the item is unusable.
+    """
 
     def stream(item: Item) -> Iterator[Encoded]:
         announce(item.path)
@@ -61,6 +67,8 @@ def _replay(records: list[Encoded], error: Exception) -> Iterator[Encoded]:
 
 def _encode(item: Item, record: Record) -> Encoded:
     label = item.label if record.label is None else record.label
+    if isinstance(label, list | tuple | np.ndarray):
+        label = [float(value) for value in label]
     features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
     payload = encode_example(features | record.features) if record.payload is None else record.payload
     if len(payload) > limits.MAX_RECORD_BYTES:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from scanshard import storage
-from scanshard.config.options import ConvertOptions
+from scanshard.config.options import ConvertOptions, affecting, declaration_of
+from scanshard.config.validation import given
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Reject
@@ -15,13 +16,13 @@ from scanshard.storage import FileInfo
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 
-Prober = Callable[[str], dict[str, Any]]
-
-_LEAVE_SHARDS_ALONE = ("workers", "overwrite", "refresh", "dry_run", "max_rejected", "beam_options")
+Prober = Callable[..., dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files below a source folder."""
+
     root: str
     files: list[FileInfo]
 
@@ -46,17 +47,17 @@ def catalogued(
     kind: str,
     listing: Listing,
     options: ConvertOptions,
-    probe_each: Callable[[Prober, Sequence[FileInfo], int | None], Iterable[dict[str, Any] | Reject]],
+    probe_each: Callable[[Prober, Sequence[FileInfo], int | None, dict[str, Any]], Iterable[dict[str, Any] | Reject]],
 ) -> Catalog:
     """The source's catalogue. `probe_each` decides where its probes run."""
 
     def probe(
-        function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None
+        function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None, **arguments: Any
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
         rejects = [Reject(file.path, "rejected", problem) for file in files if (problem := _unusable(file))]
         usable = [file for file in files if not _unusable(file)]
         results = {}
-        for file, outcome in zip(usable, probe_each(function, usable, files_per_task), strict=True):
+        for file, outcome in zip(usable, probe_each(function, usable, files_per_task, arguments), strict=True):
             if isinstance(outcome, Reject):
                 rejects.append(outcome)
             else:
@@ -68,6 +69,12 @@ def catalogued(
         first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
         example = f" For example, {first.path}: {first.reason}." if first else ""
         raise ScanshardError(f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind.")
+    target = catalog.target
+    if options.task not in (None, target.task if target.names else "none"):
+        raise ScanshardError(
+            f"--task {options.task} does not fit the {kind} data in {listing.root}, whose target is "
+            f"{target.describe()}. Leave it out, or name the labels with --labels and --label-column."
+        )
     return catalog
 
 
@@ -90,15 +97,18 @@ def versions(files: Iterable[FileInfo]) -> str:
 
 def shaping_options(options: ConvertOptions) -> dict[str, Any]:
     """The options that decide what the shards hold."""
-    return {name: value for name, value in dataclasses.asdict(options).items() if name not in _LEAVE_SHARDS_ALONE}
+    return affecting(options, "shards")
+
+
+def chosen_options(options: ConvertOptions) -> dict[str, Any]:
+    """Those of them that differ from their defaults. So an option that a later release adds makes nothing stale."""
+    shaping = shaping_options(options)
+    return {name: value for name, value in given(options).items() if name in shaping}
 
 
 def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
-    # Defaults are left out, so that an option added by a later release does not make old datasets stale.
-    defaults = shaping_options(ConvertOptions())
-    chosen = {name: value for name, value in shaping_options(options).items() if value != defaults[name]}
+    chosen = chosen_options(options)
     for field in dataclasses.fields(options):
-        may_be_file = field.metadata.get("path") or field.name == "tokenizer"
-        if may_be_file and chosen.get(field.name, "").startswith(("/", "gs://")):  # its content matters, not its place
-            chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
+        if declaration_of(field).path and chosen.get(field.name, "").startswith(("/", "gs://")):
+            chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()  # not its place
     return fingerprint([kind, chosen, versions(listing.files)])

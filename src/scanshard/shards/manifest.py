@@ -3,12 +3,15 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, NonNegativeInt, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
 from scanshard import storage
+from scanshard.fields.base import Target
+from scanshard.fields.classes import Class
+from scanshard.fields.schema import Schema
 from scanshard.storage.documents import read_document
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a dataset is written in the oldest that can hold it
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 REJECTS = "rejects.jsonl"
@@ -28,6 +31,8 @@ def _inside_folder(path: str) -> str:
 
 
 class Shard(BaseModel):
+    """One file of records."""
+
     path: Annotated[str, AfterValidator(_inside_folder)]
     records: NonNegativeInt
     bytes: NonNegativeInt
@@ -35,9 +40,11 @@ class Shard(BaseModel):
 
 
 class Split(BaseModel):
+    """The records that are used for one purpose, such as training."""
+
     records: NonNegativeInt
     groups: NonNegativeInt
-    class_counts: list[NonNegativeInt]  # in the order of `classes`
+    class_counts: list[NonNegativeInt]  # in the order of `classes`: each class's records, positives or known values
     shards: list[Shard]
 
     @property
@@ -46,11 +53,15 @@ class Split(BaseModel):
 
 
 class Attachment(BaseModel):
+    """A file that travels with the dataset."""
+
     bytes: NonNegativeInt
     crc32c: NonNegativeInt
 
 
 class Inputs(BaseModel):
+    """What became of the inputs that were found."""
+
     found: NonNegativeInt
     written: NonNegativeInt
     skipped: NonNegativeInt
@@ -59,6 +70,8 @@ class Inputs(BaseModel):
 
 class Manifest(BaseModel):
     """The content of a dataset's `manifest.json`."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
 
     format_version: int
     kind: str
@@ -69,6 +82,12 @@ class Manifest(BaseModel):
     facts: dict[str, Any]  # whatever else the kind of data recorded
     attachments: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")], Attachment]
     splits: dict[str, Split]
+    record_schema: Schema | None = Field(None, alias="schema")  # the first release wrote none
+    reading: dict[str, str] = {}  # how the source was understood
+
+    @property
+    def target(self) -> Target:
+        return self.record_schema.target if self.record_schema else Class(names=self.classes)
 
     @property
     def shards(self) -> list[Shard]:

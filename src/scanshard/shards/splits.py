@@ -1,52 +1,103 @@
-"""Assigns whole groups to splits, keeping each class's share as even as the groups allow."""
+"""Assigns whole groups to splits, keeping each stratum's share as even as the groups allow."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from scanshard.config.options import ConvertOptions
+from scanshard.shards.plan import split_order
 from scanshard.sources.base import Catalog, Item, Reject
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import seeded_order
 
-Counts = Mapping[Hashable, int]  # one group's records, by class
+Counts = Mapping[Hashable, int]  # one group's records, by stratum
 
 _ABSENT_CLASS_COST = 100.0  # outweighs any imbalance: a metric needs every class
 _REFINE_UP_TO_GROUPS = 150  # with more groups, dealing them in turn is already even
 
 
 def assign_splits(catalog: Catalog, options: ConvertOptions) -> None:
-    """Give every item a split, setting aside unlabelled items whose group is labelled."""
-    clusters = _clusters(catalog.items)
-    counts: dict[str, dict[Hashable, int]] = defaultdict(dict)
-    fixed: dict[str, str] = {}
-    for item in catalog.items:
-        cluster = clusters.get(item.group, item.group)
-        if item.split is None:
-            counts[cluster][item.label] = counts[cluster].get(item.label, 0) + item.records
-        elif item.split != "test":
-            fixed[cluster] = item.split
-    free = {cluster: count for cluster, count in counts.items() if cluster not in fixed}
+    """Gives every item a split. An item that would put its group on both sides is moved or set aside."""
+    linked = _clusters(catalog.items)
+
+    def cluster_of(item: Item) -> str:
+        return linked.get(item.group, item.group)
+
+    fixed = _given_splits(catalog, cluster_of)
+    unassigned = [item for item in catalog.items if item.split is None and cluster_of(item) not in fixed]
+    free: dict[str, dict[Hashable, int]] = defaultdict(dict)
+    for item, strata in zip(unassigned, catalog.target.strata([item.label for item in unassigned]), strict=True):
+        counts = free[cluster_of(item)]
+        for stratum in strata:
+            counts[stratum] = counts.get(stratum, 0) + item.records
     split_of = fixed | split_groups(free, _shares(options, len(free)), options.seed)
 
-    kept, leaking = [], set()
+    leaking = set()
     for item in catalog.items:
-        cluster = clusters.get(item.group, item.group)
-        if item.split == "test" and cluster in split_of:
+        split = split_of.get(cluster_of(item), item.split)
+        if item.split == "test" and split != "test":
             leaking.add(item.path)
-        else:
-            item.split = split_of.get(cluster, item.split)
-            kept.append(item)
-    catalog.items = kept
+        item.split = split
     if leaking:
-        reason = "it has no label and its group is in a labelled split, so testing on it would leak; label it"
-        catalog.rejects += [Reject(path, "skipped", reason) for path in sorted(leaking)]
+        _skip(
+            catalog,
+            leaking,
+            "it has no label and its group is in a labelled split, so testing on it would leak; label it",
+        )
         log.warning(
             "Skipped %s with no label, since the same patient or group is used for training or validation: %s.",
             counted(len(leaking), "input"),
             some_of(sorted(leaking)),
         )
+    _note_splits(catalog, options, chosen=bool(free))
+
+
+def _given_splits(catalog: Catalog, cluster_of: Callable[[Item], str]) -> dict[str, str]:
+    """The split of each group that came with one. A group that came with several stays on the held-out side."""
+    sides: dict[str, Counter[str]] = defaultdict(Counter)
+    for item in catalog.items:
+        if item.split is not None and (item.split != "test" or item.label is not None):
+            sides[cluster_of(item)][item.split] += item.records
+    fixed = {
+        cluster: max(own, key=lambda split: (split == "test", split == "validation", own[split]))
+        for cluster, own in sides.items()
+    }
+    meant = [item for item in catalog.items if item.split != "test"]
+    ends = (fixed.get(cluster_of(item)) for item in meant)
+    crossing = [item for item, end in zip(meant, ends, strict=True) if end == "test" or item.split not in (None, end)]
+    if not crossing:
+        return fixed
+    groups = len({cluster_of(item) for item in crossing})
+    named = "1 patient or group" if groups == 1 else f"{groups:,} patients or groups"
+    problem = f"The given splits have {named} on both sides, which would flatter every score"
+    if len(crossing) > len(meant) / 2:
+        raise ScanshardError(
+            f"{problem}: {some_of(sorted({item.path for item in crossing}))}. Too little is left without them. "
+            "Correct the splits, or let Scanshard make them: leave out --split-column, or rename the folders."
+        )
+    tested = {item.path for item in crossing if fixed[cluster_of(item)] == "test"}
+    moved = {item.path for item in crossing} - tested
+    outcomes = [f"Skipped, since their group is in the test split: {some_of(sorted(tested))}."] * bool(tested)
+    outcomes += [f"Moved to the split that holds out their group: {some_of(sorted(moved))}."] * bool(moved)
+    log.warning("%s. %s", problem, " ".join(outcomes))
+    catalog.facts["groups_on_both_sides"] = groups
+    _skip(catalog, tested, "its patient or group is in the test split, so training on it would leak")
+    return fixed
+
+
+def _skip(catalog: Catalog, paths: set[str], reason: str) -> None:
+    catalog.items = [item for item in catalog.items if item.path not in paths]
+    catalog.rejects += [Reject(path, "skipped", reason) for path in sorted(paths)]
+
+
+def _note_splits(catalog: Catalog, options: ConvertOptions, chosen: bool) -> None:
+    sizes = Counter(str(item.split) for item in catalog.items)
+    how = [f"from {catalog.reading['Splits']}"] if "Splits" in catalog.reading else []
+    if chosen and len(sizes.keys() - {"test"}) > 1:
+        how.append(f"{'folds' if options.folds else 'validation'} drawn by group, with seed {options.seed}")
+    listed = some_of(sorted(sizes, key=split_order), 12)
+    catalog.reading["Splits"] = f"{listed} ({'; '.join(how)})" if how else listed
 
 
 def _shares(options: ConvertOptions, groups: int) -> dict[str, float]:

@@ -7,11 +7,33 @@ from collections.abc import Sequence
 
 from scanshard import storage
 from scanshard.shards.manifest import Manifest
-from scanshard.sources.base import Reject
+from scanshard.sources.base import Catalog, Reject
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import some_of
 
 _REASONS_SHOWN = 6
+_HEADINGS = ("Series", "Table", "Labels", "Task", "Groups", "Splits")
+
+
+def describe_reading(kind: str, root: str, catalog: Catalog) -> str:
+    """Says how the source was understood, so that a wrong guess is seen before the work starts."""
+    lines = catalog.reading | {
+        "Task": catalog.target.describe() if catalog.target.names else "none, since there are no labels"
+    }
+    if catalog.schema and (unit := catalog.schema.label_unit) != "record":
+        lines["Task"] += f", the same for all records of a {unit}"
+    shown = sorted(lines, key=lambda name: _HEADINGS.index(name) if name in _HEADINGS else 0)
+    return f"Reading {root} as {kind}:" + "".join(f"\n  {name:<7} {lines[name]}" for name in shown)
+
+
+def describe_series(manifest: Manifest) -> list[tuple[str, ...]]:
+    """A table of the source's modalities and series descriptions, under its header. It is empty if there are none."""
+    counts = ("series", "files", "kept")
+    rows = [
+        (row["modality"], row["description"] or "(none)", *(f"{row[name]:,}" for name in counts))
+        for row in manifest.facts.get("series", ())
+    ]
+    return [("Modality", "Description", "Series", "Files", "Kept"), *rows] if rows else []
 
 
 def describe_dataset(manifest: Manifest) -> str:
@@ -21,11 +43,10 @@ def describe_dataset(manifest: Manifest) -> str:
         f"{inputs.rejected:,} rejected"
     ]
     for name, split in manifest.splits.items():
-        counts = [f"{label}: {count:,}" for label, count in zip(manifest.classes, split.class_counts, strict=True)]
         lines.append(
             f"  {name:<10} {counted(split.records, 'record')}, {counted(split.groups, 'group')}, "
             f"{counted(len(split.shards), 'shard')}, {byte_size(split.bytes)}; "
-            + (f"classes {some_of(counts, 6)}" if any(split.class_counts) else "no labels")
+            + (manifest.target.describe_counts(split.class_counts) if any(split.class_counts) else "no labels")
         )
     return "\n".join(lines)
 

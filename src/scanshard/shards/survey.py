@@ -8,12 +8,14 @@ from scanshard.config.options import ConvertOptions
 from scanshard.shards import plan
 from scanshard.shards.inputs import Listing, Prober, catalogued, versions
 from scanshard.shards.splits import assign_splits
+from scanshard.shards.summary import describe_reading
 from scanshard.shards.tasks import item_as_json
 from scanshard.shards.workspace import Task, Workspace
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.storage import FileInfo
 from scanshard.support import plugins
+from scanshard.support.console import log
 
 _PROBE_TASKS = 64
 _PROBE_FILES = range(64, 4097)  # a task's files: enough to be worth its overhead, few enough to be redone
@@ -33,6 +35,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Survey:
+    """A planned conversion."""
+
     catalog: Catalog
     tasks: list[Task]
     estimate: Estimate
@@ -41,6 +45,7 @@ class Survey:
 def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int) -> Survey:
     catalog = _catalog(workspace, listing, options)
     assign_splits(catalog, options)
+    log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
     source = open_source(workspace.job.kind, listing.root, options)
     if isinstance(source, SettlesAfterSplit):
         source.settle(catalog)
@@ -81,12 +86,13 @@ def survey(workspace: Workspace, listing: Listing, options: ConvertOptions, work
 
 def _catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) -> Catalog:
     def probe(
-        function: Prober, usable: Sequence[FileInfo], files_per_task: int | None
+        function: Prober, usable: Sequence[FileInfo], files_per_task: int | None, more: dict[str, Any]
     ) -> Iterator[dict[str, Any] | Reject]:
         step = files_per_task or min(max(len(usable) // _PROBE_TASKS, _PROBE_FILES.start), _PROBE_FILES.stop)
         chunks = [usable[start : start + step] for start in range(0, len(usable), step)]
         tasks = [
-            workspace.task("probe", len(chunk), function=plugins.name_of(function), files=chunk) for chunk in chunks
+            workspace.task("probe", len(chunk), function=plugins.name_of(function), files=chunk, more=more)
+            for chunk in chunks
         ]
         for outcomes in workspace.results(tasks, nearby=len(tasks) < _PROBE_TASKS):
             yield from (outcome if isinstance(outcome, dict) else Reject(*outcome) for outcome in outcomes)

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.config.validation import options_of_kind
 from scanshard.records.framing import pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
 from scanshard.shards.manifest import WORK_FOLDER, shard_name
@@ -33,6 +34,8 @@ _FILES_AHEAD = 8
 
 
 class Executor(Protocol):
+    """Runs tasks, on this machine or on a cluster."""
+
     workers: int  # on this machine
 
     def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
@@ -41,15 +44,17 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class Job:
+    """What all the tasks of one conversion share."""
+
     kind: str
     root: str
-    options: dict[str, Any]  # those that decide the shards' bytes
+    options: dict[str, Any]  # those that decide the shards' bytes and are not at their defaults
     folder: str
     attachments: dict[str, str] = dataclasses.field(default_factory=dict)  # paths inside the folder
 
     @property
     def shard_bytes(self) -> float:
-        return self.options["shard_mb"] * 1e6
+        return self.options.get("shard_mb", ConvertOptions.shard_mb) * 1e6
 
     def source(self) -> Source:
         return _source(json.dumps(dataclasses.asdict(self)))
@@ -58,7 +63,7 @@ class Job:
 @lru_cache(maxsize=1)
 def _source(job_as_json: str) -> Source:
     job = Job(**json.loads(job_as_json))
-    source = open_source(job.kind, job.root, ConvertOptions(**job.options))
+    source = open_source(job.kind, job.root, options_of_kind(job.kind)(**job.options))
     if isinstance(source, UsesAttachments):
         source.use({name: storage.read_bytes(storage.join(job.folder, path)) for name, path in job.attachments.items()})
     return source
@@ -84,12 +89,14 @@ def _members(job: Job, stored: list[list[Any]], announce: Announce) -> Iterator[
         yield encoded
 
 
-def _probe(job: Job, result: str, announce: Announce, function: str, files: list[list[Any]]) -> None:
+def _probe(
+    job: Job, result: str, announce: Announce, function: str, files: list[list[Any]], more: dict[str, Any]
+) -> None:
     probe = plugins.resolve(function)
 
     def outcome(path: str) -> Any:
         announce(path)
-        found = probed(probe, job.root, path)
+        found = probed(probe, job.root, path, more)
         return dataclasses.astuple(found) if isinstance(found, Reject) else found
 
     outcomes = map_ahead(outcome, [path for path, *_ in files], storage.requests_ahead(job.root))

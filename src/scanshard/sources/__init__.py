@@ -1,8 +1,9 @@
 """The kinds of data. Each is one module behind the `Source` protocol."""
 
 import dataclasses
+from typing import Any
 
-from scanshard.config.options import ConvertOptions
+from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.config.validation import flag, given
 from scanshard.sources.base import Source
 from scanshard.support import plugins
@@ -18,9 +19,13 @@ KINDS = {
 }
 
 
+def is_custom_kind(kind: str) -> bool:
+    return ":" in kind
+
+
 def check_kind(kind: str, options: ConvertOptions) -> None:
-    """Refuse an unknown kind, and an option that the kind would ignore."""
-    if ":" in kind:
+    """Refuses an unknown kind, and an option that the kind would ignore or cannot read."""
+    if is_custom_kind(kind):
         return
     if kind not in KINDS:
         raise ScanshardError(f"Unknown kind of data '{kind}'. {did_you_mean(kind, KINDS)}")
@@ -28,13 +33,25 @@ def check_kind(kind: str, options: ConvertOptions) -> None:
     for name, kinds in options_of_other_kinds(kind).items():
         if name in used:
             raise ScanshardError(f"{flag(name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out.")
+    if options.where:
+        from scanshard.imaging.dicom_rules import parse_rule
+
+        parse_rule(options.where)
 
 
 def options_of_other_kinds(kind: str) -> dict[str, tuple[str, ...]]:
     """The options that a built-in kind ignores, each with the kinds that use it."""
-    users = {field.name: field.metadata.get("kinds", ()) for field in dataclasses.fields(ConvertOptions)}
+    users = {field.name: declaration_of(field).kinds for field in dataclasses.fields(ConvertOptions)}
     return {name: kinds for name, kinds in users.items() if kinds and kind in KINDS and kind not in kinds}
 
 
+def source_class(kind: str) -> Any:
+    return plugins.resolve(KINDS.get(kind, kind))
+
+
 def open_source(kind: str, root: str, options: ConvertOptions) -> Source:
-    return plugins.resolve(KINDS.get(kind, kind))(root, options)
+    if not is_custom_kind(kind):
+        return source_class(kind)(root, options)
+    from scanshard.sources.custom import CustomSource
+
+    return CustomSource(source_class(kind), root, options)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
-import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.base import Label
+from scanshard.fields.classes import Class
+from scanshard.fields.image import Image
+from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -21,7 +24,7 @@ class Item:
 
     path: str  # the input that it belongs to, as rejects.jsonl would name it
     group: str  # items of one group stay in one split
-    label: int | None = None
+    label: Label | None = None  # a class's index, or a number for each label or measurement, with NaN for unknown
     split: str | None = None  # None leaves it to the planner; unlabelled items say "test"
     part: str = ""  # tells apart the items of one input
     weight: float = 1.0  # in proportion to the bytes that it will become
@@ -50,7 +53,7 @@ class Record:
     id: str
     features: dict[str, Feature]  # stored in the Example, beside `id`, `group` and `label`
     columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
-    label: int | None = None  # for a label that is known only after reading; else the item's
+    label: Label | None = None  # for a label that is known only after reading; else the item's
     payload: bytes | None = None  # stored as it is, in place of an Example
 
 
@@ -63,22 +66,37 @@ class Catalog:
     classes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # kept in the manifest
     attachments: dict[str, bytes] = field(default_factory=dict)  # files that travel with the dataset, by name
+    schema: Schema | None = None  # without one, the target is one of `classes`
+    reading: dict[str, str] = field(default_factory=dict)  # how the data was understood, as headed lines to show
+    predicts_all: bool = False  # whether `predict` takes every raw input by default, and not only the test split
+
+    @property
+    def target(self) -> AnyTarget:
+        return self.schema.target if self.schema else Class(names=self.classes)
 
 
 class Probe(Protocol):
     """Lets a catalogue look into many files in parallel."""
 
     def __call__(
-        self, function: Callable[[str], dict[str, Any]], files: Sequence[FileInfo], files_per_task: int | None = None
+        self,
+        function: Callable[..., dict[str, Any]],
+        files: Sequence[FileInfo],
+        files_per_task: int | None = None,
+        **arguments: Any,
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
-        """Call a module-level function on each file's full path, on the workers.
+        """Call a module-level function on each file's full path and the JSON `arguments`, on the workers.
 
         Returns the JSON results by relative path, and the files for which it raised a skip or a reject.
         """
 
 
 class Source(Protocol):
-    """A kind of data. Its class is called with the source folder and the options, in each worker."""
+    """A kind of data. Its class is called with the source folder and the options, in each worker.
+
+    It may also have `Options`, a subclass of `ConvertOptions` with its own; `starter`, a `Starter` for `init`; and
+    `score(truth, submission)`, a static method that returns metrics.
+    """
 
     def __init__(self, root: str, options: ConvertOptions) -> None: ...
 
@@ -89,23 +107,30 @@ class Source(Protocol):
         """The item's records. Raise `RejectedInput` or `SkippedInput` with the reason if there are none."""
 
 
+@dataclass(frozen=True)
+class Starter:
+    """The lines of YAML that `init` writes for a kind of data."""
+
+    convert: Sequence[str] = ()
+    train: Sequence[str] = ("epochs: 10",)
+
+
 @runtime_checkable
 class SettlesAfterSplit(Protocol):
+    """A source with a last word on its catalogue."""
+
     def settle(self, catalog: Catalog) -> None:
-        """Optional: change the catalogue once every item has its split."""
+        """Changes the catalogue once every item has its split."""
 
 
 @runtime_checkable
 class UsesAttachments(Protocol):
+    """A source that reads with the help of files that its catalogue made."""
+
     def use(self, attachments: Mapping[str, bytes]) -> None:
-        """Optional: receive the catalogue's attachments before any `read`."""
+        """Receives the catalogue's attachments before any `read`."""
 
 
 def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Record:
     """A record of a height x width (x channels) array: stored without loss, or as the JPEG that it came from."""
-    pixels = np.atleast_3d(pixels)
-    layout: dict[str, Feature] = {"encoding": "jpeg" if jpeg else "raw", "dtype": pixels.dtype.name}
-    layout |= dict(zip(("height", "width", "channels"), pixels.shape, strict=True))
-    image = jpeg or pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
-    is_blank = all((part == pixels[0, 0]).all() for part in (pixels[len(pixels) // 2], pixels))  # a row usually tells
-    return Record(id, {"image": image, **layout}, {**layout, "blank": is_blank})
+    return Record(id, *Image.encode(pixels, jpeg))

@@ -6,15 +6,27 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_header import frame_count, numbers, text
-from scanshard.sources.base import Catalog, Item, Probe, Record
+from scanshard.imaging.dicom_rules import parse_rule
+from scanshard.imaging.faults import rejecting
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
-from scanshard.sources.labels import Labels, join_labels, require_table
+from scanshard.sources.dicom_sampling import sampled_headers
+from scanshard.sources.dicom_series import count_series, description_of
+from scanshard.sources.labelling.files import label_files, read_folders
+from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
+from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
+from scanshard.sources.labelling.table import require_table
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+
+Headers = Mapping[str, Mapping[str, Any]]  # what `read_header` returned for each file
 
 _IDENTIFIERS = {
     "patient": "PatientID",
@@ -24,12 +36,17 @@ _IDENTIFIERS = {
 }
 
 
-def read_header(path: str) -> dict[str, Any]:
+def read_header(path: str, where: str | None = None) -> dict[str, Any]:
     """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
     dataset = open_header(path)
     identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
     bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
+    with rejecting("its header cannot be read"):
+        is_chosen = not where or all(condition.holds(dataset) for condition in parse_rule(where))
     return {
+        "chosen": is_chosen,
+        "modality": text(dataset, "Modality"),
+        "description": description_of(dataset),
         **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
         "frames": frame_count(dataset),
         "pixels": int(dataset.Rows) * int(dataset.Columns),
@@ -38,43 +55,107 @@ def read_header(path: str) -> dict[str, Any]:
 
 
 class DicomSource:
+    """A record for each frame of each DICOM image."""
+
+    starter = Starter(
+        ["# where: Modality=MR,SeriesDescription~t2  # keeps only these series"],
+        ["model: cnn", "size: 128  # side of the input", "epochs: 40", "# window: lung,soft-tissue  # for CT"],
+    )
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         require_decoders()
         self._root, self._options = root, options
 
+    @staticmethod
+    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        headers = sampled_headers(root, files, read_header)
+        has_classes = are_class_folders(read_folders(headers)[1], headers)
+        found = suggest_for_files(root, {file.path: headers.get(file.path, {}) for file in files}, has_classes)
+        if "labels" not in found.convert and not has_classes:
+            log.warning("%s holds no table of labels. Training needs one: name it under `labels`.", root)
+            found.convert["labels"] = None
+        return found
+
+    @staticmethod
+    def lacks_labels(root: str, files: Sequence[FileInfo]) -> bool:
+        """Whether nothing would have a label without a table."""
+        headers = sampled_headers(root, files, read_header)
+        return not are_class_folders(read_folders(headers)[1], headers)
+
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
         require_table(options)
-        headers, rejects = probe(read_header, files)
-        catalog, labels = Catalog(rejects=rejects), Labels([])
-        if options.labels and headers:
-            labels = join_labels(options, self._root, headers, rejects)
-            catalog = Catalog(rejects=labels.with_rejects(rejects), classes=labels.classes)
-            catalog.facts |= labels.report(options.labels, list(headers))
-
-        shared = _shared_instances(headers)
-        catalog.facts["files_sharing_a_uid"] = len(shared)
-        # An anonymiser that calls everybody the same must not undo the table's groups.
-        trust_headers = not options.group_column and len({each.get("patient") for each in headers.values()}) > 1
-        for path, header in headers.items():
-            own_group = header.get("patient") or header.get("study") or pseudonym("file", path)
-            group = labels.group.get(path, own_group)
-            links = [header["instance"]] if path in shared else []
-            links += [own_group] if group != own_group and trust_headers else []
-            pixels = options.size**2 if options.size else header["pixels"]
-            catalog.items.append(
-                Item(
-                    path,
-                    group,
-                    label=labels.label.get(path),
-                    split=None if path in labels.label else "test",
-                    weight=header["frames"] * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
-                    records=header["frames"],
-                    links=tuple(links),
-                    details={"study": header.get("study"), "series": header.get("series")},
-                )
+        found, rejects = probe(read_header, files, where=options.where)
+        headers, series = {path: header for path, header in found.items() if header["chosen"]}, count_series(found)
+        if found and not headers:
+            listed = some_of([f"{row['modality']} '{row['description']}'" for row in series], 8)
+            raise ScanshardError(
+                f"No file in {self._root} fits --where '{options.where}'. It holds {listed}. Change the rule."
             )
-        return catalog
+        labels = label_files(
+            options,
+            self._root,
+            found,
+            rejects,
+            wanted=headers.keys(),
+            are_classes=lambda folders: options.task == "class" or are_class_folders(folders, headers),
+        )
+        left_out = [Reject(path, "skipped", "it does not fit --where") for path in found if path not in headers]
+        shared = _shared_instances(headers)
+        items = list(self._items(headers, labels, shared))
+        reading = {
+            "Groups": "folders" if labels.folder and not _tell_patients_apart(headers) else "patients, or else studies"
+        }
+        if options.where:
+            reading["Series"] = f"{len(headers):,} of {counted(len(found), 'file')} fit '{options.where}'"
+        elif len(series) > 1:
+            listed = some_of([f"{row['modality']} '{row['description']}' ({row['files']:,})" for row in series], 4)
+            reading["Series"] = f"files of {listed} are all kept; --where chooses among them"
+        return Catalog(
+            items,
+            [*labels.with_rejects(rejects), *left_out],
+            facts={**labels.facts, "files_sharing_a_uid": len(shared), "series": series},
+            schema=Schema(
+                input=Image(flips="none"),
+                target=labels.target,
+                label_unit=label_unit(items, UNITS),
+                units={unit: unit for unit in UNITS},
+            ),
+            reading=reading | labels.reading,
+            predicts_all=True,
+        )
+
+    def _items(self, headers: Headers, labels: Labelling, shared: set[str]) -> Iterator[Item]:
+        options, splits = self._options, labels.kept_splits(headers, self._options)
+        # An anonymiser that calls everybody the same must not undo the table's groups, or the user's own splits.
+        trust_headers = _tell_patients_apart(headers)
+        by_study = not trust_headers and len({splits[path] for path in labels.label}) > 1
+        if by_study and not labels.group and not labels.folder and any("patient" in each for each in headers.values()):
+            log.warning(
+                "Every file has the same PatientID, so only studies can be kept to one split. "
+                "Name the real patients with --group-column."
+            )
+        for path, header in headers.items():
+            own_group = (None if by_study else header.get("patient")) or header.get("study") or pseudonym("file", path)
+            folder = labels.folder.get(path)
+            group = labels.group.get(path) or (None if trust_headers else folder) or own_group
+            links = [header["instance"]] if path in shared else []
+            links += [own_group] if group != own_group and trust_headers and not options.group_column else []
+            links += [folder] if folder and folder != group else []
+            # A --group-column may name sites, each of which has many patients.
+            within_group = pseudonym("patient", f"{group} {header.get('patient')}") if options.group_column else group
+            patient = labels.units["patient"].get(path) or within_group
+            pixels = options.size**2 if options.size else header["pixels"]
+            yield Item(
+                path,
+                group,
+                label=labels.label.get(path),
+                split=splits[path],
+                weight=header["frames"] * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
+                records=header["frames"],
+                links=tuple(links),
+                details={"study": header.get("study"), "series": header.get("series"), "patient": patient},
+            )
 
     def read(self, item: Item) -> Iterator[Record]:
         dataset = open_dicom(storage.join(self._root, item.path))
@@ -83,7 +164,11 @@ class DicomSource:
             yield record
 
 
-def _shared_instances(headers: Mapping[str, Mapping[str, Any]]) -> set[str]:
+def _tell_patients_apart(headers: Headers) -> bool:
+    return len({header.get("patient") for header in headers.values()}) > 1
+
+
+def _shared_instances(headers: Headers) -> set[str]:
     """The files whose SOPInstanceUID is not theirs alone."""
     paths = defaultdict(list)
     for path, header in headers.items():

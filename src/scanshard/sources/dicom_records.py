@@ -58,14 +58,27 @@ def frame_record(id: str, frame: Frame, size: int | None) -> Record:
 def describe(record: Record, dataset: Dataset, number: int) -> None:
     geometry = place_of(dataset, number)
     record.features |= geometry
-    thickness = numbers(frame_attributes(dataset, number, "PixelMeasuresSequence"), "SliceThickness")
+    measures = frame_attributes(dataset, number, "PixelMeasuresSequence")
+    thickness = numbers(measures, "SliceThickness")
     record.columns |= {
         **geometry,
         "modality": text(dataset, "Modality"),
         "manufacturer": text(dataset, "Manufacturer"),
         "slice_thickness": thickness[0] if thickness else None,
+        "pixel_spacing": _stored_spacing(record, dataset, measures),
         "burned_in_annotation": text(dataset, "BurnedInAnnotation").upper() == "YES",
     }
+
+
+def _stored_spacing(record: Record, dataset: Dataset, measures: Dataset) -> list[float] | None:
+    """Millimetres between the rows and between the columns of the image as it is stored, after any resizing."""
+    spacing = numbers(measures, "PixelSpacing") or numbers(dataset, "ImagerPixelSpacing")
+    if len(spacing) != 2:
+        return None
+    return [
+        spacing[0] * dataset.Rows / record.columns["height"],
+        spacing[1] * dataset.Columns / record.columns["width"],
+    ]
 
 
 def place_of(dataset: Dataset, number: int = 0) -> dict[str, Any]:

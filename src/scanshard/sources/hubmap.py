@@ -6,24 +6,22 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
+from scanshard.fields.mask import SLIDES, Mask
+from scanshard.fields.schema import Schema
 from scanshard.imaging.runs import Runs
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Pixels, Slide
 from scanshard.imaging.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
-from scanshard.sources.classes import BINARY_CLASSES
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
-
-SLIDES = "slides.json"  # attachment: each slide's size and full-resolution mask, for scoring whole slides
 
 _SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _BLOCKS_PER_SHARD = 4
@@ -44,6 +42,12 @@ def _open_slide(path: str, version: tuple[int, ...]) -> Slide:
 
 
 class HubmapSource:
+    """A record for each tile of each slide."""
+
+    starter = Starter(
+        ["tile: 256", "overlap: 32", "downscale: 4  # 1 keeps full resolution"], ["model: unet", "epochs: 25"]
+    )
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
         self._grid = Grid(options.tile, options.overlap, options.downscale)
@@ -51,7 +55,9 @@ class HubmapSource:
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
         layouts, rejects = probe(read_layout, [file for file in files if not file.path.lower().endswith(_SIDE_FILES)])
-        catalog = Catalog(rejects=rejects, classes=BINARY_CLASSES)
+        catalog = Catalog(rejects=rejects, reading={"Groups": "donors, or else slides"})
+        units = {"slide": "slide", "patient": "group"}
+        catalog.schema = Schema(input=Image(flips="any", tiled=True), target=Mask(), units=units)
 
         def side_file(*names: str) -> str | None:
             return next((storage.join(self._root, name) for name in names if name in by_path), None)
@@ -176,14 +182,15 @@ class HubmapSource:
             if "region" in crops and not len(crops["region"]):
                 continue
             mask = crops["mask"].mask(side, side, grid.downscale) if "mask" in crops else None
-            mask_pixels = None if mask is None else int(np.count_nonzero(mask))
+            features, columns = Mask.encode(mask)
+            mask_pixels = columns["mask_pixels"]
             if not self._is_wanted(pixels, bool(len(crops.get("mask", ()))), mask_pixels):
                 continue
             place: dict[str, Any] = {"slide": slide_id(item.path), "x": column * step, "y": row * step}
             place |= {"downscale": grid.downscale, "slide_width": slide.width, "slide_height": slide.height}
             record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
-            record.features |= place | ({} if mask is None else {"mask": mask.tobytes()})
-            record.columns |= place | {"mask_pixels": mask_pixels}
+            record.features |= place | features
+            record.columns |= place | columns
             record.label = None if mask is None else int(bool(mask_pixels))
             yield record
 

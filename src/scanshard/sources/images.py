@@ -1,18 +1,25 @@
 """Photos: a folder for each class, or a table of labels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
 from scanshard.imaging.photos import open_photo, read_photo
-from scanshard.sources.base import Catalog, Item, Probe, Record, image_record
-from scanshard.sources.given_splits import split_called, split_to_keep
-from scanshard.sources.labels import Labels, join_labels, require_table
+from scanshard.sources.base import Catalog, Item, Probe, Record, Starter, image_record
+from scanshard.sources.labelling.files import label_files, read_folders
+from scanshard.sources.labelling.labelling import label_unit, units_in
+from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
+from scanshard.sources.labelling.table import require_table
 from scanshard.storage import FileInfo
 from scanshard.support.hashing import pseudonym
+
+_SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
 
 
 def read_size(path: str) -> dict[str, Any]:
@@ -22,51 +29,43 @@ def read_size(path: str) -> dict[str, Any]:
 
 
 class ImagesSource:
+    """A record for each photo."""
+
+    starter = Starter(train=["model: cnn  # or a pretrained backbone, such as efficientnet", "size: 64", "epochs: 30"])
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
+
+    @staticmethod
+    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        paths = [file.path for file in files]
+        has_classes = len(set(read_folders(paths)[1].values())) > 1
+        return suggest_for_files(root, {path: {} for path in paths}, has_classes)
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
         require_table(options)
         photos, rejects = probe(read_size, files)
-        given = {path: split_called(path.partition("/")[0]) for path in photos}
-        labels, facts = _labels_from_folders(photos), {}
-        if options.labels and photos:
-            labels = join_labels(options, self._root, photos, rejects)
-            facts = labels.report(options.labels, [path for path in photos if given[path] != "test"])
-        catalog = Catalog([], labels.with_rejects(rejects), labels.classes, facts)
-        all_given = set(given.values())
+        labels = label_files(options, self._root, photos, rejects)
+        splits, items = labels.kept_splits(photos, options), []
         for path, photo in photos.items():
-            label = None if given[path] == "test" else labels.label.get(path)
-            # Copies of one file stay together. A test photo is always predicted, so it is linked to none.
+            label, units = labels.label.get(path), labels.units_of(path)
+            # Copies of one file stay together. A photo without a label is always predicted, so it is linked to none.
             copies = pseudonym("file", path) if label is None else pseudonym("content", photo["content"])
-            catalog.items.append(
-                Item(
-                    path,
-                    labels.group.get(path, copies),
-                    label,
-                    "test" if label is None else split_to_keep(given[path], all_given, options),
-                    weight=photo["bytes"] * (options.size**2 / photo["pixels"] if options.size else 1) + 200,
-                    links=(copies,) if path in labels.group else (),
-                )
-            )
-        return catalog
+            group = labels.group.get(path) or labels.units["study"].get(path) or labels.folder.get(path)
+            weight = photo["bytes"] * (options.size**2 / photo["pixels"] if options.size else 1) + 200
+            links = (copies,) if group else ()
+            items.append(Item(path, group or copies, label, splits[path], weight=weight, links=links, details=units))
+        # In a mirror, a finding on the left would be on the right.
+        image = Image(flips="none" if any(map(_SIDE.search, labels.target.names)) else "mirror")
+        known = units_in(items)
+        schema = Schema(input=image, target=labels.target, label_unit=label_unit(items, known), units=dict(known))
+        groups = "studies" if labels.units["study"] else "folders" if labels.folder else "identical files"
+        reading = {"Groups": groups} | labels.reading
+        return Catalog(items, labels.with_rejects(rejects), facts=dict(labels.facts), schema=schema, reading=reading)
 
     def read(self, item: Item) -> Iterator[Record]:
         photo = read_photo(storage.read_bytes(storage.join(self._root, item.path)), item.path, self._options.size)
-        yield image_record(item.path, photo.pixels, photo.jpeg)
-
-
-def _labels_from_folders(paths: Iterable[str]) -> Labels:
-    """The class is the first folder, or the second under `train/` or `val/`."""
-    names = {}
-    for path in paths:
-        folders = path.split("/")[:-1]
-        given = split_called(folders[0]) if folders else None
-        if given != "test" and len(folders) > bool(given):
-            names[path] = folders[bool(given)]
-    classes = sorted(set(names.values()))
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=int)
-    number = {name: position for position, name in enumerate(classes)}
-    return Labels(classes, {path: number[name] for path, name in names.items()})
+        record = image_record(item.path, photo.pixels, photo.jpeg)
+        record.columns |= item.details
+        yield record

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from scanshard.fields.mask import Mask
 from scanshard.imaging.photos import read_photo
 from scanshard.sources.base import Record, image_record
 from scanshard.support.hashing import pseudonym
@@ -76,8 +77,9 @@ def _hubmap(features: Features, path: str, number: int) -> Record:
         "slide_height": side,
     }
     anchors = {name: features[name][0] for name in ("tile_x_anchor", "tile_y_anchor") if name in features}
-    record.features |= place | anchors | {"mask": mask.tobytes()}
-    record.columns |= place | anchors | {"mask_pixels": int(mask.sum())}
+    of_mask, columns = Mask.encode(mask)
+    record.features |= place | anchors | of_mask
+    record.columns |= place | anchors | columns
     return _grouped(record, tile_group(path), mask.any())
 
 

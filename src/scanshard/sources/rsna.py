@@ -8,11 +8,10 @@ from scanshard.config.options import ConvertOptions
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_frames import read_frames
 from scanshard.imaging.dicom_header import frame_count
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject
-from scanshard.sources.classes import BINARY_CLASSES
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_records import describe, frame_record, open_dicom
 from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
-from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices
+from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices, rsna_schema
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
@@ -20,13 +19,19 @@ from scanshard.support.hashing import pseudonym, seeded_order
 
 
 class RsnaSource:
+    """A record for each row of the competition's tables."""
+
+    starter = Starter(
+        ["# neighbors: 1  # adjacent slices as channels"], ["model: cnn", "size: 256", "epochs: 5", "balance: true"]
+    )
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         require_decoders()
         self._root, self._options = root, options
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         unclaimed = {file.path for file in files if file.size != storage.UNREADABLE}
-        catalog = Catalog(classes=BINARY_CLASSES)
+        catalog = Catalog(schema=rsna_schema(self._options.neighbors), reading={"Groups": "exams"})
         seen: dict[str, SliceRow] = {}
         repeated = []
         series_details: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from scanshard.sources.classes import number_in
+from scanshard.fields.cells import number_in
+from scanshard.fields.classes import BINARY_CLASSES, Class
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
 from scanshard.support.errors import ScanshardError
 from scanshard.tables import clean, read_table
 
@@ -26,7 +29,18 @@ EXAM_LABELS = (
 )
 
 
+def rsna_schema(neighbors: int) -> Schema:
+    return Schema(
+        input=Image(flips="none", neighbors=neighbors, window="pe"),
+        target=Class(names=BINARY_CLASSES),
+        units={"series": "series", "study": "study", "patient": "study"},  # each patient has one exam
+        study_labels=list(EXAM_LABELS),
+    )
+
+
 class SliceRow(NamedTuple):
+    """One row of train.csv or test.csv."""
+
     line: int
     study: str
     series: str

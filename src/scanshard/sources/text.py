@@ -4,113 +4,137 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject
-from scanshard.sources.classes import BINARY_CLASSES, classes_of, number_in
-from scanshard.sources.given_splits import split_in, split_to_keep
-from scanshard.sources.tokenizer import MULTILINGUAL, TOKENIZER, Encoder, fit_tokenizer, load_tokenizer
+from scanshard.fields.cells import Column
+from scanshard.fields.schema import Schema
+from scanshard.fields.tokens import TOKENIZER, Tokens
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.sources.labelling.finders import ExactFinder
+from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit, units_in
+from scanshard.sources.labelling.splits import read_splits, split_in
+from scanshard.sources.labelling.suggestions import Suggestion, cleaned_rows, suggest_columns
+from scanshard.sources.labelling.table import LabelTable
+from scanshard.sources.labelling.targets import read_labels
+from scanshard.sources.text_tables import LABEL_COLUMNS, TEXT_COLUMNS, TextTable, read_texts
+from scanshard.sources.tokenizer import MULTILINGUAL, Encoder, fit_tokenizer, load_tokenizer
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym, seeded_order
-from scanshard.tables import TABLE_NAME, clean, read_table
+from scanshard.tables import TABLE_NAME, read_table
 
-_TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
-_LABEL_COLUMNS = ("toxic", "label", "class", "target")
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
 _TEXTS_TO_FIT = 200_000
 
 
 class TextSource:
+    """A record for each row of each table."""
+
+    starter = Starter(
+        ["tokenizer: fit  # remove this to download the multilingual vocabulary"], ["model: bilstm-small", "epochs: 3"]
+    )
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
+        self._tokens = Tokens(length=options.max_tokens)
+
+    @staticmethod
+    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        paths = [file.path for file in files if TABLE_NAME.search(file.path) and not _NOT_TEXT.search(file.path)]
+        path = min(paths or [files[0].path], key=lambda path: split_in(path) != "train")
+        table = read_table(storage.join(root, path), ("id", *TEXT_COLUMNS, *LABEL_COLUMNS))
+        rows, text_at = cleaned_rows(table), table.find(*TEXT_COLUMNS)
+        longest = max(range(len(table.columns)), key=lambda at: sum(len(cells[at]) for _, cells in rows))
+        found = suggest_columns(table, rows, [longest if text_at is None else text_at, table.find("id")], LABEL_COLUMNS)
+        if found.convert["label_column"] == "toxic":  # its fractions are shares of raters
+            found.convert.pop("task", None)
+        found.convert |= {"text_column": table.columns[longest]} if text_at is None else {}
+        return found
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
-        tables = [
-            file.path
-            for file in files
-            if len(files) == 1 or (TABLE_NAME.search(file.path) and not _NOT_TEXT.search(file.path))
-        ]
-        catalog = Catalog(
-            rejects=[Reject(file.path, "skipped", "not a table of texts") for file in files if file.path not in tables]
-        )
-        given = {path: split_in(path) if len(tables) > 1 else None for path in tables}
-        rows = {path: self._rows(path, catalog, is_test=given[path] == "test") for path in tables}
-        _make_ids_unique(sorted(rows.items(), key=lambda pair: given[pair[0]] != "test"))
-        # Validation comes last, so that it claims any text that it shares with the training tables.
-        for path in sorted(tables, key=lambda path: given[path] == "validation"):
-            split = split_to_keep(given[path], given.values(), self._options)
-            for item in rows[path]:
-                item.split = split
-            catalog.items += rows[path]
-        self._label(catalog)
-        return catalog
-
-    def _rows(self, path: str, catalog: Catalog, is_test: bool) -> list[Item]:
         options = self._options
-        named = [name for name in (options.text_column, options.label_column, options.id_column) if name]
-        table = read_table(storage.join(self._root, path), [*named, "id", *_TEXT_COLUMNS, *_LABEL_COLUMNS])
-        text_at = table.require(options.text_column) if options.text_column else table.find(*_TEXT_COLUMNS)
-        if text_at is None:
-            raise ScanshardError(
-                f"Cannot tell which column of {table.path} is the text. Name one with --text-column: "
-                f"{', '.join(table.columns)}."
-            )
-        id_at = table.require(options.id_column) if options.id_column else table.find("id")
-        label_at = group_at = None
-        if not is_test:
-            label_at = table.require(options.label_column) if options.label_column else table.find(*_LABEL_COLUMNS)
-            group_at = table.require(options.group_column) if options.group_column else None
-        language_at = table.find("lang", "language")
+        paths = [file.path for file in files if len(files) == 1 or self._holds_texts(file.path)]
+        given = {path: split_in(path) if len(paths) > 1 else None for path in paths}
+        tables = {path: read_texts(self._root, path, options, is_test=given[path] == "test") for path in paths}
+        items = [item for table in tables.values() for item in table.items]
+        labels = self._from_other_table(items) if options.labels and items else self._from_own_columns(tables)
+        _make_ids_unique(sorted(tables.items(), key=lambda pair: given[pair[0]] != "test"))
+        named = {item.path: split for path, table in tables.items() for item in table.items if (split := given[path])}
+        if named and not options.split_column:
+            labels.reading["Splits"] = "the names of the tables"
+        labels.split = named | labels.split
 
-        items: dict[str, Item] = {}
-        for line, cells in table.rows():
-            id, text, place = str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}"
-            if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
-                raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
-            details = {"id": id, "text": text, "label": "" if label_at is None else clean(cells[label_at])}
-            details |= {} if language_at is None else {"language": clean(cells[language_at])}
-            group = "" if group_at is None else clean(cells[group_at])
-            item = Item(
-                place,
-                pseudonym("group", group) if group else pseudonym("text", text),
-                weight=len(text) + 150,
-                details=details,
-            )
-            first = items.setdefault(id, item)
-            if not id or first.details != details:
-                raise ScanshardError(
-                    f"{table.path}, line {line}: the id '{id}' is blank, or was given to another row. "
-                    "Make the ids unique."
-                )
-            if first is not item:
-                catalog.rejects.append(Reject(place, "skipped", f"it repeats the row of id {id}"))
-        return list(items.values())
-
-    def _label(self, catalog: Catalog) -> None:
-        places = {item.details["label"]: item.path for item in reversed(catalog.items)}
-        shares = {cell: number_in(cell) for cell in places if cell}
-        if shares and all(share is not None and 0 <= share <= 1 for share in shares.values()):
-            # The share of raters who agreed; the competition counts a half as yes.
-            catalog.classes = BINARY_CLASSES
-            class_of = {cell: int(share >= 0.5) for cell, share in shares.items() if share is not None}
-        elif shares:
-            column = self._options.label_column or "label"
-            lines = {cell: _line(self._root, place) for cell, place in places.items()}
-            catalog.classes, class_of = classes_of(lines, column)
-        else:
-            class_of = {}
-        gaps = 0
-        for item in catalog.items:
-            item.label = class_of.get(item.details["label"])
+        splits = labels.kept_splits((item.path for item in items), options)
+        for item in items:
+            item.label, item.split = labels.label.get(item.path), splits[item.path]
             if item.label is None:
-                gaps += bool(class_of) and item.split != "test"
-                item.split, item.group = "test", pseudonym("row", item.path)  # predicted even if its text is known
-        if gaps:
+                item.group = pseudonym("row", item.path)  # it is predicted even if its text is known
+        gaps = sum(item.label is None and labels.split.get(item.path) != "test" for item in items)
+        if gaps and labels.label:
             log.warning("%s had no label, and went to the test split.", counted(gaps, "row"))
+
+        units, has_language = units_in(items), any("language" in item.details for item in items)
+        schema = Schema(input=self._tokens, target=labels.target, label_unit=label_unit(items, units))
+        return Catalog(
+            items,
+            [
+                *(Reject(file.path, "skipped", "not a table of texts") for file in files if file.path not in tables),
+                *(reject for table in tables.values() for reject in table.rejects),
+            ],
+            schema=schema.replace(units=units, subgroups=["language"] * has_language),
+            reading={"Groups": "identical texts"} | labels.reading,
+        )
+
+    def _holds_texts(self, path: str) -> bool:
+        is_labels = storage.join(self._root, path) == self._options.labels
+        return bool(TABLE_NAME.search(path)) and not _NOT_TEXT.search(path) and not is_labels
+
+    def _from_own_columns(self, tables: Mapping[str, TextTable]) -> Labelling:
+        options, found = self._options, Labelling()
+        if group := next((table.group_name for table in tables.values() if table.group_name), None):
+            found.reading["Groups"] = f"column '{group}'"
+        labelled = [table for table in tables.values() if table.label_rows]
+        if not labelled:
+            return found
+        names, hints = labelled[0].label_names, options.hints
+        for path, table in tables.items():
+            if table.label_rows and len(names + table.label_names) > 2 and table.label_names != names:
+                raise ScanshardError(
+                    f"{storage.join(self._root, path)} has the label columns {some_of(table.label_names)}, and another "
+                    f"table has {some_of(names)}. Name them one by one with --label-column."
+                )
+        read = read_labels(
+            names,
+            [row for table in labelled for row in table.label_rows],
+            options.task or (hints and hints.task) or None,
+            expected=hints.names if hints and hints.task == "multilabel" else (),
+            shares=True,
+        )
+        if read.labels:
+            found.target, found.label = read.target, read.labels
+            found.reading["Labels"] = read.describe(names)
+        cells = [row for table in labelled for row in table.split_cells.values() if row.key in read.labels]
+        if options.split_column:
+            splits = read_splits(
+                Column(options.split_column, {row.cells[0]: row.place for row in reversed(cells)}), options
+            )
+            found.split = {row.key: splits[row.cells[0]] for row in cells}
+            found.reading["Splits"] = f"column '{options.split_column}'"
+        return found
+
+    def _from_other_table(self, items: Sequence[Item]) -> Labelling:
+        by_id = {item.details["id"]: item for item in items}
+        if len(by_id) < len(items):
+            raise ScanshardError(
+                f"The tables of {self._root} repeat their ids, so --labels cannot tell the texts apart. Give one table."
+            )
+        found = LabelTable(self._options, self._root, by_id, [ExactFinder(by_id)]).labelling(by_id, shares=True)
+        for id, item in by_id.items():
+            item.group, item.details = found.group.get(id, item.group), {**item.details, **found.units_of(id)}
+        found.label = {by_id[id].path: label for id, label in found.label.items()}
+        found.split = {by_id[id].path: split for id, split in found.split.items()}
+        return found
 
     def settle(self, catalog: Catalog) -> None:
         if self._options.tokenizer == "fit":
@@ -132,24 +156,17 @@ class TextSource:
 
     def read(self, item: Item) -> Iterator[Record]:
         details = item.details
-        tokens = np.array(self._encoder.encode(details["text"])[: self._options.max_tokens], np.int64)
+        features, columns = self._tokens.encode(details["text"], self._encoder.encode(details["text"]))
         language = {"language": details["language"]} if "language" in details else {}
-        yield Record(
-            details["id"],
-            {"text": details["text"], "tokens": tokens, **language},
-            {"token_count": len(tokens), **language},
-        )
+        units = {unit: details[unit] for unit in UNITS if unit in details}
+        yield Record(details["id"], features | language, columns | language | units)
 
 
-def _line(root: str, place: str) -> str:
-    path, _, line = place.rpartition(":")
-    return f"{storage.join(root, path)}, line {line}"
-
-
-def _make_ids_unique(tables: Sequence[tuple[str, list[Item]]]) -> None:
+def _make_ids_unique(tables: Sequence[tuple[str, TextTable]]) -> None:
     """The competition's tables each count from 0. The first keeps its ids, and any that clashes gets a prefix."""
     taken: set[str] = set()
-    for path, items in tables:
+    for path, table in tables:
+        items = table.items
         if any(item.details["id"] in taken for item in items):
             log.info("%s repeats ids of another table, so its records are called %s:ID.", path, path)
             for item in items:

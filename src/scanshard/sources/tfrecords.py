@@ -10,12 +10,15 @@ from google.protobuf.message import DecodeError
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.classes import Class
+from scanshard.fields.image import Image
+from scanshard.fields.mask import SLIDES, Mask
+from scanshard.fields.schema import Schema
 from scanshard.imaging.runs import Runs
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, read_records
 from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
-from scanshard.sources.given_splits import split_in, split_to_keep
-from scanshard.sources.hubmap import SLIDES
+from scanshard.sources.labelling.splits import split_in, split_to_keep
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
 from scanshard.storage import FileInfo
 from scanshard.storage.local import explained
@@ -99,7 +102,20 @@ def _one_layout(root: str, contents: dict[str, dict[str, Any]]) -> str:
     return next(iter(layouts), OPAQUE)
 
 
+def _schema(layout: str, classes: list[str]) -> Schema:
+    if layout == "hubmap":
+        return Schema(input=Image(flips="any", tiled=True), target=Mask())
+    if layout == "rsna":
+        return Schema(
+            input=Image(flips="none"), target=Class(names=classes), units={"study": "study", "patient": "study"}
+        )
+    schema = Schema(target=Class(names=classes))
+    return schema if layout == OPAQUE else schema.replace(input=Image(flips="mirror"))
+
+
 class TFRecordsSource:
+    """The records of other TFRecord files, translated if their layout is known."""
+
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
 
@@ -126,8 +142,8 @@ class TFRecordsSource:
                 item = Item(path, group, record["label"], its_split, weight=size / len(records), details=details)
                 catalog.items.append(item)
                 slides[f"{path}#{number}"] = record
-        if labels := {item.label for item in catalog.items if item.label is not None}:
-            catalog.classes = [str(number) for number in range(max(*labels, 1) + 1)]
+        labels = {item.label for item in catalog.items if isinstance(item.label, int)}
+        catalog.schema = _schema(layout, [str(number) for number in range(max(*labels, 1) + 1)] if labels else [])
         if layout == "hubmap":
             catalog.attachments[SLIDES] = json.dumps(slides).encode()
             catalog.facts |= {"submission_header": ["id", "predicted"], "test_slides": [], "tiles": "all"}

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from scanshard import storage
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.support.errors import ScanshardError, one_line
 
-TOKENIZER = "tokenizer.json"  # its name in a dataset and in a model
 MULTILINGUAL = "distilbert/distilbert-base-multilingual-cased"
 
 _SPECIAL = ("[PAD]", "[UNK]")
@@ -72,6 +72,8 @@ def _word_pieces(pieces: list[str], unique: bool = False) -> bytes:
 
 
 class Encoder:
+    """Turns texts into tokens with a stored tokenizer."""
+
     def __init__(self, content: bytes) -> None:
         import tokenizers  # the training images need only this module's names
 

@@ -53,6 +53,12 @@ def list_files(folder: str) -> list[FileInfo]:
     return sorted(_store(folder).list_files(folder))
 
 
+def total_bytes(path: AnyPath) -> int:
+    """Returns the size of a file, or of all the files below a folder, on disk or on GCS."""
+    single = stat(absolute(path))
+    return sum(file.size for file in ([single] if single else list_files(absolute(path))))
+
+
 def stat(path: str) -> FileInfo | None:
     return _store(path).stat(path)
 

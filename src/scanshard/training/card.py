@@ -1,31 +1,36 @@
 """A model's folder, and `model.json`: all that is needed to use the network beside it."""
 
 from importlib import metadata
-from typing import Any, Literal
+from typing import Any
 
 import google_crc32c
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from scanshard import storage
 from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.fields.schema import Schema
+from scanshard.models import ModelTask
+from scanshard.sources.version1 import schema_of_model
 from scanshard.storage.documents import read_document
 from scanshard.support.errors import ScanshardError
+from scanshard.tasks import task_for
+from scanshard.tasks.base import Statistics, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a model is written in the oldest that can hold it
 CARD = "model.json"
 NETWORK = "model.keras"
 HISTORY = "history.csv"
 REPORT = "report.html"
 
-Task = Literal["classify", "segment"]
-
 
 class ModelCard(BaseModel):
     """The content of a model's `model.json`."""
 
+    model_config = ConfigDict(serialize_by_alias=True)
+
     format_version: int
     model: str
-    task: Task
+    task: ModelTask
     kind: str
     classes: list[str]
     preprocessing: Preprocessing
@@ -34,12 +39,23 @@ class ModelCard(BaseModel):
     trained_on: list[str]
     validated_on: str | None
     class_shares: list[float]  # true prevalence in the training data, for the constant baseline
-    exam_shares: dict[str, float]  # RSNA: the same for each exam label
+    exam_shares: dict[str, float]  # the same for each of the schema's `study_labels`
     options: dict[str, Any]
     steps: int
     metrics: dict[str, float]  # of the saved epoch
     network_crc32c: int
     versions: dict[str, str]
+    record_schema: Schema | None = Field(None, alias="schema")  # of the training data; the first release wrote none
+    statistics: Statistics = {}  # of the training labels
+    thresholds: dict[str, list[float]] = {}  # chosen on the validation split, for records and for each kind of unit
+
+
+def schema_of(card: ModelCard) -> Schema:
+    return card.record_schema or schema_of_model(card.model_dump())
+
+
+def task_of(card: ModelCard) -> Task:
+    return task_for(schema_of(card).target, card.statistics or {"shares": card.class_shares})
 
 
 def read_card(folder: str) -> ModelCard:

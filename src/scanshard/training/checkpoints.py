@@ -22,6 +22,8 @@ _KEPT = 2
 
 @dataclass
 class Progress:
+    """How far a run has come."""
+
     identity: dict[str, Any]
     step: int = 0
     epoch_loss: float = 0.0  # summed over the steps of the unfinished epoch
@@ -31,15 +33,24 @@ class Progress:
     def best_epoch(self) -> int:
         return min(range(len(self.history)), key=lambda epoch: self.history[epoch].get("val_loss", -epoch)) + 1
 
+    def scores(self, epoch: int) -> dict[str, float]:
+        """An epoch's losses and validation metrics."""
+        row = self.history[epoch - 1]
+        return {name: value for name, value in row.items() if name in ("epoch", "loss") or name.startswith("val_")}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to go on."""
+
     progress: Progress
     values: list[NDArray[Any]]  # of the model's and the optimiser's variables
     best: list[NDArray[Any]]  # the best epoch's weights, if they are wanted
 
 
 class Checkpoints:
+    """The checkpoints in one folder."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
 

@@ -14,6 +14,8 @@ FOLDER = "exams"
 
 
 class ExamCard(BaseModel):
+    """The content of the second stage's `model.json`."""
+
     format_version: int
     slice_network_crc32c: int  # of the model whose embeddings it reads
     dataset_fingerprint: str

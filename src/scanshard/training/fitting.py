@@ -4,26 +4,30 @@ import dataclasses
 import math
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from scanshard import models, storage
+from scanshard import storage
+from scanshard.feeding.augmentation import Variation
 from scanshard.feeding.batches import Feed, WaitClock, training_examples
-from scanshard.sources.tokenizer import TOKENIZER
+from scanshard.fields.image import Image
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.storage.documents import write_document
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.training import loops
 from scanshard.training.backends import Backend, wait_for_hosts
-from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
-from scanshard.training.checkpoints import Checkpoint, Progress
+from scanshard.training.card import CARD, HISTORY, ModelCard, is_intact, library_versions, read_card
+from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.folders import Folders
 from scanshard.training.logs import write_history
-from scanshard.training.monitor import Monitor, saved_variables
+from scanshard.training.monitor import Monitor
 from scanshard.training.networks import precision_policy, save_network, set_precision
-from scanshard.training.objectives import Learner, example_losses
+from scanshard.training.objectives import Learner
 from scanshard.training.plan import Plan
 from scanshard.training.schedules import Schedule
+from scanshard.training.steps import restore, take_steps
 from scanshard.training.validation import Validator, host_shards
 
 
@@ -41,12 +45,12 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     with backend.scope():
         model = _build(plan, backend, schedule)
         if checkpoint:
-            _restore(model, checkpoint, folders)
+            restore(model, checkpoint, folders.checkpoints)
         validate = Validator(plan, backend, model.network, batch_size) if plan.validation else None
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity)
     best = checkpoint.best if checkpoint else []
-    monitor = Monitor(plan, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
+    monitor = Monitor(options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
     if backend.host == 0:
         if not checkpoint:
             folders.clear()
@@ -63,50 +67,28 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
             counted(per_epoch, "step"),
             batch_size,
         )
-        batches = backend.distribute(lambda size: _batches(plan, backend, monitor, size), batch_size)
-        with monitor.running():
-            if loop == "custom":
-                loops.run_custom(
-                    model, backend, batches, monitor, batch_size=batch_size, per_call=options.steps_per_execution
-                )
-            else:
-                with backend.scope():
-                    loops.run_fit(
-                        model,
-                        backend,
-                        batches,
-                        monitor,
-                        steps=monitor.steps_left,
-                        per_epoch=per_epoch,
-                        per_call=options.steps_per_execution,
-                    )
-    card = None
-    if backend.host == 0:  # saving a finished model again would change its file, and so all that depends on it
-        is_saved = storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
-        card = read_card(folders.model) if is_saved else _save(plan, monitor, folders)
+        take_steps(monitor, lambda size: _batches(plan, backend, monitor, size), loop)
+    # Saving a finished model again would change its file, and so all that depends on it.
+    is_saved = backend.host == 0 and storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
+    card = read_card(folders.model) if is_saved else None
+    if not backend.sum_over_hosts(np.array([is_saved], np.float32))[0]:
+        if options.keeps_best:
+            with backend.scope():
+                model.network.set_weights(monitor.best)
+        thresholds = validate.thresholds(weights_changed=options.keeps_best) if validate else {}
+        card = _save(plan, monitor, thresholds) if backend.host == 0 else None
     wait_for_hosts(backend)  # a job ends when its first host does
     return card, progress
 
 
 def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
     keras.utils.set_random_seed(plan.options.seed)
-    network = models.build(plan.recipe, plan.spec)
+    network = plan.task.network(plan.recipe, plan.spec)
     set_precision(network, precision_policy(plan.options, backend.accelerator))
-    model = Learner(network, plan.log_odds)
-    model.compile(keras.optimizers.Adam(schedule, beta_1=plan.recipe.beta_1), example_losses, auto_scale_loss=False)
+    model = Learner(network, plan.task, plan.drawn)
+    model.compile(keras.optimizers.Adam(schedule, beta_1=plan.recipe.beta_1), plan.task.losses, auto_scale_loss=False)
     model.optimizer.build(model.trainable_weights)
     return model
-
-
-def _restore(model: Learner, checkpoint: Checkpoint, folders: Folders) -> None:
-    variables = saved_variables(model)
-    if [tuple(variable.shape) for variable in variables] != [value.shape for value in checkpoint.values]:
-        raise ScanshardError(
-            f"The checkpoint in {folders.checkpoints} is of a model with other layers. Add --overwrite to start afresh."
-        )
-    for variable, value in zip(variables, checkpoint.values, strict=True):
-        variable.assign(value.astype(variable.dtype))  # the backends count steps and seeds in different types
-    log.info("Resuming from step %s.", f"{checkpoint.progress.step:,}")
 
 
 def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.data.Dataset:
@@ -129,30 +111,30 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
         plan.stored,
         may_keep=not remote_tpu(plan.options),
     )
-    per_step = monitor.batch_size // backend.hosts
+    per_step, field = monitor.batch_size // backend.hosts, plan.dataset.schema.input
     examples = training_examples(
         feed,
         per_epoch=monitor.schedule.steps_per_epoch * per_step,
         first=monitor.progress.step * per_step,
         seed=plan.options.seed + backend.host,
         copies=plan.copies,
-        augmented=plan.options.augment,
+        variation=Variation(field.flips, plan.task.moves_image)
+        if plan.options.augment and isinstance(field, Image)
+        else None,
     )
     # `repeat` never happens, but tells TensorFlow that no batch can be short, which keeps shapes static.
     batches = examples.batch(size, drop_remainder=True).repeat().prefetch(2 * per_step // size)
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches
 
 
-def _save(plan: Plan, monitor: Monitor, folders: Folders) -> ModelCard:
-    network, progress, manifest = monitor.model.network, monitor.progress, plan.dataset.manifest
-    if plan.keeps_best:
-        network.set_weights(monitor.best)
-    saved_epoch = progress.history[progress.best_epoch - 1 if plan.keeps_best else -1]
+def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> ModelCard:
+    network, progress, folders = monitor.model.network, monitor.progress, monitor.folders
+    manifest, schema = plan.dataset.manifest, plan.dataset.schema
     write_history(storage.join(folders.model, HISTORY), progress.history)
-    if plan.preprocessing.input == "text":
+    if TOKENIZER in manifest.attachments:
         storage.write_bytes(storage.join(folders.model, TOKENIZER), plan.dataset.attachment(TOKENIZER))
     card = ModelCard(
-        format_version=FORMAT_VERSION,
+        format_version=schema.format_version,
         model=plan.spec.name,
         task=plan.spec.task,
         kind=manifest.kind,
@@ -162,15 +144,16 @@ def _save(plan: Plan, monitor: Monitor, folders: Folders) -> ModelCard:
         dataset_options=manifest.options,
         trained_on=plan.training,
         validated_on=plan.validation,
-        class_shares=plan.class_shares,
-        exam_shares=plan.exam_shares,
+        class_shares=plan.task.statistics.get("shares", []),
+        exam_shares=plan.study_shares,
         options=dataclasses.asdict(plan.options) | {"batch_size": monitor.batch_size, "backend": monitor.backend.name},
         steps=progress.step,
-        metrics={
-            name: value for name, value in saved_epoch.items() if name in ("epoch", "loss") or name.startswith("val_")
-        },
+        metrics=progress.scores(progress.best_epoch if plan.options.keeps_best else len(progress.history)),
         network_crc32c=save_network(network, folders.model),
         versions=library_versions(),
+        schema=schema,
+        statistics=plan.task.statistics,
+        thresholds=thresholds,
     )
     write_document(storage.join(folders.model, CARD), card)
     return card

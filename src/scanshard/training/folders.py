@@ -14,6 +14,8 @@ from scanshard.training.checkpoints import Checkpoint, Checkpoints
 
 @dataclass(frozen=True)
 class Folders:
+    """The three places that a run writes to."""
+
     model: str
     checkpoints: str
     logs: str

@@ -50,7 +50,7 @@ def run_fit(
             ends_epoch = observer.steps_left_in_epoch() == length
             model.stop_training = not observer.after_steps(length, self.total - previous)
             if ends_epoch:
-                backend.settle(model)
+                backend.refresh_variables(model)
                 model.reset_metrics()
                 self.calls, self.total = 0, 0.0
 

@@ -13,6 +13,7 @@ import keras
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.config.options import TrainOptions
 from scanshard.feeding.batches import WaitClock
 from scanshard.support.console import log, progress
 from scanshard.support.errors import ScanshardError
@@ -21,7 +22,6 @@ from scanshard.training.card import HISTORY
 from scanshard.training.checkpoints import Checkpoint, Checkpoints, Progress
 from scanshard.training.folders import Folders
 from scanshard.training.logs import Board, Tracer, write_history
-from scanshard.training.plan import Plan
 from scanshard.training.schedules import Schedule
 
 _INPUT_BOUND_SHARE = 0.3
@@ -35,7 +35,9 @@ def saved_variables(model: keras.Model) -> list[Any]:
 
 @dataclass
 class Monitor:
-    plan: Plan
+    """Watches one run, whichever loop takes its steps."""
+
+    options: TrainOptions
     backend: Backend
     model: keras.Model
     folders: Folders
@@ -45,6 +47,7 @@ class Monitor:
     batch_size: int
     validate: Callable[[], dict[str, float]] | None
     wait_clock: WaitClock | None
+    examples: str = "images"  # what the pace counts
 
     def __post_init__(self) -> None:
         self._per_epoch, self._first_step = self.schedule.steps_per_epoch, self.progress.step
@@ -57,17 +60,17 @@ class Monitor:
 
     @property
     def steps_left(self) -> int:
-        patience, history = self.plan.options.patience, self.progress.history
+        patience, history = self.options.patience, self.progress.history
         if patience and history and len(history) - self.progress.best_epoch >= patience:
             return 0
-        return self._per_epoch * self.plan.options.epochs - self.progress.step
+        return self._per_epoch * self.options.epochs - self.progress.step
 
     def steps_left_in_epoch(self) -> int:
         return self._per_epoch - self.progress.step % self._per_epoch
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        options = self.plan.options
+        options = self.options
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
@@ -96,11 +99,7 @@ class Monitor:
         self._paced_steps += count
         if ends_epoch:
             self._end_epoch()
-        if (
-            ends_epoch
-            or self._terminated
-            or time.monotonic() - self._last_saved >= self.plan.options.checkpoint_seconds
-        ):
+        if ends_epoch or self._terminated or time.monotonic() - self._last_saved >= self.options.checkpoint_seconds:
             self._save()
         if ends_epoch or is_first_call:  # compiling and validating are not part of the pace
             self._restart_pace()
@@ -127,13 +126,13 @@ class Monitor:
         pace = {"images_per_second": self._paced_steps * self.batch_size / seconds}
         if self.wait_clock:
             pace["input_wait"] = min((self.wait_clock.seconds() - self._waited_before) / seconds, 1.0)
-        self.backend.settle(self.model)
+        self.backend.refresh_variables(self.model)
         scores = {"loss": state.epoch_loss / self._per_epoch, **(self.validate() if self.validate else {})}
         self._require_finite(scores.get("val_loss", 0))
         epoch, rate = state.step // self._per_epoch, float(self.schedule(state.step - 1))
         state.history.append({"epoch": epoch, "step": state.step, **scores, "learning_rate": rate, **pace})
         state.epoch_loss = 0.0
-        if self.plan.keeps_best and state.best_epoch == epoch:
+        if self.options.keeps_best and state.best_epoch == epoch:
             self.best = self.model.network.get_weights()
         if self._board is None:
             return
@@ -143,11 +142,12 @@ class Monitor:
         waiting = f", {pace['input_wait']:.0%} waiting for input" if self.wait_clock else ""
         shown = "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
         log.info(
-            "Epoch %d/%d  %s  (%.0f images/s%s)",
+            "Epoch %d/%d  %s  (%.0f %s/s%s)",
             epoch,
-            self.plan.options.epochs,
+            self.options.epochs,
             shown,
             pace["images_per_second"],
+            self.examples,
             waiting,
         )
         share = pace.get("input_wait", 0)
@@ -156,12 +156,12 @@ class Monitor:
             log.warning(
                 "Input is the bottleneck. Convert with --size to store smaller images, or keep the shards nearer."
             )
-        if not self.steps_left and epoch < self.plan.options.epochs:
+        if not self.steps_left and epoch < self.options.epochs:
             log.info("Stopping early: the validation loss was least in epoch %d.", state.best_epoch)
 
     def _save(self) -> None:
         self._last_saved = time.monotonic()
         if self.backend.host == 0:
-            self.backend.settle(self.model)
+            self.backend.refresh_variables(self.model)
             values = [variable.numpy() for variable in saved_variables(self.model)]
             Checkpoints(self.folders.checkpoints).save(Checkpoint(self.progress, values, self.best))

@@ -1,4 +1,4 @@
-"""Losses, and the thin models that put preprocessing and scoring on the device around a network."""
+"""The thin models that put preprocessing and scoring on the device around a network."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,33 +8,15 @@ import numpy as np
 from keras import ops
 
 from scanshard.feeding.presentation import present
+from scanshard.tasks.base import Task
 
 _EMBEDDING_WIDTH = 256
-_DICE_SMOOTHING = 0.01  # of a tile's pixels: makes an empty tile's Dice defined, and its gradient gentle
-
-
-def example_losses(target: Any, logits: Any) -> Any:
-    """One loss for each example, never for the batch, so that the count of replicas cannot change it."""
-    if len(logits.shape) == 4:
-        truth, pixels = ops.cast(target, "float32"), (1, 2, 3)
-        found = ops.sigmoid(logits)
-        overlap, sizes = ops.mean(found * truth, pixels), ops.mean(found + truth, pixels)
-        dice = (2 * overlap + _DICE_SMOOTHING) / (sizes + _DICE_SMOOTHING)
-        return 1 - dice + ops.mean(ops.binary_crossentropy(truth, logits, from_logits=True), pixels)
-    target = ops.reshape(target, (-1,))
-    if logits.shape[-1] == 1:
-        return ops.binary_crossentropy(ops.cast(target, "float32"), logits[:, 0], from_logits=True)
-    return ops.sparse_categorical_crossentropy(ops.cast(target, "int32"), logits, from_logits=True)
-
-
-def probabilities(logits: Any) -> Any:
-    return ops.sigmoid(logits) if logits.shape[-1] == 1 else ops.softmax(logits)
 
 
 class _Around(keras.Model):
-    def __init__(self, network: keras.Model) -> None:
+    def __init__(self, network: keras.Model, task: Task) -> None:
         super().__init__(dtype="float32", autocast=False)
-        self.network = network
+        self.network, self.task = network, task
         self.built = True
 
     def logits(self, seen: Any, training: bool = False) -> Any:
@@ -42,41 +24,33 @@ class _Around(keras.Model):
 
 
 class Learner(_Around):
-    """What is trained. `log_odds` says by how much each class is over-drawn.
+    """What is trained. `drawn` says how many records of each class an epoch draws."""
 
-    Adding it here makes the network itself learn the true prevalence, so nothing needs correcting later.
-    """
-
-    def __init__(self, network: keras.Model, log_odds: Sequence[float] | None) -> None:
-        super().__init__(network)
-        shift = np.array(log_odds or [0, 0], np.float32)
-        self._shift = shift[1:] - shift[0] if len(shift) == 2 else shift
+    def __init__(self, network: keras.Model, task: Task, drawn: Sequence[float]) -> None:
+        super().__init__(network, task)
+        self._shift = task.logit_shift(drawn)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         return self.logits(present(inputs, ops), training) + self._shift
 
 
 class Scorer(_Around):
-    """For each example: its loss, then its probabilities, or for a mask its overlap and summed sizes."""
+    """For each example: its loss, and then the task's validation values."""
 
     def call(self, batch: Any, training: bool = False) -> Any:
         logits = self.logits(present(batch["inputs"], ops))
-        if len(logits.shape) == 4:
-            truth, found = ops.cast(batch["target"], "float32"), ops.cast(logits > 0, "float32")
-            scores = ops.stack([ops.sum(truth * found, (1, 2, 3)), ops.sum(truth + found, (1, 2, 3))], axis=1)
-        else:
-            scores = probabilities(logits)
-        return ops.concatenate([example_losses(batch["target"], logits)[:, None], scores], axis=1)
+        losses, values = self.task.losses(batch["target"], logits), self.task.validation_values(batch["target"], logits)
+        return ops.concatenate([losses[:, None], values], axis=1)
 
 
 class Predictor(_Around):
-    """Probabilities, averaged over the image flipped along each of `flips`' sets of axes.
+    """The activated outputs, averaged over the image flipped along each of `flips`' sets of axes.
 
     With `embed`, the logit and the embedding of the unflipped image follow them.
     """
 
-    def __init__(self, network: keras.Model, flips: Sequence[tuple[int, ...]], embed: bool = False) -> None:
-        super().__init__(network)
+    def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]], embed: bool = False) -> None:
+        super().__init__(network, task)
         self.embedder = _with_embedding(network) if embed else None
         self._flips = tuple(flips)
 
@@ -86,10 +60,10 @@ class Predictor(_Around):
             logits = self.logits(seen)
         else:
             logits, embedding = (ops.cast(each, "float32") for each in self.embedder(seen, training=False))
-        total = probabilities(logits)
+        total = self.task.activate(logits)
         for axes in self._flips:
-            found = probabilities(self.logits(ops.flip(seen, axes)))
-            total += ops.flip(found, axes) if len(found.shape) == 4 else found
+            found = self.task.activate(self.logits(ops.flip(seen, axes)))
+            total += ops.flip(found, axes) if self.task.feature == "pyramid" else found
         total /= 1 + len(self._flips)
         return total if self.embedder is None else ops.concatenate([total, logits, _narrowed(embedding)], axis=1)
 

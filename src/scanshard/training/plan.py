@@ -1,33 +1,34 @@
 """What a run will do, settled from the dataset and the options before anything heavy is imported."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
 
 from scanshard import storage
-from scanshard.config.options import TrainOptions
+from scanshard.config.options import TrainOptions, affecting
 from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
 from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.shards.dataset import Dataset
-from scanshard.sources.rsna_tables import EXAM_LABELS
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError, some_of
-from scanshard.training.card import Task
+from scanshard.support.errors import ScanshardError
+from scanshard.tasks import TASKS, task_for
+from scanshard.tasks.base import Task
 
-_FROZEN_RATES = {"classify": 1e-2, "segment": 2e-3}  # a new head has no pretrained weights to spoil
 _RAMP_RATE = 5e-5  # for each replica
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The data, the task and the model of one run."""
+
     dataset: Dataset
     options: TrainOptions
     training: list[str]  # splits
     validation: str | None
     stored: Stored
     preprocessing: Preprocessing
+    task: Task
     recipe: Recipe
     spec: ModelSpec
 
@@ -41,26 +42,22 @@ class Plan:
         return sum(self.dataset.manifest.splits[name].records for name in self.training)
 
     @property
-    def class_shares(self) -> list[float]:
-        """The true prevalence, from before any thinning."""
-        counts = self.dataset.manifest.facts.get("class_counts_before_thinning", self.class_counts)
-        return [count / sum(counts) for count in counts]
-
-    @property
-    def exam_shares(self) -> dict[str, float]:
-        index = self.dataset.index(["study", *EXAM_LABELS], self.training)
-        if EXAM_LABELS[0] not in index.column_names:
+    def study_shares(self) -> dict[str, float]:
+        """The share of the training studies that has each of the schema's `study_labels`."""
+        schema = self.dataset.schema
+        if not schema.study_labels:
             return {}
-        exams = index.group_by(index.column_names).aggregate([])
-        return {name: float(exams[name].to_numpy().mean()) for name in EXAM_LABELS}
+        index = self.dataset.index([schema.units["study"], *schema.study_labels], self.training)
+        studies = index.group_by(index.column_names).aggregate([])
+        return {name: float(studies[name].to_numpy().mean()) for name in schema.study_labels}
 
     @property
     def balanced(self) -> bool:
-        return self.spec.task == "segment" if self.options.balance is None else self.options.balance
+        return bool(self.task.balances if self.options.balance is None else self.options.balance)
 
     @property
     def copies(self) -> list[float] | None:
-        """How often an epoch draws a record of each class."""
+        """How often an epoch draws a record of each class, if not once."""
         present = sum(map(bool, self.class_counts))
         return (
             [self.records / (present * count) if count else 0.0 for count in self.class_counts]
@@ -69,29 +66,21 @@ class Plan:
         )
 
     @property
-    def log_odds(self) -> list[float] | None:
-        """By how much each class is drawn more often than it truly occurs."""
-        if self.spec.task == "segment":
-            return None
-        copies = self.copies or [1.0] * len(self.class_counts)
-        return [
-            math.log(count * each / self.records / share) if count else 0.0
-            for count, each, share in zip(self.class_counts, copies, self.class_shares, strict=True)
-        ]
+    def drawn(self) -> list[float]:
+        """How many records of each class an epoch draws."""
+        counts = self.class_counts
+        return [count * each for count, each in zip(counts, self.copies or [1.0] * len(counts), strict=True)]
 
     @property
     def schedule(self) -> str:
         return self.options.schedule or self.recipe.schedule
 
-    @property
-    def keeps_best(self) -> bool:
-        return self.options.keep == "best" or (self.options.keep is None and self.options.patience is not None)
-
     def learning_rate(self, replicas: int) -> float:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
-        default = _FROZEN_RATES[self.spec.task] if self.options.freeze else self.recipe.learning_rate
-        return self.options.learning_rate or default
+        return self.options.learning_rate or (
+            self.task.frozen_rate if self.options.freeze else self.recipe.learning_rate
+        )
 
     def batch_size(self, replicas: int, accelerator: str) -> int:
         wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
@@ -109,22 +98,20 @@ class Plan:
     def identity(self, batch_size: int) -> dict[str, Any]:
         """What a checkpoint must share with this run to be resumed."""
         options = self.options
+        # Defaults are filled in, so that naming one does not make another run.
+        settled = affecting(options, "run") | {
+            "model": self.spec.name,
+            "fold": self.validation,
+            "batch_size": batch_size,
+            "schedule": self.schedule,
+            "balance": self.balanced,
+            "keep": options.keeps_best,
+        }
         return {
             "dataset": self.dataset.manifest.fingerprint,
-            "model": self.spec.name,
             "size or window": self.preprocessing.model_dump(mode="json"),
-            "fold": self.validation,
-            "batch size": batch_size,
-            "learning rate": options.learning_rate,
-            "schedule": self.schedule,
-            "seed": options.seed,
-            "balance": self.balanced,
-            "augment": options.augment,
-            "dropout": options.dropout,
-            "weights": options.weights,
             "weights file": _checksum_of_weights(options.weights),
-            "freeze": options.freeze,
-            "keep": self.keeps_best,
+            **{name.replace("_", " "): value for name, value in settled.items() if name not in ("size", "window")},
         }
 
 
@@ -153,40 +140,43 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
         )
     stored = Stored.of(dataset)
     preprocessing = choose_preprocessing(dataset, training, options.size, options.window)
-    task: Task = "segment" if stored.masks else "classify"
-    use = task if preprocessing.input == "image" else "text"
-    name = options.model or DEFAULTS[use]
-    recipe = recipe_for(name, use)
+    task = _task(dataset, training, options)
+    name = options.model or DEFAULTS[preprocessing.input, task.feature]
+    recipe = recipe_for(name, preprocessing.input, task.feature)
     if not recipe.pretrained and not is_custom(name) and (options.freeze or options.weights not in (None, "none")):
         raise ScanshardError(
             f"--weights and --freeze are for a pretrained backbone, and '{name}' is not one. Leave them out."
         )
 
-    classes = dataset.manifest.classes
-    outputs = 1 if task == "segment" or len(classes) == 2 else len(classes)
     vocabulary = getattr(preprocessing, "vocabulary", 0)
     spec = ModelSpec(
-        name, task, preprocessing.shape, outputs, vocabulary, options.dropout, options.weights, options.freeze
+        name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, options.freeze
     )
-    plan = Plan(dataset, options, training, validation, stored, preprocessing, recipe, spec)
-    absent = [label for label, count in zip(classes, plan.class_counts, strict=True) if not count]
-    if task == "classify" and len(classes) - len(absent) < 2:
-        raise ScanshardError(
-            f"The training data of {dataset.folder} has fewer than two classes, so there is nothing to learn. "
-            "Check the labels, and convert again."
-        )
-    if absent and task == "classify":
-        log.warning("The training data has no example of %s.", some_of(absent))
-    return plan
+    return Plan(dataset, options, training, validation, stored, preprocessing, task, recipe, spec)
+
+
+def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
+    target, truth = dataset.schema.target, dataset.truth(training)
+    statistics = TASKS[target.task].statistics_of(target, truth)
+    if counts := dataset.manifest.facts.get("class_counts_before_thinning"):
+        statistics["shares"] = [count / sum(counts) for count in counts]
+    task = task_for(target, statistics)
+    task.check(truth, dataset.folder)
+    if options.balance and task.balances is None:
+        raise ScanshardError(f"--balance draws classes equally often, and a {target.task} task has none. Leave it out.")
+    return task
 
 
 def _splits(dataset: Dataset, fold: int | None) -> tuple[list[str], str | None]:
     splits = dataset.manifest.splits
     folds = [name for name in splits if name.startswith("fold")]
     if folds:
-        held_out = f"fold{fold or 0}"
+        numbers = sorted(int(name.removeprefix("fold")) for name in folds)
+        held_out = f"fold{numbers[0] if fold is None else fold}"
         if held_out not in folds:
-            raise ScanshardError(f"{dataset.folder} has no {held_out}. Choose a --fold from 0 to {len(folds) - 1}.")
+            raise ScanshardError(
+                f"{dataset.folder} has no {held_out}. Choose a --fold from: {', '.join(map(str, numbers))}."
+            )
         return [name for name in folds if name != held_out], held_out
     if fold is not None:
         raise ScanshardError(f"{dataset.folder} has no folds. Leave out --fold, or convert with --folds.")

@@ -9,12 +9,11 @@ from scanshard.feeding.batches import Feed, padded_batches, target_of
 from scanshard.shards.dataset import REPAIR
 from scanshard.shards.manifest import Shard
 from scanshard.support.errors import ScanshardError
-from scanshard.tasks.metrics import class_probabilities, classification_metrics, dice
+from scanshard.tasks.base import Outputs, RecordTask
+from scanshard.tasks.units import Units
 from scanshard.training.backends import Backend
 from scanshard.training.objectives import Scorer
 from scanshard.training.plan import Plan
-
-_REPORTED = ("auc", "accuracy", "macro_f1")
 
 
 def host_shards(shards: Sequence[Shard], backend: Backend) -> Sequence[Shard]:
@@ -22,31 +21,47 @@ def host_shards(shards: Sequence[Shard], backend: Backend) -> Sequence[Shard]:
 
 
 class Validator:
+    """Called after each epoch, on every host."""
+
     def __init__(self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int) -> None:
         assert plan.validation
         self._plan, self._backend, self._batch_size = plan, backend, batch_size // backend.hosts
-        index = plan.dataset.index(["id", "label"], [plan.validation])
-        self._row_of = {id: row for row, id in enumerate(index["id"].to_pylist())}
-        self._labels = index["label"].to_numpy()
+        self._index = plan.dataset.index(["id", *dict.fromkeys(plan.dataset.schema.units.values())], [plan.validation])
+        self._row_of = {id: row for row, id in enumerate(self._index["id"].to_pylist())}
+        self._truth = plan.dataset.truth([plan.validation])
+        self._values: Outputs | None = None  # from the latest call
         shards = host_shards(plan.dataset.shards([plan.validation]), backend)
         self._examples = Feed(plan.dataset, shards, plan.preprocessing, plan.stored).in_order() if shards else None
-        self._score = backend.forward(Scorer(network))
+        self._score = backend.forward(Scorer(network, plan.task))
 
     def __call__(self) -> dict[str, float]:
-        segments = self._plan.spec.task == "segment"
-        table = np.zeros((len(self._labels), 2 + (2 if segments else self._plan.spec.outputs)), np.float32)
+        task = self._plan.task
+        table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
         for ids, batch in padded_batches(self._examples, self._batch_size) if self._examples is not None else ():
             rows = [self._row_of[id] for id in ids]
             table[rows, 0] += 1
             table[rows, 1:] = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
-        table = self._backend.sum_over_hosts(table).astype(np.float64)
+        table = self._backend.sum_over_hosts(table)
         if not np.allclose(table[:, 0], 1):
             raise ScanshardError(f"The shards of {self._plan.dataset.folder} do not match its index. {REPAIR}")
 
-        loss, scores = float(table[:, 1].mean()), table[:, 2:]
-        if segments:
-            return {"val_loss": loss, "val_dice": dice(*scores.sum(axis=0))}
-        if not np.isfinite(scores).all():
+        loss, values = float(table[:, 1].mean(dtype=np.float64)), table[:, 2:].astype(np.float64)
+        self._values = values
+        if not np.isfinite(values).all():
             return {"val_loss": float("nan")}
-        found = classification_metrics(self._labels, class_probabilities(scores))
-        return {"val_loss": loss} | {f"val_{name}": found[name] for name in _REPORTED if name in found}
+        found = task.validation_metrics(self._truth, values)
+        return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
+
+    def thresholds(self, *, weights_changed: bool) -> dict[str, list[float]]:
+        """Chooses thresholds for single records and for each kind of unit, whose mean scores lie differently."""
+        task, schema = self._plan.task, self._plan.dataset.schema
+        if not isinstance(task, RecordTask) or not task.has_thresholds:
+            return {}
+        if weights_changed or self._values is None:
+            self()
+        assert self._values is not None
+        found = {"record": task.thresholds(self._truth, self._values)}
+        for name in schema.units:
+            units = Units.of(self._index, schema, name)
+            found[name] = task.thresholds(task.target.of_units(self._truth, units.numbers), units.mean(self._values))
+        return {name: chosen for name, chosen in found.items() if chosen}

@@ -21,6 +21,8 @@ _SURE = 0.99  # a guess from slices alone deserves no more
 
 @dataclass(frozen=True)
 class PredictedExam:
+    """One exam's rows of the submission."""
+
     study: str
     images: list[str]
     predicted: Exam

@@ -14,6 +14,8 @@ Forward = Callable[[Any], NDArray[Any]]  # from this host's NumPy batch to the m
 
 
 class Backend(Protocol):
+    """The devices of a run, behind one of the two libraries."""
+
     name: str
     accelerator: str
     replicas: int  # over all hosts
@@ -30,7 +32,7 @@ class Backend(Protocol):
     def forward(self, model: Any) -> Forward:
         """A compiled inference function over this host's devices."""
 
-    def settle(self, model: Any) -> None:
+    def refresh_variables(self, model: Any) -> None:
         """Make the model's variables current, in the middle of `fit`."""
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -89,7 +89,7 @@ class JaxBackend:
 
         return run
 
-    def settle(self, model: Any) -> None:
+    def refresh_variables(self, model: Any) -> None:
         model.jax_state_sync()
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:

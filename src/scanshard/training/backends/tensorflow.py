@@ -113,7 +113,7 @@ class TensorFlowBackend:
 
         return lambda batch: on_replicas(tf.nest.map_structure(tf.convert_to_tensor, batch)).numpy()
 
-    def settle(self, model: Any) -> None:
+    def refresh_variables(self, model: Any) -> None:
         pass
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:

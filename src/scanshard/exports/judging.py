@@ -1,0 +1,85 @@
+"""Sets a prediction beside its truth: whose labels count, at which thresholds, and what to warn of."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from scanshard.exports.base import Request
+from scanshard.fields.base import Truth
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.tasks.base import Decision, RecordTask
+from scanshard.tasks.evaluation import Evaluation
+from scanshard.training.card import task_of
+
+
+def record_task(request: Request) -> RecordTask:
+    task = task_of(request.members[0].card)
+    assert isinstance(task, RecordTask)
+    return task
+
+
+def decision_for(request: Request, unit: str) -> Decision:
+    """Several models share the mean of their thresholds, as they share the mean of their outputs."""
+    each = [member.card.thresholds[unit] for member in request.members if unit in member.card.thresholds]
+    chosen = np.mean(each, axis=0).tolist() if each else []
+    return record_task(request).decide(chosen, request.options.threshold, request.options.positive)
+
+
+def names_in_model(request: Request) -> list[str]:
+    """The input's classes, labels or numbers, under the names that they are matched with the model's by."""
+    own, given = record_task(request).target, request.input.schema.target
+    if own.task != given.task:
+        return []
+    none_match = all(own.position_of(name) < 0 for name in given.names)
+    are_named_in_order = request.options.label_column and own.label_shape and own.label_shape == given.label_shape
+    return own.names if none_match and are_named_in_order else given.names
+
+
+def require_truth(request: Request) -> None:
+    """Whoever gives `--labels` wants metrics, so labels that the model knows nothing of are an error."""
+    own, given = record_task(request).target, request.input.schema.target
+    is_wanted = request.options.labels or request.options.label_column
+    if is_wanted and all(own.position_of(name) < 0 for name in names_in_model(request)):
+        raise ScanshardError(
+            f"{request.options.labels or request.input.name} gives {given.describe()}, and the model predicts "
+            f"{own.describe()}. Use the model's names in the table, or choose other columns with --label-column."
+        )
+
+
+def truth_of(request: Request, rows: pa.Table) -> Truth:
+    """Another dataset may order the same classes or labels differently, so they are matched by name."""
+    own, names = record_task(request).target, names_in_model(request)
+    if not names:
+        return own.stacked([None] * len(rows))
+    return own.renamed(request.input.schema.target.stacked(rows["label"].to_pylist()), names)
+
+
+def warnings_about(request: Request, evaluation: Evaluation | None) -> Iterator[str]:
+    own, schema, names = record_task(request).target, request.input.schema, names_in_model(request)
+    if schema.target.names and not names:
+        yield f"The data has labels for {schema.target.task}, and the model for {own.task}, so there are no metrics."
+    if unknown := [name for name in names if own.position_of(name) < 0]:
+        noun = "label" if own.label_shape else "class"
+        yield f"The model knows no {noun} {some_of(unknown)}, so that is left out of the metrics."
+    if evaluation is None:
+        return
+    found = {own.position_of(name) for name in names}
+    if own.label_shape and (absent := [name for at, name in enumerate(own.names) if at not in found]):
+        yield f"The data has no truth for {some_of(absent)}, so that is left out of the metrics."
+    if schema.label_unit != "record" and not request.options.by:
+        yield (
+            f"Each label belongs to a whole {schema.label_unit}, and these metrics count single records, so a "
+            f"{schema.label_unit} with many weighs more. Add --by {schema.label_unit} for metrics of each."
+        )
+    if evaluation.decision.source == "validation" and _holds_validation_data(request):
+        yield (
+            "The threshold was chosen on these same records, which flatters sensitivity, specificity and predictive "
+            "values. Report those from a test split or from other data, or fix one with --threshold."
+        )
+
+
+def _holds_validation_data(request: Request) -> bool:
+    splits = {chunk.split for chunk in request.input.chunks}
+    cards = [member.card for member in request.members]
+    return any(card.dataset_fingerprint == request.input.fingerprint and card.validated_on in splits for card in cards)

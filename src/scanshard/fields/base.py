@@ -1,0 +1,129 @@
+"""What every field offers, and what a field that is learnt offers besides."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from scanshard.fields.cells import Column
+from scanshard.records.example import Feature
+
+Features: TypeAlias = dict[str, Feature]
+Parsed: TypeAlias = Mapping[str, list[Any]]  # a record as `decode_example` returns it
+Label: TypeAlias = int | Sequence[float]
+Truth: TypeAlias = NDArray[Any]  # the labels of many records, one to a row
+
+
+class Field(BaseModel):
+    """One thing that each record of a dataset holds. Its attributes are stored in the manifest."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: ClassVar[int] = 1  # the first version of the dataset format that has this field
+
+    def decode(self, record: Parsed) -> Any:
+        """Returns this field's value in a record, as NumPy."""
+        raise NotImplementedError
+
+
+class Target(Field):
+    """The field that is learnt. A record's `label` feature and the index's `label` column belong to it."""
+
+    task: str  # as `--task` takes it
+    names: list[str]  # of the classes, the labels or the numbers
+
+    feature: ClassVar[str] = "label"  # what a model's output is compared with
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        """No dimensions for a whole number, and one for a vector of floats."""
+        raise NotImplementedError
+
+    def stacked(self, labels: Sequence[Label | None]) -> Truth:
+        """Makes one array of many records' labels. None is a record without a label."""
+        raise NotImplementedError
+
+    def is_known(self, truth: Truth) -> NDArray[np.bool_]:
+        """Whether each record has anything to be scored against."""
+        raise NotImplementedError
+
+    def renamed(self, truth: Truth, names: Sequence[str]) -> Truth:
+        """Puts labels that follow another dataset's `names` into the order of this target's own."""
+        raise NotImplementedError
+
+    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
+        """Pools the records' labels into one for each unit. `units` numbers each record's unit from 0."""
+        raise NotImplementedError
+
+    def strata(self, labels: Sequence[Label | None]) -> Iterator[Sequence[Hashable]]:
+        """Yields the strata of each label. A split gets its share of every stratum."""
+        raise NotImplementedError
+
+    def contrasts(self, truth: Truth) -> dict[str, NDArray[np.int64]]:
+        """Divides the records into classes, with -1 for unknown, in each way that a shortcut could predict."""
+        raise NotImplementedError
+
+    def counts(self, truth: Truth) -> list[int]:
+        """A count of records for each name, which the manifest keeps as `class_counts`."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """Says in a phrase what is learnt."""
+        raise NotImplementedError
+
+    def describe_counts(self, counts: Sequence[int]) -> str:
+        raise NotImplementedError
+
+    def describe_absent(self, names: str) -> str:
+        """Names what a split lacks when its count is zero."""
+        raise NotImplementedError
+
+    def spell(self, label: Any) -> str:
+        """One record's label in words."""
+        raise NotImplementedError
+
+    def position_of(self, name: str) -> int:
+        """Finds a name that another table may spell with other case or spacing. Returns -1 if it is unknown."""
+        if name in self.names:
+            return self.names.index(name)
+        alike = [position for position, own in enumerate(self.names) if _plain(own) == _plain(name)]
+        return alike[0] if len(alike) == 1 else -1
+
+
+class Vector(Target):
+    """A target with one float for each name. NaN means that the value is unknown."""
+
+    format_version: ClassVar[int] = 2
+
+    @classmethod
+    def read_column(cls, column: Column) -> dict[str, float]:
+        """Returns the value of each spelling in a table's column. Spellings of an unknown value are left out."""
+        raise NotImplementedError
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        return (len(self.names),)
+
+    def decode(self, record: Parsed) -> NDArray[np.float32]:
+        return np.array(record.get("label") or [np.nan] * len(self.names), np.float32)
+
+    def stacked(self, labels: Sequence[Label | None]) -> Truth:
+        unknown = [np.nan] * len(self.names)
+        return np.array([unknown if each is None else each for each in labels], float).reshape(-1, len(self.names))
+
+    def is_known(self, truth: Truth) -> NDArray[np.bool_]:
+        return np.asarray(~np.isnan(truth).all(axis=1))
+
+    def renamed(self, truth: Truth, names: Sequence[str]) -> Truth:
+        own = np.full((len(truth), len(self.names)), np.nan)
+        for column, name in enumerate(names):
+            if (position := self.position_of(name)) >= 0:
+                own[:, position] = truth[:, column]
+        return own
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", "", name).casefold()

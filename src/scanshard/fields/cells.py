@@ -1,0 +1,45 @@
+"""The text of a table's cells, before it becomes a label."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from scanshard.support.errors import ScanshardError
+
+_TRUTH_WORDS = {"true": 1, "yes": 1, "y": 1, "t": 1, "false": 0, "no": 0, "n": 0, "f": 0}
+_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """The different cells of one column."""
+
+    name: str
+    places: Mapping[str, str]  # the file and line where each spelling first stands
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.places if not is_gap(cell)]
+
+    def refuse(self, cell: str, problem: str) -> ScanshardError:
+        return ScanshardError(f"{self.places[cell]}: '{cell}' in column '{self.name}' {problem}")
+
+
+def is_gap(cell: str) -> bool:
+    """Whether a cell among numbers says that there is no value."""
+    return cell.casefold() in _GAPS
+
+
+def number_in(cell: str) -> float | None:
+    """The number that a cell spells, if any.
+
+    >>> [number_in(cell) for cell in ("1.0", "0,5", "TRUE", "no", "cat", "nan")]
+    [1.0, 0.5, 1.0, 0.0, None, None]
+    """
+    word = cell.casefold()
+    if word in _TRUTH_WORDS:
+        return float(_TRUTH_WORDS[word])
+    try:
+        number = float(word.replace(",", "."))
+    except ValueError:
+        return None
+    return number if abs(number) < float("inf") and "_" not in word else None

@@ -1,0 +1,64 @@
+"""Any number of findings for each record."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Label, Truth, Vector
+from scanshard.fields.cells import Column, number_in
+from scanshard.support.console import counted
+from scanshard.support.errors import some_of
+
+UNCERTAIN = -1  # as CheXpert marks a finding that the report is unsure of
+
+
+class Labels(Vector):
+    """Each label is present (1), absent (0) or unknown (NaN), whatever the others are."""
+
+    task: Literal["multilabel"] = "multilabel"
+
+    @classmethod
+    def read_column(cls, column: Column) -> dict[str, float]:
+        values = {}
+        for cell in column.filled:
+            number = number_in(cell)
+            if number is None or number not in (0, 1, UNCERTAIN):
+                remedy = "--task regression predicts numbers" if number is not None else "one column may hold classes"
+                raise column.refuse(
+                    cell,
+                    f"is not 0, 1 or empty, as each of several labels must be. Recode the column, or note that {remedy}"
+                    " (--label-column chooses it).",
+                )
+            if number != UNCERTAIN:
+                values[cell] = number
+        return values
+
+    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
+        """A unit has a finding if any of its records has."""
+        pooled = np.full((units.max() + 1, len(self.names)), np.nan)
+        np.fmax.at(pooled, units, truth)
+        return pooled
+
+    def strata(self, labels: Sequence[Label | None]) -> Iterator[Sequence[Hashable]]:
+        for row in self.stacked(labels).tolist():
+            yield [(position, value) for position, value in enumerate(row) if value in (0, 1)]
+
+    def contrasts(self, truth: Truth) -> dict[str, NDArray[np.int64]]:
+        return dict(zip(self.names, np.nan_to_num(truth, nan=-1).astype(np.int64).T, strict=True))
+
+    def counts(self, truth: Truth) -> list[int]:
+        return (truth == 1).sum(axis=0).tolist()
+
+    def describe(self) -> str:
+        return f"{counted(len(self.names), 'label')}, each present or absent ({some_of(self.names, 6)})"
+
+    def describe_counts(self, counts: Sequence[int]) -> str:
+        return "positives " + some_of([f"{name}: {count:,}" for name, count in zip(self.names, counts, strict=True)], 6)
+
+    def describe_absent(self, names: str) -> str:
+        return f"positive example of {names}"
+
+    def spell(self, label: Any) -> str:
+        return some_of([name for name, value in zip(self.names, label, strict=True) if value == 1], 3) or "none"

@@ -1,0 +1,27 @@
+"""A text with its tokens."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Features, Field, Parsed
+
+TOKENIZER = "tokenizer.json"  # its name among a dataset's attachments, and in a model's folder
+
+
+class Tokens(Field):
+    """The text as it was given, and its first `length` tokens. Token 0 is padding."""
+
+    type: Literal["text"] = "text"
+    length: int
+
+    def encode(self, text: str, tokens: Sequence[int]) -> tuple[Features, dict[str, Any]]:
+        """Returns the record's features and its columns in the index."""
+        kept = np.array(tokens[: self.length], np.int64)
+        return {"text": text, "tokens": kept}, {"token_count": len(kept)}
+
+    def decode(self, record: Parsed) -> NDArray[np.int32]:
+        """Returns the tokens, padded to `length`."""
+        return np.array([*record["tokens"], *[0] * self.length][: self.length], np.int32)

@@ -1,0 +1,72 @@
+"""The rule of `--where`, which chooses DICOM files by their headers."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydicom.datadict import keyword_dict
+from pydicom.dataset import Dataset
+from pydicom.multival import MultiValue
+
+from scanshard.support.errors import ScanshardError, did_you_mean
+
+_CONDITION = re.compile(r"\s*([A-Za-z]\w*)\s*(!?)(==?|~)(.*)", re.DOTALL)
+_FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One attribute's test. It holds if any of the attribute's values fits any of the choices."""
+
+    keyword: str
+    choices: tuple[str, ...]  # in lower case
+    contains: bool
+    negated: bool
+
+    def holds(self, dataset: Dataset) -> bool:
+        values = _values(dataset, self.keyword)
+        return self.negated != any(self._fits(value, choice) for value in values for choice in self.choices)
+
+    def _fits(self, value: str, choice: str) -> bool:
+        if self.contains or value == choice:
+            return choice in value
+        are_numbers = all(re.fullmatch(r"[-+]?\d{1,9}(\.\d*)?(e[-+]?\d+)?", each) for each in (value, choice))
+        return are_numbers and not self.keyword.endswith("ID") and float(value) == float(choice)
+
+
+@cache
+def parse_rule(rule: str) -> tuple[Condition, ...]:
+    """Returns the conditions, all of which must hold.
+
+    >>> [each.choices for each in parse_rule("Modality=CT|MR, SeriesDescription!~Scout, AP")]
+    [('ct', 'mr'), ('scout, ap',)]
+    """
+    keywords = {keyword.casefold(): keyword for keyword in keyword_dict if keyword}
+    conditions = []
+    for part in re.split(r",(?=\s*\w+\s*!?[=~<>])", rule):
+        match = _CONDITION.fullmatch(part)
+        if not match or (match[3] == "~" and not match[4].strip()):
+            raise ScanshardError(
+                f"--where cannot read '{part.strip()}'. Write KEYWORD=VALUE for equals or KEYWORD~TEXT for contains, "
+                "with != or !~ for their opposites, and join them by commas."
+            )
+        if match[1].casefold() not in keywords:
+            offer = did_you_mean(match[1], keywords)
+            offer = re.sub(r"'(\w+)'", lambda near: f"'{keywords[near[1]]}'", offer) if "'" in offer else "Check it."
+            raise ScanshardError(f"--where: '{match[1]}' is no DICOM keyword. {offer}")
+        choices = tuple(choice.strip().strip("'\"").casefold() for choice in match[4].split("|"))
+        conditions.append(Condition(keywords[match[1].casefold()], choices, match[3] == "~", bool(match[2])))
+    return tuple(conditions)
+
+
+def _values(dataset: Dataset, keyword: str) -> list[str]:
+    """An attribute's values, each alone and all joined. One that is absent is blank."""
+    value: Any = dataset.get(keyword)
+    # An enhanced image keeps attributes such as SliceThickness in its functional groups (PS3.3 C.7.6.16).
+    for group in _FUNCTIONAL_GROUPS if value is None else ():
+        elements = (element for item in dataset.get(group, [])[:1] for element in item.iterall())
+        value = next((element.value for element in elements if element.keyword == keyword), value)
+    several = value if isinstance(value, MultiValue | list) else ["" if value is None else value]
+    values = [str(each).strip(" \0").casefold() for each in several]
+    return [*values, "\\".join(values)]

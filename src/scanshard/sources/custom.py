@@ -1,0 +1,88 @@
+"""Gives a user's own kind the options that the built-in kinds have."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
+from scanshard.imaging.resize import resize_area
+from scanshard.sources.base import Catalog, Item, Probe, Record, SettlesAfterSplit, Source, UsesAttachments
+from scanshard.sources.labelling.files import label_files
+from scanshard.sources.labelling.labelling import label_unit, units_in
+from scanshard.storage import FileInfo
+from scanshard.support.errors import ScanshardError
+
+_UNITS = "scanshard units"  # a key among an item's details
+
+
+class CustomSource:
+    """Applies `--labels` and `--size` around a user's source, unless that source reads the option itself."""
+
+    def __init__(self, own_class: type[Source], root: str, options: ConvertOptions) -> None:
+        self._root, self._options = root, options
+        self._read_options: set[str] = set()
+        is_watched = options.labels or options.size
+        self._own = own_class(root, _watched(options, self._read_options) if is_watched else options)
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        catalog = self._own.catalog(files, probe)
+        if not self._options.labels or "labels" in self._read_options or not catalog.items:
+            return catalog
+        paths: dict[str, dict[str, Any]] = {item.path: {} for item in catalog.items}
+        found = label_files(self._options, self._root, paths, catalog.rejects)
+        splits = found.kept_splits(paths, self._options)
+        for item in catalog.items:
+            item.label, item.split = found.label.get(item.path), splits[item.path]
+            if (group := found.group.get(item.path) or found.folder.get(item.path)) and group != item.group:
+                item.links, item.group = (*item.links, item.group), group
+        labelled = [dataclasses.replace(item, details=found.units_of(item.path)) for item in catalog.items]
+        for item, known in zip(catalog.items, labelled, strict=True):
+            item.details = {**item.details, _UNITS: known.details}
+        schema, units = catalog.schema or Schema(target=found.target), units_in(labelled)
+        catalog.schema = schema.replace(
+            target=found.target, units={**schema.units, **units}, label_unit=label_unit(labelled, units)
+        )
+        catalog.rejects = found.with_rejects(catalog.rejects)
+        catalog.facts |= found.facts
+        catalog.reading |= found.reading
+        return catalog
+
+    def settle(self, catalog: Catalog) -> None:
+        if isinstance(self._own, SettlesAfterSplit):
+            self._own.settle(catalog)
+
+    def use(self, attachments: Mapping[str, bytes]) -> None:
+        if isinstance(self._own, UsesAttachments):
+            self._own.use(attachments)
+
+    def read(self, item: Item) -> Iterator[Record]:
+        for record in self._own.read(item):
+            if _UNITS in item.details:  # the table's label replaces the source's own
+                record.label, record.columns = None, record.columns | item.details[_UNITS]
+            if self._options.size and "size" not in self._read_options:
+                _resize(record, self._options.size)
+            yield record
+
+
+def _watched(options: ConvertOptions, read: set[str]) -> ConvertOptions:
+    """A copy that notes which options are read. The first release left these two to the source, and some use them."""
+
+    def note(self: object, name: str) -> Any:
+        read.add(name)
+        return object.__getattribute__(self, name)
+
+    watching = type(type(options).__name__, (type(options),), {"__getattribute__": note})
+    return watching(**vars(options))
+
+
+def _resize(record: Record, size: int) -> None:
+    if "encoding" not in record.features or "mask" in record.features:
+        raise ScanshardError(
+            f"--size resizes images without masks, and the record '{record.id}' is none. Leave it out."
+        )
+    parsed = {name: [value.encode() if isinstance(value, str) else value] for name, value in record.features.items()}
+    features, columns = Image.encode(resize_area(Image().decode(parsed), size, size))
+    record.features |= features
+    record.columns |= columns

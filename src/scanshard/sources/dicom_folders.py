@@ -1,0 +1,45 @@
+"""Tells whether the folders of a DICOM collection are classes. Far more often they are patients, sites or batches."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from scanshard.sources.labelling.files import read_folders
+from scanshard.support.console import log
+from scanshard.support.errors import some_of
+
+_MOST_CLASSES = 50
+_NOT_A_CLASS = re.compile(
+    r"(?<![a-z])(site|hospital|cent(er|re)|clinic|batch|part|dis[ck]|cd|dvd|export|upload|download|scanner|cohort|"
+    r"set|fold|dicom|data|images|scans|series|study|patient|subject)s?(?![a-z])|\d{4}",
+    re.IGNORECASE,
+)
+
+
+def are_class_folders(folders: Mapping[str, str], headers: Mapping[str, Mapping[str, Any]]) -> bool:
+    """`folders` gives each file's folder. Warns, and says no, where they may be classes but the evidence is weak."""
+    splits = read_folders(folders)[0]
+    patients, studies, modalities, sides = (defaultdict[str, set[Any]](set) for _ in range(4))
+    for path, name in folders.items():
+        header, folder = headers[path], name.casefold()
+        patients[folder].add(header.get("patient") or header.get("study"))
+        studies[folder].add(header.get("study") or header.get("patient"))
+        modalities[folder].add(header["modality"])
+        sides[folder].add(splits.get(path))
+    if not 2 <= len(patients) <= _MOST_CLASSES:
+        return False
+
+    def most_have_several(members: Mapping[str, set[Any]]) -> bool:
+        return sum(len(own) > 1 for own in members.values()) > len(members) / 2
+
+    are_alike = len(set(map(frozenset, modalities.values()))) == 1 and not any(map(_NOT_A_CLASS.search, patients))
+    if are_alike and (most_have_several(patients) or all(len(own) > 1 for own in sides.values())):
+        return True
+    is_anonymous = len(set().union(*patients.values())) == 1
+    if most_have_several(patients) or (is_anonymous and most_have_several(studies)):
+        log.warning(
+            "The folders %s are not taken as classes, so nothing has a label. If they are classes, add --task class.",
+            some_of(sorted(set(folders.values()))),
+        )
+    return False

@@ -1,0 +1,45 @@
+"""Counts the kinds of series in a DICOM folder, so that users can choose among them with `--where`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from pydicom.dataset import Dataset
+
+from scanshard.imaging.dicom_header import text
+
+_MOST_LISTED = 200
+
+
+def description_of(dataset: Dataset) -> str:
+    """The series description, without the patient's name, id or birth date, which staff sometimes type into it."""
+    description = text(dataset, "SeriesDescription")
+    if not description:
+        return ""
+    known = [
+        *re.split(r"[\^= ]+", text(dataset, "PatientName")),
+        text(dataset, "PatientID"),
+        text(dataset, "PatientBirthDate"),
+    ]
+    for secret in (each for each in known if len(each) > 2):
+        description = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "...", description, flags=re.IGNORECASE)
+    return description
+
+
+def count_series(headers: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """A row for each modality and description, with the commonest first."""
+    members = defaultdict(list)
+    for header in headers.values():
+        members[header["modality"], header["description"]].append(header)
+    rows = [
+        {
+            "modality": modality,
+            "description": description,
+            "series": len({header.get("series") for header in own}),
+            "files": len(own),
+            "kept": sum(header["chosen"] for header in own),
+        }
+        for (modality, description), own in sorted(members.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+    ]
+    return rows[:_MOST_LISTED]

@@ -1,0 +1,115 @@
+"""Decides which column of a table names the inputs, and finds the inputs of each row."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from scanshard.sources.labelling.columns import ID_COLUMNS, UNIT_COLUMNS
+from scanshard.sources.labelling.finders import PARTS_JOINED_BY, Finder, Matches, PartsFinder
+from scanshard.support.errors import ScanshardError
+from scanshard.tables import Row, Table, column_key
+
+_ID_ENDING = re.compile(r"(id|index|name|file|path|folder|dir|patient|subject|study|series|case|exam)$")
+_SMALL_NUMBER = re.compile(r"\d{1,6}(\.0)?")
+_MOST_FINDINGS = 200
+
+
+@dataclass(frozen=True)
+class Join:
+    """How the rows of a table name inputs."""
+
+    columns: list[int]
+    finder: Finder
+    keys: list[str]  # the id in each row
+    matches: Matches  # by key
+    findings: list[str] = field(default_factory=list)  # for ids such as ID_x_subdural: what each row ends with
+
+    def inputs(self, key: str) -> Sequence[str] | None:
+        """Returns None if the key could mean several things."""
+        return self.finder.inputs(self.matches[key]) if key in self.matches else ()
+
+    @property
+    def hits(self) -> int:
+        """How many different keys name something beyond doubt."""
+        return sum(self.inputs(key) is not None for key in self.matches)
+
+    @property
+    def rows(self) -> int:
+        return sum(key in self.matches for key in self.keys)
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether it cannot match by chance. Files called 1.png and 2.png also match ages and row numbers."""
+        return not all(map(_SMALL_NUMBER.fullmatch, self.matches))
+
+    def narrows(self, other: "Join") -> bool:
+        """Whether every row names only inputs that it also names under the other join."""
+        pairs = set(zip(self.keys, other.keys, strict=True))
+        wider = {key: set(other.inputs(key) or ()) for key in other.matches}
+        both = [(self.inputs(own), wider[key]) for own, key in pairs if own in self.matches and key in wider]
+        return bool(both) and all(own is not None and theirs.issuperset(own) for own, theirs in both)
+
+
+def join_by_parts(rows: Sequence[Row], columns: list[int], paths: Collection[str]) -> Join:
+    """For a key of several columns, such as a patient's number and a slice's."""
+    keys, finder = [PARTS_JOINED_BY.join(cells[at] for at in columns) for _, cells in rows], PartsFinder(paths)
+    return Join(columns, finder, keys, finder.match(set(keys)))
+
+
+def choose_join(table: Table, rows: Sequence[Row], candidates: Sequence[int], finders: Sequence[Finder]) -> Join | None:
+    """Takes the column with the strongest evidence, and asks if another is as likely and disagrees with it."""
+    joins = [join for at in candidates if (join := _best_way(table, rows, at, finders))]
+    if not joins:
+        return next((join for at in candidates for join in _with_findings(rows, at, finders)), None)
+
+    def evidence(join: Join) -> tuple[bool, bool, bool]:
+        name = column_key(table.columns[join.columns[0]])
+        return join.hits > 0, join.is_telling, name in map(column_key, ID_COLUMNS) or bool(_ID_ENDING.search(name))
+
+    # A table may list far more files than the folder holds, so file names count however few of them match.
+    most = max(join.rows for join in joins)
+    joins = [join for join in joins if 2 * join.rows >= most or (join.finder.by == "file" and all(evidence(join)))]
+    best = max(joins, key=lambda join: (evidence(join), join.hits))
+    for other in sorted(joins, key=lambda join: join.hits):
+        if other.hits > best.hits and other.narrows(best):  # such as slices' numbers beside a patient's id
+            best = other
+    for other in joins:
+        is_as_likely = other is not best and evidence(other) == evidence(best) and other.hits >= 0.9 * best.hits
+        if is_as_likely and not best.narrows(other):
+            if other.narrows(best):
+                best = other
+                continue
+            names = " and ".join(f"'{table.columns[at]}'" for at in sorted(best.columns + other.columns))
+            raise ScanshardError(f"In {table.path}, {names} all look like file names. Choose one with --id-column.")
+    return best
+
+
+def _best_way(table: Table, rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Join | None:
+    """The most specific way that fits the column, unless the column's name says which header value it holds."""
+    keys, name = [cells[at] for _, cells in rows], column_key(table.columns[at])
+    different = set(keys) - {""}
+    found: list[Join] = []
+    for finder in sorted(finders, key=lambda each: name not in map(column_key, UNIT_COLUMNS.get(each.by, ()))):
+        if matches := finder.match(different):
+            found.append(Join([at], finder, keys, matches))
+            if found[-1].hits == len(different):
+                break
+    most = max((join.hits for join in found), default=0)
+    fitting = [join for join in found if join.hits >= 0.9 * most]
+    # A row for patient 7 is about the folder 7, even where some patient has a slice called 7.
+    folders = [join for join in fitting if join.finder.by == "folder" and join.hits > fitting[0].hits]
+    return next(iter(folders or fitting), None)
+
+
+def _with_findings(rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Iterator[Join]:
+    """Reads `ID_x_subdural` as an id and a finding, as the RSNA haemorrhage table has them."""
+    cells = [row[at] for _, row in rows]
+    for parts in range(1, min((cell.count("_") for cell in cells), default=0) + 1):
+        keys = ["_".join(cell.split("_", parts)[:parts]) for cell in cells]
+        findings = [cell[len(key) + 1 :] for cell, key in zip(cells, keys, strict=True)]
+        counts = Counter(findings)
+        are_findings = 1 < len(counts) <= min(_MOST_FINDINGS, len(cells) / 2) and not any(map(str.isdecimal, counts))
+        for finder in finders if are_findings else ():
+            if matches := finder.match(set(keys)):
+                yield Join([at], finder, keys, matches, findings)

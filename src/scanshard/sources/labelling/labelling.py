@@ -1,0 +1,74 @@
+"""What is known about each input from its table or its folders, whichever kind of data it is."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.base import Label
+from scanshard.fields.classes import Class
+from scanshard.fields.schema import AnyTarget
+from scanshard.sources.base import Item, Reject
+from scanshard.sources.labelling.splits import split_to_keep
+
+UNITS = ("patient", "study", "series")  # from the largest down
+
+_RECORDS_PER_UNIT = 1.25  # with fewer, metrics by record and by unit hardly differ
+
+
+@dataclass
+class Labelling:
+    """The labels, groups and splits of some inputs. Each mapping is by the input's path."""
+
+    target: AnyTarget = field(default_factory=lambda: Class(names=[]))
+    label: dict[str, Label] = field(default_factory=dict)
+    group: dict[str, str] = field(default_factory=dict)  # pseudonyms, like the next two
+    folder: dict[str, str] = field(default_factory=dict)  # that the input's row names
+    units: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # by patient, study or series
+    split: dict[str, str] = field(default_factory=dict)
+    unusable: set[str] = field(default_factory=set)  # files that have a label and are not images
+    reading: dict[str, str] = field(default_factory=dict)  # as `Catalog.reading`
+    facts: dict[str, int] = field(default_factory=dict)
+
+    def with_rejects(self, rejects: Sequence[Reject]) -> list[Reject]:
+        """A file that has a label was meant as input, so it cannot be merely skipped."""
+        return [
+            Reject(each.path, "rejected", f"it has a label, but is {each.reason}; check the file")
+            if each.status == "skipped" and each.path in self.unusable
+            else each
+            for each in rejects
+        ]
+
+    def kept_splits(self, paths: Iterable[str], options: ConvertOptions) -> dict[str, str | None]:
+        """The split of each input's items. An input without a label can only be predicted."""
+        given = set(self.split.values())
+        return {
+            path: split_to_keep(self.split.get(path), given, options) if path in self.label else "test"
+            for path in paths
+        }
+
+    def units_of(self, path: str) -> dict[str, str]:
+        """The input's patient, study and series. A folder that its row names stands in for those that are unknown."""
+        patient = self.group.get(path)
+        found = {
+            unit: self.units[unit].get(path) or (patient if unit == "patient" else None) or self.folder.get(path)
+            for unit in UNITS
+        }
+        return {unit: value for unit, value in found.items() if value}
+
+
+def label_unit(items: Sequence[Item], units: Iterable[str]) -> str:
+    """The largest unit whose records always share their label, if there is one. Items have their units as details."""
+    labelled = [item for item in items if item.label is not None]
+    for unit in (unit for unit in UNITS if unit in units):
+        labels: dict[tuple[str, str], str] = {}
+        pairs = (((item.group, item.details.get(unit) or item.path), str(item.label)) for item in labelled)
+        is_shared = all(labels.setdefault(key, label) == label for key, label in pairs)
+        if labels and is_shared and sum(item.records for item in labelled) >= _RECORDS_PER_UNIT * len(labels):
+            return unit
+    return "record"
+
+
+def units_in(items: Sequence[Item]) -> Mapping[str, str]:
+    """The units that some item has, each under its own name in the index."""
+    return {unit: unit for unit in UNITS if any(item.details.get(unit) for item in items)}

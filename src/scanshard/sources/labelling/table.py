@@ -1,0 +1,233 @@
+"""Labels inputs from a table."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.cells import Column, is_gap, number_in
+from scanshard.sources.labelling import columns
+from scanshard.sources.labelling.finders import (
+    PARTS_JOINED_BY,
+    FileFinder,
+    Finder,
+    FolderFinder,
+    HeaderFinder,
+    PartsFinder,
+)
+from scanshard.sources.labelling.join import Join, choose_join, join_by_parts
+from scanshard.sources.labelling.labelling import Labelling
+from scanshard.sources.labelling.splits import likely_split_column, read_splits, split_column
+from scanshard.sources.labelling.targets import Labelled, LabelRow, disagreement, read_labels
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.hashing import pseudonym
+from scanshard.tables import Row, clean, read_table
+
+_HEADER_KEYS = ("instance", "series", "study", "patient")
+_NAMED_BY = {
+    "instance": "SOPInstanceUID",
+    "series": "SeriesInstanceUID",
+    "study": "StudyInstanceUID",
+    "patient": "PatientID",
+}
+
+
+def require_table(options: ConvertOptions) -> None:
+    named = options.label_column or options.id_column or options.group_column or options.split_column
+    if not options.labels and (named or options.task in ("multilabel", "regression")):
+        raise ScanshardError(f"{'A column' if named else 'A task'} was named, but no table. Give it with --labels.")
+
+
+def file_finders(root: str, headers: Mapping[str, Mapping[str, Any]]) -> list[Finder]:
+    """`headers` holds each file, with the pseudonyms of any ids that its header has."""
+    by_header = [HeaderFinder(key, headers) for key in _HEADER_KEYS]
+    return [FileFinder(headers, root), *by_header, FolderFinder(headers, root)]
+
+
+class LabelTable:
+    """The table of `--labels`, joined to the inputs below `root`."""
+
+    def __init__(self, options: ConvertOptions, root: str, paths: Collection[str], finders: Sequence[Finder]) -> None:
+        assert options.labels
+        self._options, self._root = options, root
+        self.table = table = read_table(options.labels, columns.expected_names(options))
+        self.rows = [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
+        self._split_at = split_column(table, self.rows, options)
+        labels_at = columns.label_columns(table, options)
+        self._units_at = columns.unit_columns(table, labels_at)
+        group_at = columns.group_column(table, options)
+        self._group_at = self._units_at.get("patient") if group_at is None else group_at
+        self._not_labels = {self._split_at, likely_split_column(table, self.rows)}
+        self.join = self._join(paths, finders, {*labels_at, *self._not_labels})
+        self._not_labels |= {*self.join.columns, self._group_at, *self._units_at.values()}
+        self._labels_at = self._with_finding_column(labels_at or self._other_columns())
+
+    @property
+    def _task(self) -> str | None:
+        return self._options.task or (self._options.hints and self._options.hints.task) or None
+
+    def labelling(self, wanted: Collection[str], unusable: Collection[str] = (), *, shares: bool = False) -> Labelling:
+        """Labels the `wanted` inputs, and warns of the rows and inputs that are left over.
+
+        A row may also name a file that is `unusable` as an image.
+        """
+        inputs, broken = self.inputs(wanted), self._unusable(unusable)
+        # A row that names no input, such as a total, must not add a class.
+        used = [number for number, key in enumerate(self.join.keys) if inputs.get(key) or key in broken]
+        read = self.read(used, shares=shares)
+        found = Labelling(read.target, reading=self._reading(read))
+        found.unusable = {path for key, paths in broken.items() if key in read.labels for path in paths}
+        splits = self._splits([self.rows[number] for number in used if self.join.keys[number] in read.labels])
+        said: dict[str, tuple[int, Any]] = {}
+        for number in used:
+            key, cells = self.join.keys[number], self.rows[number][1]
+            label, split = read.labels.get(key), None if self._split_at is None else splits.get(cells[self._split_at])
+            group = "" if self._group_at is None else cells[self._group_at]
+            for path in inputs.get(key, ()):
+                earlier, statement = said.setdefault(path, (number, (str(label), group, split)))
+                if statement != (str(label), group, split):
+                    raise disagreement(self._label_row(earlier), self._label_row(number), path)
+                if earlier == number:
+                    self._note(found, path, key, cells)
+                    found.label |= {} if label is None else {path: label}
+                    found.split |= {path: split} if split else {}
+        if not found.label:
+            raise ScanshardError(
+                f"{self.table.path} has no label for any file in column '{', '.join(self._label_names)}'. "
+                "Fill it, or choose another with --label-column."
+            )
+        unmatched = {
+            key: f"'{_shown(key)}' (line {line})"
+            for key, (line, _) in reversed(list(zip(self.join.keys, self.rows, strict=True)))
+            if key not in self.join.matches and key not in broken
+        }
+        if unmatched:
+            shown = some_of(list(reversed(unmatched.values())))
+            log.warning("%s of %s matched no file: %s.", counted(len(unmatched), "row"), self.table.path, shown)
+        found.facts["unmatched_rows"] = len(unmatched)
+        return found
+
+    def read(self, numbers: Sequence[int], *, shares: bool = False) -> Labelled:
+        """The labels of some rows, by their keys."""
+        hints = self._options.hints
+        expected = hints.names if hints and hints.task == "multilabel" else ()
+        rows = [self._label_row(number) for number in numbers]
+        if not rows:
+            raise ScanshardError(f"No row of {self.table.path} names a file that is kept. Check it, and --where.")
+        names = ["finding"] * bool(self.join.findings) + self._label_names
+        return read_labels(names, rows, self._task, expected=expected, shares=shares)
+
+    @property
+    def _label_names(self) -> list[str]:
+        return [self.table.columns[at] for at in self._labels_at]
+
+    def _label_row(self, number: int) -> LabelRow:
+        line, cells = self.rows[number]
+        own = [*self.join.findings[number : number + 1], *(cells[at] for at in self._labels_at)]
+        return LabelRow(self.join.keys[number], self.table.path, line, own)
+
+    def _join(self, paths: Collection[str], finders: Sequence[Finder], taken: Collection[int | None]) -> Join:
+        table, options = self.table, self._options
+        named = columns.named_columns(table, options.id_column) if options.id_column else []
+        if not named and options.hints and options.hints.id_column:
+            named = columns.named_columns(table, options.hints.id_column, required=False)
+        others = [at for at, name in enumerate(table.columns) if at not in taken and (name or len(table.columns) <= 2)]
+        join = (
+            join_by_parts(self.rows, named, paths)
+            if len(named) > 1
+            else choose_join(table, self.rows, named or others, finders)
+        )
+        if join is None or not join.matches:
+            raise ScanshardError(
+                f"No row of {table.path} names a file in {self._root}, such as '{next(iter(paths))}'. Give a column of "
+                "paths, file names, folders or UIDs, and name it with --id-column. If it takes several columns to name "
+                "a file, name them in the path's order with --id-column A,B."
+            )
+        return join
+
+    def _other_columns(self) -> list[int]:
+        """Without a name, the label is the only column that is left, or those that are left if all hold 0 and 1."""
+        others = [at for at, name in enumerate(self.table.columns) if name and at not in self._not_labels]
+        flags = [at for at in others if all(is_gap(cell) or number_in(cell) in (0, 1) for cell in self._cells(at))]
+        if len(others) == 1 or (self._task == "multilabel" and others and flags == others):
+            return others
+        if self._task == "multilabel" and len(others) == 2 and len(flags) == 1 and self._finding_columns(flags):
+            return flags
+        raise ScanshardError(
+            f"Cannot tell which column of {self.table.path} holds the label. "
+            f"Name one, or several joined by commas, with --label-column: {', '.join(self.table.columns)}."
+        )
+
+    def _with_finding_column(self, labels_at: list[int]) -> list[int]:
+        """In a table with a row for each id and finding, another column says which finding each value is of."""
+        if self._task in (None, "class") or len(labels_at) != 1 or self.join.findings:
+            return labels_at
+        values = {(key, cells[labels_at[0]]) for key, (_, cells) in zip(self.join.keys, self.rows, strict=True)}
+        are_numbers = all(is_gap(cell) or number_in(cell) is not None for cell in self._cells(labels_at[0]))
+        found = self._finding_columns(labels_at) if are_numbers and len(values) > len(set(self.join.keys)) else []
+        return found + labels_at if len(found) == 1 else labels_at
+
+    def _finding_columns(self, labels_at: Sequence[int]) -> list[int]:
+        """The columns of a few words that tell apart the rows of each id."""
+        rows = len({tuple(cells) for _, cells in self.rows})
+        return [
+            at
+            for at in range(len(self.table.columns))
+            if at not in (*self._not_labels, *labels_at)
+            and 1 < len(cells := self._cells(at)) <= rows / 2
+            and all(number_in(cell) is None for cell in cells)
+            and len({(key, row[at]) for key, (_, row) in zip(self.join.keys, self.rows, strict=True)}) == rows
+        ]
+
+    def _cells(self, at: int) -> set[str]:
+        return {cells[at] for _, cells in self.rows}
+
+    def inputs(self, wanted: Collection[str]) -> dict[str, list[str]]:
+        """The wanted inputs that each row's key names."""
+        found: dict[str, list[str]] = {}
+        for key, (line, _) in zip(self.join.keys, self.rows, strict=True):
+            if key not in found:
+                if (paths := self.join.inputs(key)) is None:
+                    raise ScanshardError(
+                        f"{self.table.path}, line {line}: '{key}' could be any of "
+                        f"{some_of(self.join.matches[key], 3)}. Write each path from {self._root}. If it takes several "
+                        "columns to name a file, name them in the path's order with --id-column A,B."
+                    )
+                found[key] = [path for path in paths if path in wanted]
+        return found
+
+    def _unusable(self, paths: Collection[str]) -> Mapping[str, Sequence[str]]:
+        finder = PartsFinder(paths) if len(self.join.columns) > 1 else FileFinder(paths, self._root)
+        return finder.match(set(self.join.keys) - self.join.matches.keys() - {""})
+
+    def _splits(self, rows: Sequence[Row]) -> dict[str, str]:
+        if self._split_at is None:
+            return {}
+        places = {cells[self._split_at]: f"{self.table.path}, line {line}" for line, cells in reversed(rows)}
+        return read_splits(Column(self.table.columns[self._split_at], places), self._options)
+
+    def _note(self, found: Labelling, path: str, key: str, cells: Sequence[str]) -> None:
+        if self._group_at is not None and cells[self._group_at]:
+            found.group[path] = pseudonym("patient", cells[self._group_at])
+        for unit, at in self._units_at.items():
+            found.units[unit] |= {path: pseudonym(unit, cells[at])} if cells[at] else {}
+        if self.join.finder.by == "folder":
+            found.folder[path] = pseudonym("folder", self.join.matches[key][0])
+
+    def _reading(self, read: Labelled) -> dict[str, str]:
+        table, join = self.table, self.join
+        ids = " and ".join(f"'{table.columns[at]}'" for at in join.columns)
+        named = _NAMED_BY.get(join.finder.by, join.finder.by) + " and a finding" * bool(join.findings)
+        reading = {
+            "Table": f"{table.path}, whose rows name each {named} in {ids}",
+            "Labels": read.describe(self._label_names),
+        }
+        if self._group_at is not None:
+            reading["Groups"] = f"column '{table.columns[self._group_at]}'"
+        if self._split_at is not None:
+            reading["Splits"] = f"column '{table.columns[self._split_at]}'"
+        return reading
+
+
+def _shown(key: str) -> str:
+    return key.replace(PARTS_JOINED_BY, ", ")

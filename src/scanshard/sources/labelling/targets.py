@@ -1,0 +1,236 @@
+"""Turns the label cells of a table's rows into a target, and a label for each id."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar, cast
+
+from scanshard.fields.base import Label, Vector
+from scanshard.fields.cells import Column, is_gap, number_in
+from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
+from scanshard.fields.labels import UNCERTAIN, Labels
+from scanshard.fields.schema import TARGETS, AnyTarget
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.tables import column_key
+
+_NO_FINDING = ("nofinding", "nofindings", "normal", "none", "negative", "healthy")
+_SEPARATORS = "|;,"
+_USUAL_CLASSES = 10
+
+T = TypeVar("T")
+
+
+class LabelRow(NamedTuple):
+    """The part of a table's row that gives a label."""
+
+    key: str  # what it labels
+    table: str
+    line: int
+    cells: Sequence[str]  # one for each label column
+
+    @property
+    def place(self) -> str:
+        return f"{self.table}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """What some label columns were found to say. A key with no known value has no label."""
+
+    target: AnyTarget
+    labels: dict[str, Label]
+    notes: list[str] = field(default_factory=list)  # the choices that were made on the way
+
+    def describe(self, columns: Sequence[str]) -> str:
+        """Says which columns were read, and how."""
+        named = some_of([f"'{name}'" for name in columns])
+        return "; ".join([f"column{'s' * (len(columns) > 1)} {named}", *self.notes])
+
+
+def disagreement(first: LabelRow, second: LabelRow, about: str) -> ScanshardError:
+    return ScanshardError(
+        f"{second.table}: lines {first.line} and {second.line} disagree about {about}. Keep one of them. "
+        "If the table has a row for each finding, add --task multilabel. "
+        "If it takes several columns to name an input, name them with --id-column A,B."
+    )
+
+
+def read_labels(
+    names: Sequence[str],
+    rows: Sequence[LabelRow],
+    task: str | None,
+    *,
+    expected: Sequence[str] = (),
+    shares: bool = False,
+) -> Labelled:
+    """Reads the columns called `names`.
+
+    `expected` are a model's labels, which a table of findings need not all mention. With `shares`, a fraction is
+    the share of raters who said yes.
+    """
+    columns = [
+        Column(name, {cell: row.place for cell, row in {row.cells[at]: row for row in reversed(rows)}.items()})
+        for at, name in enumerate(names)
+    ]
+    if task is None and (len(columns) > 1 or _are_joined(columns[0], "|")):
+        task = "multilabel"
+    field_type = TARGETS[task or "class"]
+    if not issubclass(field_type, Vector):
+        if len(columns) > 1 or field_type is not Class:
+            raise ScanshardError(
+                f"{rows[0].table}: '{', '.join(names)}' cannot give one {task or 'class'} for each input. "
+                "Name one column of classes, or add --task multilabel or --task regression."
+            )
+        return _classes(columns[0], rows, is_declared=task is not None, shares=shares)
+    if _is_long(columns, rows):
+        return _from_long(field_type, columns, rows)
+    if field_type is Labels and len(columns) == 1 and not _are_flags(columns[0], shares):
+        return _findings(columns[0], rows, expected)
+    rounded = [_shares(column) if shares and field_type is Labels else {} for column in columns]
+    values = [own or field_type.read_column(column) for own, column in zip(rounded, columns, strict=True)]
+    known = _one_for_each_key(rows, [tuple(map(dict.get, values, row.cells)) for row in rows])
+    return _vectors(field_type, names, known, columns)
+
+
+def _one_for_each_key(rows: Sequence[LabelRow], values: Sequence[T]) -> dict[str, T]:
+    first: dict[str, tuple[LabelRow, T]] = {}
+    for row, value in zip(rows, values, strict=True):
+        earlier, said = first.setdefault(row.key, (row, value))
+        if said != value:
+            raise disagreement(earlier, row, f"'{row.key}'")
+    return {key: value for key, (_, value) in first.items()}
+
+
+def _shares(column: Column) -> dict[str, float]:
+    """The toxic-comments competition counts a half as yes. Returns nothing unless all cells are from 0 to 1."""
+    shares = {cell: number_in(cell) for cell in column.filled}
+    if any(share is None or not 0 <= share <= 1 for share in shares.values()):
+        return {}
+    return {cell: float(share >= 0.5) for cell, share in shares.items() if share is not None}
+
+
+def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares: bool) -> Labelled:
+    notes = []
+    if shares and (rounded := _shares(column)):
+        names, class_of = BINARY_CLASSES, {cell: int(value) for cell, value in rounded.items()}
+        if any(number_in(cell) != value for cell, value in rounded.items()):
+            notes.append("0.5 or more counts as 1, and --task regression would learn the fractions")
+    else:
+        names, class_of = classes_of(column)
+    if not is_declared:
+        _warn_unless_classes(column, names, rows)
+    labels = _one_for_each_key(rows, [class_of.get(row.cells[0]) for row in rows])
+    return Labelled(Class(names=names), {key: label for key, label in labels.items() if label is not None}, notes)
+
+
+def _warn_unless_classes(column: Column, names: Sequence[str], rows: Sequence[LabelRow]) -> None:
+    numbers = [int(name) for name in names if re.fullmatch(r"-?\d+", name)]
+    if len(numbers) == len(names) > 2 and (len(names) > _USUAL_CLASSES or numbers[-1] - numbers[0] > 3 * len(names)):
+        doubt = "If they are measurements, add --task regression"
+    elif any(_are_joined(column, separator) for separator in _SEPARATORS):
+        doubt = "If a cell lists several findings, add --task multilabel"
+    elif len(names) > max(_USUAL_CLASSES, len(rows) / 2):
+        doubt = "Most have a single row, so check --label-column"
+    else:
+        return
+    log.warning(
+        "The %s different values in column '%s' of %s are each taken as a class. %s; --task class confirms them.",
+        *(f"{len(names):,}", column.name, rows[0].table, doubt),
+    )
+
+
+def _are_flags(column: Column, shares: bool) -> bool:
+    return all(number_in(cell) in (0, 1, UNCERTAIN) for cell in column.filled) or (shares and bool(_shares(column)))
+
+
+def _pieces(cell: str, separator: str) -> list[str]:
+    """
+    >>> _pieces("Mass|No Finding", "|"), _pieces("['a', 'b']", ",")
+    (['Mass', 'No Finding'], ['a', 'b'])
+    """
+    is_list = cell.startswith("[") and cell.endswith("]")
+    pieces = (piece.strip() for piece in (cell[1:-1] if is_list else cell).split(separator))
+    return [name for piece in pieces if (name := piece.strip("'\"") if is_list else piece)]
+
+
+def _are_joined(column: Column, separator: str) -> bool:
+    """Whether some cell is made of pieces that also stand in other cells."""
+    pieces = [piece for cell in column.filled for piece in set(_pieces(cell, separator))]
+    return any(separator in cell for cell in column.filled) and len(set(pieces)) < len(pieces)
+
+
+def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str]) -> Labelled:
+    """A cell names the findings that are present, and an id may have several rows."""
+    separator = next((each for each in _SEPARATORS if any(each in cell for cell in column.filled)), "|")
+    spaced = [cell.split() for cell in column.filled]
+    # Spaces separate findings only where each word also stands alone or is a number, unlike in "Pleural Effusion".
+    words, alone = {word for cell in spaced for word in cell}, {cell[0] for cell in spaced if len(cell) == 1}
+    if any(len(cell) > 1 for cell in spaced) and all(word in alone or word.isdecimal() for word in words):
+        separator = " "
+    pieces = {cell: _pieces(cell, separator) for cell in column.places if not is_gap(cell) or cell.lower() == "none"}
+    spellings: dict[str, str] = {}
+    for cell, names in pieces.items():
+        for name in names:
+            if spellings.setdefault(name.casefold(), name) != name:
+                raise column.refuse(
+                    cell, f"differs from '{spellings[name.casefold()]}' only in case. Spell it one way."
+                )
+            if number_in(name) is not None and re.search(r"\d\.\d*[1-9]", name):
+                raise column.refuse(cell, "is a measurement, not a finding. Use --task regression.")
+
+    none = [name for name in spellings.values() if column_key(name) in _NO_FINDING and name not in expected]
+    notes = [f"'{name}' means that every label is absent" for name in none]
+    if not none and "" in column.places:
+        pieces[""] = []
+        notes.append("an empty cell means that every label is absent")
+    found: dict[str, set[str]] = {}
+    for row in rows:
+        if row.cells[0] in pieces:
+            found.setdefault(row.key, set()).update(pieces[row.cells[0]])
+    names = sorted(set(spellings.values()) - set(none), key=lambda name: (name.isdecimal() and len(name), name))
+    if set(names) <= set(expected):
+        names = list(expected)
+    if not names:
+        raise ScanshardError(f"{rows[0].table} names no finding in column '{column.name}'. Check --label-column.")
+    labels: dict[str, Label] = {key: [float(name in own) for name in names] for key, own in found.items()}
+    return Labelled(Labels(names=names), labels, notes)
+
+
+def _is_long(columns: Sequence[Column], rows: Sequence[LabelRow]) -> bool:
+    """Whether the first of two columns names a finding and the second gives its value, in several rows for an id."""
+    if len(columns) != 2 or len({row.key for row in rows}) == len(rows):
+        return False
+    are_numbers = [all(number_in(cell) is not None for cell in column.filled) for column in columns]
+    return are_numbers == [False, True]
+
+
+def _from_long(field_type: type[Vector], columns: Sequence[Column], rows: Sequence[LabelRow]) -> Labelled:
+    findings, value_of = columns[0], field_type.read_column(columns[1])
+    if "" in findings.places:
+        raise findings.refuse("", "should name a finding. Fill it in, or remove the row.")
+    names = sorted(findings.places)
+    by_pair = [row._replace(key=f"{row.key}, {row.cells[0]}") for row in rows]
+    values = _one_for_each_key(by_pair, [value_of.get(row.cells[1]) for row in rows])
+    known = {key: [values.get(f"{key}, {name}") for name in names] for key in dict.fromkeys(row.key for row in rows)}
+    return _vectors(field_type, names, known, columns[1:])
+
+
+def _vectors(
+    field_type: type[Vector],
+    names: Sequence[str],
+    known: Mapping[str, Sequence[float | None]],
+    columns: Sequence[Column],
+) -> Labelled:
+    labels: dict[str, Label] = {
+        key: [math.nan if value is None else value for value in values]
+        for key, values in known.items()
+        if any(value is not None for value in values)
+    }
+    notes = []
+    if unknown := sum(value is None for key in labels for value in known[key]):
+        notes.append(f"{unknown:,} unknown values are left out of the loss and the metrics")
+    if field_type is Labels and any(number_in(cell) == UNCERTAIN for column in columns for cell in column.filled):
+        notes.append(f"{UNCERTAIN} counts as unknown")
+    return Labelled(cast(AnyTarget, field_type.model_validate({"names": names})), labels, notes)

@@ -1,0 +1,96 @@
+"""Reads the texts of one table, with the cells that label, group and split them."""
+
+from dataclasses import dataclass, field
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.sources.base import Item, Reject
+from scanshard.sources.labelling import columns
+from scanshard.sources.labelling.splits import split_column
+from scanshard.sources.labelling.targets import LabelRow
+from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import pseudonym
+from scanshard.tables import Table, clean, read_table
+
+TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
+LABEL_COLUMNS = ("toxic", *columns.LABEL_COLUMNS)
+
+
+@dataclass
+class TextTable:
+    """The rows of one table. An item's path is `TABLE:LINE`, and that is also the key of its label."""
+
+    items: list[Item] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)
+    label_names: list[str] = field(default_factory=list)
+    label_rows: list[LabelRow] = field(default_factory=list)
+    split_cells: dict[str, LabelRow] = field(default_factory=dict)
+    group_name: str | None = None
+
+
+def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) -> TextTable:
+    """A test table may lack the columns that label and group the others."""
+    table = read_table(storage.join(root, path), [*columns.expected_names(options), *TEXT_COLUMNS, *LABEL_COLUMNS])
+    rows = list(table.rows())
+    text_at, id_at, language_at = (
+        _text_column(table, options),
+        _id_column(table, options),
+        table.find("lang", "language"),
+    )
+    labels_at, split_at, group_at = [], None, None
+    if not options.labels:  # or that table has these columns
+        is_bare = (
+            is_test and options.label_column and not columns.named_columns(table, options.label_column, required=False)
+        )
+        labels_at = [] if is_bare or options.task == "none" else columns.label_columns(table, options, LABEL_COLUMNS)
+        split_at = None if is_test else split_column(table, rows, options)
+        if not (is_test and options.group_column and table.find(options.group_column) is None):
+            group_at = columns.group_column(table, options)
+    units_at = columns.unit_columns(table, [*labels_at, table.find("subject")])  # a message's subject is no person
+    group_at = units_at.get("patient") if group_at is None else group_at
+    units_at = units_at if group_at is None else {"patient": group_at} | units_at
+
+    found = TextTable(label_names=[table.columns[at] for at in labels_at])
+    found.group_name = None if group_at is None else table.columns[group_at]
+    items: dict[str, Item] = {}
+    for line, cells in rows:
+        id, text, place = str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}"
+        if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
+            raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
+        details = {"id": id, "text": text} | ({} if language_at is None else {"language": clean(cells[language_at])})
+        details |= {unit: pseudonym(unit, cell) for unit, at in units_at.items() if (cell := clean(cells[at]))}
+        group = "" if group_at is None else clean(cells[group_at])
+        own_group = pseudonym("group", group) if group else pseudonym("text", text)
+        item = Item(place, own_group, weight=len(text) + 150, details=details)
+        first = items.setdefault(id, item)
+        if not id or first.details != details:
+            raise ScanshardError(
+                f"{table.path}, line {line}: the id '{id}' is blank, or was given to another row. Make the ids unique."
+            )
+        if first is not item:
+            found.rejects.append(Reject(place, "skipped", f"it repeats the text of id {id}"))
+        if labels_at:
+            found.label_rows.append(LabelRow(first.path, table.path, line, [clean(cells[at]) for at in labels_at]))
+        if split_at is not None:
+            found.split_cells[first.path] = LabelRow(first.path, table.path, line, [clean(cells[split_at])])
+    found.items = list(items.values())
+    return found
+
+
+def _text_column(table: Table, options: ConvertOptions) -> int:
+    if options.text_column and not (options.hints and table.find(options.text_column) is None):
+        return table.require(options.text_column)
+    if (at := table.find(*TEXT_COLUMNS)) is None:
+        remedy = "Name one with --text-column"
+        if options.hints:
+            remedy = f"Call it '{options.text_column or 'text'}', as in the training data"
+        raise ScanshardError(
+            f"Cannot tell which column of {table.path} is the text. {remedy}: {', '.join(table.columns)}."
+        )
+    return at
+
+
+def _id_column(table: Table, options: ConvertOptions) -> int | None:
+    if options.id_column:
+        return table.require(options.id_column)
+    return table.find(*[options.hints.id_column] if options.hints and options.hints.id_column else [], "id")

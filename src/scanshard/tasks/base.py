@@ -1,0 +1,193 @@
+"""What a task decides: the head, the loss, the sampling, the metrics and the charts."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Target, Truth
+from scanshard.models import ModelSpec, ModelTask, Recipe, is_custom
+from scanshard.models.features import FeatureName, Features
+from scanshard.support import plugins
+from scanshard.support.errors import ScanshardError
+from scanshard.tasks.charts import Chart
+
+Statistics: TypeAlias = dict[str, list[float]]  # of the training labels; a model stores them
+Outputs: TypeAlias = NDArray[np.float64]  # a row of the activated network's outputs for each record
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How probabilities become a yes or a no."""
+
+    thresholds: Sequence[float] = ()  # one for each output, on the probability of the finding; 0.5 if there are none
+    source: Literal["given", "validation", "default"] = "default"
+    positive: int = 1  # of two classes, the one that is the finding
+
+    def threshold(self, output: int) -> float:
+        return self.thresholds[output] if self.thresholds else 0.5
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The metrics of some records, as a function of how much each record counts.
+
+    A name such as `auc_by_label/Mass` is one entry of a group. A metric that the records cannot give is NaN.
+    """
+
+    of: Callable[[NDArray[Any]], dict[str, float]]
+    denominators: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)  # the records behind each proportion
+    details: Mapping[str, Any] = field(default_factory=dict)  # results that have no interval
+
+
+@dataclass(frozen=True)
+class Task:
+    """How a target is learnt."""
+
+    target: Target
+    statistics: Statistics
+
+    name: ClassVar[ModelTask]  # in `ModelSpec` and `model.json`
+    feature: ClassVar[FeatureName] = "pooled"  # that the head stands on
+    frozen_rate: ClassVar[float] = 1e-2  # the learning rate when only the head trains
+    balances: ClassVar[bool | None] = None  # by default; None if there are no classes to draw equally
+    moves_image: ClassVar[bool] = True  # whether a zoomed and shifted image keeps its label
+
+    @classmethod
+    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+        raise NotImplementedError
+
+    def check(self, truth: Truth, dataset: str) -> None:
+        """Refuses training labels from which nothing can be learnt, and warns of what they lack."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.target.names)
+
+    def network(self, recipe: Recipe, spec: ModelSpec) -> Any:
+        """A Keras model that gives logits: a built-in encoder under this task's head, or the user's own."""
+        import keras
+
+        builder = plugins.resolve(recipe.builder)
+        if is_custom(spec.name):
+            network = builder(spec)
+        else:
+            features = builder(spec, self.feature)
+            network = keras.Model(features.inputs, self.head(features), name=features.name)
+        expected, found = self.output_shape(spec), getattr(network, "output_shape", None)
+        if not found or tuple(found[1:]) != expected:
+            raise ScanshardError(
+                f"The model '{spec.name}' gives {found}, and this data needs logits of shape {(None, *expected)}. "
+                "Return a functional or Sequential Keras model that starts with keras.Input(spec.input_shape)."
+            )
+        return network
+
+    def head(self, features: Features) -> Any:
+        import keras
+
+        return keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name="logits")(
+            features.pooled
+        )
+
+    def output_shape(self, spec: ModelSpec) -> tuple[int, ...]:
+        return (self.outputs,)
+
+    def logit_shift(self, drawn: Sequence[float]) -> NDArray[np.float32]:
+        """What is added to the logits in training, where an epoch draws so many records of each class."""
+        return np.zeros(1, np.float32)
+
+    def losses(self, target: Any, logits: Any) -> Any:
+        """One loss for each example and never for the batch, so that the count of replicas cannot change it."""
+        raise NotImplementedError
+
+    def activate(self, logits: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def validation_width(self) -> int:
+        return self.outputs
+
+    def validation_values(self, target: Any, logits: Any) -> Any:
+        """The few numbers of each example that leave the device in validation."""
+        return self.activate(logits)
+
+    def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
+        raise NotImplementedError
+
+    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
+        """Shows how the labels are spread in each split of a dataset."""
+        raise NotImplementedError
+
+
+class RecordTask(Task):
+    """A task with one row of outputs for each record."""
+
+    headline: ClassVar[tuple[str, ...]]  # the metrics that each epoch reports
+    baseline_note: ClassVar[str] = "The baseline always answers with the training prevalence."
+
+    def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
+        known = self.target.is_known(truth)
+        found = self.measure(truth[known], values[known], Decision()).of(np.ones(known.sum()))
+        return {name: found[name] for name in self.headline if np.isfinite(found[name])}
+
+    def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
+        raise NotImplementedError
+
+    def constant(self) -> Outputs:
+        """The outputs of a model that ignores its input."""
+        raise NotImplementedError
+
+    @property
+    def has_thresholds(self) -> bool:
+        return False
+
+    def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
+        """Chooses a threshold for each output. Returns none if these records cannot show where they should be."""
+        return []
+
+    def decide(self, chosen: Sequence[float], given: float | None, positive: str | None) -> Decision:
+        """From the thresholds that were chosen on validation data, and the user's own wishes."""
+        if positive is not None:
+            raise ScanshardError("--positive is for a model of two classes. Leave it out.")
+        if given is None:
+            return Decision(chosen, "validation") if chosen else Decision()
+        if not self.has_thresholds:
+            raise ScanshardError("--threshold is for two classes or for multi-label models. Leave it out.")
+        return Decision([given] * self.outputs, "given")
+
+    def columns(self, outputs: Outputs, decision: Decision) -> dict[str, Sequence[Any]]:
+        """The columns of `predictions.csv` after the id."""
+        return {name: spelled(values) for name, values in zip(self.target.names, outputs.T, strict=True)}
+
+    def more_columns(self, outputs: Outputs, decision: Decision) -> list[tuple[str, Sequence[Any]]]:
+        """The columns of `probabilities.csv` after the id, if that file is needed."""
+        return []
+
+    def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """How far each record is off, and whether that counts as wrong."""
+        raise NotImplementedError
+
+    def say(self, output: Outputs, decision: Decision) -> str:
+        """One record's prediction in words."""
+        raise NotImplementedError
+
+    def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
+        raise NotImplementedError
+
+    def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
+        raise NotImplementedError
+
+
+def spelled(values: NDArray[Any]) -> list[str]:
+    return [f"{value:.7g}" for value in values]
+
+
+def known_part(target: Any) -> tuple[Any, Any]:
+    """A vector target with 0 in place of NaN, and a mask of what is known. One NaN would spoil every gradient."""
+    from keras import ops
+
+    values = ops.cast(target, "float32")
+    is_unknown = ops.isnan(values)
+    return ops.where(is_unknown, 0.0, values), 1 - ops.cast(is_unknown, "float32")

@@ -1,0 +1,177 @@
+"""One class for each record. Two classes share one logit, that of the second."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Target, Truth
+from scanshard.fields.classes import BINARY_CLASSES
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, did_you_mean, some_of
+from scanshard.tasks import curves, metrics
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, spelled
+from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, share_bars
+from scanshard.tasks.metrics import Finding
+
+_MEANS_NO_FINDING = re.compile(
+    r"(normal|healthy|negative|neg|controls?|benign|absent|clean|without|no)([\W_].*)?|no[nt].*", re.IGNORECASE
+)
+
+
+def class_shares(target: Target, truth: Truth) -> NDArray[np.float64]:
+    counts = np.array(target.counts(truth))
+    return counts / max(counts.sum(), 1)
+
+
+class Classification(RecordTask):
+    """Cross-entropy over the classes."""
+
+    name = "classify"
+    balances = False
+    headline = ("auc", "accuracy", "macro_f1")
+
+    @classmethod
+    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+        return {"shares": class_shares(target, truth).tolist()}
+
+    def check(self, truth: Truth, dataset: str) -> None:
+        absent = [name for name, count in zip(self.target.names, self.target.counts(truth), strict=True) if not count]
+        if len(self.target.names) - len(absent) < 2:
+            raise ScanshardError(
+                f"The training data of {dataset} has fewer than two classes, so there is nothing to learn. "
+                "Check the labels, and convert again."
+            )
+        if absent:
+            log.warning("The training data has no example of %s.", some_of(absent))
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.has_thresholds else len(self.target.names)
+
+    @property
+    def has_thresholds(self) -> bool:
+        return len(self.target.names) == 2
+
+    def logit_shift(self, drawn: Sequence[float]) -> NDArray[np.float32]:
+        """The shift takes up any over-drawing, so the network itself learns the true prevalence."""
+        pairs = zip(drawn, self.statistics["shares"], strict=True)
+        odds = np.array([np.log(count / sum(drawn) / share) if count else 0.0 for count, share in pairs], np.float32)
+        return odds[1:] - odds[0] if self.has_thresholds else odds
+
+    def losses(self, target: Any, logits: Any) -> Any:
+        from keras import ops
+
+        target = ops.reshape(target, (-1,))
+        if self.has_thresholds:
+            return ops.binary_crossentropy(ops.cast(target, "float32"), logits[:, 0], from_logits=True)
+        return ops.sparse_categorical_crossentropy(ops.cast(target, "int32"), logits, from_logits=True)
+
+    def activate(self, logits: Any) -> Any:
+        from keras import ops
+
+        return ops.sigmoid(logits) if self.has_thresholds else ops.softmax(logits)
+
+    def constant(self) -> Outputs:
+        return np.array(self.statistics["shares"][-self.outputs :])
+
+    def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
+        best = metrics.best_threshold(truth, outputs[:, 0]) if self.has_thresholds else None
+        return [] if best is None else [best]
+
+    def decide(self, chosen: Sequence[float], given: float | None, positive: str | None) -> Decision:
+        names = self.target.names
+        if not self.has_thresholds:
+            return super().decide(chosen, given, positive)
+        if positive is None:  # classes are in alphabetical order, which puts "normal" after "cancer"
+            finding = 0 if [bool(_MEANS_NO_FINDING.fullmatch(name)) for name in names] == [False, True] else 1
+        elif (finding := self.target.position_of(positive)) < 0:
+            raise ScanshardError(f"--positive names no class of the model. {did_you_mean(positive, names)}")
+        decision = super().decide(chosen if finding else [1 - each for each in chosen], given, None)
+        return dataclasses.replace(decision, positive=finding)
+
+    def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
+        probabilities, chosen = self._probabilities(outputs), self._chosen(outputs, decision)
+        findings, losses = (
+            self._findings(truth, outputs, decision),
+            metrics.surprise(probabilities[np.arange(len(truth)), truth]),
+        )
+
+        def of(weights: NDArray[Any]) -> dict[str, float]:
+            each = {name: finding.metrics(weights) for name, finding in findings.items()}
+            found = next(iter(each.values())) if self.has_thresholds else metrics.by_label(each)
+            overall = metrics.choice_metrics(truth, chosen, weights) | {
+                "log_loss": metrics.ratio(weights @ losses, weights.sum())
+            }
+            return {"auc": found["auc"]} | overall | found
+
+        details: dict[str, Any] = {"confusion_matrix": self._confusion(truth, chosen).tolist()}
+        if not self.has_thresholds:
+            return Measure(of, metrics.denominators_by_label(findings) | {"accuracy": truth >= 0}, details)
+        ((name, finding),) = findings.items()
+        details |= {"positive_class": name, "threshold": decision.threshold(0), "threshold_source": decision.source}
+        return Measure(of, finding.denominators | {"accuracy": truth >= 0}, details)
+
+    def columns(self, outputs: Outputs, decision: Decision) -> dict[str, Sequence[Any]]:
+        return {"label": self._chosen(outputs, decision).tolist(), "probability": spelled(outputs.max(axis=1))}
+
+    def more_columns(self, outputs: Outputs, decision: Decision) -> list[tuple[str, Sequence[Any]]]:
+        names = self.target.names
+        if names == BINARY_CLASSES:
+            return []
+        each = zip(names, map(spelled, self._probabilities(outputs).T), strict=True)
+        return [("class", [names[chosen] for chosen in self._chosen(outputs, decision)]), *each]
+
+    def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        return 1 - self._probabilities(outputs)[np.arange(len(truth)), truth], self._chosen(outputs, decision) != truth
+
+    def say(self, output: Outputs, decision: Decision) -> str:
+        (chosen,) = self._chosen(output[None], decision)
+        return f"{self.target.names[chosen]} ({self._probabilities(output[None])[0, chosen]:.0%})"
+
+    def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
+        findings = self._findings(truth, outputs, decision)
+        for name, finding in findings.items() if len(findings) <= MOST_CHARTS else ():
+            if curves.has_both_answers(finding):
+                yield curves.roc("ROC" if self.target.names == BINARY_CLASSES else f"ROC of {name}", finding)
+                yield from [curves.calibration(finding)] if self.has_thresholds else ()
+        yield Confusion(self._confusion(truth, self._chosen(outputs, decision)), self.target.names)
+
+    def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
+        confidence = {"records": self._probabilities(outputs).max(axis=1)}
+        yield Histogram("Confidence of the predictions", "probability of the chosen class", confidence, (0, 1))
+
+    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
+        yield share_bars(
+            "classes", self.target.names, {name: class_shares(self.target, own) for name, own in splits.items()}
+        )
+
+    def _probabilities(self, outputs: Outputs) -> Outputs:
+        return np.hstack([1 - outputs, outputs]) if self.has_thresholds else outputs
+
+    def _chosen(self, outputs: Outputs, decision: Decision) -> NDArray[np.int64]:
+        """The likeliest class, unless the user gave a threshold."""
+        probabilities = self._probabilities(outputs)
+        if decision.source != "given":
+            return probabilities.argmax(axis=1)
+        return np.where(
+            probabilities[:, decision.positive] >= decision.threshold(0), decision.positive, 1 - decision.positive
+        )
+
+    def _findings(self, truth: Truth, outputs: Outputs, decision: Decision) -> dict[str, Finding]:
+        """The positive class of two, or else each class against the rest."""
+        names, probabilities = self.target.names, self._probabilities(outputs)
+        if self.has_thresholds:
+            scores = probabilities[:, decision.positive]
+            return {
+                names[decision.positive]: Finding(truth == decision.positive, scores, scores >= decision.threshold(0))
+            }
+        chosen = probabilities.argmax(axis=1)
+        return {name: Finding(truth == at, probabilities[:, at], chosen == at) for at, name in enumerate(names)}
+
+    def _confusion(self, truth: Truth, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
+        classes = len(self.target.names)
+        return np.bincount(truth * classes + chosen, minlength=classes**2).reshape(classes, classes)

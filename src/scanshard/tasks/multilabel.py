@@ -1,0 +1,123 @@
+"""Any number of findings for each record, with a logit for each."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Target, Truth
+from scanshard.models.features import Features
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.tasks import curves, metrics
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
+from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, share_bars
+from scanshard.tasks.metrics import Finding
+
+_RAREST = 1e-3  # a label's first logit is no further out than this share puts it
+
+
+class MultiLabel(RecordTask):
+    """Binary cross-entropy over the labels that are known."""
+
+    name = "multilabel"
+    headline = ("auc",)
+
+    @classmethod
+    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+        return {"shares": _shares(truth).tolist()}
+
+    def check(self, truth: Truth, dataset: str) -> None:
+        flat = [name for name, share in zip(self.target.names, _shares(truth), strict=True) if share in (0, 1)]
+        if len(flat) == self.outputs:
+            raise ScanshardError(
+                f"No label is both present and absent in the training data of {dataset}, so there is nothing to learn. "
+                "If an empty cell means absent, write 0 in it and convert again."
+            )
+        if flat:
+            log.warning(
+                "The training data does not have %s both present and absent, so that is not learnt.", some_of(flat)
+            )
+
+    def head(self, features: Features) -> Any:
+        """Findings are rare, and starting at their prevalence saves the first epochs."""
+        import keras
+
+        dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name="logits")
+        logits, shares = dense(features.pooled), np.clip(self.statistics["shares"], _RAREST, 1 - _RAREST)
+        dense.bias.assign(np.log(shares / (1 - shares)).astype(np.float32))
+        return logits
+
+    def losses(self, target: Any, logits: Any) -> Any:
+        from keras import ops
+
+        truth, known = known_part(target)
+        return ops.mean(known * ops.binary_crossentropy(truth, logits, from_logits=True), axis=1)
+
+    def activate(self, logits: Any) -> Any:
+        from keras import ops
+
+        return ops.sigmoid(logits)
+
+    def constant(self) -> Outputs:
+        return np.array(self.statistics["shares"])
+
+    @property
+    def has_thresholds(self) -> bool:
+        return True
+
+    def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
+        best = [metrics.best_threshold(*pair) for pair in zip(truth.T, outputs.T, strict=True)]
+        return [0.5 if each is None else each for each in best] if any(best) else []
+
+    def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
+        findings, known = self._findings(truth, outputs, decision), ~np.isnan(truth)
+        losses = (known * metrics.surprise(np.where(truth == 1, outputs, 1 - outputs))).sum(axis=1)
+
+        def of(weights: NDArray[Any]) -> dict[str, float]:
+            found = metrics.by_label({name: finding.metrics(weights) for name, finding in findings.items()})
+            return found | {"log_loss": metrics.ratio(weights @ losses, weights @ known.sum(axis=1))}
+
+        details = {
+            "positives_by_label": {name: int(finding.positive.sum()) for name, finding in findings.items()},
+            "threshold_by_label": {name: decision.threshold(at) for at, name in enumerate(findings)},
+            "threshold_source": decision.source,
+        }
+        return Measure(of, metrics.denominators_by_label(findings), details)
+
+    def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        is_wrong = ~np.isnan(truth) & (self._said(outputs, decision) != (truth == 1))
+        return np.nansum(np.abs(truth - outputs), axis=1), np.asarray(is_wrong.any(axis=1))
+
+    def say(self, output: Outputs, decision: Decision) -> str:
+        said = np.flatnonzero(self._said(output, decision))
+        return (
+            some_of([f"{self.target.names[at]} ({output[at]:.0%})" for at in said[np.argsort(-output[said])]], 3)
+            or "none"
+        )
+
+    def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
+        findings = [
+            pair for pair in self._findings(truth, outputs, decision).items() if curves.has_both_answers(pair[1])
+        ]
+        return (curves.roc(f"ROC of {name}", finding) for name, finding in findings[:MOST_CHARTS])
+
+    def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
+        for name, values in list(zip(self.target.names, outputs.T, strict=True))[:MOST_CHARTS]:
+            yield Histogram(name, "predicted probability", {"records": values}, (0, 1))
+
+    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
+        yield share_bars("labels", self.target.names, {name: _shares(truth) for name, truth in splits.items()})
+
+    def _said(self, outputs: Outputs, decision: Decision) -> NDArray[np.bool_]:
+        return outputs >= np.array([decision.threshold(at) for at in range(self.outputs)])
+
+    def _findings(self, truth: Truth, outputs: Outputs, decision: Decision) -> dict[str, Finding]:
+        columns = zip(self.target.names, truth.T, outputs.T, self._said(outputs, decision).T, strict=True)
+        return {name: Finding(*own) for name, *own in columns}
+
+
+def _shares(truth: Truth) -> NDArray[np.float64]:
+    """How often each label is present, where it is known."""
+    return (truth == 1).sum(axis=0) / np.maximum((~np.isnan(truth)).sum(axis=0), 1)

@@ -1,0 +1,24 @@
+"""One device of one host, for a model that is too small to be worth spreading."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from scanshard.training.backends import Backend, Batches
+
+
+class Alone:
+    """Trains on the library's default device, outside any distribution. The rest is the real backend's."""
+
+    replicas, hosts, host = 1, 1, 0
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.xla = backend, backend.name == "jax"
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def distribute(self, batches: Batches, batch_size: int) -> Any:
+        return batches(batch_size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
