@@ -98,6 +98,7 @@ ON_REQUEST = {
     "latency": endurance.latency,
     "gigapixel": endurance.gigapixel,
     "accuracy": accuracy.measure,
+    "planted": accuracy.planted,
 }
 
 

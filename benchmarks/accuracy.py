@@ -9,6 +9,7 @@ from pathlib import Path
 
 import scanshard
 from benchmarks.measure import print_table
+from tests.planted import write_planted
 from tests.support import convert, write_kidney_fields
 
 
@@ -37,3 +38,20 @@ def measure(settings: argparse.Namespace) -> None:
             rows.append((name, seed, metric, f"{value:.3f}", f"{time.perf_counter() - started:.0f}"))
     print_table(("Task", "Seed", "Metric", "Value", "Seconds"), rows)
     print(f"The runs and their reports are in {scratch}\n")
+
+
+def planted(settings: argparse.Namespace) -> None:
+    """The default model on synthetic images with three planted findings, and on others with a planted size."""
+    logging.getLogger("scanshard").setLevel(logging.ERROR)
+    rows = []
+    for seed in range(settings.repeats):
+        folder, found = Path(tempfile.mkdtemp(dir=settings.folder)), {}
+        for task, kind in (("multilabel", "dicom"), ("regression", "images")):
+            is_number, run = task == "regression", folder / task
+            labels = write_planted(run / "in", 600, kind=kind, findings=not is_number, number=is_number, seed=seed)
+            convert(kind, run / "in", run / "dataset", labels=labels, task=task, seed=seed)
+            scanshard.train(run / "dataset", run / "model", seed=seed)
+            found |= scanshard.predict(run / "model", run / "dataset", run / "predictions")
+        aucs = ", ".join(f"{name} {auc:.3f}" for name, auc in found["auc_by_label"].items())
+        rows.append((seed, aucs, f"{found['mae'] / found['baseline']['mae']:.3f}"))
+    print_table(("Seed", "AUC", "Error against the constant baseline's"), rows)

@@ -6,6 +6,7 @@ scanshard train dataset model --model custom:linear
 
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,14 @@ from scanshard import (
 
 
 class NumpyArrays:
-    """Images saved as CLASS/PATIENT/NAME.npy."""
+    """Images saved as CLASS/PATIENT/NAME.npy. `--labels` and `--size` work without any code here."""
 
-    def __init__(self, root: str, options: ConvertOptions) -> None:
-        self.root = Path(root)
+    @dataclass(frozen=True, kw_only=True)
+    class Options(ConvertOptions):
+        transpose: bool = field(default=False, metadata={"help": "The arrays are width x height."})
+
+    def __init__(self, root: str, options: Options) -> None:
+        self.root, self.transpose = Path(root), options.transpose
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         arrays = [file for file in files if file.path.endswith(".npy")]
@@ -45,7 +50,7 @@ class NumpyArrays:
             pixels = np.load(io.BytesIO((self.root / item.path).read_bytes()))
         except (EOFError, ValueError) as error:
             raise RejectedInput("it is damaged; save it again") from error
-        yield image_record(item.path, pixels)
+        yield image_record(item.path, pixels.swapaxes(0, 1) if self.transpose else pixels)
 
 
 def linear(spec: ModelSpec) -> Any:

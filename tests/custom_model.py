@@ -36,3 +36,13 @@ def tiny(spec):
         layers = [keras.Input(spec.input_shape), keras.layers.Conv2D(4, 3, padding="same", activation="tanh")]
         layers += [] if spec.task == "segment" else [keras.layers.GlobalAveragePooling2D()]
     return keras.Sequential([*layers, keras.layers.Dense(spec.outputs)])
+
+
+def constant_start(spec):
+    """Starts from the same weights under either backend."""
+    layers = [
+        keras.layers.AveragePooling2D(8),
+        keras.layers.Flatten(),
+        keras.layers.Dense(spec.outputs, kernel_initializer="zeros"),
+    ]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers])

@@ -95,8 +95,8 @@ def records(folder, split=None):
     return found
 
 
-def read_csv(path):
-    with open(path, newline="", encoding="utf-8") as file:
+def read_csv(path, encoding="utf-8"):
+    with open(path, newline="", encoding=encoding) as file:
         return list(csv.DictReader(file))
 
 
@@ -277,3 +277,31 @@ def built_network(spec):
 
     target = Mask() if spec.task == "segment" else Class(names=list(map(str, range(max(spec.outputs, 2)))))
     return task_for(target).network(find_recipe(spec.name), spec)
+
+
+def stand_ins(folder, names):
+    """A tiny picture of its own under each name, as DICOM if the name ends so."""
+    for number, name in enumerate(names):
+        path, pixels = Path(folder) / name, noise((4, 4), number, 256, np.uint8)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".dcm"):
+            save(dicom(pixels, PatientID=f"person{number}"), path)
+        else:
+            path.write_bytes(imagecodecs.png_encode(pixels))
+    return Path(folder)
+
+
+def labels_of(folder):
+    """Each record's class by name, or its vector with None for unknown."""
+    classes = manifest(folder)["classes"]
+
+    def plain(label):
+        if isinstance(label, list):
+            return [None if np.isnan(value) else value for value in label]
+        return None if label is None else classes[label]
+
+    return {row["id"]: plain(row["label"]) for row in index(folder)}
+
+
+def splits_of(folder):
+    return {row["id"]: row["split"] for row in index(folder)}

@@ -10,7 +10,8 @@ from scanshard.cli.commands import app
 from scanshard.config.file import read_config
 from tests.support import ROOT, write_scans
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Later pages use the dataset and the model that "Your own data" makes.
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem != "your-data", page))]
 
 
 def blocks(language):

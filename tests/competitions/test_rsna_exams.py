@@ -1,6 +1,8 @@
 import itertools
+import logging
 import math
 import shutil
+import signal
 import zipfile
 
 import numpy as np
@@ -229,3 +231,19 @@ def test_a_stale_exam_stage_or_other_neighbours_are_noticed(two_stages, rsna_dat
     with pytest.raises(ScanshardError, match="--neighbors 1"):
         scanshard.predict(model, rsna_dataset, tmp_path / "p")
     assert "earlier slice model" in said()
+
+
+def test_a_stopped_exam_stage_goes_on_to_the_same_model(rsna_dataset, rsna_model, tmp_path, monkeypatch, said):
+    whole, stopped = (shutil.copytree(rsna_model, tmp_path / name) for name in ("whole", "stopped"))
+    expected = scanshard.train_exams(rsna_dataset, whole, epochs=2)
+
+    def stopping(message, *arguments):
+        if message.startswith("Epoch") and arguments[0] == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.getLogger("scanshard"), "info", stopping)
+        with pytest.raises(ScanshardError, match="Stopped by SIGTERM at step 8"):
+            scanshard.train_exams(rsna_dataset, stopped, epochs=2)
+    assert scanshard.train_exams(rsna_dataset, stopped, epochs=2).metrics == pytest.approx(expected.metrics, abs=1e-5)
+    assert "Resuming from step 8" in said()

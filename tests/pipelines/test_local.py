@@ -5,7 +5,8 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import ROOT, cli, index, manifest, read_csv, write_scans
+from tests.planted import write_planted
+from tests.support import ROOT, cli, index, manifest, read_csv, write_csv, write_scans
 
 
 def test_the_demo_learns_its_finding(tmp_path):
@@ -64,3 +65,19 @@ def test_scans_without_labels_are_refused_before_converting(tmp_path):
 @pytest.mark.slow
 def test_the_hubmap_demo(tmp_path):
     assert scanshard.demo("hubmap", tmp_path)["dice"] > 0.85
+
+
+def test_init_and_run_on_several_labels_with_the_users_own_folds(tmp_path):
+    rows = read_csv(write_planted(tmp_path / "scans", 12, kind="dicom", each=2))[::2]
+    table = [(row["patient_id"], row["nodule"], row["line"], 1 + number % 2) for number, row in enumerate(rows)]
+    write_csv(tmp_path / "scans/labels.csv", [("PatientID", "nodule", "line", "fold"), *table])
+    scanshard.init(tmp_path / "scans", tmp_path / "c.yaml")
+    config = (tmp_path / "c.yaml").read_text()
+    (tmp_path / "c.yaml").write_text(config.replace("epochs: 40", "epochs: 1").replace("size: 128", "size: 16"))
+    metrics = scanshard.run(tmp_path / "c.yaml")
+    assert (list(metrics["auc_by_label"]), metrics["records"], metrics["units"]["records"]) == (
+        ["nodule", "line"],
+        24,
+        12,
+    )
+    assert {path.name for path in (tmp_path / "runs/scans/model").iterdir()} == {"fold1", "fold2"}

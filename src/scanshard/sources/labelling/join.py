@@ -69,12 +69,13 @@ def choose_join(table: Table, rows: Sequence[Row], candidates: Sequence[int], fi
 
     # A table may list far more files than the folder holds, so file names count however few of them match.
     most = max(join.rows for join in joins)
-    joins = [join for join in joins if 2 * join.rows >= most or (join.finder.by == "file" and all(evidence(join)))]
-    best = max(joins, key=lambda join: (evidence(join), join.hits))
+    likely = [join for join in joins if 2 * join.rows >= most or (join.finder.by == "file" and all(evidence(join)))]
+    best = max(likely, key=lambda join: (evidence(join), join.hits))
     for other in sorted(joins, key=lambda join: join.hits):
-        if other.hits > best.hits and other.narrows(best):  # such as slices' numbers beside a patient's id
+        # A finer column that agrees with the best one, such as a series beside its study, is better still.
+        if other.hits >= best.hits and len(set(other.keys)) > len(set(best.keys)) and other.narrows(best):
             best = other
-    for other in joins:
+    for other in likely:
         is_as_likely = other is not best and evidence(other) == evidence(best) and other.hits >= 0.9 * best.hits
         if is_as_likely and not best.narrows(other):
             if other.narrows(best):

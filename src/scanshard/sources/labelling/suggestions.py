@@ -66,18 +66,13 @@ def _likeliest_table(
             join = choose_join(table, rows, [at for at in range(len(table.columns)) if at not in taken], finders)
         suggestion = suggest_columns(table, rows, join.columns if join else [0], join=join)
         suggestion.convert = {"labels": table.path} | suggestion.convert
-        found.append(
-            (
-                (
-                    bool(join),
-                    bool(suggestion.convert["label_column"]),
-                    "test" not in path.lower(),
-                    join.rows if join else 0,
-                ),
-                suggestion,
-                join,
-            )
+        rank = (
+            bool(join),
+            bool(suggestion.convert["label_column"]),
+            "test" not in path.lower(),
+            join.hits if join else 0,
         )
+        found.append((rank, suggestion, join))
     return max(found, key=lambda each: each[0])[1:] if found else (None, None)
 
 

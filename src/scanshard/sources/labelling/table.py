@@ -174,8 +174,8 @@ class LabelTable:
             at
             for at in range(len(self.table.columns))
             if at not in (*self._not_labels, *labels_at)
-            and 1 < len(cells := self._cells(at)) <= rows / 2
-            and all(number_in(cell) is None for cell in cells)
+            and 1 < len(cells := self._cells(at)) < rows
+            and any(number_in(cell) is None for cell in cells)
             and len({(key, row[at]) for key, (_, row) in zip(self.join.keys, self.rows, strict=True)}) == rows
         ]
 

@@ -1,0 +1,48 @@
+"""Synthetic images with planted findings and a planted number."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.support import dicom, save, write_csv
+
+FINDINGS = ["nodule", "line", "patch"]
+
+
+def planted(random, findings, radius=0.0, side=64):
+    """Grey values: a bright disc, a dark line and a striped patch as `findings` say, and a blob of the radius."""
+    y, x = np.mgrid[:side, :side]
+    picture = 110 + random.normal(0, 8, (side, side))
+    (y0, x0), (y1, x1), (y2, x2) = random.integers(14, side - 14, (3, 2))
+    picture[np.hypot(y - side / 2 - random.normal(0, 3), x - side / 2 - random.normal(0, 3)) < radius] += 60
+    if "patch" in findings:
+        picture += 45 * (-1) ** (x // 2) * ((abs(y - y2) < 6) & (abs(x - x2) < 6))
+    if "line" in findings:
+        picture[(abs(y - y1) < 2) & (abs(x - x1) < 11)] = 25
+    if "nodule" in findings:
+        picture[np.hypot(y - y0, x - x0) < 4] = 235
+    return picture.clip(0, 255).astype(np.uint8)
+
+
+def write_planted(folder, count, *, kind="images", findings=True, number=False, each=1, seed=0):
+    """Writes `each` images for each patient, and a labels.csv with a column for each finding or for `radius_um`."""
+    random, folder = np.random.default_rng(seed), Path(folder)
+    rows = [["file", "patient_id", *FINDINGS * findings, *["radius_um"] * number]]
+    for patient in range(count):
+        present = [name for name in FINDINGS if findings and random.random() < 0.35]
+        radius = random.uniform(5, 20) * number
+        for copy in range(each):
+            name, pixels = (
+                f"s{seed}p{patient}-{copy}.{'dcm' if kind == 'dicom' else 'png'}",
+                planted(random, present, radius),
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            if kind == "dicom":
+                ids = {"PatientID": f"S{seed}P{patient}", "SeriesInstanceUID": f"1.2.{patient}.{copy // 2}"}
+                save(dicom(pixels, Modality="DX", **ids), folder / name)
+            else:
+                Image.fromarray(pixels).save(folder / name)
+            cells = [*[int(each in present) for each in FINDINGS] * findings, *[round(700 * radius, 1)] * number]
+            rows.append([name, f"S{seed}P{patient}", *cells])
+    return write_csv(folder / "labels.csv", rows)
