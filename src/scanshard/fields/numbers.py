@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Truth, Vector
 from scanshard.fields.cells import Column
-from scanshard.support.console import log
+from scanshard.support.console import figure, log
 from scanshard.support.errors import some_of
 
 _STRATA = 5
@@ -86,7 +86,12 @@ class Numbers(Vector):
         return f"value of {names}"
 
     def spell(self, label: Any) -> str:
-        return some_of([f"{name} {value:.4g}" for name, value in zip(self.names, label, strict=True)], 3)
+        values = ["unknown" if np.isnan(value) else figure(value) for value in label]
+        return (
+            some_of([f"{name} {value}" for name, value in zip(self.names, values, strict=True)], 3)
+            if values[1:]
+            else values[0]
+        )
 
 
 def _number(cell: str) -> float | None:

@@ -54,7 +54,7 @@ def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Itera
         drawing = Drawing(figure.add_subplot(title=short(title, _TITLE_LENGTH), xlabel=x, ylabel=y))
         yield drawing
         if len(drawing.axes.get_legend_handles_labels()[0]) > 1:
-            drawing.axes.legend()
+            figure.legend(loc="outside lower center", ncols=3)  # inside, it would cover what it explains
         content = io.BytesIO()
         figure.savefig(content, format="png")
     drawing.picture = Picture(content.getvalue(), title)

@@ -35,7 +35,7 @@ def label_table(evaluation: Evaluation) -> list[Sequence[str]]:
 
     def cell(name: str) -> str:
         ends = evaluation.intervals.get(name)
-        return _number(evaluation.values[name]) + (f" ({spelled_interval(ends)})" if ends else "")
+        return _number(evaluation.values[name]) + (f"\n{spelled_interval(ends)}" if ends else "")
 
     rows = [
         (

@@ -53,7 +53,12 @@ def _record_sections(task: RecordTask, results: Results, card: ModelCard, datase
         charts = list(map(drawn, task.charts(evaluation.truth, evaluation.outputs, evaluation.decision)))
         labels = label_table(evaluation)
         yield Section(f"Metrics{by}", _note(task, evaluation), overall_table(evaluation), () if labels else charts)
-        yield Section(f"Each label{by}", "The metrics above are the means of these.", labels, charts if labels else ())
+        yield Section(
+            f"Each label{by}",
+            "Each value stands over its 95% interval. The metrics above are their means.",
+            labels,
+            charts if labels else (),
+        )
     if dataset:
         yield from _examples(task, results, card, dataset)
 

@@ -98,7 +98,7 @@ class DicomSource:
             found,
             rejects,
             wanted=headers.keys(),
-            are_classes=lambda folders: options.task == "class" or are_class_folders(folders, headers),
+            are_classes=lambda folders: self._are_classes(folders, headers),
         )
         left_out = [Reject(path, "skipped", "it does not fit --where") for path in found if path not in headers]
         shared = _shared_instances(headers)
@@ -124,6 +124,11 @@ class DicomSource:
             reading=reading | labels.reading,
             predicts_all=True,
         )
+
+    def _are_classes(self, folders: Mapping[str, str], headers: Headers) -> bool:
+        if hints := self._options.hints:  # a model is being scored, and it knows its classes
+            return {name.casefold() for name in folders.values()} <= {name.casefold() for name in hints.names}
+        return self._options.task == "class" or are_class_folders(folders, headers)
 
     def _items(self, headers: Headers, labels: Labelling, shared: set[str]) -> Iterator[Item]:
         options, splits = self._options, labels.kept_splits(headers, self._options)

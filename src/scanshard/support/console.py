@@ -109,6 +109,14 @@ def byte_size(count: float) -> str:
     return f"{count / scale:,.1f} {unit}"
 
 
+def figure(value: float) -> str:
+    """
+    >>> figure(13912.4), figure(-2.71828), figure(0.000123456)
+    ('13,912', '-2.718', '0.0001235')
+    """
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     """
     >>> counted(1, "shard"), counted(1200, "record")

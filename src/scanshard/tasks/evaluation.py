@@ -67,6 +67,10 @@ def evaluate(
     intervals = {name: ends for name in values if (ends := middle(each[name] for each in resampled))}
     for name in intervals.keys() & measure.denominators.keys():
         intervals[name] = widened(intervals[name], values[name], groups[measure.denominators[name]])
+    for name, (low, high) in intervals.items():
+        parts = [ends for part, ends in intervals.items() if part.startswith(f"{name}_by_label/")]
+        if parts and low == high:  # every label is perfect in every resample
+            intervals[name] = float(np.mean([ends[0] for ends in parts])), float(np.mean([ends[1] for ends in parts]))
     constant = np.tile(task.constant(), (len(truth), 1))
     baseline = task.measure(truth, constant, Decision(positive=decision.positive)).of(ones)
     return Evaluation(

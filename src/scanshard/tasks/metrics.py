@@ -25,8 +25,11 @@ class Finding:
 
     @property
     def denominators(self) -> dict[str, NDArray[np.bool_]]:
-        said, known = self.said, self.known
-        return {"sensitivity": self.positive, "specificity": self.negative, "ppv": known & said, "npv": known & ~said}
+        """The records behind each proportion. A perfect AUC is only as sure as the rarer answer makes it."""
+        found = {"sensitivity": self.positive, "specificity": self.negative}
+        found |= {"ppv": self.known & self.said, "npv": self.known & ~self.said}
+        is_perfect = self.auc(np.ones(len(self.scores))) in (0, 1)
+        return found | ({"auc": min(self.positive, self.negative, key=np.count_nonzero)} if is_perfect else {})
 
     def auc(self, weights: NDArray[Any]) -> float:
         positives, negatives = (np.bincount(self._ranks, weights * side) for side in (self.positive, self.negative))

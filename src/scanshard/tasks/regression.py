@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Target, Truth
+from scanshard.support.console import figure
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tasks import metrics
 from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
@@ -117,8 +118,8 @@ def _agreement(name: str, true: NDArray[Any], predicted: NDArray[Any]) -> Iterat
     bias, reach = errors.mean(), _AGREEMENT * errors.std(ddof=min(len(errors) - 1, 1))
     series = [
         Series((true + predicted) / 2, errors, "points"),
-        Series(ends, [bias] * 2, label=f"bias {bias:.3g}"),
-        Series(ends, [bias - reach] * 2, "guide", f"95% limits {bias - reach:.3g} to {bias + reach:.3g}"),
+        Series(ends, [bias] * 2, label=f"bias {figure(bias)}"),
+        Series(ends, [bias - reach] * 2, "guide", f"95% limits {figure(bias - reach)} to {figure(bias + reach)}"),
         Series(ends, [bias + reach] * 2, "guide"),
     ]
     yield Plot(f"Bland-Altman plot of {name}", "mean of true and predicted", "predicted - true", series)

@@ -52,6 +52,11 @@ def test_each_form_of_several_labels(tmp_path, said, form):
     assert "Warning" not in said()
 
 
+def test_a_no_break_space_makes_no_second_finding(tmp_path):
+    found = converted(tmp_path, EXPECTED, "file,label\nID_a,big mass|cyst\nID_b,big\xa0mass\nID_c,cyst")
+    assert found == {"ID_a.png": [1, 1], "ID_b.png": [1, 0], "ID_c.png": [0, 1]}
+
+
 def test_unknown_cells(tmp_path, said):
     found = converted(tmp_path, EXPECTED, "file,a,b\nID_a,1,\nID_b,-1.0,0\nID_c,NA,", label_column="a,b")
     assert found == {"ID_a.png": [1, None], "ID_b.png": [None, 0], "ID_c.png": None}
@@ -70,6 +75,7 @@ def test_unknown_cells(tmp_path, said):
         ("file,label\nID_a,0.5\nID_b,1", MULTI, "is a measurement, not a finding"),
         ("file,label\nID_a,mass|Cyst\nID_b,cyst|mass", {}, "only in case"),
         ("ID,Label\nID_a_x,1\nID_a_y,0\nID_a_x,0\nID_b_y,0", {}, "lines 2 and 4 disagree"),
+        ("ID,Label\nID_a_x,1\nID_a_y,O\nID_b_x,0\nID_b_y,0\nTotal,1", {}, "line 3: 'O' in column 'Label'"),
         ("file,label\nID_a,1", {"task": "mask"}, "cannot give one mask"),
     ],
 )

@@ -40,7 +40,8 @@ def label_files(
                 "%s had no label in %s: %s.", counted(len(unlabelled), "file"), options.labels, some_of(unlabelled)
             )
     else:
-        found = _by_folder(folders) if folders and are_classes(folders) else Labelling()
+        is_labelled = folders and (options.hints is None or options.hints.task == "class") and are_classes(folders)
+        found = _by_folder(folders) if is_labelled else Labelling()
     if splits and not options.split_column:
         found.split = splits
         found.reading["Splits"] = "the names of the folders"

@@ -1,7 +1,7 @@
 """Decides which column of a table names the inputs, and finds the inputs of each row."""
 
 import re
-from collections import Counter
+import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -106,11 +106,11 @@ def _best_way(table: Table, rows: Sequence[Row], at: int, finders: Sequence[Find
 def _with_findings(rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Iterator[Join]:
     """Reads `ID_x_subdural` as an id and a finding, as the RSNA haemorrhage table has them."""
     cells = [row[at] for _, row in rows]
-    for parts in range(1, min((cell.count("_") for cell in cells), default=0) + 1):
+    for parts in range(1, statistics.median_high([0, *(cell.count("_") for cell in cells)]) + 1):
         keys = ["_".join(cell.split("_", parts)[:parts]) for cell in cells]
         findings = [cell[len(key) + 1 :] for cell, key in zip(cells, keys, strict=True)]
-        counts = Counter(findings)
-        are_findings = 1 < len(counts) <= min(_MOST_FINDINGS, len(cells) / 2) and not any(map(str.isdecimal, counts))
+        names = set(findings) - {""}
+        are_findings = 1 < len(names) <= min(_MOST_FINDINGS, len(cells) / 2) and not any(map(str.isdecimal, names))
         for finder in finders if are_findings else ():
             if matches := finder.match(set(keys)):
                 yield Join([at], finder, keys, matches, findings)

@@ -70,6 +70,8 @@ def read_labels(
     `expected` are a model's labels, which a table of findings need not all mention. With `shares`, a fraction is
     the share of raters who said yes.
     """
+    if any("\xa0" in cell for row in rows for cell in row.cells):  # a word processor's space looks like any other
+        rows = [row._replace(cells=[cell.replace("\xa0", " ") for cell in row.cells]) for row in rows]
     columns = [
         Column(name, {cell: row.place for cell, row in {row.cells[at]: row for row in reversed(rows)}.items()})
         for at, name in enumerate(names)
@@ -202,8 +204,10 @@ def _is_long(columns: Sequence[Column], rows: Sequence[LabelRow]) -> bool:
     """Whether the first of two columns names a finding and the second gives its value, in several rows for an id."""
     if len(columns) != 2 or len({row.key for row in rows}) == len(rows):
         return False
-    are_numbers = [all(number_in(cell) is not None for cell in column.filled) for column in columns]
-    return are_numbers == [False, True]
+    # Rows are counted, so that one mistyped value is refused by name instead of changing the table's form.
+    numbers = [{cell for cell in column.places if is_gap(cell) or number_in(cell) is not None} for column in columns]
+    in_first, in_second = (sum(row.cells[at] in numbers[at] for row in rows) for at in (0, 1))
+    return in_first <= len(rows) / 2 < in_second
 
 
 def _from_long(field_type: type[Vector], columns: Sequence[Column], rows: Sequence[LabelRow]) -> Labelled:
