@@ -46,3 +46,9 @@ def constant_start(spec):
         keras.layers.Dense(spec.outputs, kernel_initializer="zeros"),
     ]
     return keras.Sequential([keras.Input(spec.input_shape), *layers])
+
+
+def memoriser(spec):
+    """Has more weights than a small dataset has records, so it learns any noise by heart."""
+    layers = [keras.layers.Rescaling(2, -1), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers])

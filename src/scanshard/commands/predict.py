@@ -1,5 +1,6 @@
 """`predict`: from models and a dataset, or raw input, to predictions, a submission and metrics."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,7 +14,8 @@ from scanshard.config.validation import flag, given, parse_options
 from scanshard.exports.base import Exporter, Request
 from scanshard.fields.image import Image
 from scanshard.prediction import results
-from scanshard.prediction.ensemble import Member, has_seen, open_ensemble
+from scanshard.prediction.cautions import cautions
+from scanshard.prediction.ensemble import Member, open_ensemble
 from scanshard.prediction.inputs import DatasetInput, Input, require_fit
 from scanshard.prediction.parts import FOLDER, Parts
 from scanshard.prediction.raw_input import RawInput
@@ -21,7 +23,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
 from scanshard.shards.summary import report_rejects
 from scanshard.support.console import counted, log
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
@@ -42,6 +44,7 @@ def predict(
     members, out = open_ensemble(model_dir), storage.absolute(out)
     if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
+    _refuse_strangers(out)
     input = _open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
         require_fit(member, input)
@@ -65,11 +68,9 @@ def predict(
             [networks, input.fingerprint, chunks, affecting(checked, "outputs"), embed, precision, backend.name]
         ),
     )
-    was_ours = bool(storage.list_files(storage.join(out, FOLDER)))
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
-            parts.delete_stale()
-            _delete_results(out, slides_too=was_ours)
+            parts.claim()
         infer(members, input, parts, backend, checked, embed=embed)
         wait_for_hosts(backend)  # all parts are written
         metrics = _write_results(request, exporter, parts) if backend.host == 0 else {}
@@ -77,12 +78,19 @@ def predict(
     return metrics
 
 
-def _delete_results(out: str, *, slides_too: bool) -> None:
-    storage.delete(storage.join(out, name) for name in results.FILES)
-    if slides_too:
-        slides = storage.join(out, results.SLIDES_FOLDER)
-        drawn = [file.path for file in storage.list_files(slides) if file.path.endswith((".png", ".geojson"))]
-        storage.delete(storage.join(slides, name) for name in drawn)
+def _results_in(out: str) -> list[str]:
+    """The files that have the names of a prediction's. The report is first, since it says that the rest are whole."""
+    slides = storage.list_files(storage.join(out, results.SLIDES_FOLDER))
+    drawn = [f"{results.SLIDES_FOLDER}/{file.path}" for file in slides if file.path.endswith((".png", ".geojson"))]
+    return [name for name in (*reversed(results.FILES), REJECTS) if storage.exists(storage.join(out, name))] + drawn
+
+
+def _refuse_strangers(out: str) -> None:
+    if not storage.holds_anything(storage.join(out, FOLDER)) and (found := _results_in(out)):
+        raise ScanshardError(
+            f"{out} holds files that Scanshard would replace and did not write: {some_of(found)}. "
+            "Choose another folder."
+        )
 
 
 def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
@@ -104,9 +112,6 @@ def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> l
         splits = ["test"] if "test" in present else held_out if held_out and is_training_data else present
     else:
         splits = present if split == "all" else held_out if split == "validation" and held_out else [split]
-    for name in splits:
-        if all(has_seen(member, fingerprint, name) for member in members):
-            log.warning("The model was trained on the split '%s', so its metrics there flatter it.", name)
     return splits
 
 
@@ -116,11 +121,13 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     out, members, input = request.out, request.members, request.input
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
     rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
+    storage.delete(storage.join(out, name) for name in _results_in(out))  # only now that their successors are at hand
     if isinstance(input, RawInput):
         report_rejects(storage.join(out, REJECTS), rejects)
     if not len(rows):
         raise ScanshardError(f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason.")
     found = exporter.write(request, parts, rows, rejects)
+    found = dataclasses.replace(found, warnings=[*cautions(members, input, rows), *found.warnings])
     if found.metrics:
         storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")
     dataset = input.dataset if isinstance(input, DatasetInput) else None
@@ -128,7 +135,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
         storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
     )
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
-    _log_metrics("record", found.metrics)
+    _log_metrics("slide" if found.slides else "record", found.metrics)
     _log_metrics(str(request.options.by), found.metrics.get("units", {}))
     for warning in found.warnings:
         log.warning("%s", warning)

@@ -25,17 +25,22 @@ def train(
     checked = parse_options(TrainOptions, options)
     folders = Folders.of(model_dir)
     plan = make_plan(Dataset.open(dataset), checked)
+    folders.refuse_strangers()
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
     from scanshard.feeding.reading import naming_damage
     from scanshard.reports.training import write_training_report
     from scanshard.training.fitting import fit
 
-    lock = storage.exclusive(storage.join(folders.checkpoints, ".lock"), folders.model)
+    lock = storage.exclusive(folders.lock, folders.model)
     with lock if backend.host == 0 else nullcontext(), naming_damage(plan.dataset, plan.dataset.manifest.shards):
-        card, progress = fit(plan, backend, folders)
+        card, progress, is_new = fit(plan, backend, folders)
         if card is None:
             return read_card(folders.model)
         write_training_report(storage.join(folders.model, REPORT), card, progress.history)
-    log.info("Wrote the model to %s. Its curves are in %s.", folders.model, REPORT)
+    log.info(
+        "%s Its curves are in %s.",
+        f"Wrote the model to {folders.model}." if is_new else f"{folders.model} is up to date.",
+        REPORT,
+    )
     return card

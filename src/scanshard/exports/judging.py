@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from scanshard.exports.base import Request
 from scanshard.fields.base import Truth
+from scanshard.prediction.ensemble import telling_columns, were_validated_on
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tasks.base import Decision, RecordTask
 from scanshard.tasks.evaluation import Evaluation
@@ -55,7 +56,7 @@ def truth_of(request: Request, rows: pa.Table) -> Truth:
     return own.renamed(request.input.schema.target.stacked(rows["label"].to_pylist()), names)
 
 
-def warnings_about(request: Request, evaluation: Evaluation | None) -> Iterator[str]:
+def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | None) -> Iterator[str]:
     own, schema, names = record_task(request).target, request.input.schema, names_in_model(request)
     if schema.target.names and not names:
         yield f"The data has labels for {schema.target.task}, and the model for {own.task}, so there are no metrics."
@@ -72,14 +73,10 @@ def warnings_about(request: Request, evaluation: Evaluation | None) -> Iterator[
             f"Each label belongs to a whole {schema.label_unit}, and these metrics count single records, so a "
             f"{schema.label_unit} with many weighs more. Add --by {schema.label_unit} for metrics of each."
         )
-    if evaluation.decision.source == "validation" and _holds_validation_data(request):
+    if evaluation.decision.source == "validation" and were_validated_on(
+        request.members, request.input.fingerprint, telling_columns(rows)
+    ):
         yield (
             "The threshold was chosen on these same records, which flatters sensitivity, specificity and predictive "
             "values. Report those from a test split or from other data, or fix one with --threshold."
         )
-
-
-def _holds_validation_data(request: Request) -> bool:
-    splits = {chunk.split for chunk in request.input.chunks}
-    cards = [member.card for member in request.members]
-    return any(card.dataset_fingerprint == request.input.fingerprint and card.validated_on in splits for card in cards)

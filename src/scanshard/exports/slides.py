@@ -58,15 +58,24 @@ class SlideExporter:
     def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
         true, predicted = read_masks(truth), read_masks(submission)
         require_same_ids(true, predicted, truth, submission, options.partial)
-        return _dice_metrics({id: _slide_dice(true[id], runs) for id, runs in predicted.items()})
+        return _dice_metrics(
+            {id: _slide_dice(true[id], runs) for id, runs in predicted.items()},
+            [id for id in predicted if len(true[id])],
+        )
 
 
 def _slide_dice(truth: Runs, predicted: Runs) -> float:
     return dice(truth.overlap(predicted), truth.area + predicted.area)
 
 
-def _dice_metrics(scores: dict[str, float]) -> dict[str, Any]:
-    return {"dice": float(np.mean(list(scores.values()))), "dice_per_slide": scores} if scores else {}
+def _dice_metrics(scores: dict[str, float], with_truth: Sequence[str]) -> dict[str, Any]:
+    """Two empty masks score 1, so a model that finds nothing gets the share of empty slides as its mean."""
+    if not scores:
+        return {}
+    found = {"dice": float(np.mean(list(scores.values()))), "dice_per_slide": scores}
+    if 0 < len(with_truth) < len(scores):
+        found["dice_with_truth"] = float(np.mean([scores[id] for id in with_truth]))
+    return found
 
 
 def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results:
@@ -107,10 +116,14 @@ def write_masks(out: str, rows: pa.Table, parts: Parts, input: Input) -> Results
     write_table(storage.join(out, SUBMISSION), input.facts["submission_header"], submission.items())
 
     scores = {result.id: result.dice for result in results if result.dice is not None}
+    warnings = []
     if scores and input.facts["tiles"] in ("positive", "negative"):
-        log.warning("The dataset has only %s tiles, so this Dice is not that of whole slides.", input.facts["tiles"])
+        warnings.append(f"The dataset has only {input.facts['tiles']} tiles, so this Dice is not that of whole slides.")
+    metrics = _dice_metrics(scores, [id for id in scores if slides[id]["rle"]])
+    if scores:
+        metrics |= {"records": len(scores), "groups": len({each.group for each in results if each.dice is not None})}
     return Results(
-        rows, _dice_metrics(scores), slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row))
+        rows, metrics, warnings, slides=results, tile_map=lambda row: tile_probabilities(parts.read_map(row))
     )
 
 

@@ -67,7 +67,7 @@ class TableExporter:
             name: rows[name].to_numpy() for name in request.input.schema.subgroups if name in rows.column_names
         }
         of_records = evaluate(task, "record", truth, outputs, rows["group"].to_numpy(), decision, subgroups)
-        warnings = list(judging.warnings_about(request, of_records))
+        warnings = list(judging.warnings_about(request, rows, of_records))
         of_units = _write_units(request, task, rows, truth, outputs, warnings) if request.options.by else None
         metrics = of_records.as_metrics() if of_records else {}
         if of_units:

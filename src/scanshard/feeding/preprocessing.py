@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
@@ -15,6 +16,8 @@ from scanshard.imaging.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+
+PICTURE = "picture"
 
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
@@ -99,6 +102,13 @@ class Stored:
             if len(self.dtypes) == 1 and self.dtypes <= _SMALL_TYPES and not self.curves
             else "float32"
         )
+
+
+def modalities_in(rows: pa.Table) -> list[str]:
+    """The modalities of some images in an index. Those that are not DICOM are all called `PICTURE`."""
+    names = [name for name in ("modality", "hounsfield") if name in rows.column_names]
+    forms = rows.group_by(names).aggregate([]).to_pylist() if names else [{}]
+    return sorted({form.get("modality") or ("CT" if form.get("hounsfield") else PICTURE) for form in forms})
 
 
 def choose_preprocessing(

@@ -4,11 +4,20 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, ModelCard, read_card
 from scanshard.training.exam_card import ExamCard, read_exam_card
+from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
+
+_STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,10 @@ class Member:
     folder: str
     card: ModelCard
     exams: ExamCard | None = None
+
+    @cached_property
+    def seen(self) -> Seen | None:
+        return Seen.read(self.folder, self.card.seen_crc32c)
 
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
@@ -52,10 +65,43 @@ def _folders(name: str) -> list[str]:
     return [storage.join(folder, fold) for fold in sorted(folds)] or [folder]
 
 
-def voters(members: Sequence[Member], fingerprint: str, split: str) -> list[Member]:
-    """Those that have not seen the split's labels, if there are any: folds are predicted out of fold."""
-    return [member for member in members if not has_seen(member, fingerprint, split)] or list(members)
+class Exposure(IntEnum):
+    """How well a model knows a record from its training. The models that know it least predict it."""
+
+    NONE = 0
+    GROUP = 1  # it trained on the same patient, study or group
+    RECORD = 2  # it trained on the same image or text
+    SPLIT = 3  # it trained on this very split of this very dataset
 
 
-def has_seen(member: Member, fingerprint: str, split: str) -> bool:
+def candidates(members: Sequence[Member], fingerprint: str, split: str) -> list[Member]:
+    """The models that may get a vote on some record of a split."""
+    return [member for member in members if not _trained_on(member, fingerprint, split)] or list(members)
+
+
+def exposures(members: Sequence[Member], fingerprint: str, rows: Rows) -> NDArray[np.int64]:
+    """A row for each model, and a column for each record. `rows` need a `split`."""
+    found = np.zeros((len(members), len(rows["split"])), np.int64)
+    for own, member in zip(found, members, strict=True):
+        if member.seen:
+            own[among(member.seen.trained, rows, GROUP_COLUMNS)] = Exposure.GROUP
+            own[among(member.seen.trained, rows, RECORD_COLUMNS)] = Exposure.RECORD
+        own[[_trained_on(member, fingerprint, split) for split in rows["split"]]] = Exposure.SPLIT
+    return found
+
+
+def were_validated_on(members: Sequence[Member], fingerprint: str, rows: Rows) -> bool:
+    """Whether the records had a say in a model's thresholds, or in which of its epochs was kept."""
+    return any(
+        (member.card.dataset_fingerprint == fingerprint and member.card.validated_on in set(rows["split"]))
+        or (member.seen is not None and among(member.seen.validated, rows, RECORD_COLUMNS).mean() > _STRAY_COPIES)
+        for member in members
+    )
+
+
+def telling_columns(rows: pa.Table) -> Rows:
+    return rows.select([name for name in ("split", *COLUMNS) if name in rows.column_names]).to_pydict()
+
+
+def _trained_on(member: Member, fingerprint: str, split: str) -> bool:
     return member.card.dataset_fingerprint == fingerprint and split in member.card.trained_on

@@ -16,7 +16,7 @@ from scanshard.fields.image import Image
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.models import HUB_PREFIX
 from scanshard.models.hub import import_hub
-from scanshard.prediction.ensemble import Member, voters
+from scanshard.prediction.ensemble import Member, candidates, exposures
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile
@@ -62,10 +62,10 @@ def infer(
     done = 0
     with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
         for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
-            chosen, chunks = voters(members, input.fingerprint, split), list(group)
+            chosen, chunks = candidates(members, input.fingerprint, split), list(group)
             for start in range(0, len(chunks), input.chunks_at_once):
                 together = chunks[start : start + input.chunks_at_once]
-                combine = partial(_with_embeddings, members, chosen) if embed else partial(np.mean, axis=0)
+                combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
                 _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
                 show(done := done + sum(chunk.records for chunk in together))
 
@@ -86,7 +86,7 @@ def _forward(member: Member, backend: Backend, options: PredictOptions, embed: b
 def _infer_chunks(
     members: Sequence[Member],
     forwards: dict[str, Forward],
-    combine: Callable[[list[Any]], Any],
+    combine: Callable[[list[Any], Any], Any],
     input: Input,
     chunks: Sequence[Chunk],
     parts: Parts,
@@ -116,9 +116,10 @@ def _infer_chunks(
                     f"The model gives NaN for the batch of '{ids[0]}'. Try --precision float32, or retrain it."
                 )
             count += len(ids)
+            known = exposures(members, input.fingerprint, stream.rows(ids)) if members[1:] else np.zeros((1, len(ids)))
             for row, id in enumerate(ids):
-                own = [vote[row] for vote in votes]
-                outputs[id] = _packed_tile(own, batch, row) if segments else combine(own)
+                own, voters = [vote[row] for vote in votes], np.flatnonzero(known[:, row] == known[:, row].min())
+                outputs[id] = _packed_tile([own[at] for at in voters], batch, row) if segments else combine(own, voters)
 
     contents = stream.contents()
     listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
@@ -135,8 +136,12 @@ def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes
     return pack_tile(probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide)))
 
 
-def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any]) -> Any:
+def _mean_of_voters(votes: list[Any], voters: Any) -> Any:
+    return np.mean([votes[at] for at in voters], axis=0)
+
+
+def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any], voters: Any) -> Any:
     """The mean probability, then a block for each member: zeros for one that has no vote on this split."""
     voted = {member.folder: vote[1:] for member, vote in zip(chosen, votes, strict=True)}
     blocks = [voted.get(each.folder, np.zeros(each.exams.features if each.exams else 0)) for each in members]
-    return np.concatenate([[np.mean([vote[0] for vote in votes])], *blocks])
+    return np.concatenate([[np.mean([votes[at][0] for at in voters])], *blocks])

@@ -13,7 +13,7 @@ from scanshard.feeding.preprocessing import Stored, TextPreprocessing
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
-from scanshard.prediction.ensemble import Member
+from scanshard.prediction.ensemble import Member, telling_columns
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt
 from scanshard.sources.base import Reject
@@ -21,6 +21,7 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import usable_cores
 from scanshard.training.card import schema_of
+from scanshard.training.seen import Rows
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Stream:
     records: Any  # a `tf.data.Dataset` of serialised Examples
     contents: Callable[[], list[Receipt]]  # each chunk's rows and rejects, once the records have been read
     guard: AbstractContextManager[None]
+    rows: Callable[[Sequence[str]], Rows]  # what tells the models whether they know the records that have these ids
 
 
 class Input(Protocol):
@@ -116,8 +118,11 @@ class DatasetInput:
 
         names = [chunk.name for chunk in chunks]
         shards = [shard for shard in self.dataset.manifest.shards if shard.path in names]
+        own = self._index.filter(pc.field("shard").isin(names))
+        row_of = {id: row for row, id in enumerate(own["id"].to_pylist())}
         return Stream(
             reading.records(self.dataset, shards),
-            lambda: [Receipt([], [], self._index.filter(pc.field("shard") == name)) for name in names],
+            lambda: [Receipt([], [], own.filter(pc.field("shard") == name)) for name in names],
             reading.naming_damage(self.dataset, shards),
+            lambda ids: telling_columns(own.take([row_of.get(id, 0) for id in ids])),  # a stray id is refused later
         )

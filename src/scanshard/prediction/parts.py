@@ -30,7 +30,9 @@ class Parts:
     def _path(self, name: str) -> str:
         return storage.join(self._root, self._key, name)
 
-    def delete_stale(self) -> None:
+    def claim(self) -> None:
+        """Marks the folder as Scanshard's, and deletes the outputs of other predictions."""
+        storage.write_text(storage.join(self._root, "README"), "This folder lets `scanshard predict` resume.\n")
         stale = [file.path for file in storage.list_files(self._root) if "/" in file.path]
         storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(self._key))
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import pyarrow as pa
 
@@ -121,6 +122,7 @@ class RawInput:
 
         (chunk,) = chunks
         rows, rejects, faults = [], [], []
+        by_id: dict[str, dict[str, Any]] = {}
 
         def payloads() -> Iterator[bytes]:
             try:
@@ -128,6 +130,7 @@ class RawInput:
                     try:
                         for row, payload in records:
                             rows.append(row | {"split": chunk.split})
+                            by_id[row["id"]] = rows[-1]
                             yield payload
                     except (RejectedInput, SkippedInput) as error:
                         rejects.append(Reject.of(item.path, error))
@@ -140,4 +143,4 @@ class RawInput:
             return [Receipt([], rejects, pa.table(as_columns(rows)))]
 
         records = tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec([], tf.string))
-        return Stream(records, contents, nullcontext())
+        return Stream(records, contents, nullcontext(), lambda ids: as_columns([by_id[id] for id in ids]))

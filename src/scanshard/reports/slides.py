@@ -12,6 +12,7 @@ from scanshard.reports.examples import Viewer
 from scanshard.reports.metric_tables import HEADER, spelled_interval
 from scanshard.reports.page import Picture, Section
 from scanshard.shards.dataset import Dataset
+from scanshard.support.console import counted
 from scanshard.tasks.intervals import middle, resampled_weights
 from scanshard.training.card import ModelCard
 
@@ -32,10 +33,15 @@ def slide_sections(results: Results, card: ModelCard, dataset: Dataset | None) -
             spelled_interval(middle(means)),
             f"{np.mean([slide.constant_dice for slide in scored]):.3f}",
         )
+        beside = results.metrics.get("dice_with_truth")
+        with_truth = (
+            [] if beside is None else [("the same, of slides whose truth is not empty", f"{beside:.3f}", "", "")]
+        )
         yield Section(
             "Metrics",
-            "The interval resamples donors. The baseline is the better of marking everything and nothing.",
-            [HEADER, row],
+            f"{counted(len(scored), 'slide')} of {counted(results.metrics['groups'], 'donor')}, whom the interval "
+            "resamples. The baseline is the better of marking everything and nothing.",
+            [HEADER, row, *with_truth],
         )
     overlays = [
         Picture(slide.overlay, slide.id, slide.id + ("" if slide.dice is None else f": Dice {slide.dice:.3f}"))

@@ -159,7 +159,12 @@ class DicomSource:
                 weight=header["frames"] * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
                 records=header["frames"],
                 links=tuple(links),
-                details={"study": header.get("study"), "series": header.get("series"), "patient": patient},
+                details={
+                    "study": header.get("study"),
+                    "series": header.get("series"),
+                    "patient": patient,
+                    "origin": None if path in shared else header.get("instance"),
+                },
             )
 
     def read(self, item: Item) -> Iterator[Record]:

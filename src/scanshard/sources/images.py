@@ -65,7 +65,8 @@ class ImagesSource:
         return Catalog(items, labels.with_rejects(rejects), facts=dict(labels.facts), schema=schema, reading=reading)
 
     def read(self, item: Item) -> Iterator[Record]:
-        photo = read_photo(storage.read_bytes(storage.join(self._root, item.path)), item.path, self._options.size)
+        content = storage.read_bytes(storage.join(self._root, item.path))
+        photo = read_photo(content, item.path, self._options.size)
         record = image_record(item.path, photo.pixels, photo.jpeg)
-        record.columns |= item.details
+        record.columns |= {**item.details, "origin": xxhash.xxh3_128_hexdigest(content)}
         yield record

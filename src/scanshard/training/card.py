@@ -21,6 +21,7 @@ CARD = "model.json"
 NETWORK = "model.keras"
 HISTORY = "history.csv"
 REPORT = "report.html"
+PREVIOUS = "previous"  # the folder that keeps the model before
 
 
 class ModelCard(BaseModel):
@@ -48,6 +49,9 @@ class ModelCard(BaseModel):
     record_schema: Schema | None = Field(None, alias="schema")  # of the training data; the first release wrote none
     statistics: Statistics = {}  # of the training labels
     thresholds: dict[str, list[float]] = {}  # chosen on the validation split, for records and for each kind of unit
+    modalities: list[str] = []  # of the training images
+    seen_crc32c: int | None = None
+    run: str | None = None  # tells apart the runs that have used this folder
 
 
 def schema_of(card: ModelCard) -> Schema:
@@ -68,8 +72,10 @@ def read_card(folder: str) -> ModelCard:
 
 
 def is_intact(folder: str) -> bool:
+    """Whether the folder holds a finished model whose network is the one that its card describes."""
     path = storage.join(folder, NETWORK)
-    return storage.exists(path) and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
+    is_there = storage.exists(storage.join(folder, CARD)) and storage.exists(path)
+    return is_there and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
 
 
 def library_versions() -> dict[str, str]:

@@ -64,10 +64,10 @@ class Checkpoints:
         content = io.BytesIO()
         np.savez(content, progress=json.dumps(header), **arrays)
         storage.write_bytes(storage.join(self.folder, f"step-{checkpoint.progress.step:09d}.npz"), content.getvalue())
-        storage.delete(self._paths()[:-_KEPT])
+        storage.delete(self.paths()[:-_KEPT])
 
     def latest(self) -> Checkpoint | None:
-        paths = self._paths()
+        paths = self.paths()
         for path in reversed(paths):
             try:
                 return _read(path)
@@ -78,9 +78,9 @@ class Checkpoints:
         return None
 
     def clear(self) -> None:
-        storage.delete(self._paths())
+        storage.delete(self.paths())
 
-    def _paths(self) -> list[str]:
+    def paths(self) -> list[str]:
         return [storage.join(self.folder, f.path) for f in storage.list_files(self.folder) if _NAME.fullmatch(f.path)]
 
 

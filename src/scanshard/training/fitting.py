@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import secrets
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from scanshard import storage
 from scanshard.feeding.augmentation import Variation
 from scanshard.feeding.batches import Feed, WaitClock, training_examples
+from scanshard.feeding.preprocessing import modalities_in
 from scanshard.fields.image import Image
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.storage.documents import write_document
@@ -27,12 +29,13 @@ from scanshard.training.networks import precision_policy, save_network, set_prec
 from scanshard.training.objectives import Learner
 from scanshard.training.plan import Plan
 from scanshard.training.schedules import Schedule
+from scanshard.training.seen import Seen
 from scanshard.training.steps import restore, take_steps
 from scanshard.training.validation import Validator, host_shards
 
 
-def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | None, Progress]:
-    """Returns the card on the host that wrote it."""
+def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | None, Progress, bool]:
+    """Returns the card on the first host, the run's progress, and whether the model is new."""
     options = plan.options
     loop = loops.choose_loop(options, backend)
     batch_size = plan.batch_size(backend.replicas, backend.accelerator)
@@ -48,14 +51,14 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
             restore(model, checkpoint, folders.checkpoints)
         validate = Validator(plan, backend, model.network, batch_size) if plan.validation else None
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
-    progress = checkpoint.progress if checkpoint else Progress(identity)
+    progress = checkpoint.progress if checkpoint else Progress(identity | {"run": secrets.token_hex(8)})
     best = checkpoint.best if checkpoint else []
     monitor = Monitor(options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
     if backend.host == 0:
+        if monitor.steps_left:
+            folders.keep_finished_model()
         if not checkpoint:
             folders.clear()
-        elif monitor.steps_left:
-            storage.delete([storage.join(folders.model, CARD)])
 
     if monitor.steps_left:
         log.info(
@@ -69,8 +72,8 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
         )
         take_steps(monitor, lambda size: _batches(plan, backend, monitor, size), loop)
     # Saving a finished model again would change its file, and so all that depends on it.
-    is_saved = backend.host == 0 and storage.exists(storage.join(folders.model, CARD)) and is_intact(folders.model)
-    card = read_card(folders.model) if is_saved else None
+    card = read_card(folders.model) if backend.host == 0 and is_intact(folders.model) else None
+    is_saved = card is not None and (card.run, card.steps) == (progress.identity.get("run"), progress.step)
     if not backend.sum_over_hosts(np.array([is_saved], np.float32))[0]:
         if options.keeps_best:
             with backend.scope():
@@ -78,7 +81,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
         thresholds = validate.thresholds(weights_changed=options.keeps_best) if validate else {}
         card = _save(plan, monitor, thresholds) if backend.host == 0 else None
     wait_for_hosts(backend)  # a job ends when its first host does
-    return card, progress
+    return card, progress, not is_saved
 
 
 def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
@@ -154,6 +157,9 @@ def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> M
         schema=schema,
         statistics=plan.task.statistics,
         thresholds=thresholds,
+        modalities=modalities_in(plan.dataset.index(["modality", "hounsfield"], plan.training)),
+        seen_crc32c=Seen.of(plan.dataset, plan.training, plan.validation).write(folders.model),
+        run=progress.identity.get("run"),
     )
     write_document(storage.join(folders.model, CARD), card)
     return card

@@ -6,10 +6,18 @@ from typing import Any, Self
 
 from scanshard import storage
 from scanshard.config.options import TrainOptions
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError
-from scanshard.training.card import CARD, HISTORY, NETWORK, REPORT, read_card
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.training import exam_card
+from scanshard.training.card import CARD, HISTORY, NETWORK, PREVIOUS, REPORT, is_intact, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints
+from scanshard.training.seen import SEEN
+
+OUR_EVENTS = ".scanshard"  # ends the names of the TensorBoard files that a new run may delete
+
+_EXAM_FILES = [f"{exam_card.FOLDER}/{name}" for name in (NETWORK, HISTORY, CARD)]
+_MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_EXAM_FILES, CARD)  # the card is last, as it is written
 
 
 @dataclass(frozen=True)
@@ -33,13 +41,40 @@ class Folders:
             storage.absolute(os.environ.get("AIP_TENSORBOARD_LOG_DIR") or storage.join(model, "logs")),
         )
 
+    @property
+    def lock(self) -> str:
+        return storage.join(self.checkpoints, ".lock")
+
+    def refuse_strangers(self) -> None:
+        """Stops if a run would replace files that no run wrote."""
+        has_run = storage.exists(self.lock) or Checkpoints(self.checkpoints).paths()
+        if storage.exists(storage.join(self.model, CARD)):
+            read_card(self.model)  # refuses another program's, and a later release's
+        elif not has_run:
+            names = [*_MODEL_FILES, *(f"{PREVIOUS}/{name}" for name in _MODEL_FILES)]
+            if found := [name for name in names if storage.exists(storage.join(self.model, name))]:
+                raise ScanshardError(
+                    f"{self.model} holds files that Scanshard would replace and did not write: {some_of(found)}. "
+                    "Choose another folder."
+                )
+
+    def keep_finished_model(self) -> None:
+        """Copies the model that this run will replace. The original stays in use until its successor is whole."""
+        previous = storage.join(self.model, PREVIOUS)
+        if not is_intact(self.model):
+            return
+        if not is_intact(previous) or read_card(previous) != read_card(self.model):
+            storage.delete(storage.join(previous, name) for name in reversed(_MODEL_FILES))
+            for name in _MODEL_FILES:
+                if storage.exists(path := storage.join(self.model, name)):
+                    storage.write_bytes(storage.join(previous, name), storage.read_bytes(path))
+        log.info("The finished model in %s will be replaced, and is kept in %s.", self.model, previous)
+
     def checkpoint_to_resume(self, identity: dict[str, Any], options: TrainOptions) -> Checkpoint | None:
         """None means to start afresh. Refuses to go on from, or write over, another run."""
         if options.overwrite:
             return None
         checkpoint = Checkpoints(self.checkpoints).latest()
-        if storage.exists(storage.join(self.model, CARD)):
-            read_card(self.model)  # refuses a later release's
         if checkpoint is None:
             is_taken = storage.exists(storage.join(self.model, NETWORK))
             problem = "a model without checkpoints" if is_taken else None
@@ -58,10 +93,12 @@ class Folders:
         return None if problem else checkpoint
 
     def clear(self) -> None:
-        """Delete an earlier run's files, and no others."""
-        storage.delete(storage.join(self.model, name) for name in (CARD, NETWORK, HISTORY, REPORT))
+        """Deletes what an earlier run left, except for a finished model."""
+        if not storage.exists(storage.join(self.model, CARD)):
+            storage.delete(storage.join(self.model, name) for name in (NETWORK, HISTORY, SEEN, TOKENIZER))
         Checkpoints(self.checkpoints).clear()
-        logs = [file.path for file in storage.list_files(self.logs)]
         storage.delete(
-            storage.join(self.logs, name) for name in logs if name.startswith(("events.out.", "plugins/profile/"))
+            storage.join(self.logs, file.path)
+            for file in storage.list_files(self.logs)
+            if file.path.endswith(OUR_EVENTS)
         )

@@ -14,6 +14,7 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.tables import write_table
 from scanshard.training.backends import Backend
+from scanshard.training.folders import OUR_EVENTS
 
 
 def write_history(path: str, history: Sequence[dict[str, float]]) -> None:
@@ -29,7 +30,7 @@ class Board:
 
     def __init__(self, folder: str) -> None:
         self._folder, self._scratch = folder, tempfile.TemporaryDirectory()
-        self._writer = EventFileWriter(self._scratch.name)
+        self._writer = EventFileWriter(self._scratch.name, filename_suffix=OUR_EVENTS)
 
     def add(self, row: dict[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=row[name]) for name in row if name not in ("epoch", "step")]

@@ -9,7 +9,7 @@ import keras
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.training.card import NETWORK
+from scanshard.training.card import CARD, NETWORK
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -40,15 +40,16 @@ def save_network(network: keras.Model, folder: str) -> int:
 def load_network(folder: str, crc32c: int) -> keras.Model:
     path = storage.join(folder, NETWORK)
     with storage.local_copy(path) as local:
-        try:
-            network = keras.saving.load_model(local, compile=False, safe_mode=True)
-        except Exception as error:
-            is_intact = google_crc32c.value(storage.read_bytes(local)) == crc32c
-            remedy = (
-                "Register custom layers with keras.saving.register_keras_serializable, name their module "
-                "with --import-module, and use no Lambda layer."
-                if is_intact
-                else "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
+        if google_crc32c.value(storage.read_bytes(local)) != crc32c:
+            raise ScanshardError(
+                f"{path} fails the checksum in the {CARD} beside it. "
+                "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
             )
-            raise ScanshardError(f"Keras's safe mode cannot load {path} ({one_line(error)[:160]}). {remedy}") from error
-    return network
+        try:
+            return keras.saving.load_model(local, compile=False, safe_mode=True)
+        except Exception as error:
+            raise ScanshardError(
+                f"Keras's safe mode cannot load {path} ({one_line(error)[:160]}). Register custom layers with "
+                "keras.saving.register_keras_serializable, name their module with --import-module, "
+                "and use no Lambda layer."
+            ) from error

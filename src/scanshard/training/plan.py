@@ -10,6 +10,7 @@ from scanshard.config.options import TrainOptions, affecting
 from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
 from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.shards.dataset import Dataset
+from scanshard.support import plugins
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import TASKS, task_for
@@ -110,6 +111,7 @@ class Plan:
         return {
             "dataset": self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
+            "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
             "weights file": _checksum_of_weights(options.weights),
             **{name.replace("_", " "): value for name, value in settled.items() if name not in ("size", "window")},
         }

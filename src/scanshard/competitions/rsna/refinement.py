@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scanshard import storage
 from scanshard.competitions.rsna.exam_network import predict_exams
 from scanshard.competitions.rsna.rules import Exam
-from scanshard.prediction.ensemble import Member, voters
+from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.training.exam_card import FOLDER
 from scanshard.training.networks import load_network
 
@@ -19,14 +19,14 @@ def refine(
     members: Sequence[Member], embeddings: NDArray[Any], rows: pa.Table, exams: Sequence[list[int]], fingerprint: str
 ) -> list[Exam]:
     """`embeddings` holds each member's features side by side."""
-    split_of = rows["split"].to_pylist()
+    of_slices = exposures(members, fingerprint, telling_columns(rows))
+    known = np.stack([of_slices[:, exam].max(axis=1) for exam in exams], axis=1)
     votes: list[list[Exam]] = [[] for _ in exams]
     start = 0
-    for member in members:
+    for member, is_voter in zip(members, known == known.min(axis=0), strict=True):
         assert member.exams
         features, start = embeddings[:, start : start + member.exams.features], start + member.exams.features
-        splits = {split for split in set(split_of) if member in voters(members, fingerprint, split)}
-        own = [number for number, exam in enumerate(exams) if split_of[exam[0]] in splits]
+        own = np.flatnonzero(is_voter).tolist()
         network = load_network(storage.join(member.folder, FOLDER), member.exams.network_crc32c)
         for number, predicted in zip(own, predict_exams(network, features, [exams[each] for each in own]), strict=True):
             votes[number].append(predicted)

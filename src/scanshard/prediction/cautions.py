@@ -1,0 +1,63 @@
+"""Finds what makes a prediction less trustworthy than it looks: known records, and input of another sort."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scanshard.feeding.preprocessing import PICTURE, ImagePreprocessing, modalities_in
+from scanshard.prediction.ensemble import Exposure, Member, exposures, telling_columns, were_validated_on
+from scanshard.prediction.inputs import Input
+from scanshard.support.console import counted
+from scanshard.support.errors import some_of
+from scanshard.training.card import ModelCard
+
+
+def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[str]:
+    """Each is shown in the console and at the top of the report."""
+    return [*_known_records(members, input, rows), *_other_input(members[0].card, input, rows)]
+
+
+def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> Iterator[str]:
+    columns, total = telling_columns(rows), counted(len(rows), "record")
+    least = exposures(members, input.fingerprint, columns).min(axis=0)
+    subject = "Every model was" if members[1:] else "The model was"
+    if ids := rows["id"].filter(least >= Exposure.RECORD).to_pylist():
+        yield (
+            f"{subject} trained on {len(ids):,} of these {total}, so any metric here flatters it: {some_of(ids, 3)}. "
+            "Score it on data that it has not seen."
+        )
+    if ids := rows["id"].filter(least == Exposure.GROUP).to_pylist():
+        yield (
+            f"{subject} trained on the same patient, study or group as {len(ids):,} of these {total}, so any metric "
+            f"here flatters it: {some_of(ids, 3)}. Leave them out, unless they are other people with the same ids."
+        )
+    options = members[0].card.options
+    kept_best = options.get("keep") == "best" or (options.get("patience") and not options.get("keep"))
+    if kept_best and were_validated_on(members, input.fingerprint, columns):
+        yield "The model's best epoch was chosen on these records, which flatters it. Report a test split's metrics."
+
+
+def _other_input(card: ModelCard, input: Input, rows: pa.Table) -> Iterator[str]:
+    if not isinstance(card.preprocessing, ImagePreprocessing):
+        return
+    given = modalities_in(rows)
+    if card.modalities:
+        trained, strange = some_of(card.modalities), [name for name in given if name not in card.modalities]
+    else:  # the first release kept only whether it had seen CT
+        has_ct = bool(card.preprocessing.windows)
+        trained = "CT" if has_ct else f"{card.kind} data without CT"
+        strange = [name for name in given if name == (PICTURE if has_ct else "CT")]
+    if strange:
+        yield (
+            f"The model was trained on the modality {trained}, and {input.name} has {some_of(strange)}. "
+            "Its answers about those mean nothing, however sure they are."
+        )
+    scale = card.dataset_options.get("downscale", 1)
+    scales = pc.unique(rows["downscale"]).to_pylist() if "downscale" in rows.column_names else []
+    if other := [str(each) for each in scales if each != scale]:
+        yield (
+            f"The model was trained at --downscale {scale}, and these tiles are at {some_of(other)}, so everything has "
+            f"another size than it has learnt. Convert with --downscale {scale}, "
+            "unless the slides differ in resolution."
+        )

@@ -1,0 +1,84 @@
+"""What a model has been shown, so that it can recognise those records and patients in any later input.
+
+Only short hashes are kept, of values that are themselves hashes in the index.
+"""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import google_crc32c
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.shards.dataset import Dataset
+from scanshard.support.console import log
+
+SEEN = "seen.npz"
+RECORD_COLUMNS = ("digest", "origin")  # the stored content, and the file that it came from at whatever size
+GROUP_COLUMNS = ("group", "patient", "study")
+COLUMNS = (*RECORD_COLUMNS, *GROUP_COLUMNS, "blank")
+
+Rows = Mapping[str, Sequence[Any]]  # columns of an index, of which any may be missing
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Sorted hashes of the records and groups that a model was trained on, and validated on."""
+
+    trained: NDArray[np.uint64]
+    validated: NDArray[np.uint64]
+
+    @classmethod
+    def of(cls, dataset: Dataset, training: Sequence[str], validation: str | None) -> Self:
+        def hashes(splits: Sequence[str]) -> NDArray[np.uint64]:
+            rows = dataset.index(COLUMNS, splits).to_pydict() if splits else {}
+            found = np.unique(_hashes(rows, (*RECORD_COLUMNS, *GROUP_COLUMNS)))
+            return found[found != 0]
+
+        return cls(hashes(training), hashes([validation] if validation else []))
+
+    @classmethod
+    def read(cls, folder: str, crc32c: int | None) -> Self | None:
+        """Returns None for a model of the first release, which kept no such file."""
+        path = storage.join(folder, SEEN)
+        if crc32c is None:
+            return None
+        if not storage.exists(path) or google_crc32c.value(content := storage.read_bytes(path)) != crc32c:
+            log.warning(
+                "%s is missing or damaged, so the model cannot tell if it was trained on this data. Copy it again.",
+                path,
+            )
+            return None
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            return cls(arrays["trained"], arrays["validated"])
+
+    def write(self, folder: str) -> int:
+        """Returns the file's checksum."""
+        content = io.BytesIO()
+        np.savez(content, trained=self.trained, validated=self.validated)
+        storage.write_bytes(storage.join(folder, SEEN), content.getvalue())
+        return int(google_crc32c.value(content.getvalue()))
+
+
+def among(known: NDArray[np.uint64], rows: Rows, columns: Sequence[str]) -> NDArray[np.bool_]:
+    """Whether each row has a known value in any of the columns."""
+    hashes = _hashes(rows, columns)
+    if not len(known):
+        return np.zeros(hashes.shape[1], bool)
+    return np.asarray((known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes).any(axis=0))
+
+
+def _hashes(rows: Rows, columns: Sequence[str]) -> NDArray[np.uint64]:
+    """A row of hashes for each column, with 0 for no value. Blank images are alike by nature, so they have none."""
+    count = len(next(iter(rows.values()), ()))
+    found = np.zeros((len(columns), count), np.uint64)
+    for at, name in enumerate(columns):
+        if name in rows:
+            found[at] = [xxhash.xxh3_64_intdigest(str(value).encode()) if value else 0 for value in rows[name]]
+        if name == "digest" and "blank" in rows:
+            found[at, np.array(rows["blank"], bool)] = 0
+    return found

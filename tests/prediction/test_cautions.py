@@ -1,0 +1,133 @@
+"""A score is never flattered in silence, by whatever route the training data comes back."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import scanshard
+from scanshard import ScanshardError
+from scanshard.synthetic.slides import write_hubmap
+from tests.support import (
+    ROOT,
+    convert,
+    dicom,
+    noise,
+    probabilities,
+    read_csv,
+    save,
+    write_csv,
+    write_photos,
+    write_scans,
+)
+
+MEMORISER = {"model": "tests.custom_model:memoriser", "epochs": 12, "learning_rate": 0.02, "augment": False}
+
+
+def write_noise(folder, first=0, patient=lambda number: f"P{number}"):
+    rows = [("file", "label")]
+    for number in range(first, first + 60):
+        pixels = noise((24, 24), number, 256, np.uint8)
+        save(dicom(pixels, Modality="MR", PatientID=patient(number)), folder / f"n{number}.dcm")
+        rows.append((f"n{number}.dcm", number % 2))
+    return write_csv(folder / "labels.csv", rows)
+
+
+@pytest.fixture(scope="module")
+def folds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("noise")
+    convert("dicom", folder / "in", folder / "dataset", labels=write_noise(folder / "in"), folds=3)
+    for fold in range(3):
+        scanshard.train(folder / "dataset", folder / f"model/fold{fold}", fold=fold, **MEMORISER)
+    assert scanshard.predict(folder / "model", folder / "dataset", folder / "honest")["auc"] < 0.7
+    return folder
+
+
+@pytest.mark.parametrize("route", ["copy", "shard size", "other seed", "resized", "anonymised", "raw"])
+def test_folds_of_noise_stay_out_of_fold(folds, tmp_path, said, route):
+    source = shutil.copytree(folds / "in", tmp_path / "in", copy_function=shutil.copy)
+    if route == "anonymised":
+        write_noise(source, patient=lambda number: f"X{number}")
+    options = {"shard size": {"shard_mb": 0.005}, "other seed": {"seed": 5}, "resized": {"size": 48}}.get(route, {})
+    if route == "raw":
+        scanshard.predict(folds / "model", source, tmp_path / "p", labels=source / "labels.csv")
+    else:
+        convert("dicom", source, tmp_path / "d", labels=source / "labels.csv", folds=3, **options)
+        scanshard.predict(folds / "model", tmp_path / "d", tmp_path / "p", split="all")
+    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(folds / "honest"), abs=1e-4)
+    assert "trained on" not in said()
+    assert "threshold was chosen on these same records" in said()
+
+
+def test_one_model_says_what_it_was_trained_on(folds, tmp_path, said):
+    model = folds / "model/fold0"
+    assert scanshard.predict(model, folds / "in", tmp_path / "p", labels=folds / "in/labels.csv")["auc"] > 0.8
+    assert "trained on 40 of these 60 records" in said()
+    assert "trained on 40 of these 60 records" in (tmp_path / "p/report.html").read_text()
+
+    labels = write_noise(tmp_path / "later", 100, lambda number: f"P{number - 100 + 30 * (number >= 130)}")
+    convert("dicom", tmp_path / "later", tmp_path / "d", labels=labels)
+    scanshard.predict(model, tmp_path / "d", tmp_path / "p")
+    groups = {row["id"] for row in scanshard.load(folds / "dataset", "fold0").as_numpy_iterator()}
+    known = sum(f"n{number}.dcm".encode() not in groups for number in range(30))
+    assert f"same patient, study or group as {known} of these 60 records" in said()
+
+
+def test_new_patients_get_every_vote_and_no_warning(folds, tmp_path, said):
+    labels, alone = write_noise(tmp_path / "new", 100), []
+    for name in ("fold0", "fold1", "fold2", ""):
+        scanshard.predict(folds / "model" / name, tmp_path / "new", tmp_path / "p", labels=labels)
+        alone.append(list(probabilities(tmp_path / "p").values()))
+    np.testing.assert_allclose(alone[3], np.mean(alone[:3], axis=0), atol=1e-6)
+    assert "flatter" not in said()
+
+
+def test_a_first_releases_model_still_knows_its_own_split(tmp_path, said):
+    stored = ROOT / "tests/stored/version-1/dicom"
+    scanshard.predict(stored / "model", stored / "dataset", tmp_path, split="train")
+    assert "trained on 8 of these 8 records" in said()
+
+
+def test_an_epoch_chosen_on_the_scored_records_is_warned_of(folds, tmp_path, said):
+    scanshard.train(folds / "dataset", tmp_path / "m", keep="best", **MEMORISER | {"epochs": 2})
+    scanshard.predict(tmp_path / "m", folds / "dataset", tmp_path / "p")
+    assert "best epoch was chosen on these records" in said()
+
+
+def test_another_modality_is_warned_of(folds, tmp_path, said):
+    write_scans(tmp_path / "ct", patients=1)
+    scanshard.predict(folds / "model/fold0", tmp_path / "ct", tmp_path / "p")
+    assert "trained on the modality MR, and " in said()
+    scanshard.predict(folds / "model/fold0", write_photos(tmp_path / "photos", 1), tmp_path / "p", kind="images")
+    assert "photos has picture" in said()
+    scanshard.predict(ROOT / "tests/stored/version-1/images/model", tmp_path / "ct", tmp_path / "p", kind="dicom")
+    assert "images data without CT" in (tmp_path / "p/report.html").read_text()
+
+
+def test_another_scale_is_warned_of_and_empty_slides_are_set_apart(tmp_path, said):
+    write_hubmap(str(tmp_path / "in"), slides=2, test_slides=0, height=200, width=200)
+    first, second = read_csv(tmp_path / "in/train.csv")
+    write_csv(tmp_path / "in/train.csv", [("id", "encoding"), first.values(), (second["id"], "")])
+    convert("hubmap", tmp_path / "in", tmp_path / "d", tile=48)
+    metrics = scanshard.predict(ROOT / "tests/stored/version-1/hubmap/model", tmp_path / "d", tmp_path / "p")
+    assert "trained at --downscale 2, and these tiles are at 1" in said()
+    assert (metrics["dice_with_truth"], metrics["groups"]) == (metrics["dice_per_slide"][first["id"]], 2)
+    nothing = write_csv(tmp_path / "s.csv", [("id", "predicted"), (first["id"], ""), (second["id"], "")])
+    scored = scanshard.score("hubmap", tmp_path / "in/train.csv", nothing)
+    assert (scored["dice"], scored["dice_with_truth"]) == (0.5, 0)
+
+
+def test_another_models_network_is_refused(folds, tmp_path):
+    model = shutil.copytree(folds / "model/fold0", tmp_path / "m")
+    shutil.copy(folds / "model/fold1/model.keras", model)
+    with pytest.raises(ScanshardError, match=r"model\.keras fails the checksum"):
+        scanshard.predict(model, folds / "dataset", tmp_path / "p")
+
+
+def test_a_lost_record_of_what_was_seen_is_said(folds, tmp_path, said):
+    model = shutil.copytree(folds / "model/fold0", tmp_path / "m")
+    assert json.loads((model / "model.json").read_text())["seen_crc32c"]
+    (model / "seen.npz").unlink()
+    scanshard.predict(model, folds / "dataset", tmp_path / "p")
+    assert "seen.npz is missing or damaged" in said()
