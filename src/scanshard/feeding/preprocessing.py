@@ -140,7 +140,7 @@ def choose_preprocessing(
         if window:
             log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)
         windows = []
-    colour = any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
+    colour = not field.neighbors and any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
     if colour and len(windows) not in (0, 1, 3):
         raise ScanshardError(
             f"{dataset.folder} mixes CT with colour images, which have 3 channels. Give 1 or 3 windows."

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
+from scanshard.imaging.streams import jpeg_2000_header, jpeg_header, jpeg_is_closed
 from scanshard.support.errors import RejectedInput, ScanshardError
 
 _CODECS = {
@@ -29,7 +30,6 @@ _CODECS = {
     uid.RLELossless: "DICOMRLE",
 }
 _END_OF_IMAGE = b"\xff\xd9"
-_START_OF_SCAN = b"\xff\xda"
 
 
 def require_decoders() -> None:
@@ -61,17 +61,25 @@ def decode_frame(stream: bytes, runner: DecodeRunner) -> bytearray:
     codec = _CODECS[runner.transfer_syntax]
     if codec == "DICOMRLE":
         return _decode_rle(stream, runner)
-    # libjpeg fills what is missing with grey instead of failing.
-    if stream.rfind(_END_OF_IMAGE) <= (stream.rfind(_START_OF_SCAN) if codec == "JPEG8" else -1):
+    if not (jpeg_is_closed(stream) if codec == "JPEG8" else _END_OF_IMAGE in stream):
         raise ValueError("the compressed stream is cut short")
+    header = jpeg_2000_header(stream) if codec == "JPEG2K" else jpeg_header(stream)
+    if header and header.height * header.width > runner.rows * runner.columns:  # checked before memory is taken
+        raise ValueError(
+            f"the stream holds an image of {header.width} x {header.height}, which is more than the header says"
+        )
 
+    # Where the header and the stream disagree about colour, the stream knows how it was coded.
+    is_chroma = bool(header and header.is_chroma and runner.samples_per_pixel == 3)
     if codec == "JPEG8":
         pixels = _decode_jpeg(stream, runner)
+        if is_chroma and runner.photometric_interpretation in ("RGB", "YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "YBR_FULL")
     elif codec == "JPEGLS":
         pixels = imagecodecs.jpegls_decode(stream)
     else:
         pixels = imagecodecs.jpeg2k_decode(stream)
-        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # the codec undoes these itself
+        if is_chroma or runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # the codec has made it RGB
             runner.set_option("photometric_interpretation", "RGB")
 
     expected = (runner.rows, runner.columns, runner.samples_per_pixel)

@@ -13,7 +13,7 @@ from pydicom.pixels.processing import apply_color_lut
 from pydicom.pixels.utils import as_pixel_options
 
 from scanshard.imaging.dicom_codecs import decoder_for
-from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, text
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, is_hounsfield, numbers, text
 from scanshard.imaging.dicom_values import Display, display_of, modality_values, stored_padding
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.hounsfield import AIR
@@ -29,6 +29,8 @@ _SYNTAX_OF_ENCODING = {
 
 @dataclass(frozen=True)
 class Frame:
+    """One image of a DICOM file, with how it is to be shown."""
+
     pixels: NDArray[Any]  # height x width x channels
     hounsfield: bool = False
     inverted: bool = False
@@ -62,7 +64,17 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
 
     transform = frame_attributes(dataset, number, "PixelValueTransformationSequence")
     # An 8-bit picture with no rescale is a screenshot from the scanner, whatever its modality.
-    hounsfield = text(dataset, "Modality") == "CT" and (stored.itemsize > 1 or "RescaleIntercept" in transform)
+    hounsfield = is_hounsfield(dataset, number) and (stored.itemsize > 1 or "RescaleIntercept" in transform)
+    stored = _with_true_sign(
+        stored, dataset, may_be_mislabelled=hounsfield and not any(numbers(transform, "RescaleIntercept"))
+    )
+    # In angiography a logarithmic table is only for measuring, and the window is on the stored values (PS3.4 N.2.1.1).
+    if (
+        text(dataset, "PixelIntensityRelationship") == "LOG"
+        and text(dataset, "Modality") in ("XA", "RF")
+        and "ModalityLUTSequence" in transform
+    ):
+        transform = Dataset()
     values = modality_values(stored, transform, prefer_int16=hounsfield)
     padding = stored_padding(dataset, stored.dtype)
     if padding is not None:
@@ -71,10 +83,27 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
     return Frame(
         values[..., np.newaxis],
         hounsfield=hounsfield,
-        inverted=colours == "MONOCHROME1",
+        inverted=colours == "MONOCHROME1" or text(dataset, "PresentationLUTShape") == "INVERSE",  # once, if it has both
         display=display_of(frame_attributes(dataset, number, "FrameVOILUTSequence"), signed=may_be_negative),
         padding=None if padding is None else (float(padding.min()), float(padding.max())),
     )
+
+
+def _with_true_sign(stored: NDArray[Any], dataset: Dataset, may_be_mislabelled: bool) -> NDArray[Any]:
+    """Extends the sign of values that have fewer bits than their type, where the decoder could not know to."""
+    if stored.dtype.kind not in "iu" or (spare := stored.itemsize * 8 - int(dataset.BitsStored)) <= 0:
+        return stored
+    if stored.dtype.kind == "u":
+        # Some CT is signed under an unsigned header. Air around the patient then reads as denser than bone.
+        if not (may_be_mislabelled and spare == 4 and stored.itemsize == 2):
+            return stored
+        if np.mean(np.concatenate([stored[0], stored[-1], stored[:, 0], stored[:, -1]]) >= 2048) < 0.75:
+            return stored
+    elif (
+        not dataset.file_meta.TransferSyntaxUID.is_compressed or stored.min() < 0 or stored.max() >> dataset.BitsStored
+    ):
+        return stored  # only a stream that has no sign leaves the spare bits empty
+    return (stored.view(f"i{stored.itemsize}") << spare) >> spare
 
 
 def _palette_frame(dataset: Dataset, stored: NDArray[Any]) -> Frame:

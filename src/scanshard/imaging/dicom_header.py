@@ -1,11 +1,13 @@
 """Recognises DICOM files by their content and reads their attributes."""
 
+import io
 import logging
 import math
 import struct
 import warnings
+import zlib
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import pydicom
 from pydicom import uid
@@ -21,6 +23,9 @@ from scanshard.support.errors import RejectedInput, SkippedInput
 
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SOP_CLASS_TAG = 0x00080016
+_LARGE_ELEMENT = 2**20
+_HOUNSFIELD_TYPES = ("", "HU", "US")  # the last is "unspecified"
+_NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE REPORT", "CT_SOM5 PROT", "DOSE_INFO"}  # values of Image Type
 _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
 
 # Real files break the standard's small rules all the time (RSNA's UIDs are not UIDs). What matters is raised.
@@ -39,9 +44,41 @@ def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
         raise SkippedInput("not a DICOM file")
     file.seek(0)
     with rejecting("its header cannot be read"):
-        dataset = pydicom.dcmread(file, force=True, stop_before_pixels=not pixels)
+        _limit_inflation(file)
+        dataset = pydicom.dcmread(
+            file if isinstance(file, io.BytesIO) else cast(BinaryIO, _Modest(file)),
+            force=True,
+            stop_before_pixels=not pixels,
+        )
         _require_image(dataset)
     return dataset
+
+
+class _Modest:
+    """A file that takes memory only for the bytes that it has, whatever length an element declares."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, length: int = -1) -> bytes:
+        if length > _LARGE_ELEMENT:
+            position = self.tell()
+            length = min(length, self.seek(0, io.SEEK_END) - position)
+            self.seek(position)
+        return self._file.read(length)
+
+
+def _limit_inflation(file: BinaryIO) -> None:
+    """pydicom inflates a deflated file whole before it reads any of the header."""
+    head = file.read(1024)
+    if uid.DeflatedExplicitVRLittleEndian.encode() in head and head[128:136] == b"DICM\2\0\0\0":
+        file.seek(144 + int.from_bytes(head[140:144], "little"))
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while size <= limits.MAX_INFLATED_BYTES and not inflater.eof and (part := file.read(2**14)):
+            size += len(inflater.decompress(part))
+        if size > limits.MAX_INFLATED_BYTES:
+            raise RejectedInput(f"it inflates past the limit of {limits.MAX_INFLATED_BYTES:,} bytes; check the file")
+    file.seek(0)
 
 
 def looks_like_dicom(head: bytes) -> bool:
@@ -63,7 +100,15 @@ def _require_image(dataset: Dataset) -> None:
     if modality in _NOT_PICTURES:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
     classes = [uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")), uid.UID(text(dataset, "SOPClassUID"))]
-    if "Rows" not in dataset or "SpectroscopyData" in dataset or uid.MRSpectroscopyStorage in classes:
+    if uid.VLWholeSlideMicroscopyImageStorage in classes:  # one of its images shows the label, which can name a patient
+        raise SkippedInput("part of a whole slide, not a scan; export it as a TIFF for `convert hubmap`")
+    is_empty_object = not dataset.get("Rows") and any(each and "Image Storage" not in each.name for each in classes)
+    if (
+        "Rows" not in dataset
+        or is_empty_object
+        or "SpectroscopyData" in dataset
+        or uid.MRSpectroscopyStorage in classes
+    ):
         if "SOPClassUID" not in dataset and any(tag > _SOP_CLASS_TAG for tag in dataset.keys()):  # noqa: SIM118
             raise SkippedInput("a fragment of DICOM with no SOP class and no image")
         names = [sop_class.name for sop_class in classes if sop_class]
@@ -76,6 +121,14 @@ def _require_image(dataset: Dataset) -> None:
             f"it declares {frames:,} frames of {width} x {height}, outside the limits of "
             f"{limits.MAX_FRAMES:,} frames and {limits.MAX_IMAGE_PIXELS:,} pixels; check the file"
         )
+
+
+def is_hounsfield(dataset: Dataset, frame: int = 0) -> bool:
+    """A CT scanner also writes localisers, dose screens and maps in other units."""
+    if text(dataset, "Modality") != "CT" or _NOT_SLICES & set(text(dataset, "ImageType").upper().split("\\")):
+        return False
+    unit = text(frame_attributes(dataset, frame, "PixelValueTransformationSequence"), "RescaleType").upper()
+    return unit in _HOUNSFIELD_TYPES or unit.startswith(("HU", "HOUNS"))
 
 
 def frame_count(dataset: Dataset) -> int:
@@ -105,6 +158,8 @@ def text(dataset: Dataset, keyword: str) -> str:
         value = _value(dataset, keyword)
     except Exception:
         return ""
+    if isinstance(value, MultiValue):
+        value = "\\".join(map(str, value))
     return "" if value is None else str(value).strip(" \0")
 
 

@@ -10,7 +10,15 @@ from pydicom.datadict import tag_for_keyword
 _KEPT_GROUPS = (0x0028, 0x5200)  # all that describes the pixels, and an enhanced image's functional groups
 _KEPT_KEYWORDS = (
     *("SpecificCharacterSet", "SOPClassUID", "SOPInstanceUID", "Modality", "Manufacturer", "PatientID"),
-    *("SliceThickness", "ImagerPixelSpacing", "StudyInstanceUID", "SeriesInstanceUID", "InstanceNumber"),
+    *(
+        "SliceThickness",
+        "ImagerPixelSpacing",
+        "ImageType",
+        "PresentationLUTShape",
+        "StudyInstanceUID",
+        "SeriesInstanceUID",
+        "InstanceNumber",
+    ),
     *("ImagePositionPatient", "ImageOrientationPatient"),
 )
 _KEPT_TAGS = frozenset(map(tag_for_keyword, _KEPT_KEYWORDS))

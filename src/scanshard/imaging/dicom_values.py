@@ -77,7 +77,9 @@ def display_of(attributes: Dataset, *, signed: bool) -> Display | None:
         except (AttributeError, TypeError, ValueError):
             pass  # only a hint for display: fall back to the window
         else:
-            brightest = max(2 ** int(item.LUTDescriptor[2]) - 1, int(table.max()), 1)
+            declared, used = int(item.LUTDescriptor[2]), int(table.max()).bit_length()
+            bits = used if used <= declared - 2 else declared  # many tables declare 16 bits and use 12
+            brightest = max(2**bits - 1, int(table.max()), 1)
             return Display(first, first + max(len(table) - 1, 1), (table / brightest).astype(np.float32))
 
     centres, widths = numbers(attributes, "WindowCenter"), numbers(attributes, "WindowWidth")

@@ -21,7 +21,7 @@ from scanshard.support.threads import map_ahead
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
-RECORD_LAYOUT = 1  # raise it when the same input gives other bytes, so that no old receipt is trusted
+RECORD_LAYOUT = 2  # raise it when the same input gives other bytes, so that no old receipt is trusted
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
 _TITLES = {"probe": "Reading headers", "sample": "Sampling", "write": "Converting", "join": "Joining shards"}

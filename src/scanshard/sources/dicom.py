@@ -9,7 +9,7 @@ from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
 from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.dicom_header import frame_count, numbers, text
+from scanshard.imaging.dicom_header import frame_count, is_hounsfield, numbers, text
 from scanshard.imaging.dicom_rules import parse_rule
 from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
@@ -45,6 +45,7 @@ def read_header(path: str, where: str | None = None) -> dict[str, Any]:
         is_chosen = not where or all(condition.holds(dataset) for condition in parse_rule(where))
     return {
         "chosen": is_chosen,
+        "hounsfield": is_hounsfield(dataset),
         "modality": text(dataset, "Modality"),
         "description": description_of(dataset),
         **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
@@ -101,7 +102,7 @@ class DicomSource:
             are_classes=lambda folders: self._are_classes(folders, headers),
         )
         left_out = [Reject(path, "skipped", "it does not fit --where") for path in found if path not in headers]
-        shared = _shared_instances(headers)
+        shared, not_slices = _shared_instances(headers), _not_slices(headers)
         items = list(self._items(headers, labels, shared))
         reading = {
             "Groups": "folders" if labels.folder and not _tell_patients_apart(headers) else "patients, or else studies"
@@ -114,7 +115,12 @@ class DicomSource:
         return Catalog(
             items,
             [*labels.with_rejects(rejects), *left_out],
-            facts={**labels.facts, "files_sharing_a_uid": len(shared), "series": series},
+            facts={
+                **labels.facts,
+                "files_sharing_a_uid": len(shared),
+                "ct_not_in_hounsfield": not_slices,
+                "series": series,
+            },
             schema=Schema(
                 input=Image(flips="none"),
                 target=labels.target,
@@ -176,6 +182,17 @@ class DicomSource:
 
 def _tell_patients_apart(headers: Headers) -> bool:
     return len({header.get("patient") for header in headers.values()}) > 1
+
+
+def _not_slices(headers: Headers) -> int:
+    paths = [path for path, header in headers.items() if header["modality"] == "CT" and not header["hounsfield"]]
+    if paths:
+        log.warning(
+            "Not in Hounsfield units, such as a localiser or a dose screen: %s of CT (%s). They keep their own window "
+            "and their label. To leave them out, add a rule such as --where 'ImageType=AXIAL'.",
+            *(counted(len(paths), "file"), some_of(paths, 3)),
+        )
+    return len(paths)
 
 
 def _shared_instances(headers: Headers) -> set[str]:
