@@ -49,6 +49,8 @@ def clean(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """An open table: its header, and its rows on demand."""
+
     path: str
     columns: list[str]
     _body: Callable[[], Iterator[Row]]
@@ -98,6 +100,11 @@ def read_table(path: str, expected: Iterable[str] = ()) -> Table:
         list(itertools.islice(reading(), _HEADER_WITHIN_ROWS))  # raises the better message, if there is one
         raise ScanshardError(f"{path} is empty. It needs a header and a row for each item.")
     return Table(path, columns, lambda: itertools.islice(reading(), position + 1, None))
+
+
+def cleaned_rows(table: Table) -> list[Row]:
+    """For a table of ids and labels, whose cells are all to be cleaned."""
+    return [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
 
 
 def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -200,6 +207,12 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
         raise ScanshardError(
             f"{path} is not a readable .xlsx workbook ({one_line(error)}). Unzip it, or save it as CSV."
         ) from error
+    for sheet in workbook.worksheets:
+        for merged in list(sheet.merged_cells.ranges):  # a patient's id is often merged down over their rows
+            value = sheet.cell(merged.min_row, merged.min_col).value
+            sheet.unmerge_cells(str(merged))
+            for row in range(merged.min_row + 1, merged.max_row + 1) if merged.min_col == merged.max_col else ():
+                sheet.cell(row, merged.min_col).value = value
     sheets = [sheet for sheet in workbook.worksheets if any(any(row) for row in sheet.values)]
     if len(sheets) > 1:
         titles = ", ".join(sheet.title for sheet in sheets)

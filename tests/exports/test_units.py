@@ -1,5 +1,6 @@
 """Results by series, study and patient, and at a threshold."""
 
+import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -126,3 +127,37 @@ def test_a_unit_that_the_data_lacks_is_refused(tmp_path):
     stored = ROOT / "tests/stored/version-1/images"
     with pytest.raises(ScanshardError, match=r"does not say which patient .* a column patient_id"):
         scanshard.predict(stored / "model", write_photos(tmp_path / "in", 1), tmp_path / "p", by="patient")
+
+
+def test_a_patient_with_one_sick_slice_is_sick_whatever_the_classes_are_called(run, tmp_path):
+    files = sorted(
+        path.relative_to(run / "in").as_posix() for patient in (1, 2) for path in run.glob(f"in/p{patient}/*/*/*")
+    )
+    table = write_csv(
+        tmp_path / "t.csv", [("file", "label"), (files[0], "cancer"), *((file, "normal") for file in files[1:])]
+    )
+    scanshard.predict(run / "model", run / "in", tmp_path / "p", labels=table, by="patient")
+    truths = {row["first_id"][:3]: row["truth"] for row in read_csv(tmp_path / "p/units.csv") if row["truth"]}
+    assert truths == {"p1/": "0", "p2/": "1"}
+
+
+def test_score_takes_the_order_of_the_classes_from_the_model(run, tmp_path):
+    metrics = scanshard.predict(run / "model", run / "dataset", tmp_path / "p")
+    rows = [(f"p{each}", ("Normal", "cancer")[each % 2]) for each in range(40)]
+    truth = write_csv(tmp_path / "t.csv", [("folder", "label"), *rows])
+    for name in ("submission.csv", "predictions.csv", "probabilities.csv"):
+        assert scanshard.score("dicom", truth, tmp_path / "p" / name, partial=True)["auc"] == pytest.approx(
+            metrics["auc"]
+        )
+    write_csv(truth, [("folder", "label"), *((f"p{each}", each % 2) for each in range(40))])
+    with pytest.raises(ScanshardError, match="is from a model of cancer, normal"):
+        scanshard.score("dicom", truth, tmp_path / "p/submission.csv", partial=True)
+
+
+def test_score_on_a_table_that_lacks_one_of_the_models_classes(tmp_path):
+    source, stored = write_photos(tmp_path / "in", 3), ROOT / "tests/stored/version-1/images"
+    shutil.rmtree(source / "blue")
+    metrics = scanshard.predict(stored / "model", source, tmp_path / "p")
+    truth = write_csv(tmp_path / "t.csv", [("folder", "label"), ("red", "red"), ("green", "green")])
+    for name in ("submission.csv", "predictions.csv", "probabilities.csv"):
+        assert scanshard.score("images", truth, tmp_path / "p" / name)["accuracy"] == metrics["accuracy"] > 0

@@ -23,6 +23,7 @@ def test_a_column_is_read_in_its_own_convention(hundredths, marks):
     ("cells", "message"),
     [
         (["12", "1,250"], "line 3: '1,250' .* decimal comma or a thousands comma"),
+        (["980", "1.250"], "'1.250' .* decimal point or a thousands point"),
         (["1.5", "2,5"], "'2,5' .* decimal comma, and '1.5' a decimal point"),
         (["058Y"], "is not a number"),
         (["3", "<0.1"], "line 3: '<0.1'"),

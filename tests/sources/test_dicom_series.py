@@ -63,6 +63,8 @@ def test_a_rule_keeps_its_series_and_skips_the_rest(tmp_path, rule, kept):
     ("rule", "message"),
     [
         ("Modalty=MR", "Did you mean 'Modality'"),
+        ("SeriesDescription!~scout and Modality=CT", "cannot read"),
+        ("SeriesDescription!~*scout*", "cannot read"),
         ("t2", "cannot read 't2'"),
         ("Modality=MR,SliceThickness<3", "cannot read 'SliceThickness<3'"),
         ("Modality=PT", "No file .* fits .* It holds CT .*MR 't1_mprage'"),
@@ -72,6 +74,12 @@ def test_a_wrong_rule_is_refused(tmp_path, rule, message):
     write_exams(tmp_path / "in", 1)
     with pytest.raises(ScanshardError, match=message):
         convert("dicom", tmp_path / "in", tmp_path / "d", where=rule)
+
+
+def test_a_rule_that_leaves_out_nothing_is_warned_of(tmp_path, said):
+    write_exams(tmp_path / "in", 1)
+    convert("dicom", tmp_path / "in", tmp_path / "d", where="SeriesDescription!=t1,t2")
+    assert "leaves out nothing. Check it against these series: CT" in said()
 
 
 def test_inspect_lists_the_series_and_no_record_holds_their_text(tmp_path):

@@ -88,6 +88,15 @@ def test_new_scans_are_scored_against_a_table_of_another_form(run, tmp_path, sai
     assert (wide["records"], wide["threshold_source"]) == (30, "given")
     assert "same records" not in said()
 
+    write_csv(
+        other,
+        [("PatientID", "Findings"), *((row["patient_id"], "line" if row["line"] == "1" else "normal") for row in rows)],
+    )
+    unmentioned = scanshard.predict(run / "model", tmp_path / "new", tmp_path / "b", labels=other)[
+        "specificity_by_label"
+    ]
+    assert (unmentioned["nodule"], unmentioned["patch"]) == (None, None)
+
     partly = write_csv(
         tmp_path / "part.csv", [("file", "Patch", "other"), *((row["file"], row["patch"], 1) for row in rows)]
     )

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.sources import check_kind, source_class
+from scanshard.sources import check_kind, is_custom_kind, source_class
 from scanshard.sources.base import Starter
-from scanshard.sources.labelling.suggestions import Suggestion
+from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.recognition import recognise
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
@@ -59,6 +59,8 @@ def init(
     check_kind(kind, ConvertOptions())
     starter, suggest = getattr(source_class(kind), "starter", Starter()), getattr(source_class(kind), "suggest", None)
     found = suggest(root, files) if suggest else Suggestion()
+    if is_custom_kind(kind) and not suggest:
+        found = suggest_for_files(root, {file.path: {} for file in files}, has_classes=False)
     convert = [*(_line(name, value, found, folder) for name, value in found.convert.items()), *starter.convert]
     convert += [] if "split_column" in found.convert else ["validation: 0.2  # held out by patient, donor or group"]
     predict = [_line(name, value, found, folder) for name, value in ({"split": "validation"} | found.predict).items()]

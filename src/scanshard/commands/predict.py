@@ -152,5 +152,15 @@ def _log_metrics(unit: str, metrics: dict[str, Any]) -> None:
             counted(metrics["groups"], "group"),
             positive,
         )
-    if scores := {name: value for name, value in metrics.items() if isinstance(value, float)}:
-        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+    scores = {name: value for name, value in metrics.items() if isinstance(value, float) and name != "threshold"}
+    decided = [
+        name
+        for name in ("sensitivity", "specificity", "ppv", "npv")
+        if name in scores and "threshold_source" in metrics
+    ]
+    if scores:
+        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in decided))
+    if decided:
+        where = f"a threshold of {metrics['threshold']:.3g}" if "threshold" in metrics else "each label's threshold"
+        shown = "  ".join(f"{name} {scores[name]:.4f}" for name in decided)
+        log.info("  at %s (%s): %s", where, metrics["threshold_source"], shown)

@@ -100,3 +100,4 @@ class ScoreKeywords(TypedDict, total=False):
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
     threshold: float | None
+    positive: str | None

@@ -232,3 +232,4 @@ class ScoreOptions:
     threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
         None, "nothing", "Probability from which a finding counts.  [default: 0.5]"
     )
+    positive: str | None = option(None, "nothing", "Of two classes, the one that sensitivity is about.")

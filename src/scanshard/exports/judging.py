@@ -63,6 +63,9 @@ def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | No
     if unknown := [name for name in names if own.position_of(name) < 0]:
         noun = "label" if own.label_shape else "class"
         yield f"The model knows no {noun} {some_of(unknown)}, so that is left out of the metrics."
+    if names and names != schema.target.names:
+        pairs = [f"'{given}' for {name}" for given, name in zip(schema.target.names, names, strict=True)]
+        yield f"The columns are taken in the model's order: {some_of(pairs)}. Check that this is what you mean."
     if evaluation is None:
         return
     found = {own.position_of(name) for name in names}

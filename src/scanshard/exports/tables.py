@@ -95,7 +95,11 @@ def _write_units(
     """A unit's output is the mean of its records' outputs."""
     unit, target = str(request.options.by), task.target
     units, decision = Units.of(rows, request.input.schema, unit), judging.decision_for(request, unit)
-    pooled, means, firsts = target.of_units(truth, units.numbers), units.mean(outputs), rows.take(units.first_rows)
+    pooled, means, firsts = (
+        target.of_units(truth, units.numbers, decision.positive),
+        units.mean(outputs),
+        rows.take(units.first_rows),
+    )
     labelled = np.bincount(units.numbers, target.is_known(truth)) > 0
     if mixed := (labelled & ~target.is_known(pooled)).sum():
         warnings.append(f"The records of a {unit} differ in their class {mixed:,} times, so those have no truth.")

@@ -54,8 +54,11 @@ class Target(Field):
         """Puts labels that follow another dataset's `names` into the order of this target's own."""
         raise NotImplementedError
 
-    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
-        """Pools the records' labels into one for each unit. `units` numbers each record's unit from 0."""
+    def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
+        """Pools the records' labels into one for each unit.
+
+        `units` numbers each record's unit from 0. Of two classes, `positive` is the one that is a finding.
+        """
         raise NotImplementedError
 
     def strata(self, labels: Sequence[Label | None]) -> Iterator[Sequence[Hashable]]:

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from scanshard.support.errors import ScanshardError
 
 _TRUTH_WORDS = {"true": 1, "yes": 1, "y": 1, "t": 1, "false": 0, "no": 0, "n": 0, "f": 0}
+UNCERTAIN = -1  # as CheXpert marks a finding that the report is unsure of
+_FLAG_WORDS = {
+    **dict.fromkeys(("present", "positive", "pos"), 1),
+    **dict.fromkeys(("absent", "negative", "neg"), 0),
+    **dict.fromkeys(("uncertain", "unknown", "not read", "unread", "missing", "pending"), UNCERTAIN),
+}
 _GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 
 
@@ -43,3 +49,13 @@ def number_in(cell: str) -> float | None:
     except ValueError:
         return None
     return number if abs(number) < float("inf") and "_" not in word else None
+
+
+def flag_in(cell: str) -> float | None:
+    """What a cell says of one finding: 1, 0 or `UNCERTAIN`. Returns None if it says something else.
+
+    >>> [flag_in(cell) for cell in ("Present", "0.0", "not read", "2")]
+    [1, 0.0, -1, None]
+    """
+    number = _FLAG_WORDS.get(cell.casefold(), number_in(cell))
+    return number if number in (0, 1, UNCERTAIN) else None

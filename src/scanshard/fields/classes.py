@@ -57,13 +57,14 @@ class Class(Indexed):
     def decode(self, record: Parsed) -> np.int32:
         return np.int32(record.get("label", [UNLABELLED])[0])
 
-    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
-        """Of two classes, a unit has the second if any record has. Of more, it has a class only if all agree."""
+    def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
+        """Of two classes, a unit has the positive one if any record has. Of more, it has one only if all agree."""
         highest, lowest = np.full(units.max() + 1, UNLABELLED), np.full(units.max() + 1, len(self.names))
         known = self.is_known(truth)
         np.maximum.at(highest, units[known], truth[known])
         np.minimum.at(lowest, units[known], truth[known])
-        return highest if len(self.names) == 2 else np.where(highest == lowest, highest, UNLABELLED)
+        of_mixed = positive if len(self.names) == 2 else UNLABELLED
+        return np.where(highest > lowest, of_mixed, highest)
 
     def describe(self) -> str:
         return f"one of {len(self.names):,} classes ({some_of(self.names, 6)})" if self.names else "none"

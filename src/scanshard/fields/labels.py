@@ -7,11 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Truth, Vector
-from scanshard.fields.cells import Column, number_in
+from scanshard.fields.cells import UNCERTAIN, Column, flag_in, number_in
 from scanshard.support.console import counted
 from scanshard.support.errors import some_of
-
-UNCERTAIN = -1  # as CheXpert marks a finding that the report is unsure of
 
 
 class Labels(Vector):
@@ -23,19 +21,17 @@ class Labels(Vector):
     def read_column(cls, column: Column) -> dict[str, float]:
         values = {}
         for cell in column.filled:
-            number = number_in(cell)
-            if number is None or number not in (0, 1, UNCERTAIN):
-                remedy = "--task regression predicts numbers" if number is not None else "one column may hold classes"
+            if (number := flag_in(cell)) is None:
+                is_word = number_in(cell) is None
+                remedy = "name one column of classes with --label-column" if is_word else "add --task regression"
                 raise column.refuse(
-                    cell,
-                    f"is not 0, 1 or empty, as each of several labels must be. Recode the column, or note that {remedy}"
-                    " (--label-column chooses it).",
+                    cell, f"is not 0, 1 or empty, as each of several labels must be. Recode it, or {remedy}."
                 )
             if number != UNCERTAIN:
                 values[cell] = number
         return values
 
-    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
+    def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
         """A unit has a finding if any of its records has."""
         pooled = np.full((units.max() + 1, len(self.names)), np.nan)
         np.fmax.at(pooled, units, truth)

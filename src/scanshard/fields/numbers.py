@@ -40,15 +40,20 @@ class Numbers(Vector):
         if not readings:
             cell, other = (next(cell for cell in each if each[cell] is None) for each in (by_point, by_comma))
             raise column.refuse(cell, f"has a decimal comma, and '{other}' a decimal point. Use one of the two.")
-        if len(readings) == 2 and (doubtful := [cell for cell in column.filled if "," in cell]):
+        # A point is the usual mark, and is doubted only beside whole hundreds, as in 980 and 1.250.
+        marks = ",." if any(re.fullmatch(r"\d{3}", cell) for cell in column.filled) else ","
+        if len(readings) == 2 and (doubtful := [cell for cell in column.filled if set(marks) & set(cell)]):
+            mark = "comma" if "," in doubtful[0] else "point"
             raise column.refuse(
-                doubtful[0], "may have a decimal comma or a thousands comma. Write it with a point, or with neither."
+                doubtful[0],
+                f"may have a decimal {mark} or a thousands {mark}. "
+                "Leave out marks of thousands, or add a fourth decimal.",
             )
         values = {cell: value for cell, value in readings[0].items() if value is not None}
         _warn_of_codes(column, values)
         return values
 
-    def of_units(self, truth: Truth, units: NDArray[np.int64]) -> Truth:
+    def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
         """A unit's number is the mean of its records' known ones."""
         sums, counts = np.zeros((2, units.max() + 1, len(self.names)))
         np.add.at(sums, units, np.nan_to_num(truth))

@@ -12,6 +12,7 @@ from pydicom.multival import MultiValue
 from scanshard.support.errors import ScanshardError, did_you_mean
 
 _CONDITION = re.compile(r"\s*([A-Za-z]\w*)\s*(!?)(==?|~)(.*)", re.DOTALL)
+_OTHER_SYNTAX = re.compile(r"^\*|\*.*\*$|(\s(and|or)\s|[;&])\s*\w+\s*!?[=~]", re.IGNORECASE)  # T2* is a real name
 _FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 
 
@@ -46,10 +47,10 @@ def parse_rule(rule: str) -> tuple[Condition, ...]:
     conditions = []
     for part in re.split(r",(?=\s*\w+\s*!?[=~<>])", rule):
         match = _CONDITION.fullmatch(part)
-        if not match or (match[3] == "~" and not match[4].strip()):
+        if not match or (match[3] == "~" and not match[4].strip()) or _OTHER_SYNTAX.search(match[4]):
             raise ScanshardError(
                 f"--where cannot read '{part.strip()}'. Write KEYWORD=VALUE for equals or KEYWORD~TEXT for contains, "
-                "with != or !~ for their opposites, and join them by commas."
+                "with != or !~ for their opposites and A|B for either, and join the conditions by commas."
             )
         if match[1].casefold() not in keywords:
             offer = did_you_mean(match[1], keywords)

@@ -16,7 +16,7 @@ from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
 from scanshard.sources.dicom_sampling import sampled_headers
-from scanshard.sources.dicom_series import count_series, description_of
+from scanshard.sources.dicom_series import count_series, describe_choice, description_of
 from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
@@ -100,6 +100,7 @@ class DicomSource:
             rejects,
             wanted=headers.keys(),
             are_classes=lambda folders: self._are_classes(folders, headers),
+            has_patients=_tell_patients_apart(headers),
         )
         left_out = [Reject(path, "skipped", "it does not fit --where") for path in found if path not in headers]
         shared, not_slices = _shared_instances(headers), _not_slices(headers)
@@ -107,11 +108,7 @@ class DicomSource:
         reading = {
             "Groups": "folders" if labels.folder and not _tell_patients_apart(headers) else "patients, or else studies"
         }
-        if options.where:
-            reading["Series"] = f"{len(headers):,} of {counted(len(found), 'file')} fit '{options.where}'"
-        elif len(series) > 1:
-            listed = some_of([f"{row['modality']} '{row['description']}' ({row['files']:,})" for row in series], 4)
-            reading["Series"] = f"files of {listed} are all kept; --where chooses among them"
+        reading |= describe_choice(options.where, series)
         return Catalog(
             items,
             [*labels.with_rejects(rejects), *left_out],

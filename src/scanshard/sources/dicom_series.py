@@ -2,12 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydicom.dataset import Dataset
 
 from scanshard.imaging.dicom_header import text
+from scanshard.support.console import log
+from scanshard.support.errors import some_of
 
 _MOST_LISTED = 200
 
@@ -43,3 +45,14 @@ def count_series(headers: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any
         for (modality, description), own in sorted(members.items(), key=lambda pair: (-len(pair[1]), pair[0]))
     ]
     return rows[:_MOST_LISTED]
+
+
+def describe_choice(rule: str | None, series: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The line of the reading that lists what is kept, if there was anything to choose."""
+    kept = [f"{row['modality']} '{row['description']}' ({row['kept']:,})" for row in series if row["kept"]]
+    if not rule:
+        return {"Series": f"files of {some_of(kept, 4)} are all kept; --where chooses among them"} if kept[1:] else {}
+    left_out = sum(row["files"] - row["kept"] for row in series)
+    if not left_out and kept[1:]:
+        log.warning("The rule '%s' leaves out nothing. Check it against these series: %s.", rule, some_of(kept, 8))
+    return {"Series": f"'{rule}' keeps files of {some_of(kept, 6)}, and leaves out {left_out:,}"}

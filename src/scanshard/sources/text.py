@@ -13,7 +13,7 @@ from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.labelling.finders import ExactFinder
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit, units_in
 from scanshard.sources.labelling.splits import read_splits, split_in
-from scanshard.sources.labelling.suggestions import Suggestion, cleaned_rows, suggest_columns
+from scanshard.sources.labelling.suggestions import Suggestion, suggest_columns
 from scanshard.sources.labelling.table import LabelTable
 from scanshard.sources.labelling.targets import read_labels
 from scanshard.sources.text_tables import LABEL_COLUMNS, TEXT_COLUMNS, TextTable, read_texts
@@ -22,7 +22,7 @@ from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym, seeded_order
-from scanshard.tables import TABLE_NAME, read_table
+from scanshard.tables import TABLE_NAME, cleaned_rows, read_table
 
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
 _TEXTS_TO_FIT = 200_000

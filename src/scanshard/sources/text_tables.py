@@ -6,11 +6,13 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.sources.base import Item, Reject
 from scanshard.sources.labelling import columns
+from scanshard.sources.labelling.groups import group_names, warn_of_unused_groups
 from scanshard.sources.labelling.splits import split_column
 from scanshard.sources.labelling.targets import LabelRow
+from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Table, clean, read_table
+from scanshard.tables import Table, clean, cleaned_rows, read_table
 
 TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
 LABEL_COLUMNS = ("toxic", *columns.LABEL_COLUMNS)
@@ -50,16 +52,32 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
     group_at = units_at.get("patient") if group_at is None else group_at
     units_at = units_at if group_at is None else {"patient": group_at} | units_at
 
+    taken = {text_at, id_at, language_at, split_at, *units_at.values()}
+    # Without ids, the rows of one text are told to belong together by the text itself.
+    keys = [cells[text_at] if id_at is None else cells[id_at] for _, cells in rows]
+    has_row_for_each_finding = False
+    if options.task == "multilabel" and not options.labels and (labels_at or not is_test):
+        values = ValueColumns(table, cleaned_rows(table), keys, taken)
+        labels_at = _several_labels(values, labels_at, is_named=bool(options.label_column))
+        has_row_for_each_finding = not set(labels_at) <= set(values.flags) and len(labels_at) <= 2
+    groups = {} if group_at is None else group_names(table, group_at, rows)
+    if group_at is None and labels_at and not options.hints and len(set(keys)) == len(keys):
+        warn_of_unused_groups(table, rows, {*taken, *labels_at})
+
     found = TextTable(label_names=[table.columns[at] for at in labels_at])
     found.group_name = None if group_at is None else table.columns[group_at]
     items: dict[str, Item] = {}
+    first_lines: dict[str, int] = {}
     for line, cells in rows:
-        id, text, place = str(line) if id_at is None else clean(cells[id_at]), cells[text_at], f"{path}:{line}"
+        text, place = cells[text_at], f"{path}:{line}"
+        own_line = first_lines.setdefault(text, line) if has_row_for_each_finding else line
+        id = str(own_line) if id_at is None else clean(cells[id_at])
         if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
             raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
         details = {"id": id, "text": text} | ({} if language_at is None else {"language": clean(cells[language_at])})
-        details |= {unit: pseudonym(unit, cell) for unit, at in units_at.items() if (cell := clean(cells[at]))}
-        group = "" if group_at is None else clean(cells[group_at])
+        group = "" if group_at is None else groups.get(clean(cells[group_at]), "")
+        names = {unit: group if at == group_at else clean(cells[at]) for unit, at in units_at.items()}
+        details |= {unit: pseudonym(unit, name) for unit, name in names.items() if name}
         own_group = pseudonym("group", group) if group else pseudonym("text", text)
         item = Item(place, own_group, weight=len(text) + 150, details=details)
         first = items.setdefault(id, item)
@@ -75,6 +93,17 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
             found.split_cells[first.path] = LabelRow(first.path, table.path, line, [clean(cells[split_at])])
     found.items = list(items.values())
     return found
+
+
+def _several_labels(values: ValueColumns, labels_at: list[int], is_named: bool) -> list[int]:
+    """Unless the user named them, every column of 0 and 1 is a label, even beside one called `toxic`."""
+    if not is_named:
+        labels_at = (
+            values.finding_and_value()
+            or (values.flags if values.flags[1:] else labels_at)
+            or values.unnamed("multilabel")
+        )
+    return values.completed(labels_at[0]) if len(labels_at) == 1 else labels_at
 
 
 def _text_column(table: Table, options: ConvertOptions) -> int:

@@ -18,7 +18,8 @@ from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, sha
 from scanshard.tasks.metrics import Finding
 
 _MEANS_NO_FINDING = re.compile(
-    r"(normal|healthy|negative|neg|controls?|benign|absent|clean|without|no)([\W_].*)?|no[nt].*", re.IGNORECASE
+    r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|without|no)([\W_].*)?|no[nt].*",
+    re.IGNORECASE,
 )
 
 

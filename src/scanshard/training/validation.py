@@ -63,5 +63,6 @@ class Validator:
         found = {"record": task.thresholds(self._truth, self._values)}
         for name in schema.units:
             units = Units.of(self._index, schema, name)
-            found[name] = task.thresholds(task.target.of_units(self._truth, units.numbers), units.mean(self._values))
+            truth = task.target.of_units(self._truth, units.numbers, task.decide([], None, None).positive)
+            found[name] = task.thresholds(truth, units.mean(self._values))
         return {name: chosen for name, chosen in found.items() if chosen}

@@ -61,7 +61,7 @@ def test_rsna_lumbar_grades_and_series(table, tmp_path):
     grades = {row["study_id"]: row["left_subarticular_stenosis_l4_l5"] or None for row in rows}
     convert("dicom", source, tmp_path / "d", labels=path, label_column="left_subarticular_stenosis_l4_l5")
     assert labels_of(tmp_path / "d") == {file: grades[row["study_id"]] for file, row in files.items()}
-    with pytest.raises(ScanshardError, match=r"is not 0, 1 or empty.*one column may hold classes"):
+    with pytest.raises(ScanshardError, match=r"is not 0, 1 or empty.*name one column of classes"):
         convert("dicom", source, tmp_path / "e", labels=path, label_column="spinal_canal*")
     convert("dicom", source, tmp_path / "e", labels=series_path)
     assert labels_of(tmp_path / "e") == {file: row["series_description"] for file, row in files.items()}

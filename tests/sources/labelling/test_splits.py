@@ -148,3 +148,18 @@ def test_splits_are_stratified_over_all_labels_and_numbers(tmp_path, seed):
     convert("text", table, tmp_path / "e", label_column="x", task="regression", folds=4, tokenizer="fit", seed=seed)
     highest = Counter(row["split"] for row in index(tmp_path / "e") if row["label"][0] > np.quantile(values[:, 4], 0.8))
     assert set(highest.values()) == {30}
+
+
+@pytest.mark.parametrize("pattern", ["seg_{split}/{name}", "{name}/{split}"])
+def test_split_folders_with_longer_names_or_below_the_classes(tmp_path, pattern):
+    files = {
+        pattern.format(split=split, name=name) + "/1.png": (name, split) for split in ("train", "test") for name in "ab"
+    }
+    convert("images", stand_ins(tmp_path / "in", files), tmp_path / "d", validation=0)
+    assert {id: (label, splits_of(tmp_path / "d")[id]) for id, label in labels_of(tmp_path / "d").items()} == files
+
+
+def test_a_patients_folder_on_both_sides_is_reported(tmp_path, said):
+    names = ["train/a/patient1/1.png", "train/b/patient2/1.png", "test/a/patient1/2.png"]
+    convert("images", stand_ins(tmp_path / "in", names), tmp_path / "d")
+    assert "patient1 are on both sides" in said()

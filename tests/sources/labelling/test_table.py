@@ -1,8 +1,11 @@
 """The forms in which people keep their labels."""
 
+import openpyxl
 import pytest
 
+import scanshard
 from scanshard import ScanshardError
+from scanshard.config.file import read_config
 from tests.support import convert, dicom, index, labels_of, manifest, noise, save, stand_ins
 
 EXPECTED = {"ID_a.png": [1, 1], "ID_b.png": [0, 1], "ID_c.png": [0, 0]}
@@ -60,7 +63,7 @@ def test_a_no_break_space_makes_no_second_finding(tmp_path):
 def test_unknown_cells(tmp_path, said):
     found = converted(tmp_path, EXPECTED, "file,a,b\nID_a,1,\nID_b,-1.0,0\nID_c,NA,", label_column="a,b")
     assert found == {"ID_a.png": [1, None], "ID_b.png": [None, 0], "ID_c.png": None}
-    assert "2 unknown values are left out of the loss and the metrics; -1 counts as unknown" in said()
+    assert "2 unknown values are left out of the loss and the metrics; -1.0 counts as unknown" in said()
     long = "file,what,label\nID_a,x,1\nID_a,y,0\nID_b,x,0\nID_c,x,0\nID_c,y,1"
     assert converted(tmp_path, EXPECTED, long, **MULTI)["ID_b.png"] == [0, None]
 
@@ -76,6 +79,7 @@ def test_unknown_cells(tmp_path, said):
         ("file,label\nID_a,mass|Cyst\nID_b,cyst|mass", {}, "only in case"),
         ("ID,Label\nID_a_x,1\nID_a_y,0\nID_a_x,0\nID_b_y,0", {}, "lines 2 and 4 disagree"),
         ("ID,Label\nID_a_x,1\nID_a_y,O\nID_b_x,0\nID_b_y,0\nTotal,1", {}, "line 3: 'O' in column 'Label'"),
+        ('file,label\nID_a,"[0, 1, 0]"', MULTI, "row of flags without names"),
         ("file,label\nID_a,1", {"task": "mask"}, "cannot give one mask"),
     ],
 )
@@ -140,3 +144,84 @@ def test_patient_ids_come_before_numbers_that_match_by_chance(tmp_path):
         save(dicom(noise(seed=number), PatientID=f"00{patient}"), tmp_path / f"in/{number}.dcm")
     found = converted(tmp_path, [], "days,PatientID,label\n2,1,a\n1,2,b\n3,3,c", "dicom")
     assert found == {"1.dcm": "c", "2.dcm": "a", "3.dcm": "b"}
+
+
+def test_words_for_present_absent_and_unread(tmp_path):
+    long = "file,finding,status\nID_a,x,present\nID_a,z,Absent\nID_b,x,uncertain\nID_b,z,present"
+    assert converted(tmp_path, EXPECTED, long, **MULTI) == {"ID_a.png": [1, 0], "ID_b.png": [None, 1], "ID_c.png": None}
+    assert converted(tmp_path, EXPECTED, "file,label\nID_a,x|z\nID_b,z\nID_c,not read")["ID_c.png"] is None
+
+
+def test_a_column_of_values_is_never_ignored_in_silence(tmp_path, said):
+    long = "file,finding,present\nID_a,x,1\nID_a,z,0\nID_b,x,0\nID_c,z,1"
+    converted(tmp_path, EXPECTED, long, label_column="finding", **MULTI)
+    assert "use --label-column 'finding,present'" in said()
+    (tmp_path / "in/l.csv").write_text(long)
+    scanshard.init(tmp_path / "in", tmp_path / "c.yaml")
+    assert read_config(tmp_path / "c.yaml").convert.label_column == "finding,present"
+
+
+def test_cells_that_name_both_folders_and_other_patients_are_asked_about(tmp_path):
+    for folder, patient in ("12", "21"):
+        save(dicom(noise(seed=int(folder)), PatientID=patient), tmp_path / f"in/{folder}/a.dcm")
+    with pytest.raises(ScanshardError, match="Rename the column to 'patient_id' or 'folder'"):
+        converted(tmp_path, [], "case,label\n1,x\n2,z", "dicom")
+    assert converted(tmp_path, [], "folder,label\n1,x\n2,z", "dicom")["1/a.dcm"] == "x"
+    assert converted(tmp_path, [], "patient_id,label\n1,x\n2,z", "dicom")["1/a.dcm"] == "z"
+
+
+def test_train_csv_is_about_the_train_folder_where_names_repeat(tmp_path):
+    source = stand_ins(tmp_path / "in", ["train/0.png", "train/1.png", "test/0.png"])
+    (source / "train.csv").write_text("id,label\n0,a\n1,b")
+    convert("images", source, tmp_path / "d", labels=source / "train.csv")
+    assert labels_of(tmp_path / "d") == {"train/0.png": "a", "train/1.png": "b", "test/0.png": None}
+    (source / "train.csv").write_text("id,label\ntrain/0.png,a\ntrain/1.png,b\ntest/0.png,b")
+    convert("images", source, tmp_path / "e", labels=source / "train.csv")
+    assert labels_of(tmp_path / "e")["test/0.png"] == "b"
+
+
+def groups_in(folder):
+    return len({row["group"] for row in index(folder / "d")})
+
+
+def test_one_patient_in_several_spellings_or_a_merged_cell(tmp_path, said):
+    converted(tmp_path, EXPECTED, "file,patient_id,label\nID_a,7,0\nID_b,007,1\nID_c,,0")
+    assert groups_in(tmp_path) == 2
+    assert "'007' and '7'" in said()
+    assert "is blank in 1 row (line 4)" in said()
+    workbook = openpyxl.Workbook()
+    for row in (["file", "patient_id", "label"], ["ID_a", "P1", 0], ["ID_b", None, 1], ["ID_c", None, 0]):
+        workbook.active.append(row)
+    workbook.active.merge_cells("B2:B4")
+    workbook.save(tmp_path / "t.xlsx")
+    convert("images", tmp_path / "in", tmp_path / "d", labels=tmp_path / "t.xlsx", overwrite=True)
+    assert groups_in(tmp_path) == 1
+
+
+def test_patients_that_photos_only_hint_at(tmp_path, said):
+    names = [f"arm/patient0{patient}/study{study}/1.png" for patient in (1, 2) for study in (1, 2)]
+    converted(tmp_path, names, "path,label\n" + "\n".join(f"{name[:-5]},{name[-7]}" for name in names))
+    assert groups_in(tmp_path) == 2
+    (tmp_path / "other").mkdir()
+    converted(tmp_path / "other", EXPECTED, "file,lesion_id,label\nID_a,L1,0\nID_b,L1,0\nID_c,L2,1")
+    assert "add --group-column 'lesion_id'" in said()
+    convert(
+        "images",
+        stand_ins(tmp_path / "deep", [f"{a}/{b}/{c}.png" for a in "ab" for b in "xz" for c in "12"]),
+        tmp_path / "e",
+    )
+    assert "a folder such as a/x may be split apart" in said()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "text,finding\none,a\none,b\ntwo,b",
+        "text,toxic,insult\none,1,1\ntwo,0,1",
+        "text,what,is\none,a,1\none,b,1\ntwo,a,0\ntwo,b,1",
+    ],
+)
+def test_texts_without_ids(tmp_path, table):
+    (tmp_path / "t.csv").write_text(table)
+    convert("text", tmp_path / "t.csv", tmp_path / "d", tokenizer="fit", **MULTI)
+    assert sorted(labels_of(tmp_path / "d").values()) == [[0, 1], [1, 1]]

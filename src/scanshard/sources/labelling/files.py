@@ -1,16 +1,21 @@
 """Labels image files from the table if there is one, and otherwise from the folders that they lie in."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.classes import Class
 from scanshard.sources.base import Reject
+from scanshard.sources.labelling.groups import patient_folders, warn_of_subfolders
 from scanshard.sources.labelling.labelling import Labelling
-from scanshard.sources.labelling.splits import split_called
+from scanshard.sources.labelling.splits import split_called, split_in
 from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
+from scanshard.support.hashing import pseudonym
+
+_SPLIT_WORD = r"train(ing)?|test(ing)?|val(id(ation)?)?|dev"
 
 
 def label_files(
@@ -21,10 +26,12 @@ def label_files(
     *,
     wanted: Collection[str] | None = None,
     are_classes: Callable[[Mapping[str, str]], bool] = lambda _: True,
+    has_patients: bool = False,
 ) -> Labelling:
     """`headers` holds each readable file, of which only the `wanted` are converted.
 
-    `are_classes` is given each file's folder, and says whether those folders are classes.
+    `are_classes` is given each file's folder, and says whether those folders are classes. Unless the files
+    `has_patients` of their own, a folder that is named like a patient groups them.
     """
     wanted = headers.keys() if wanted is None else wanted
     if options.task == "none" or not wanted:
@@ -32,6 +39,13 @@ def label_files(
     splits, folders = read_folders(wanted)
     if options.labels:
         table = LabelTable(options, root, headers, file_finders(root, headers))
+        # Where train/ and test/ both count their files from 0, train.csv is about those in train/.
+        split = split_in(options.labels.rpartition("/")[2])
+        if table.join.hits < len(table.join.matches) and split in splits.values():
+            own = {path: header for path, header in headers.items() if splits.get(path) == split}
+            table = LabelTable(options, root, own, file_finders(root, own))
+        if not has_patients:
+            table.warn_of_unused_groups()
         found = table.labelling(wanted, [reject.path for reject in rejects])
         unlabelled = [path for path in wanted if path not in found.label and splits.get(path) != "test"]
         found.facts["unlabelled_files"] = len(unlabelled)
@@ -42,6 +56,12 @@ def label_files(
     else:
         is_labelled = folders and (options.hints is None or options.hints.task == "class") and are_classes(folders)
         found = _by_folder(folders) if is_labelled else Labelling()
+    if not has_patients and not found.group and (found.label or options.hints):
+        named = patient_folders(wanted, splits, found.target.names)
+        found.group = {path: pseudonym("folder", name) for path, name in named.items()}
+        found.reading |= {"Groups": "the folders that are named like patients"} if named else {}
+        if found.label and not (named or options.labels or options.hints):
+            warn_of_subfolders(folders)
     if splits and not options.split_column:
         found.split = splits
         found.reading["Splits"] = "the names of the folders"
@@ -55,33 +75,40 @@ def read_folders(paths: Collection[str]) -> tuple[dict[str, str], dict[str, str]
     ({'x/train/cat/1.jpg': 'train', 'x/test/2.jpg': 'test'}, {'x/train/cat/1.jpg': 'cat'})
     """
     names = {path: path.split("/")[:-1] for path in paths}
-    depth = _depth_of_splits(list(names.values()))
-    tops = {own[depth].lower() for own in names.values() if len(own) > depth}
+    depth, split_of = _split_folders(list(names.values()))
+    start = depth if len({tuple(own[:depth]) for own in names.values()}) == 1 else 0  # or the classes come first
     splits: dict[str, str] = {}
     folders: dict[str, str] = {}
     for path, own in names.items():
-        below = own[depth:]
-        split = split_called(below[0]) if below and f"in{below[0].lower()}" not in tops else None  # valid and invalid
+        split = split_of.get(own[depth]) if len(own) > depth else None
         splits |= {path: split} if split else {}
-        folders |= {path: below[bool(split)]} if len(below) > bool(split) else {}
+        others = [name for at, name in enumerate(own) if at >= start and not (split and at == depth)]
+        folders |= {path: others[0]} if others else {}
 
     # Some downloads keep their unlabelled test files in a folder of any name, such as test/unknown.
     tested = {name for path, name in folders.items() if splits.get(path) == "test"}
-    others = {name.casefold() for path, name in folders.items() if splits.get(path) != "test"}
-    if not (others & {name.casefold() for name in tested}) and (others or len(tested) < 2):
+    known = {name.casefold() for path, name in folders.items() if splits.get(path) != "test"}
+    if not (known & {name.casefold() for name in tested}) and (known or len(tested) < 2):
         folders = {path: name for path, name in folders.items() if splits.get(path) != "test"}
     return splits, folders
 
 
-def _depth_of_splits(paths: Sequence[list[str]]) -> int:
-    """Split folders may lie below folders that all files share."""
+def _split_folders(paths: Sequence[list[str]]) -> tuple[int, dict[str, str]]:
+    """How deep the split folders lie, and the split of each. They may lie below shared folders, or below classes."""
+    forks = 0
     for depth in range(max(map(len, paths), default=0)):
         names = {own[depth] if len(own) > depth else "" for own in paths}
-        if any(map(split_called, names)):
-            return depth
-        if len(names) > 1:
+        lower = {name.lower() for name in names}
+        found = {name: split for name in names if (split := split_called(name)) and f"in{name.lower()}" not in lower}
+        # A longer name counts beside its like, as seg_train does beside seg_test.
+        longer = {name: split for name in names if (split := split_in(name))}
+        if not found and len({re.sub(_SPLIT_WORD, "", name.lower()) for name in longer}) == 1 < len(longer):
+            found = longer
+        if found and (not forks or ("train" in found.values() and len(set(found.values())) > 1)):
+            return depth, found
+        if (forks := forks + (len(names) > 1)) > 1:
             break
-    return 0
+    return 0, {}
 
 
 def _by_folder(folders: Mapping[str, str]) -> Labelling:

@@ -184,14 +184,15 @@ class PartsFinder:
 _PICTURE_EXTENSION = re.compile(r"\.(dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)$", re.IGNORECASE)
 
 
-def _loose(name: str) -> str:
+def loose(name: str) -> str:
+    """A name without what a spreadsheet or a typist changes: case, leading zeros and `.0`."""
     number = re.fullmatch(r"0*(\d+)(\.0)?", name)
     return number[1] if number else name.casefold()
 
 
 def _loose_parts(path: str) -> tuple[str, ...]:
-    return tuple(map(_loose, path.replace("\\", "/").strip("/").split("/")))
+    return tuple(map(loose, path.replace("\\", "/").strip("/").split("/")))
 
 
 def _words(text: str) -> list[str]:
-    return [_loose(word) for word in re.findall(r"\d+|[^\W\d_]+", text)]
+    return [loose(word) for word in re.findall(r"\d+|[^\W\d_]+", text)]

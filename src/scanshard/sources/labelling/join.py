@@ -1,5 +1,6 @@
 """Decides which column of a table names the inputs, and finds the inputs of each row."""
 
+import dataclasses
 import re
 import statistics
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +14,19 @@ from scanshard.tables import Row, Table, column_key
 _ID_ENDING = re.compile(r"(id|index|name|file|path|folder|dir|patient|subject|study|series|case|exam)$")
 _SMALL_NUMBER = re.compile(r"\d{1,6}(\.0)?")
 _MOST_FINDINGS = 200
+_COLUMN_FOR = {
+    "file": "file",
+    "folder": "folder",
+    "instance": "SOPInstanceUID",
+    **{unit: names[0] for unit, names in UNIT_COLUMNS.items()},
+}
+_SAYS_WHICH = {
+    **UNIT_COLUMNS,
+    "file": ("file", "filename", "image"),
+    "folder": ("folder", "dir", "directory"),
+    "instance": ("SOPInstanceUID",),
+    "id": ("id",),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,7 @@ class Join:
     keys: list[str]  # the id in each row
     matches: Matches  # by key
     findings: list[str] = field(default_factory=list)  # for ids such as ID_x_subdural: what each row ends with
+    rival: str | None = None  # another thing that the same cells name as well, with other inputs behind it
 
     def inputs(self, key: str) -> Sequence[str] | None:
         """Returns None if the key could mean several things."""
@@ -83,24 +98,36 @@ def choose_join(table: Table, rows: Sequence[Row], candidates: Sequence[int], fi
                 continue
             names = " and ".join(f"'{table.columns[at]}'" for at in sorted(best.columns + other.columns))
             raise ScanshardError(f"In {table.path}, {names} all look like file names. Choose one with --id-column.")
+    if best.rival:
+        ways = " or ".join(f"'{_COLUMN_FOR[way]}'" for way in (best.finder.by, best.rival))
+        raise ScanshardError(
+            f"In {table.path}, the cells of '{table.columns[best.columns[0]]}' name each {best.finder.by}, and also "
+            f"each {best.rival} with other files. Rename the column to {ways} to say which."
+        )
     return best
 
 
 def _best_way(table: Table, rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Join | None:
-    """The most specific way that fits the column, unless the column's name says which header value it holds."""
+    """The most specific way that fits the column, unless the column's name says what it holds."""
     keys, name = [cells[at] for _, cells in rows], column_key(table.columns[at])
     different = set(keys) - {""}
+    named = [finder.by for finder in finders if name in map(column_key, _SAYS_WHICH[finder.by])]
     found: list[Join] = []
-    for finder in sorted(finders, key=lambda each: name not in map(column_key, UNIT_COLUMNS.get(each.by, ()))):
+    for finder in sorted(finders, key=lambda each: each.by not in named):
         if matches := finder.match(different):
             found.append(Join([at], finder, keys, matches))
-            if found[-1].hits == len(different):
+            is_sure = finder.by in (*named, "id") or (finder.by == "file" and found[-1].is_telling)
+            if is_sure and found[-1].hits == len(different):
                 break
     most = max((join.hits for join in found), default=0)
     fitting = [join for join in found if join.hits >= 0.9 * most]
+    if not fitting:
+        return None
     # A row for patient 7 is about the folder 7, even where some patient has a slice called 7.
-    folders = [join for join in fitting if join.finder.by == "folder" and join.hits > fitting[0].hits]
-    return next(iter(folders or fitting), None)
+    best = next((join for join in fitting if join.finder.by == "folder" and join.hits > fitting[0].hits), fitting[0])
+    rivals = [join for join in fitting if join.hits >= best.hits and not best.narrows(join) and not join.narrows(best)]
+    is_doubtful = most and rivals and best.finder.by not in (*named, "id")
+    return dataclasses.replace(best, rival=rivals[0].finder.by) if is_doubtful else best
 
 
 def _with_findings(rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Iterator[Join]:

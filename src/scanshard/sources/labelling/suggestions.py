@@ -14,8 +14,9 @@ from scanshard.sources.labelling.finders import Finder
 from scanshard.sources.labelling.join import Join, choose_join
 from scanshard.sources.labelling.splits import likely_split_column, split_of_cell
 from scanshard.sources.labelling.table import file_finders
+from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import TABLE_NAME, Row, Table, clean, read_table
+from scanshard.tables import TABLE_NAME, Row, Table, cleaned_rows, read_table
 
 _LIKE_A_LABEL = re.compile(r"label|finding|diagnos|grade|class|target|outcome", re.IGNORECASE)
 _DESCRIBES_THE_INPUT = re.compile(
@@ -76,10 +77,6 @@ def _likeliest_table(
     return max(found, key=lambda each: each[0])[1:] if found else (None, None)
 
 
-def cleaned_rows(table: Table) -> list[Row]:
-    return [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
-
-
 def suggest_columns(
     table: Table,
     rows: Sequence[Row],
@@ -99,6 +96,8 @@ def suggest_columns(
         if name and at not in (*taken, split_at, *units.values())
     }
     chosen = _label_columns(table, {at: own for at, own in cells.items() if len(own) > 1}, usual)
+    keys = join.keys if join else [str([row[at] for at in taken if at is not None]) for _, row in rows]
+    chosen = ValueColumns(table, rows, keys, {*taken, split_at, *units.values()}).finding_and_value() or chosen
     found.convert["label_column"] = ",".join(table.columns[at] for at in chosen) or None
     if len(chosen) > 1 or (join and join.findings):
         found.convert["task"] = "multilabel"

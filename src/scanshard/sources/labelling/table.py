@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from scanshard.config.options import ConvertOptions
-from scanshard.fields.cells import Column, is_gap, number_in
+from scanshard.fields.cells import Column
 from scanshard.sources.labelling import columns
 from scanshard.sources.labelling.finders import (
     PARTS_JOINED_BY,
@@ -14,14 +14,16 @@ from scanshard.sources.labelling.finders import (
     HeaderFinder,
     PartsFinder,
 )
+from scanshard.sources.labelling.groups import group_names, warn_of_unused_groups
 from scanshard.sources.labelling.join import Join, choose_join, join_by_parts
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import likely_split_column, read_splits, split_column
 from scanshard.sources.labelling.targets import Labelled, LabelRow, disagreement, read_labels
+from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Row, clean, read_table
+from scanshard.tables import Row, cleaned_rows, read_table
 
 _HEADER_KEYS = ("instance", "series", "study", "patient")
 _NAMED_BY = {
@@ -51,16 +53,26 @@ class LabelTable:
         assert options.labels
         self._options, self._root = options, root
         self.table = table = read_table(options.labels, columns.expected_names(options))
-        self.rows = [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
+        self.rows = cleaned_rows(table)
         self._split_at = split_column(table, self.rows, options)
         labels_at = columns.label_columns(table, options)
         self._units_at = columns.unit_columns(table, labels_at)
         group_at = columns.group_column(table, options)
         self._group_at = self._units_at.get("patient") if group_at is None else group_at
-        self._not_labels = {self._split_at, likely_split_column(table, self.rows)}
-        self.join = self._join(paths, finders, {*labels_at, *self._not_labels})
-        self._not_labels |= {*self.join.columns, self._group_at, *self._units_at.values()}
-        self._labels_at = self._with_finding_column(labels_at or self._other_columns())
+        taken = {self._split_at, likely_split_column(table, self.rows)}
+        self.join = self._join(paths, finders, {*labels_at, *taken})
+        if self._group_at is None and len(self.join.columns) > 1:  # the first part of a key is its patient or case
+            self._group_at = self.join.columns[0]
+        self._taken = {*taken, *self.join.columns, self._group_at, *self._units_at.values()}
+        values = ValueColumns(table, self.rows, self.join.keys, self._taken)
+        self._labels_at = labels_at or values.unnamed(self._task)
+        if self._task not in (None, "class") and len(self._labels_at) == 1 and not self.join.findings:
+            self._labels_at = values.completed(self._labels_at[0])
+
+    def warn_of_unused_groups(self) -> None:
+        """For inputs that have no patient of their own."""
+        if self._group_at is None and not self._options.hints and len(set(self.join.keys)) == len(self.rows):
+            warn_of_unused_groups(self.table, self.rows, {*self._taken, *self._labels_at})
 
     @property
     def _task(self) -> str | None:
@@ -78,17 +90,20 @@ class LabelTable:
         found = Labelling(read.target, reading=self._reading(read))
         found.unusable = {path for key, paths in broken.items() if key in read.labels for path in paths}
         splits = self._splits([self.rows[number] for number in used if self.join.keys[number] in read.labels])
+        groups = (
+            {} if self._group_at is None else group_names(self.table, self._group_at, [self.rows[at] for at in used])
+        )
         said: dict[str, tuple[int, Any]] = {}
         for number in used:
             key, cells = self.join.keys[number], self.rows[number][1]
             label, split = read.labels.get(key), None if self._split_at is None else splits.get(cells[self._split_at])
-            group = "" if self._group_at is None else cells[self._group_at]
+            group = "" if self._group_at is None else groups.get(cells[self._group_at], "")
             for path in inputs.get(key, ()):
                 earlier, statement = said.setdefault(path, (number, (str(label), group, split)))
                 if statement != (str(label), group, split):
                     raise disagreement(self._label_row(earlier), self._label_row(number), path)
                 if earlier == number:
-                    self._note(found, path, key, cells)
+                    self._note(found, path, key, cells, group)
                     found.label |= {} if label is None else {path: label}
                     found.split |= {path: split} if split else {}
         if not found.label:
@@ -145,43 +160,6 @@ class LabelTable:
             )
         return join
 
-    def _other_columns(self) -> list[int]:
-        """Without a name, the label is the only column that is left, or those that are left if all hold 0 and 1."""
-        others = [at for at, name in enumerate(self.table.columns) if name and at not in self._not_labels]
-        flags = [at for at in others if all(is_gap(cell) or number_in(cell) in (0, 1) for cell in self._cells(at))]
-        if len(others) == 1 or (self._task == "multilabel" and others and flags == others):
-            return others
-        if self._task == "multilabel" and len(others) == 2 and len(flags) == 1 and self._finding_columns(flags):
-            return flags
-        raise ScanshardError(
-            f"Cannot tell which column of {self.table.path} holds the label. "
-            f"Name one, or several joined by commas, with --label-column: {', '.join(self.table.columns)}."
-        )
-
-    def _with_finding_column(self, labels_at: list[int]) -> list[int]:
-        """In a table with a row for each id and finding, another column says which finding each value is of."""
-        if self._task in (None, "class") or len(labels_at) != 1 or self.join.findings:
-            return labels_at
-        values = {(key, cells[labels_at[0]]) for key, (_, cells) in zip(self.join.keys, self.rows, strict=True)}
-        are_numbers = all(is_gap(cell) or number_in(cell) is not None for cell in self._cells(labels_at[0]))
-        found = self._finding_columns(labels_at) if are_numbers and len(values) > len(set(self.join.keys)) else []
-        return found + labels_at if len(found) == 1 else labels_at
-
-    def _finding_columns(self, labels_at: Sequence[int]) -> list[int]:
-        """The columns of a few words that tell apart the rows of each id."""
-        rows = len({tuple(cells) for _, cells in self.rows})
-        return [
-            at
-            for at in range(len(self.table.columns))
-            if at not in (*self._not_labels, *labels_at)
-            and 1 < len(cells := self._cells(at)) < rows
-            and any(number_in(cell) is None for cell in cells)
-            and len({(key, row[at]) for key, (_, row) in zip(self.join.keys, self.rows, strict=True)}) == rows
-        ]
-
-    def _cells(self, at: int) -> set[str]:
-        return {cells[at] for _, cells in self.rows}
-
     def inputs(self, wanted: Collection[str]) -> dict[str, list[str]]:
         """The wanted inputs that each row's key names."""
         found: dict[str, list[str]] = {}
@@ -206,11 +184,11 @@ class LabelTable:
         places = {cells[self._split_at]: f"{self.table.path}, line {line}" for line, cells in reversed(rows)}
         return read_splits(Column(self.table.columns[self._split_at], places), self._options)
 
-    def _note(self, found: Labelling, path: str, key: str, cells: Sequence[str]) -> None:
-        if self._group_at is not None and cells[self._group_at]:
-            found.group[path] = pseudonym("patient", cells[self._group_at])
+    def _note(self, found: Labelling, path: str, key: str, cells: Sequence[str], group: str) -> None:
+        found.group |= {path: pseudonym("patient", group)} if group else {}
         for unit, at in self._units_at.items():
-            found.units[unit] |= {path: pseudonym(unit, cells[at])} if cells[at] else {}
+            name = group if at == self._group_at else cells[at]
+            found.units[unit] |= {path: pseudonym(unit, name)} if name else {}
         if self.join.finder.by == "folder":
             found.folder[path] = pseudonym("folder", self.join.matches[key][0])
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
 
 from scanshard.fields.base import Label, Vector
-from scanshard.fields.cells import Column, is_gap, number_in
+from scanshard.fields.cells import UNCERTAIN, Column, flag_in, is_gap, number_in
 from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
-from scanshard.fields.labels import UNCERTAIN, Labels
+from scanshard.fields.labels import Labels
 from scanshard.fields.schema import TARGETS, AnyTarget
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
@@ -67,8 +67,8 @@ def read_labels(
 ) -> Labelled:
     """Reads the columns called `names`.
 
-    `expected` are a model's labels, which a table of findings need not all mention. With `shares`, a fraction is
-    the share of raters who said yes.
+    `expected` are a model's labels, which count as findings even if one is called "normal". With `shares`, a fraction
+    is the share of raters who said yes.
     """
     if any("\xa0" in cell for row in rows for cell in row.cells):  # a word processor's space looks like any other
         rows = [row._replace(cells=[cell.replace("\xa0", " ") for cell in row.cells]) for row in rows]
@@ -144,7 +144,7 @@ def _warn_unless_classes(column: Column, names: Sequence[str], rows: Sequence[La
 
 
 def _are_flags(column: Column, shares: bool) -> bool:
-    return all(number_in(cell) in (0, 1, UNCERTAIN) for cell in column.filled) or (shares and bool(_shares(column)))
+    return all(flag_in(cell) is not None for cell in column.filled) or (shares and bool(_shares(column)))
 
 
 def _pieces(cell: str, separator: str) -> list[str]:
@@ -172,8 +172,12 @@ def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str])
     if any(len(cell) > 1 for cell in spaced) and all(word in alone or word.isdecimal() for word in words):
         separator = " "
     pieces = {cell: _pieces(cell, separator) for cell in column.places if not is_gap(cell) or cell.lower() == "none"}
+    unread = [cell for cell in pieces if flag_in(cell) == UNCERTAIN]
+    pieces = {cell: names for cell, names in pieces.items() if cell not in unread}
     spellings: dict[str, str] = {}
     for cell, names in pieces.items():
+        if len(names) > len(set(names)) and set(names) <= {"0", "1"}:
+            raise column.refuse(cell, "is a row of flags without names. Give each label a column of its own.")
         for name in names:
             if spellings.setdefault(name.casefold(), name) != name:
                 raise column.refuse(
@@ -184,6 +188,7 @@ def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str])
 
     none = [name for name in spellings.values() if column_key(name) in _NO_FINDING and name not in expected]
     notes = [f"'{name}' means that every label is absent" for name in none]
+    notes += [f"'{cell}' means that there is no label" for cell in unread]
     if not none and "" in column.places:
         pieces[""] = []
         notes.append("an empty cell means that every label is absent")
@@ -192,8 +197,6 @@ def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str])
         if row.cells[0] in pieces:
             found.setdefault(row.key, set()).update(pieces[row.cells[0]])
     names = sorted(set(spellings.values()) - set(none), key=lambda name: (name.isdecimal() and len(name), name))
-    if set(names) <= set(expected):
-        names = list(expected)
     if not names:
         raise ScanshardError(f"{rows[0].table} names no finding in column '{column.name}'. Check --label-column.")
     labels: dict[str, Label] = {key: [float(name in own) for name in names] for key, own in found.items()}
@@ -205,7 +208,10 @@ def _is_long(columns: Sequence[Column], rows: Sequence[LabelRow]) -> bool:
     if len(columns) != 2 or len({row.key for row in rows}) == len(rows):
         return False
     # Rows are counted, so that one mistyped value is refused by name instead of changing the table's form.
-    numbers = [{cell for cell in column.places if is_gap(cell) or number_in(cell) is not None} for column in columns]
+    numbers = [
+        {cell for cell in column.places if is_gap(cell) or number_in(cell) is not None or flag_in(cell) is not None}
+        for column in columns
+    ]
     in_first, in_second = (sum(row.cells[at] in numbers[at] for row in rows) for at in (0, 1))
     return in_first <= len(rows) / 2 < in_second
 
@@ -235,6 +241,8 @@ def _vectors(
     notes = []
     if unknown := sum(value is None for key in labels for value in known[key]):
         notes.append(f"{unknown:,} unknown values are left out of the loss and the metrics")
-    if field_type is Labels and any(number_in(cell) == UNCERTAIN for column in columns for cell in column.filled):
-        notes.append(f"{UNCERTAIN} counts as unknown")
+    if field_type is Labels and (
+        unsure := sorted({cell for column in columns for cell in column.filled if flag_in(cell) == UNCERTAIN})
+    ):
+        notes.append(f"{some_of(unsure)} counts as unknown")
     return Labelled(cast(AnyTarget, field_type.model_validate({"names": names})), labels, notes)
