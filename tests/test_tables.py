@@ -106,3 +106,55 @@ def test_any_bytes_are_read_or_refused_plainly(tmp_path_factory, content):
 def test_written_cells_cannot_be_formulas(tmp_path):
     write_table(str(tmp_path / "t.csv"), ["id"], [["=cmd()"], ["@x"], ["-1"], ["-1+2"], ["a=b"]])
     assert (tmp_path / "t.csv").read_text().split() == ["id", "'=cmd()", "'@x", "-1", "'-1+2", "a=b"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cells"),
+    [
+        ("cp1251", ["Спасибо за статью", "перелом левой руки", "без патологии"]),
+        ("cp1253", ["Ευχαριστώ για το άρθρο", "κάταγμα στο χέρι", "χωρίς ευρήματα"]),
+        ("cp932", ["ありがとうございます", "左腕の骨折があります", "異常なし"]),
+        ("gb18030", ["谢谢你的文章", "左臂骨折，需要进一步检查", "未见明显异常"]),
+    ],
+)
+def test_other_code_pages_are_read_and_the_guess_is_shown(tmp_path, said, encoding, cells):
+    (tmp_path / "t.csv").write_bytes(("file,label\n" + "".join(f"a,{cell}\n" for cell in cells)).encode(encoding))
+    assert [label for _, label in read(tmp_path / "t.csv")] == cells
+    assert f"is read as {encoding}" in said()
+
+
+def test_central_european_text_is_never_misread_in_silence(tmp_path, said):
+    (tmp_path / "t.csv").write_bytes("file,label\na,złamanie lewej ręki\nb,płuca są czyste\n".encode("cp1250"))
+    read(tmp_path / "t.csv")
+    assert "is not UTF-8, and is read as" in said()
+
+
+def test_a_quotation_mark_in_unquoted_tabs_swallows_no_row(tmp_path):
+    cells = ["one", '"Open here', "three", 'close here"', "five"]
+    (tmp_path / "t.tsv").write_text("file\tlabel\n" + "".join(f"a\t{cell}\n" for cell in cells))
+    assert [label for _, label in read(tmp_path / "t.tsv")] == cells
+
+
+def test_utf_16_that_ends_in_the_byte_of_an_end_mark(tmp_path):
+    (tmp_path / "t.csv").write_bytes("file,label\na,К".encode("utf-16-be"))
+    assert read(tmp_path / "t.csv") == [("a", "К")]
+
+
+def test_a_carriage_return_in_a_written_cell_starts_no_row(tmp_path):
+    write_table(str(tmp_path / "t.csv"), ["id", "label"], [["a\r=1+1", 0]])
+    assert (tmp_path / "t.csv").read_bytes() == b'id,label\n"a\r=1+1",0\n'
+
+
+def test_a_formatted_cell_in_the_last_row_of_a_workbook(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in (["file", "label"], ["a", 0]):
+        workbook.active.append(row)
+    workbook.active.cell(1_048_576, 16_384).number_format = "0.00"
+    workbook.save(tmp_path / "t.xlsx")
+    assert read(tmp_path / "t.xlsx") == [("a", "0")]
+
+
+def test_a_small_gzip_of_gigabytes_is_refused(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"a,1\n" * 2**22) * 190)
+    with pytest.raises(ScanshardError, match="inflates past the limit"):
+        read(tmp_path / "t.csv.gz")

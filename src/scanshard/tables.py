@@ -3,7 +3,6 @@
 Cells stay text: `007` is not 7 and `NA` is not a gap.
 """
 
-import codecs
 import csv
 import io
 import itertools
@@ -13,10 +12,13 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from isal import igzip, igzip_lib
 
 from scanshard import storage
+from scanshard.support import limits
+from scanshard.support.charsets import text_encoding
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
@@ -109,10 +111,11 @@ def cleaned_rows(table: Table) -> list[Row]:
 
 def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file in which no cell can pass for a spreadsheet formula."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    lines: list[str] = []
+    # The writer quotes a carriage return only if its own line ending has one.
+    writer = csv.writer(SimpleNamespace(write=lambda line: lines.append(line[:-2] + "\n")), lineterminator="\r\n")
     writer.writerows([_as_text(cell) for cell in row] for row in itertools.chain([header], rows))
-    storage.write_text(path, text.getvalue())
+    storage.write_text(path, "".join(lines))
 
 
 def _as_text(cell: object) -> object:
@@ -145,44 +148,31 @@ def _unpacked(path: str, content: bytes) -> bytes:
     if not content.startswith(b"\x1f\x8b"):
         return content
     try:
-        return igzip.decompress(content)
+        with igzip.IGzipFile(fileobj=io.BytesIO(content)) as file:
+            size = sum(
+                map(len, itertools.islice(iter(lambda: file.read(2**20), b""), limits.MAX_TABLE_BYTES // 2**20 + 1))
+            )
+        if size <= limits.MAX_TABLE_BYTES:
+            return igzip.decompress(content)
     except (OSError, EOFError, zlib.error, igzip_lib.IsalError) as error:
         raise ScanshardError(f"{path} is a damaged GZIP file ({one_line(error)}). Fetch it again.") from error
-
-
-def text_encoding(path: str, content: bytes) -> str:
-    """The encoding of a text file, judged by its content."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        candidates: Sequence[str] = ["utf-32"]
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        candidates = ["utf-16"]
-    elif content[:2].count(0) == 1:
-        candidates = ["utf-16-le" if content[0] else "utf-16-be"]
-    else:
-        candidates = ["utf-8-sig", "cp1252"]
-    for encoding in candidates:
-        try:
-            text = content.decode(encoding)
-        except UnicodeError:
-            continue
-        # Windows text never reads as UTF-8 by chance, so a mix of the two is a damaged UTF-8 file.
-        mixed = encoding == "cp1252" and re.search(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}", content)
-        if "\0" not in text[:4096] and not mixed:
-            return encoding
-    raise ScanshardError(f"{path} is not text in one known encoding. Save it as UTF-8.")
+    raise ScanshardError(f"{path} inflates past the limit of {limits.MAX_TABLE_BYTES:,} bytes. Unpack it first.")
 
 
 def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
     """One reading of the file for each separator that it might use."""
     encoding = text_encoding(path, content)
+    content = content if encoding.startswith(("utf-16", "utf-32")) else content.removesuffix(b"\x1a")  # DOS's end mark
 
     def reading(delimiter: str) -> Callable[[], Iterator[Row]]:
         def rows() -> Iterator[Row]:
-            lines = io.TextIOWrapper(io.BytesIO(content.removesuffix(b"\x1a")), encoding, newline="")
+            lines = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
             # A header typed as `id, text` shows that the spaces after separators are not content.
             is_spaced = bool(re.fullmatch(rf"[^{delimiter}]+([{delimiter}] [^{delimiter}]+)+", lines.readline(4096)))
             lines.seek(0)
-            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+            quoting = csv.QUOTE_NONE if delimiter == "\t" and _is_unquoted(lines) else csv.QUOTE_MINIMAL
+            lines.seek(0)
+            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)  # type: ignore[arg-type]
             line = 1
             try:
                 for cells in reader:
@@ -196,6 +186,17 @@ def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
         return rows
 
     return [reading(delimiter) for delimiter in _DELIMITERS]
+
+
+def _is_unquoted(lines: Iterable[str]) -> bool:
+    """Whether each line is a whole row of tabs, even though some quotation mark is left open at a line's end."""
+    tabs, is_open = set(), False
+    for line in filter(str.strip, lines):
+        tabs.add(line.count("\t"))
+        is_open = is_open or line.count('"') % 2 == 1
+        if len(tabs) > 1 or 0 in tabs:
+            return False
+    return is_open
 
 
 def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
@@ -213,9 +214,20 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
             sheet.unmerge_cells(str(merged))
             for row in range(merged.min_row + 1, merged.max_row + 1) if merged.min_col == merged.max_col else ():
                 sheet.cell(row, merged.min_col).value = value
-    sheets = [sheet for sheet in workbook.worksheets if any(any(row) for row in sheet.values)]
+    # A sheet's own size counts cells that are only formatted, and one of those may be in its millionth row.
+    filled = {
+        sheet: [place for place, cell in sheet._cells.items() if cell.value is not None]
+        for sheet in workbook.worksheets
+    }
+    sheets = [sheet for sheet, places in filled.items() if any(sheet.cell(*place).value for place in places)]
     if len(sheets) > 1:
         titles = ", ".join(sheet.title for sheet in sheets)
         raise ScanshardError(f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV.")
-    rows = [["" if value is None else str(value) for value in row] for sheet in sheets for row in sheet.values]
-    return lambda: enumerate(rows, start=1)
+    rows = [
+        (line, ["" if value is None else str(value) for value in row])
+        for sheet in sheets
+        for width in [max(column for _, column in filled[sheet])]
+        for line in sorted({line for line, _ in filled[sheet]})
+        for row in sheet.iter_rows(line, line, 1, width, values_only=True)
+    ]
+    return lambda: iter(rows)

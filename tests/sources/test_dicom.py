@@ -142,6 +142,8 @@ def test_a_labelled_file_that_is_not_dicom_is_rejected(scans):
         ([("file", "label"), ("scan0-0", 0.37)], {}, "line 2: '0.37' .* is a measurement"),
         ([("file", "label"), ("scan0-0", "Cyst"), ("scan0-1", "cyst")], {}, "only in case"),
         ([("file", "label"), ("scan0-0", 0), ("scan0-1", 1), ("scan1-0", "O")], {}, "line 4: 'O' .* among 0s and 1s"),
+        ([("file", "label"), ("scan0-0", 0.5), ("scan0-1", "#DIV/0!")], {}, "line 3: .* a spreadsheet's error"),
+        ([("scan0-0", 0), ("scan0-1", 1)], {}, "has no header"),
         ([("file", "label"), ("scan0-0", "")], {}, "no label for any file"),
     ],
 )
@@ -164,6 +166,8 @@ def test_a_name_that_several_files_have_is_refused(tmp_path):
         (["1.0", "FALSE", "yes", "NA"], ["0", "1"], [1, 0, 1, None]),
         (["1", "1", "1", "1"], ["0", "1"], [1, 1, 1, 1]),
         (["10", "2", "2.0", "-1"], ["-1", "2", "10"], [2, 1, 1, 0]),
+        (["N", "F", "T", "N"], ["F", "N", "T"], [1, 0, 2, 1]),
+        (["mild", "nan", "severe", "#N/A"], ["mild", "severe"], [0, None, 1, None]),
         (["mild", "None", "severe", ""], ["None", "mild", "severe"], [1, 0, 2, None]),
     ],
 )

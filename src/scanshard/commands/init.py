@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.sources import check_kind, is_custom_kind, source_class
-from scanshard.sources.base import Starter
+from scanshard.sources.base import Starter, is_litter
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.recognition import recognise
 from scanshard.support.console import log
@@ -47,6 +47,7 @@ def init(
         raise ScanshardError(f"{path} exists. Add --overwrite, or name another file with --out.")
     single = storage.stat(source)
     root, files = (storage.parent(source), [single]) if single else (source, storage.list_files(source))
+    files = [file for file in files if not is_litter(file.path)]
     kind = kind or recognise(root, files)
     if kind is None:
         raise ScanshardError(f"{source} holds no DICOM, slides, photos, TFRecords or tables of text. Check the path.")

@@ -11,8 +11,8 @@ from scanshard.config.cloud import CloudOptions
 from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.support import limits
+from scanshard.support.charsets import text_encoding
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
-from scanshard.tables import text_encoding
 
 FORMAT_VERSION = 1
 _KEYS = ("format_version", "name", "output", "model", "convert", "train", "exams", "predict", "cloud")
@@ -55,10 +55,12 @@ class _Loader(yaml.BaseLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping: dict[str, Any] = {}
+        names: set[str] = set()
         for key_node, value_node in node.value:
             key = str(key_node.value)
-            if _option_name(key) in map(_option_name, mapping):
+            if _option_name(key) in names:
                 raise yaml.MarkedYAMLError(problem=f"'{key}' is set twice", problem_mark=key_node.start_mark)
+            names.add(_option_name(key))
             mapping[key] = self.construct_object(value_node, deep=True)
         return mapping
 

@@ -1,5 +1,6 @@
 """One class for each record."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from scanshard.support.errors import some_of
 
 BINARY_CLASSES = ["0", "1"]
 UNLABELLED = -1
+_NEVER_A_CLASS = ("", "nan", "n/a", "#n/a", "null")
 
 
 class Indexed(Target):
@@ -75,8 +77,13 @@ def classes_of(column: Column) -> tuple[list[str], dict[str, int]]:
 
     Spellings of a gap are left out. `None` or `NA` is a gap among numbers, but may be a class among words.
     """
-    cells = [cell for cell in column.places if cell]
-    numbers = {cell: number_in(cell) for cell in column.filled}
+    cells = [cell for cell in column.places if cell.casefold() not in _NEVER_A_CLASS]
+    for cell in filter(re.compile(r"#[A-Z/0]+[!?]").fullmatch, column.filled):
+        raise column.refuse(cell, "is a spreadsheet's error. Correct it, or leave the cell empty for no label.")
+    # N and F both spell no, so a column that has both is not about yes and no.
+    letters = {cell.casefold() for cell in cells}
+    are_names = letters >= {"n", "f"} or letters >= {"t", "y"}
+    numbers = {cell: None if are_names and cell.isalpha() else number_in(cell) for cell in column.filled}
     known = {cell: number for cell, number in numbers.items() if number is not None}
 
     if len(known) == len(numbers):

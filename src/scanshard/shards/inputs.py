@@ -11,7 +11,7 @@ from scanshard.config.options import ConvertOptions, affecting, declaration_of
 from scanshard.config.validation import given
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import open_source
-from scanshard.sources.base import Catalog, Reject
+from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.storage import FileInfo
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
@@ -64,7 +64,10 @@ def catalogued(
                 results[file.path] = outcome
         return results, rejects
 
-    catalog = open_source(kind, listing.root, options).catalog(listing.files, probe)
+    litter = [file for file in listing.files if is_litter(file.path)]
+    files = [file for file in listing.files if not is_litter(file.path)] if litter else listing.files
+    catalog = open_source(kind, listing.root, options).catalog(files, probe)
+    catalog.rejects += [Reject(file.path, "skipped", "a copy or note that another program left") for file in litter]
     if not catalog.items:
         first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
         example = f" For example, {first.path}: {first.reason}." if first else ""

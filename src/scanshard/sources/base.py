@@ -1,5 +1,6 @@
 """What a kind of data must offer: a catalogue of references, and the records behind each one."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, runtime_checkable
@@ -15,6 +16,7 @@ from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, SkippedInput
 
+_LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
 OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
 
 
@@ -129,6 +131,11 @@ class UsesAttachments(Protocol):
 
     def use(self, attachments: Mapping[str, bytes]) -> None:
         """Receives the catalogue's attachments before any `read`."""
+
+
+def is_litter(path: str) -> bool:
+    """Whether it is one of the hidden twins that Jupyter, macOS and Office leave beside real files."""
+    return bool(_LITTER.search(f"/{path}"))
 
 
 def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Record:

@@ -12,7 +12,7 @@ from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.labelling.finders import ExactFinder
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit, units_in
-from scanshard.sources.labelling.splits import read_splits, split_in
+from scanshard.sources.labelling.splits import read_splits, split_called, split_in
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_columns
 from scanshard.sources.labelling.table import LabelTable
 from scanshard.sources.labelling.targets import read_labels
@@ -55,7 +55,7 @@ class TextSource:
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
         paths = [file.path for file in files if len(files) == 1 or self._holds_texts(file.path)]
-        given = {path: split_in(path) if len(paths) > 1 else None for path in paths}
+        given = _splits_by_name(paths)
         tables = {path: read_texts(self._root, path, options, is_test=given[path] == "test") for path in paths}
         items = [item for table in tables.values() for item in table.items]
         labels = self._from_other_table(items) if options.labels and items else self._from_own_columns(tables)
@@ -160,6 +160,14 @@ class TextSource:
         language = {"language": details["language"]} if "language" in details else {}
         units = {unit: details[unit] for unit in UNITS if unit in details}
         yield Record(details["id"], features | language, columns | language | units)
+
+
+def _splits_by_name(paths: Sequence[str]) -> dict[str, str | None]:
+    """A word inside a longer name, as in blood_test_notes.csv, names a split only beside a training table."""
+    named = {path: split_in(path) if len(paths) > 1 else None for path in paths}
+    if "train" in named.values():
+        return named
+    return {path: split if any(map(split_called, re.split(r"[/.]", path))) else None for path, split in named.items()}
 
 
 def _make_ids_unique(tables: Sequence[tuple[str, TextTable]]) -> None:

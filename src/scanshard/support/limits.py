@@ -4,6 +4,7 @@ MAX_IMAGE_PIXELS = 2**28  # 16,384 x 16,384; the largest mammograms have a tenth
 MAX_FRAMES = 100_000
 MAX_RECORD_BYTES = 2**30  # protobuf itself stops at 2 GiB
 MAX_INFLATED_BYTES = 2**29  # of a deflated DICOM file, which is inflated whole
+MAX_TABLE_BYTES = 2**30  # of a gzipped table, inflated
 MAX_CONFIG_BYTES = 2**20
 MAX_SLIDE_SIDE = 2**20  # pixels; the largest scans have a fifth of that
 MAX_SEGMENT_BYTES = 2**29  # of one decoded TIFF strip or tile row, which cannot be read in part

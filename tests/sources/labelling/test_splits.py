@@ -163,3 +163,26 @@ def test_a_patients_folder_on_both_sides_is_reported(tmp_path, said):
     names = ["train/a/patient1/1.png", "train/b/patient2/1.png", "test/a/patient1/2.png"]
     convert("images", stand_ins(tmp_path / "in", names), tmp_path / "d")
     assert "patient1 are on both sides" in said()
+
+
+def test_hidden_twins_are_skipped(tmp_path):
+    names = [
+        "a/1.png",
+        "b/1.png",
+        ".ipynb_checkpoints/1.png",
+        "a/.ipynb_checkpoints/1-checkpoint.png",
+        "__MACOSX/a/1.png",
+    ]
+    found = convert("images", stand_ins(tmp_path / "in", names), tmp_path / "d")
+    assert (found.classes, found.inputs.written, found.inputs.skipped) == (["a", "b"], 2, 3)
+
+
+def test_a_word_in_a_tables_name_drops_no_label(tmp_path):
+    for name in ("blood_test_notes", "ward_notes"):
+        write_csv(
+            tmp_path / f"in/{name}.csv",
+            [("id", "text", "label"), *((f"{name}{n}", f"{name} {n}", n % 2) for n in range(5))],
+        )
+    (tmp_path / "in/._ward_notes.csv").write_bytes(b"\0\5\26\7")
+    found = convert("text", tmp_path / "in", tmp_path / "d", tokenizer="fit")
+    assert {name: sum(split.class_counts) for name, split in found.splits.items()} == {"train": 8, "validation": 2}

@@ -89,7 +89,12 @@ def test_what_is_refused(tmp_path, table, options, message):
 
 
 @pytest.mark.parametrize(
-    ("cells", "flag"), [(["12", "156", "84"], "--task regression"), (["a;b", "a", "b"], "--task multilabel")]
+    ("cells", "flag"),
+    [
+        (["12", "156", "84"], "--task regression"),
+        (["a;b", "a", "b"], "--task multilabel"),
+        (["-1", "0", "1"], "-1 means unknown"),
+    ],
 )
 def test_doubtful_classes_are_kept_with_a_warning(tmp_path, said, cells, flag):
     table = "file,label\n" + "\n".join(f"{id},{cell}" for id, cell in zip(EXPECTED, cells, strict=True))

@@ -125,7 +125,8 @@ def _best_way(table: Table, rows: Sequence[Row], at: int, finders: Sequence[Find
         return None
     # A row for patient 7 is about the folder 7, even where some patient has a slice called 7.
     best = next((join for join in fitting if join.finder.by == "folder" and join.hits > fitting[0].hits), fitting[0])
-    rivals = [join for join in fitting if join.hits >= best.hits and not best.narrows(join) and not join.narrows(best)]
+    others = [join for join in fitting if join is not best and join.hits >= best.hits]
+    rivals = [join for join in others if not best.narrows(join) and not join.narrows(best)]
     is_doubtful = most and rivals and best.finder.by not in (*named, "id")
     return dataclasses.replace(best, rival=rivals[0].finder.by) if is_doubtful else best
 

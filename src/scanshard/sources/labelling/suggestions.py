@@ -23,7 +23,7 @@ _DESCRIBES_THE_INPUT = re.compile(
     r"\b(sex|gender|male|female|age|view|position|width|height|spacing|x|y|provider|site|hospital|scanner|manufacturer|"
     r"date|description|modality|follow|id|uid|number|index|name|file|path|lang|language|notes?|category)\b"
 )
-_NOT_LABELS = re.compile(r"(^|/)(\.|__MACOSX|~\$)|submission", re.IGNORECASE)
+_NOT_LABELS = re.compile(r"(^|/)\.|submission", re.IGNORECASE)
 _MOST_TABLES, _MOST_GRADES = 20, 10
 
 

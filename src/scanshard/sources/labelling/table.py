@@ -158,6 +158,16 @@ class LabelTable:
                 "paths, file names, folders or UIDs, and name it with --id-column. If it takes several columns to name "
                 "a file, name them in the path's order with --id-column A,B."
             )
+        if (
+            len(join.columns) == 1
+            and join.is_telling
+            and join.finder.by != "folder"
+            and join.finder.match({table.columns[join.columns[0]]})
+        ):
+            raise ScanshardError(
+                f"{table.path} has no header: its first row names the input '{table.columns[join.columns[0]]}'. "
+                "Add a first line with the columns' names, such as file,label."
+            )
         return join
 
     def inputs(self, wanted: Collection[str]) -> dict[str, list[str]]:

@@ -131,6 +131,8 @@ def _warn_unless_classes(column: Column, names: Sequence[str], rows: Sequence[La
     numbers = [int(name) for name in names if re.fullmatch(r"-?\d+", name)]
     if len(numbers) == len(names) > 2 and (len(names) > _USUAL_CLASSES or numbers[-1] - numbers[0] > 3 * len(names)):
         doubt = "If they are measurements, add --task regression"
+    elif len(numbers) == len(names) > 2 and numbers[0] == UNCERTAIN:
+        doubt = f"If {UNCERTAIN} means unknown, empty those cells"
     elif any(_are_joined(column, separator) for separator in _SEPARATORS):
         doubt = "If a cell lists several findings, add --task multilabel"
     elif len(names) > max(_USUAL_CLASSES, len(rows) / 2):
