@@ -20,21 +20,23 @@ _NOT_A_CLASS = re.compile(
 def are_class_folders(folders: Mapping[str, str], headers: Mapping[str, Mapping[str, Any]]) -> bool:
     """`folders` gives each file's folder. Warns, and says no, where they may be classes but the evidence is weak."""
     splits = read_folders(folders)[0]
-    patients, studies, modalities, sides = (defaultdict[str, set[Any]](set) for _ in range(4))
+    patients, studies, modalities, descriptions, sides = (defaultdict[str, set[Any]](set) for _ in range(5))
     for path, name in folders.items():
         header, folder = headers[path], name.casefold()
         patients[folder].add(header.get("patient") or header.get("study"))
         studies[folder].add(header.get("study") or header.get("patient"))
         modalities[folder].add(header["modality"])
+        descriptions[folder].add(header["description"])
         sides[folder].add(splits.get(path))
     if not 2 <= len(patients) <= _MOST_CLASSES:
         return False
 
-    def most_have_several(members: Mapping[str, set[Any]]) -> bool:
-        return sum(len(own) > 1 for own in members.values()) > len(members) / 2
+    def most_have_several(members: Mapping[str, set[Any]], least: int = 2) -> bool:
+        return sum(len(own) >= least for own in members.values()) > len(members) / 2
 
     are_alike = len(set(map(frozenset, modalities.values()))) == 1 and not any(map(_NOT_A_CLASS.search, patients))
-    if are_alike and (most_have_several(patients) or all(len(own) > 1 for own in sides.values())):
+    least = 2 if set.intersection(*descriptions.values()) else 3  # series of the same name are evidence too
+    if are_alike and (most_have_several(patients, least) or all(len(own) > 1 for own in sides.values())):
         return True
     is_anonymous = len(set().union(*patients.values())) == 1
     if most_have_several(patients) or (is_anonymous and most_have_several(studies)):
