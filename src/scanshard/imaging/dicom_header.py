@@ -102,7 +102,7 @@ def _require_image(dataset: Dataset) -> None:
     classes = [uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")), uid.UID(text(dataset, "SOPClassUID"))]
     if uid.VLWholeSlideMicroscopyImageStorage in classes:  # one of its images shows the label, which can name a patient
         raise SkippedInput("part of a whole slide, not a scan; export it as a TIFF for `convert hubmap`")
-    is_empty_object = not dataset.get("Rows") and any(each and "Image Storage" not in each.name for each in classes)
+    is_empty_object = not _value(dataset, "Rows") and any(each and "Image Storage" not in each.name for each in classes)
     if (
         "Rows" not in dataset
         or is_empty_object
@@ -143,9 +143,9 @@ def _tag_and_vr(keyword: str) -> tuple[BaseTag, str]:
 def _value(dataset: Dataset, keyword: str) -> Any:
     """Numbers and codes are plain ASCII, and reading them directly is ten times faster than pydicom's checks."""
     tag, vr = _tag_and_vr(keyword)
-    element = dataset.get_item(tag)
-    if element is None:
+    if tag not in dataset.keys():  # noqa: SIM118 - several times quicker than asking the dataset
         return None
+    element = dataset.get_item(tag)
     if isinstance(element, RawDataElement) and element.value and vr in ("DS", "IS", "CS"):
         spelled = element.value.decode("ascii").strip(" \0")
         return spelled if vr == "CS" else spelled.split("\\")

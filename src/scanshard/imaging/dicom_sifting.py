@@ -38,19 +38,41 @@ def sifted(content: bytes) -> bytes:
         meta = content[144:start]
         if b"1.2.840.10008.1.2.2" in meta or b"1.2.840.10008.1.2.1.99" in meta:  # big endian, and deflated
             return content
-        return b"".join([content[:start], *_kept(content, start, explicit=b"1.2.840.10008.1.2\0" not in meta)])
+        return b"".join(
+            [
+                content[:140],
+                _kept_meta(content, start),
+                *_kept(content, start, explicit=b"1.2.840.10008.1.2\0" not in meta),
+            ]
+        )
     except (struct.error, ValueError, RecursionError):
         return content
+
+
+def _kept_meta(content: bytes, end: int) -> bytes:
+    """The SOP class and the transfer syntax, after their new length."""
+    kept, position = b"", 144
+    while position < end:
+        group, element, _ = _IMPLICIT.unpack_from(content, position)
+        start, position = position, _end_of_element(content, position, explicit=True)
+        if group != 2 or position > end:
+            raise ValueError
+        kept += content[start:position] if element in (0x0002, 0x0010) else b""
+    return _LENGTH.pack(len(kept)) + kept
 
 
 def _kept(content: bytes, position: int, explicit: bool) -> list[bytes | memoryview]:
     kept: list[bytes | memoryview] = []
     previous = 0x0007FFFF
     while True:
-        group, element, _ = _IMPLICIT.unpack_from(content, position)
+        group, element, vr, length = _EXPLICIT.unpack_from(content, position)
         if group == _PIXEL_GROUP:
             return [*kept, memoryview(content)[position:]]
-        tag, end = group << 16 | element, _end_of_element(content, position, explicit)
+        is_short = explicit and vr in _SHORT_VRS  # as nearly all are, which saves a call
+        tag, end = (
+            group << 16 | element,
+            position + 8 + length if is_short else _end_of_element(content, position, explicit),
+        )
         if tag <= previous or group == 0x5600:  # out of step with the file, or spectroscopy
             raise ValueError
         if group in _KEPT_GROUPS or tag in _KEPT_TAGS:
