@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 import psutil
+import pydicom
 import pytest
 
 import scanshard
@@ -243,6 +244,36 @@ def test_a_destination_inside_the_source(job, tmp_path):
     assert job("scans/more").inputs == first.inputs
     with pytest.raises(ScanshardError, match="both source and destination"):
         job("scans")
+
+
+def test_inputs_in_the_destination_are_counted(job, tmp_path, said):
+    before = job().inputs
+    (tmp_path / "scans/more").mkdir()
+    shutil.copy(next((tmp_path / "scans").rglob("*.dcm")), tmp_path / "scans/more/late.dcm")
+    after = job("scans/more").inputs
+    assert (after.found, after.skipped, after.written) == (before.found + 1, before.skipped + 1, before.written)
+    assert rejects(tmp_path / "scans/more")["more/late.dcm"]["reason"] == "it lies in the destination folder"
+    assert "Left out 1 file in the destination" in said()
+
+
+def test_an_input_that_is_replaced_after_planning_is_noticed(tmp_path):
+    labels = write_scans(tmp_path / "scans")
+    scan = next((tmp_path / "scans").rglob("*.dcm"))
+
+    class Meddling(SerialExecutor):
+        def run(self, stage, task_files, *, nearby=False):
+            if stage == "write":
+                changed = pydicom.dcmread(scan)
+                changed.PixelData = bytes(len(changed.PixelData))
+                changed.save_as(scan)
+            super().run(stage, task_files, nearby=nearby)
+
+    with pytest.raises(ScanshardError, match=f"{scan.name}.* changed in .* during the conversion"):
+        convert("dicom", tmp_path / "scans", tmp_path / "out", Meddling(), labels=labels)
+    assert not (tmp_path / "out/manifest.json").exists()
+    for folder in ("out", "fresh"):
+        convert("dicom", tmp_path / "scans", tmp_path / folder, labels=labels)
+    assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
 
 
 def test_a_copied_dataset_needs_no_work_folder(job, tmp_path):

@@ -30,8 +30,8 @@ from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_dataset, report_rejects
 from scanshard.shards.survey import Estimate, survey
 from scanshard.shards.tasks import Executor, Job
-from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace
-from scanshard.sources.base import Catalog, Reject
+from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace, is_ours
+from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.storage.documents import write_document
 from scanshard.support.console import byte_size, counted, duration, log
 from scanshard.support.errors import ScanshardError, some_of
@@ -74,7 +74,9 @@ def run_conversion(kind: str, source: str, destination: str, options: ConvertOpt
         if options.overwrite:
             workspace.keep_only(workspace.job.attachments.values())
         assembly = assemble(workspace, planned.tasks, planned.catalog.target)
+        _require_unchanged(source, listing, planned.catalog)
 
+        planned.catalog.rejects += _passed_over(source, destination)
         inputs, rejects = _account(planned.catalog, assembly)
         report_rejects(workspace.path(REJECTS), rejects)
         _limit_rejects(inputs, options, destination)
@@ -131,6 +133,35 @@ def _finished(workspace: Workspace, fingerprint: str, options: ConvertOptions) -
     whole = INDEX in ours and REJECTS in ours and not Dataset(folder, manifest).size_problems(manifest.shards)
     attached = all(storage.exists(workspace.path(f"{ATTACHMENTS}/{name}")) for name in manifest.attachments)
     return manifest if whole and attached else None
+
+
+def _require_unchanged(source: str, listing: Listing, catalog: Catalog) -> None:
+    """An input that was replaced after planning may be stored under the old one's label and patient."""
+    planned, before = {item.path for item in catalog.items}, set(listing.files)
+    now = [single] if (single := storage.stat(source)) else storage.list_files(source)
+    if changed := [file.path for file in now if file.path in planned and file not in before]:
+        raise ScanshardError(
+            f"{some_of(changed)} changed in {listing.root} during the conversion. "
+            "Run the command again once nothing else is writing there."
+        )
+
+
+def _passed_over(source: str, destination: str) -> list[Reject]:
+    """The user's files in a destination that lies inside the source. No listing holds them."""
+    if not destination.startswith(source + "/"):
+        return []
+    paths = [
+        f"{destination.removeprefix(source + '/')}/{file.path}"
+        for file in storage.list_files(destination)
+        if not (is_ours(file.path) or is_litter(file.path) or file.path.startswith((f"{ATTACHMENTS}/", "report.html")))
+    ]
+    if paths:
+        log.warning(
+            "Left out %s in the destination, which is never read: %s. To convert them, choose another destination.",
+            counted(len(paths), "file"),
+            some_of(paths),
+        )
+    return [Reject(path, "skipped", "it lies in the destination folder") for path in paths]
 
 
 def _attach(workspace: Workspace, name: str, content: bytes) -> Attachment:
