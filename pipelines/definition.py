@@ -38,6 +38,12 @@ def pipeline_name(config: Config) -> str:
     return name if name[:1].isalpha() else f"scanshard-{name}".rstrip("-")
 
 
+def fold_folders(config: Config) -> dict[int, str]:
+    """Where each fold's model is written. Empty if the pipeline trains one model, or none."""
+    folds = folds_of(config) if not config.model and config.train.fold is None else []
+    return {fold: storage.join(config.output, "model", f"fold{fold}") for fold in folds}
+
+
 def build_pipeline(config: Config, image: str, launch: Launch | None = None) -> Any:
     steps = _Steps(config, image, launch)
 
@@ -78,9 +84,7 @@ class _Steps:
 
     @cached_property
     def fold_folders(self) -> dict[int, str]:
-        config = self.config
-        folds = folds_of(config) if not config.model and config.train.fold is None else []
-        return {fold: self.place("model", f"fold{fold}") for fold in folds}
+        return fold_folders(self.config)
 
     def step(self, function: Callable[..., str], before: Any = None, **arguments: Any) -> Any:
         component = dsl.component(function, base_image=self.image, install_kfp_package=False)

@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -18,12 +19,15 @@ from scanshard import storage
 from scanshard.config.file import Config, read_config
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
-from scanshard.pipelines.definition import build_pipeline
+from scanshard.pipelines.definition import build_pipeline, fold_folders
+from scanshard.pipelines.stopping import stopping_steps
 from scanshard.sources import is_custom_kind, source_class
 from scanshard.support.console import duration, is_verbose, log
 from scanshard.support.errors import ScanshardError
+from scanshard.training.folders import Folders
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
+_STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
 
 
 def run(config: storage.AnyPath, *, containers: bool = False, image: str | None = None) -> dict[str, Any]:
@@ -48,17 +52,31 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
             container_runner(checked, image, str(error_file)) if containers else local.SubprocessRunner(use_venv=False)
         )
         local.init(runner, steps, os.path.join(scratch, "work"))
-        try:
-            with contextlib.redirect_stdout(output):
-                metrics = json.loads(pipeline().output)
-        except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
-            raise output.failure(checked, error_file.read_text() if error_file.exists() else "") from error
+        with contextlib.nullcontext(threading.Event()) if containers else stopping_steps() as stopped:
+            try:
+                with contextlib.redirect_stdout(output):
+                    metrics = json.loads(pipeline().output)
+            except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
+                written = error_file.read_text() if error_file.exists() else ""
+                raise output.failure(checked, written, stopped.is_set()) from error
+    _retire_other_models(checked)
     log.info(
         "Finished in %s. The report is %s",
         duration(time.monotonic() - started),
         storage.join(checked.output, "predictions", "report.html"),
     )
     return metrics
+
+
+def _retire_other_models(config: Config) -> None:
+    """After `folds` has changed, the models of the earlier setting would still be found in the folder."""
+    if config.model:
+        return
+    folder = storage.join(config.output, "model")
+    folds = {match[1] for file in storage.list_files(folder) if (match := re.match(r"(fold\d+)/", file.path))}
+    current = set(fold_folders(config).values()) or {folder}
+    for stale in sorted({folder, *(storage.join(folder, fold) for fold in folds)} - current):
+        Folders.of(stale).retire_model()
 
 
 def _require_labels(config: Config) -> None:
@@ -118,7 +136,7 @@ class _StepOutput(io.TextIOBase):
         elif line.strip() and not _KFP_LINE.match(line.strip()) and not is_verbose():
             log.info("%s", line)
 
-    def failure(self, config: Config, written: str) -> ScanshardError:
+    def failure(self, config: Config, written: str, stopped: bool) -> ScanshardError:
         logged = self._error.strip().removeprefix("Error: ").strip()
-        cause = written or logged or "It gave no reason; perhaps it ran out of memory."
+        cause = written or logged or (_STOPPED if stopped else "It gave no reason; perhaps it ran out of memory.")
         return ScanshardError(f"The {self._step} step of {config.path} failed. {cause}")

@@ -1,12 +1,14 @@
 import json
 import shutil
+import time
 
 import pytest
 
 import scanshard
 from scanshard import ScanshardError
+from scanshard.training.checkpoints import Checkpoints
 from tests.planted import write_planted
-from tests.support import ROOT, cli, index, manifest, read_csv, write_csv, write_scans
+from tests.support import ROOT, cli, index, manifest, read_csv, start, write_csv, write_scans
 
 
 def test_the_demo_learns_its_finding(tmp_path):
@@ -81,3 +83,35 @@ def test_init_and_run_on_several_labels_with_the_users_own_folds(tmp_path):
         12,
     )
     assert {path.name for path in (tmp_path / "runs/scans/model").iterdir()} == {"fold1", "fold2"}
+
+
+def test_the_folder_opens_as_the_latest_runs_models_when_folds_change(tmp_path):
+    write_scans(tmp_path / "scans")
+    config, model = tmp_path / "c.yaml", tmp_path / "run/model"
+    text = "output: run\nconvert: {kind: dicom, source: scans, labels: scans/labels.csv%s}\ntrain: {epochs: 1}\n"
+    config.write_text(text % "")
+    scanshard.run(config)
+    single = (model / "model.keras").read_bytes()
+    shutil.copytree(model, tmp_path / "single")
+    shutil.copytree(tmp_path / "single", model / "fold2")  # as an earlier run with three folds would have left
+
+    config.write_text(text % ", folds: 2")
+    scanshard.run(config)
+    assert [member.folder for member in scanshard.open_ensemble(model)] == [f"{model}/fold0", f"{model}/fold1"]
+    assert {(model / kept / "previous/model.keras").read_bytes() for kept in ("", "fold2")} == {single}
+
+
+def test_sigterm_leaves_a_checkpoint(tmp_path):
+    write_scans(tmp_path / "scans")
+    (tmp_path / "c.yaml").write_text(
+        "output: run\nconvert: {kind: dicom, source: scans, labels: scans/labels.csv}\ntrain: {epochs: 100000}\n"
+    )
+    with start("run", tmp_path / "c.yaml") as process:
+        while not list(tmp_path.glob("run/model/checkpoints/step-*.npz")):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.terminate()
+        message = process.communicate(timeout=120)[1]
+    step = Checkpoints(str(tmp_path / "run/model/checkpoints")).latest().progress.step
+    assert process.returncode == 1
+    assert f"Stopped by SIGTERM at step {step:,}, with a checkpoint" in message

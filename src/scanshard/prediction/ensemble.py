@@ -12,8 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
-from scanshard.training.card import CARD, ModelCard, read_card
+from scanshard.training.card import CARD, PREVIOUS, ModelCard, read_card
 from scanshard.training.exam_card import ExamCard, read_exam_card
 from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
 
@@ -60,9 +61,13 @@ def _folders(name: str) -> list[str]:
         return list(map(storage.absolute, parts))
     folder = storage.absolute(name)
     if storage.exists(storage.join(folder, CARD)):
+        if any(storage.exists(storage.join(folder, fold, CARD)) for fold in ("fold0", "fold1")):
+            log.warning("%s holds one model, which is used, and folds. To use those, join them by commas.", folder)
         return [folder]
-    folds = {match[1] for file in storage.list_files(folder) if (match := re.match(r"(fold\d+)/", file.path))}
-    return [storage.join(folder, fold) for fold in sorted(folds)] or [folder]
+    paths = {file.path for file in storage.list_files(folder)}
+    folds = {match[1] for path in paths if (match := re.match(r"(fold\d+)/", path))}
+    retired = {fold for fold in folds if f"{fold}/{CARD}" not in paths and f"{fold}/{PREVIOUS}/{CARD}" in paths}
+    return [storage.join(folder, fold) for fold in sorted(folds - retired)] or [folder]
 
 
 class Exposure(IntEnum):

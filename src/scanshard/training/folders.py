@@ -60,15 +60,25 @@ class Folders:
 
     def keep_finished_model(self) -> None:
         """Copies the model that this run will replace. The original stays in use until its successor is whole."""
+        if is_intact(self.model):
+            log.info("The finished model in %s will be replaced, and is kept in %s.", self.model, self._copy_aside())
+
+    def retire_model(self) -> None:
+        """Moves aside a model that others have succeeded, so that it is no longer opened."""
+        if is_intact(self.model):
+            previous = self._copy_aside()
+            storage.delete([storage.join(self.model, CARD)])
+            storage.delete(storage.join(self.model, name) for name in _MODEL_FILES)
+            log.info("The model in %s is no longer part of this run, and is kept in %s.", self.model, previous)
+
+    def _copy_aside(self) -> str:
         previous = storage.join(self.model, PREVIOUS)
-        if not is_intact(self.model):
-            return
         if not is_intact(previous) or read_card(previous) != read_card(self.model):
             storage.delete(storage.join(previous, name) for name in reversed(_MODEL_FILES))
             for name in _MODEL_FILES:
                 if storage.exists(path := storage.join(self.model, name)):
                     storage.write_bytes(storage.join(previous, name), storage.read_bytes(path))
-        log.info("The finished model in %s will be replaced, and is kept in %s.", self.model, previous)
+        return previous
 
     def checkpoint_to_resume(self, identity: dict[str, Any], options: TrainOptions) -> Checkpoint | None:
         """None means to start afresh. Refuses to go on from, or write over, another run."""
