@@ -113,7 +113,8 @@ def test_validation_dice_is_accumulated_over_the_whole_set(trained):
 def test_whole_slides_are_predicted_scored_and_drawn(source, trained, tmp_path, flips):
     metrics = scanshard.predict(trained / "model", trained / "dataset", tmp_path, split="validation", flips=flips)
     assert metrics["dice"] > 0.85
-    assert scanshard.score("hubmap", source / "train.csv", tmp_path / "submission.csv", partial=True) == metrics
+    scored = scanshard.score("hubmap", source / "train.csv", tmp_path / "submission.csv", partial=True)
+    assert metrics == scored | {"records": 2, "groups": 2}  # a submission does not name patients
     assert len(read_csv(tmp_path / "predictions.csv")) == sum(
         row["split"] == "validation" for row in index(trained / "dataset")
     )
