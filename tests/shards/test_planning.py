@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from scanshard.shards.layout import pack
@@ -84,6 +84,7 @@ def test_packing_keeps_each_record_once(lengths, target):
 
 
 @given(st.integers(0, 999), st.sampled_from([(1, 20), (150, 330), (10, 600)]))
+@example(201, (10, 600))  # needs a third round of trades
 def test_all_runs_but_the_last_are_near_the_target(seed, bounds):
     lengths = np.random.default_rng(seed).integers(*bounds, 15_000 // bounds[0] // 2 + 60).tolist()
     sizes = [sum(lengths[row] for row in run) for run in pack(range(len(lengths)), lengths, 1000)]

@@ -19,6 +19,7 @@ from scanshard.shards.receipts import Piece, Receipt
 from scanshard.shards.writer import SIZE_TOLERANCE, is_near
 
 _TRADING_PARTNERS = 64
+_TRADING_ROUNDS = 8  # a trade can push its partner, which has had its turn, off the target
 _OFFERS = 8  # records that each side of a trade puts up
 
 
@@ -98,9 +99,13 @@ def pack(rows: Sequence[int], lengths: Sequence[int], target: float) -> list[lis
         size, remaining = size + lengths[row], remaining - lengths[row]
 
     # Cutting alone is too coarse when a shard holds only a few records.
-    for run in runs[:-1] * 2:
-        while _trade(run, runs, lengths, target):
-            pass
+    for _ in range(_TRADING_ROUNDS):
+        traded = False
+        for run in runs[:-1]:
+            while _trade(run, runs, lengths, target):
+                traded = True
+        if not traded:
+            break
     return [run for run in runs if run]
 
 
