@@ -21,6 +21,7 @@ from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders
 from scanshard.pipelines.stopping import stopping_steps
+from scanshard.prediction.ensemble import folds_among
 from scanshard.sources import is_custom_kind, source_class
 from scanshard.support.console import duration, is_verbose, log
 from scanshard.support.errors import ScanshardError
@@ -73,7 +74,7 @@ def _retire_other_models(config: Config) -> None:
     if config.model:
         return
     folder = storage.join(config.output, "model")
-    folds = {match[1] for file in storage.list_files(folder) if (match := re.match(r"(fold\d+)/", file.path))}
+    folds = folds_among(file.path for file in storage.list_files(folder))
     current = set(fold_folders(config).values()) or {folder}
     for stale in sorted({folder, *(storage.join(folder, fold) for fold in folds)} - current):
         Folders.of(stale).retire_model()

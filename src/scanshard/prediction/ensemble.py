@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -50,6 +50,11 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
     return members
 
 
+def folds_among(paths: Iterable[str]) -> set[str]:
+    """The names of the folds' folders in a listing of a model's folder."""
+    return {match[1] for path in paths if (match := re.match(r"(fold\d+)/", path))}
+
+
 def _member(folder: str) -> Member:
     card = read_card(folder)
     return Member(folder, card, read_exam_card(folder, card))
@@ -65,7 +70,7 @@ def _folders(name: str) -> list[str]:
             log.warning("%s holds one model, which is used, and folds. To use those, join them by commas.", folder)
         return [folder]
     paths = {file.path for file in storage.list_files(folder)}
-    folds = {match[1] for path in paths if (match := re.match(r"(fold\d+)/", path))}
+    folds = folds_among(paths)
     retired = {fold for fold in folds if f"{fold}/{CARD}" not in paths and f"{fold}/{PREVIOUS}/{CARD}" in paths}
     return [storage.join(folder, fold) for fold in sorted(folds - retired)] or [folder]
 
