@@ -166,6 +166,62 @@ def test_real_slides_match_openslide(real, tmp_path, name, scale):
         np.testing.assert_array_equal(tile["pixels"][: len(expected), : expected.shape[1]], expected)
 
 
+def test_a_real_ndpi_slide_matches_openslide_under_any_name(real, tmp_path):
+    (path,) = (real / "slide-formats/ndpi").glob("*.ndpi")
+    reader = openslide.OpenSlide(path)
+    for name, scale, level in ((path, 1, 0), (shutil.copy(path, tmp_path / "renamed.tif"), 4, 2)):
+        out = tmp_path / str(scale)
+        convert("hubmap", name, out, downscale=scale, tiles="all")
+        whole = np.asarray(reader.read_region((0, 0), level, reader.level_dimensions[level]))[..., :3]
+        found = records(out).values()
+        assert len(found) == -(-len(whole) // 512) * -(-whole.shape[1] // 512)
+        for tile in found:
+            expected = whole[tile["y"] // scale :, tile["x"] // scale :][:512, :512]
+            np.testing.assert_array_equal(tile["pixels"][: len(expected), : expected.shape[1]], expected)
+
+
+def without_piece(path, page, number, tags=("ByteCounts", "Offsets")):
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        chosen = tiff.pages[page]
+        for tag in (chosen.tags[("Tile" if chosen.is_tiled else "Strip") + name] for name in tags):
+            tag.overwrite([0 if at == number else value for at, value in enumerate(tag.value)])
+    return Slide(str(path))
+
+
+@pytest.mark.parametrize("tags", [["ByteCounts"], ["Offsets"], ["ByteCounts", "Offsets"]], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"tile": (32, 32)}, {"rowsperstrip": 8}, {"rowsperstrip": 8, "compression": "zlib"}]
+)
+def test_an_absent_piece_is_the_finer_levels_tissue_or_else_glass(tmp_path, layout, tags):
+    full = PICTURE[:256, :384]
+    small = full.reshape(64, 4, 96, 4, 3).mean(axis=(1, 3)).round().astype(np.uint8)
+    with tifffile.TiffWriter(tmp_path / "s.tiff") as tiff:
+        tiff.write(full, **layout)
+        tiff.write(small, subfiletype=1, **layout)
+    np.testing.assert_allclose(
+        without_piece(tmp_path / "s.tiff", 1, 1, tags).rows(0, 0, 96, 64, 4).take(64), small, atol=1
+    )
+    expected = full.copy()
+    expected[np.s_[:32, 32:64] if "tile" in layout else np.s_[8:16]] = 255
+    np.testing.assert_array_equal(
+        without_piece(tmp_path / "s.tiff", 0, 1, tags).rows(0, 0, 384, 256).take(256), expected
+    )
+
+
+@pytest.mark.parametrize("axes", ["ZYX", "TYX"])
+@pytest.mark.parametrize("style", [{"ome": True}, {"imagej": True}, {}], ids=str)
+def test_three_focal_planes_are_not_colours(tmp_path, axes, style):
+    tifffile.imwrite(tmp_path / "z.tif", PLANES, photometric="minisblack", metadata={"axes": axes}, **style)
+    with pytest.raises(ScanshardError, match="focal planes or times, not colours"):
+        convert("hubmap", tmp_path / "z.tif", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("layout", "is_guess"), [("three grey pages", True), ("OME, singleton axes", False)])
+def test_colours_that_no_header_declares_are_said_to_be_a_guess(tmp_path, said, layout, is_guess):
+    convert("hubmap", slide_folder(tmp_path / "in", LAYOUTS[layout]), tmp_path / "out")
+    assert ("taken as red, green and blue in s.tiff" in said()) == is_guess
+
+
 def big_slide(folder, side):
     folder.mkdir()
     piece = noise((256, 256, 3), high=8, dtype=np.uint8) + 100

@@ -1,10 +1,8 @@
 """Recognises DICOM files by their content and reads their attributes."""
 
 import io
-import logging
 import math
 import struct
-import warnings
 import zlib
 from functools import cache
 from typing import Any, BinaryIO, cast
@@ -27,10 +25,6 @@ _LARGE_ELEMENT = 2**20
 _HOUNSFIELD_TYPES = ("", "HU", "US")  # the last is "unspecified"
 _NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE REPORT", "CT_SOM5 PROT", "DOSE_INFO"}  # values of Image Type
 _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
-
-# Real files break the standard's small rules all the time (RSNA's UIDs are not UIDs). What matters is raised.
-warnings.filterwarnings("ignore", module=r"pydicom(\.|$)")
-logging.getLogger("pydicom").setLevel(logging.CRITICAL)
 
 
 def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:

@@ -16,6 +16,7 @@ from scanshard.support import limits
 class Outline:
     name: str  # of its class
     rings: list[NDArray[np.float64]]  # the outside, then any holes; none for a line or a point
+    is_child: bool = False  # whether it is listed inside another object
 
 
 def read_outlines(content: bytes) -> list[Outline]:
@@ -23,26 +24,34 @@ def read_outlines(content: bytes) -> list[Outline]:
     try:
         document = json.loads(content)
         features = document if isinstance(document, list) else document.get("features", [document])
-        return [outline for feature in features for outline in _outlines(feature, feature["geometry"])]
+        return [outline for feature in features for outline in _with_children(feature)]
     except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
         raise ValueError("it is not a list of GeoJSON features") from error
 
 
-def _outlines(feature: dict[str, Any], geometry: dict[str, Any]) -> Iterator[Outline]:
+def _with_children(feature: dict[str, Any], is_child: bool = False) -> Iterator[Outline]:
     properties = feature.get("properties") or {}
-    classification = properties.get("classification") or {}
-    name = str(
-        (classification if isinstance(classification, str) else classification.get("name"))
-        or properties.get("name")
-        or ""
-    )
+    name = _class_of(properties)
+    yield from (Outline(name, rings, is_child) for rings in _shapes(feature["geometry"]))
+    for child in properties.get("childObjects") or feature.get("childObjects") or ():
+        yield from _with_children(child, is_child=True)
+
+
+def _class_of(properties: dict[str, Any]) -> str:
+    """QuPath writes a derived class, such as `Tumor: Positive`, as a list of names."""
+    given = properties.get("classification") or {}
+    name = given if isinstance(given, str) else given.get("name") or ": ".join(given.get("names", ()))
+    return str(name or properties.get("name") or properties.get("label") or "")
+
+
+def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
     if geometry["type"] == "GeometryCollection":
         for member in geometry["geometries"]:
-            yield from _outlines(feature, member)
+            yield from _shapes(member)
     elif geometry["type"] in ("Polygon", "MultiPolygon"):
-        yield from (Outline(name, rings) for rings in _polygons(geometry["coordinates"]))
+        yield from _polygons(geometry["coordinates"])
     else:
-        yield Outline(name, [])
+        yield []
 
 
 def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:

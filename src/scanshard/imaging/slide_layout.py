@@ -1,7 +1,6 @@
-"""Finds the picture in a TIFF, BigTIFF, OME-TIFF or SVS file: which pages hold it, at which scales."""
+"""Finds the picture in a TIFF, BigTIFF, OME-TIFF, SVS or NDPI file: which pages hold it, at which scales."""
 
 import itertools
-import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,14 +14,16 @@ from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
 
 _MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|btf|tf8)$", re.IGNORECASE)
+SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|ndpi|btf|tf8)$", re.IGNORECASE)
 _PAGES_READ = 256
+_NDPI_MAGNIFICATION = 65421  # a tag
 _NOT_A_LEVEL = re.compile(
     r"^(label|macro|thumbnail)\b|<ImageType>(Label|Overview|Thumbnail)", re.IGNORECASE | re.MULTILINE
 )
+# How OME, ImageJ and tifffile say that pages are depths or times, and that they are colours.
+_STACK = re.compile(r'Size[ZT]="3"|^(slices|frames)=3$|"axes": "[^"]*[ZT][^"]*"', re.MULTILINE)
+_COLOURS = re.compile(r'SizeC="3"|^channels=3$|"axes": "[^"]*[CS][^"]*"', re.MULTILINE)
 JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
-
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # some of the competition's slides have unsorted tags
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Level:
     def segment(self) -> tuple[int, int]:
         """The height and width of the least that can be read."""
         return max(map(segment_shape, self.pages))
+
+    @property
+    def colour_is_guessed(self) -> bool:
+        return len(self.pages) == 3 and not _COLOURS.search(self.pages[0].description)
 
 
 def segment_shape(page: Any) -> tuple[int, int]:
@@ -64,11 +69,13 @@ def read_levels(file: BinaryIO, name: str) -> list[Level]:
     size = file.seek(0, 2)
     file.seek(0)
     with rejecting("its structure cannot be read"):
-        tiff = tifffile.TiffFile(file, name="slide", size=size, is_ome=False, is_shaped=False)
+        tiff = _parsed(file, size, is_ndpi=name.lower().endswith(".ndpi"))
+        if tiff.pages.first.is_ndpi and not tiff.tiff.is_ndpi:  # it has lost its suffix
+            tiff = _parsed(file, size, is_ndpi=True)
         top = [page.aspage() for page in itertools.islice(tiff.pages, _PAGES_READ)]
         nested = [child.aspage() for page in top for child in page.pages or ()]
         by_size = defaultdict(list)
-        for page in (*top, *nested):
+        for page in filter(_shows_tissue, (*top, *nested)):
             by_size[page.imagelength, page.imagewidth].append(page)
         full, *smaller = (by_size[size] for size in sorted(by_size, key=lambda size: -size[0] * size[1]))
         _require_picture(full, size)
@@ -83,10 +90,21 @@ def read_levels(file: BinaryIO, name: str) -> list[Level]:
     return levels
 
 
+def _parsed(file: BinaryIO, size: int, *, is_ndpi: bool) -> tifffile.TiffFile:
+    """An NDPI file looks like any TIFF, but has wider offsets, and tifffile goes by the name to tell."""
+    file.seek(0)
+    return tifffile.TiffFile(file, name="slide.ndpi" if is_ndpi else "slide", size=size, is_ome=False, is_shaped=False)
+
+
+def _shows_tissue(page: Any) -> bool:
+    """In NDPI, the overview and its map have a negative magnification. The overview may be the largest page."""
+    return not page.is_ndpi or page.tags.valueof(_NDPI_MAGNIFICATION, 1) > 0
+
+
 def _factor(pages: list[Any], full: list[Any], is_nested: bool) -> int | None:
     """The whole number by which pages scale the full picture down, if they are a level of its pyramid."""
     page, base = pages[0], full[0]
-    is_level = is_nested or page.is_tiled or (page.is_reduced and not base.is_tiled)
+    is_level = is_nested or page.is_tiled or page.is_ndpi or (page.is_reduced and not base.is_tiled)
     is_alike = (len(pages), page.samplesperpixel, page.dtype) == (len(full), base.samplesperpixel, base.dtype)
     factor = round(base.imagewidth / page.imagewidth)
     fits = (
@@ -104,6 +122,8 @@ def _require_picture(pages: list[Any], file_size: int) -> None:
         raise RejectedInput(
             f"it has {sum(planes) * page.imagedepth} full-size planes, not one picture; export it as RGB"
         )
+    if len(pages) == 3 and _STACK.search(page.description) and not _COLOURS.search(page.description):
+        raise RejectedInput("its 3 pages are focal planes or times, not colours; export one of them")
     if any(each.dtype != np.uint8 or each.bitspersample != 8 for each in pages):
         raise RejectedInput(f"its samples have {page.bitspersample} bits; export it as 8-bit RGB")
     if page.photometric not in (1, 2) and not (

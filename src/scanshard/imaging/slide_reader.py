@@ -37,13 +37,14 @@ class Slide:
         left, top = min(x * step, level.width - 1), min(y * step, level.height - 1)
         right, bottom = min((x + width) * step, level.width), min((y + height) * step, level.height)
         inside = min(width, -(-self.width // downscale) - x), min(height, -(-self.height // downscale) - y)
-        planes = [RowStream(self._page_rows(page, left, top, right, bottom)) for page in level.pages]
+        planes = [RowStream(self._page_rows(level, at, left, top, right, bottom)) for at in range(len(level.pages))]
         return RowStream(_finished_rows(planes, bottom - top, step, inside, (width, height)))
 
-    def _page_rows(self, page: Any, left: int, top: int, right: int, bottom: int) -> Iterator[Pixels]:
+    def _page_rows(self, level: Level, at: int, left: int, top: int, right: int, bottom: int) -> Iterator[Pixels]:
+        page = level.pages[at]
         planes, _, _, _, samples = page.shaped
         if is_plain(page) and not page.is_tiled:
-            yield from (rows[:, left:right] for rows in self._plain_rows(page, top, bottom))
+            yield from (rows[:, left:right] for rows in self._plain_rows(level, at, top, bottom))
             return
         tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
         down, across = -(-page.imagelength // tall), -(-page.imagewidth // wide)
@@ -55,33 +56,56 @@ class Slide:
             slab = np.empty((last - first, right - left, planes * samples), np.uint8)
             places = [(plane, row, column) for plane in range(planes) for row in batch for column in columns]
             numbers = [(plane * down + row) * across + column for plane, row, column in places]
-            contents = self._fetch([(page.dataoffsets[number], page.databytecounts[number]) for number in numbers])
+            contents = self._fetch([_stored_range(page, number) for number in numbers])
             for (plane, row, column), number, content in zip(places, numbers, contents, strict=True):
                 y0, x0 = max(row * tall, first), max(column * wide, left)
                 y1, x1 = min((row + 1) * tall, last), min((column + 1) * wide, right)
                 target = slab[y0 - first : y1 - first, x0 - left : x1 - left, plane * samples : (plane + 1) * samples]
                 with rejecting(f"its pixels near x={x0}, y={y0} cannot be decoded"):
-                    piece = _decoded(page, content, number)
-                    y0, x0 = y0 - row * tall, x0 - column * wide
-                    target[:] = BACKGROUND if piece is None else piece[y0:, x0:][: len(target), : target.shape[1]]
+                    if len(content):
+                        piece = _decoded(page, content, number)[y0 - row * tall :, x0 - column * wide :]
+                    else:
+                        piece = self._in_place_of(level, at, x0, y0, x1, y1)[..., plane * samples :][..., :samples]
+                    target[:] = piece[: len(target), : target.shape[1]]
             yield slab
 
-    def _plain_rows(self, page: Any, top: int, bottom: int) -> Iterator[Pixels]:
+    def _in_place_of(self, level: Level, at: int, left: int, top: int, right: int, bottom: int) -> Pixels:
+        """A box that a level does not store. Scanners leave out glass, and some lose tissue from a reduced level."""
+        planes, _, _, _, samples = level.pages[at].shaped
+        box = np.full((bottom - top, right - left, planes * samples), BACKGROUND, np.uint8)
+        finer = [each for each in self.levels if each.factor < level.factor and level.factor % each.factor == 0]
+        if finer:
+            source = max(finer, key=lambda each: each.factor)
+            step = level.factor // source.factor
+            end_x, end_y = min(right * step, source.width), min(bottom * step, source.height)
+            if left * step < end_x and top * step < end_y:
+                pixels = np.concatenate(list(self._page_rows(source, at, left * step, top * step, end_x, end_y)))
+                for channel in range(box.shape[2]):
+                    small = Image.fromarray(pixels[..., channel]).reduce(step)
+                    box[: small.height, : small.width, channel] = np.asarray(small)
+        return box
+
+    def _plain_rows(self, level: Level, at: int, top: int, bottom: int) -> Iterator[Pixels]:
+        page = level.pages[at]
         planes, _, height, width, samples = page.shaped
         row_bytes, strips = width * samples, -(-height // page.rowsperstrip)
         together = max(_PLAIN_READ_BYTES // row_bytes, 1)
         for first in range(top, bottom, together):
-            places = [divmod(row, page.rowsperstrip) for row in range(first, min(first + together, bottom))]
-            ranges = [
-                (page.dataoffsets[plane * strips + strip] + row * row_bytes, row_bytes)
-                for plane in range(planes)
-                for strip, row in places
-            ]
+            last = min(first + together, bottom)
+            ranges = []
+            for plane in range(planes):
+                for strip, row in (divmod(row, page.rowsperstrip) for row in range(first, last)):
+                    offset, length = _stored_range(page, plane * strips + strip)
+                    ranges.append((offset + row * row_bytes, row_bytes if length else 0))
+            is_absent = np.array([not length for _, length in ranges]).reshape(planes, -1).any(axis=0)
             with rejecting(f"its pixels near y={first} cannot be read"):
-                rows = np.frombuffer(b"".join(self._fetch(ranges)), np.uint8).reshape(
-                    planes, len(places), width, samples
-                )
-            yield rows[0] if planes == 1 else np.concatenate(rows, axis=2)
+                contents = zip(self._fetch(ranges), ranges, strict=True)
+                content = b"".join(each if length else bytes(row_bytes) for each, (_, length) in contents)
+                stored = np.frombuffer(content, np.uint8).reshape(planes, last - first, width, samples)
+            rows = stored[0] if planes == 1 else np.concatenate(stored, axis=2)
+            if is_absent.any():
+                rows = np.where(is_absent.reshape(-1, 1, 1), self._in_place_of(level, at, 0, first, width, last), rows)
+            yield rows
 
     def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """The bytes of each range, with neighbours fetched in one request."""
@@ -99,10 +123,15 @@ class Slide:
         ]
 
 
-def _decoded(page: Any, content: memoryview, number: int) -> Pixels | None:
-    if not len(content):
-        return None
-    if page.compression in JPEG_COMPRESSIONS and b"\xff\xd9" not in bytes(content[-4096:]):
+def _stored_range(page: Any, number: int) -> tuple[int, int]:
+    """The offset and the length of a tile or strip. An absent one has 0 for either, and gets a length of 0."""
+    offset = page.dataoffsets[number]
+    return offset, page.databytecounts[number] if offset else 0
+
+
+def _decoded(page: Any, content: memoryview, number: int) -> Pixels:
+    # An NDPI page is one JPEG that is cut at its restart markers, so only its last piece has an end marker.
+    if page.compression in JPEG_COMPRESSIONS and not page.jpegheader and b"\xff\xd9" not in bytes(content[-4096:]):
         raise ValueError("the compressed stream is cut short")  # libjpeg would fill the rest with grey
     stream = content if is_plain(page) else bytes(content)
     piece = page.decode(stream, number, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0][0]

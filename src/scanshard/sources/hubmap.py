@@ -18,6 +18,7 @@ from scanshard.imaging.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
+from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
@@ -33,7 +34,12 @@ _WHOLE_DECODE_BYTES = 2**26
 def read_layout(path: str) -> dict[str, Any]:
     slide = Slide(path)
     segments = [(level.factor, level.segment) for level in slide.levels]
-    return {"height": slide.height, "width": slide.width, "segments": segments}
+    return {
+        "height": slide.height,
+        "width": slide.width,
+        "segments": segments,
+        "colour_is_guessed": slide.levels[0].colour_is_guessed,
+    }
 
 
 @lru_cache(maxsize=32)
@@ -54,7 +60,12 @@ class HubmapSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
-        layouts, rejects = probe(read_layout, [file for file in files if not file.path.lower().endswith(_SIDE_FILES)])
+        pairs = mask_pairs(by_path)
+        not_slides = {*pairs.values(), *(path for path in by_path if path.lower().endswith(_SIDE_FILES))}
+        layouts, rejects = probe(read_layout, [file for file in files if file.path not in not_slides])
+        rejects += [Reject(path, "skipped", "it is the mask of another file") for path in set(pairs.values())]
+        paired = {path: by_path[pairs[path]] for path in layouts if path in pairs}
+        painted = annotations.masks_from_images(self._root, paired, layouts, probe)
         catalog = Catalog(rejects=rejects, reading={"Groups": "donors, or else slides"})
         units = {"slide": "slide", "patient": "group"}
         catalog.schema = Schema(input=Image(flips="any", tiled=True), target=Mask(), units=units)
@@ -67,15 +78,16 @@ class HubmapSource:
         information = side_file(*(path for path in by_path if "dataset_information" in path and path.endswith(".csv")))
         donors = annotations.read_donors(information) if information else {}
         slides: dict[str, dict[str, Any]] = {}
+        classes: dict[str, set[str]] = {}
         for path, layout in layouts.items():
             id, stem, size = slide_id(path), SLIDE_SUFFIX.sub("", path), (layout["height"], layout["width"])
             if id in slides:
                 raise ScanshardError(f"{slides[id]['path']} and {path} are both slide '{id}'. Rename one.")
-            mask = (
-                None
-                if path.startswith("test/")
-                else self._mask(id, size, masks, table, side_file(f"{stem}.json", f"{stem}.geojson"))
-            )
+            mask, outlines = None, side_file(f"{stem}.json", f"{stem}.geojson")
+            if not path.startswith("test/"):
+                mask = _fitting(masks[id], id, size, table) if id in masks else painted.get(path)
+                if mask is None and outlines:
+                    mask, classes[outlines.rpartition("/")[2]] = annotations.mask_from_outlines(outlines, *size)
             slides[id] = {
                 "path": path,
                 "height": size[0],
@@ -101,7 +113,9 @@ class HubmapSource:
             Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again")
             for id in masks.keys() - present
         ]
-        _warn(slides, donors)
+        _warn(slides, donors, layouts)
+        annotations.warn_of_classes(classes)
+        catalog.reading |= {"Labels": f"mask images, such as {next(iter(pairs.values()))}"} if painted else {}
         header, wanted = ["id", "predicted"], list[str]()
         if sample := side_file("sample_submission.csv"):
             header, wanted = annotations.read_sample_submission(sample)
@@ -114,18 +128,6 @@ class HubmapSource:
         }
         catalog.attachments[SLIDES] = json.dumps(slides).encode()
         return catalog
-
-    def _mask(
-        self, id: str, size: tuple[int, int], masks: dict[str, Runs], table: str | None, outlines: str | None
-    ) -> Runs | None:
-        if id not in masks:
-            return annotations.mask_from_outlines(outlines, *size) if outlines else None
-        if len(masks[id]) and masks[id].ends[-1] > math.prod(size):
-            raise ScanshardError(
-                f"{table}: the RLE of slide {id} reaches pixel {masks[id].ends[-1]:,}, and the slide has only "
-                f"{size[1]} x {size[0]}. Check that the row belongs to this slide at this size."
-            )
-        return masks[id]
 
     def _blocks(
         self, file: FileInfo, group: str, layout: dict[str, Any], mask: Runs | None, region: Runs | None
@@ -203,7 +205,21 @@ class HubmapSource:
         return bool(mask_pixels) if wanted == "positive" else not mask_pixels and (touches_mask or has_tissue(pixels))
 
 
-def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str]) -> None:
+def _fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Runs:
+    if len(mask) and mask.ends[-1] > math.prod(size):
+        raise ScanshardError(
+            f"{table}: the RLE of slide {id} reaches pixel {mask.ends[-1]:,}, and the slide has only "
+            f"{size[1]} x {size[0]}. Check that the row belongs to this slide at this size."
+        )
+    return mask
+
+
+def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str], layouts: dict[str, dict[str, Any]]) -> None:
+    if guessed := [path for path, layout in layouts.items() if layout["colour_is_guessed"]]:
+        log.warning(
+            "Three grey pages are taken as red, green and blue in %s. If they are focal planes, export one.",
+            some_of(guessed),
+        )
     labelled = [id for id, slide in slides.items() if slide["rle"] is not None]
     bare = [id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")]
     if labelled and bare:

@@ -1,13 +1,17 @@
 """The tables and outlines that come with slides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from scanshard import storage
+from scanshard.imaging.mask_images import read_mask_image
 from scanshard.imaging.polygons import Outline, rasterise, read_outlines
 from scanshard.imaging.runs import Runs
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.sources.base import Probe
+from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
-from scanshard.support.errors import RejectedInput, ScanshardError
+from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.tables import clean, read_table
 
 _ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
@@ -65,17 +69,52 @@ def read_donors(path: str) -> dict[str, str]:
     return donors
 
 
-def mask_from_outlines(path: str, height: int, width: int) -> Runs:
-    outlines = _outlines(path)
+def mask_from_outlines(path: str, height: int, width: int) -> tuple[Runs, set[str]]:
+    """Returns the mask, and the names of the classes that went into it."""
+    every = _outlines(path)
+    outlines = [outline for outline in every if not outline.is_child]
+    if children := [outline.name or "unnamed" for outline in every if outline.is_child]:
+        log.warning(
+            "%s has %s inside others (%s). Only the outer ones are drawn: to learn the inner ones, export those alone.",
+            *(path, counted(len(children), "object"), some_of(sorted(set(children)))),
+        )
     if flat := sum(not outline.rings for outline in outlines):
         log.warning("%s has %s without an area, which the mask leaves out.", path, counted(flat, "shape"))
-    if len(names := sorted({outline.name for outline in outlines})) > 1:
-        log.warning("%s has several classes (%s). All of them count as mask.", path, ", ".join(names))
     if any(outline.rings and (outline.rings[0].min(axis=0) > (width, height)).any() for outline in outlines):
         raise ScanshardError(
             f"{path} has outlines beyond its slide of {width} x {height}. Check that they are in this slide's pixels."
         )
-    return _rasterised(path, outlines, height, width)
+    return _rasterised(path, outlines, height, width), {outline.name for outline in outlines if outline.rings}
+
+
+def masks_from_images(
+    root: str, pairs: Mapping[str, FileInfo], layouts: Mapping[str, Mapping[str, Any]], probe: Probe
+) -> dict[str, Runs]:
+    """The mask of each slide in `pairs`, which gives the file that holds it."""
+    found, rejects = probe(read_mask_image, sorted(set(pairs.values())), files_per_task=1)
+    for reject in rejects:
+        raise ScanshardError(f"The mask {storage.join(root, reject.path)} cannot be read: {reject.reason}.")
+    for slide, file in pairs.items():
+        (height, width), layout = found[file.path]["size"], layouts[slide]
+        if (height, width) != (layout["height"], layout["width"]):
+            raise ScanshardError(
+                f"The mask {storage.join(root, file.path)} has {width} x {height} pixels, and its slide has "
+                f"{layout['width']} x {layout['height']}. Export it at full resolution."
+            )
+    if several := [path for path, mask in found.items() if mask["values"][1:]]:
+        log.warning("Every value but 0 counts as mask, and there are several in %s.", some_of(several))
+    return {slide: Runs.parse(found[file.path]["rle"]) for slide, file in pairs.items()}
+
+
+def warn_of_classes(classes: Mapping[str, set[str]]) -> None:
+    """`classes` holds those of each file of outlines. They may differ only from one file to the next."""
+    first_file = {name: path for path, names in sorted(classes.items(), reverse=True) for name in names}
+    if len(first_file) > 1 or any(name.endswith("*") for name in first_file):  # QuPath marks ignored classes so
+        log.warning(
+            "The outlines have several classes, or one that is meant to be ignored: %s. All of them count as mask. "
+            "To learn one class, export only that.",
+            some_of([f"{name or 'unnamed'} (in {path})" for name, path in sorted(first_file.items())], 8),
+        )
 
 
 def region_from_outlines(path: str | None, region: str, height: int, width: int) -> Runs:

@@ -1,7 +1,7 @@
 """Photos: a folder for each class, or a table of labels."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import xxhash
@@ -16,9 +16,12 @@ from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import label_unit, units_in
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
+from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.storage import FileInfo
+from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import pseudonym
 
+_PAIRED_AT_LEAST = 10  # one file in so many
 _SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
 
 
@@ -26,6 +29,18 @@ def read_size(path: str) -> dict[str, Any]:
     content = storage.read_bytes(path)
     image = open_photo(content, path)
     return {"bytes": len(content), "pixels": image.height * image.width, "content": xxhash.xxh3_128_hexdigest(content)}
+
+
+def _refuse_masks(root: str, paths: Collection[str]) -> None:
+    """A model would learn to tell the pictures from their masks, and score perfectly."""
+    pairs = mask_pairs(paths)
+    if len(pairs) * _PAIRED_AT_LEAST > len(paths):
+        picture, mask = next(iter(pairs.items()))
+        raise ScanshardError(
+            f"{root} holds pictures with their masks, such as {picture} and {mask}, and `convert images` would take "
+            "the masks for pictures. To segment them, save the pictures as TIFF and use `convert hubmap`. "
+            "To classify them, move the masks away, or add --task class if they are meant as pictures."
+        )
 
 
 class ImagesSource:
@@ -39,6 +54,7 @@ class ImagesSource:
     @staticmethod
     def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
         paths = [file.path for file in files]
+        _refuse_masks(root, paths)
         has_classes = len(set(read_folders(paths)[1].values())) > 1
         return suggest_for_files(root, {path: {} for path in paths}, has_classes)
 
@@ -46,6 +62,8 @@ class ImagesSource:
         options = self._options
         require_table(options)
         photos, rejects = probe(read_size, files)
+        if options.task is None and not options.labels and not options.hints:
+            _refuse_masks(self._root, photos)
         labels = label_files(options, self._root, photos, rejects)
         splits, items = labels.kept_splits(photos, options), []
         for path, photo in photos.items():

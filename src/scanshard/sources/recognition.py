@@ -8,6 +8,7 @@ from scanshard import storage
 from scanshard.imaging.dicom_header import looks_like_dicom
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.records.framing import is_record_header
+from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.storage import FileInfo
 from scanshard.tables import TABLE_NAME
 
@@ -19,8 +20,11 @@ _RSNA_SLICE = re.compile(r"(train|test)/\w+/\w+/\w+\.dcm")
 def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     files = [file for file in files if file.size > 0]
     paths = {file.path for file in files}
+    pairs = mask_pairs(paths)
+    masks = set(pairs.values())
+    files = [file for file in files if file.path not in masks]
     tried = files[:: max(len(files) // _FILES_TRIED, 1)]
-    votes = Counter(_kind_of_file(root, file, paths) for file in tried)
+    votes = Counter(_kind_of_file(root, file, paths, file.path in pairs) for file in tried)
     kind = next((kind for kind, _ in votes.most_common() if kind), None)
     if (
         kind == "dicom"
@@ -31,7 +35,7 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     return kind or ("text" if any(map(TABLE_NAME.search, paths)) else None)
 
 
-def _kind_of_file(root: str, file: FileInfo, paths: set[str]) -> str | None:
+def _kind_of_file(root: str, file: FileInfo, paths: set[str], is_paired: bool) -> str | None:
     head = storage.read_bytes(storage.join(root, file.path), 0, 132)
     if looks_like_dicom(head):
         return "dicom"
@@ -39,5 +43,9 @@ def _kind_of_file(root: str, file: FileInfo, paths: set[str]) -> str | None:
         return "tfrecords"
     if SLIDE_SUFFIX.search(file.path):
         has_mask = paths & {"train.csv", *(SLIDE_SUFFIX.sub(ending, file.path) for ending in (".json", ".geojson"))}
-        return "hubmap" if has_mask or file.size > _SLIDE_BYTES or file.path.endswith(".svs") else "images"
+        return (
+            "hubmap"
+            if is_paired or has_mask or file.size > _SLIDE_BYTES or file.path.endswith((".svs", ".ndpi"))
+            else "images"
+        )
     return "images" if head.startswith((b"\xff\xd8", b"\x89PNG")) else None
