@@ -11,6 +11,7 @@ from scanshard.shards.manifest import Manifest
 from scanshard.shards.survey import Estimate
 from scanshard.sources import check_kind
 from scanshard.storage import AnyPath
+from scanshard.support.host import as_guest
 
 
 @overload
@@ -30,6 +31,7 @@ def convert(
 def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate: ...
+@as_guest()
 def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool = False, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate:

@@ -11,10 +11,12 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
+from apache_beam.utils import interactive_utils
 
 from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
 from scanshard.shards.tasks import run_task
 from scanshard.support.console import is_verbose, log
+from scanshard.support.host import replaced
 
 # Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even;
 # but each takes Beam 30 ms to start.
@@ -54,13 +56,24 @@ def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, p
         logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
     naming = options.view_as(GoogleCloudOptions)  # each stage is a job, and Dataflow wants their names unique
     naming.job_name = f"{naming.job_name or 'scanshard'}-{stage}-{secrets.token_hex(3)}"
-    pipeline = beam.Pipeline(options=options)
-    _ = pipeline | "Tasks" >> beam.Create(task_files, reshuffle=False) | stage.capitalize() >> transform
-    result = pipeline.run()
+    with _as_if_in_a_script():
+        pipeline = beam.Pipeline(options=options)
+        _ = pipeline | "Tasks" >> beam.Create(task_files, reshuffle=False) | stage.capitalize() >> transform
+        result = pipeline.run()
     if pool:
         return  # the in-process runner has finished by now
     with _cancelling(result):
         result.wait_until_finish()
+
+
+@contextmanager
+def _as_if_in_a_script() -> Iterator[None]:
+    """Under IPython, Beam loads its interactive runner for every transform, and that needs a pandas older than 3."""
+    with (
+        replaced(interactive_utils, "is_in_ipython", lambda: False),
+        replaced(beam.pipeline, "is_in_ipython", lambda: False),
+    ):
+        yield
 
 
 @contextmanager

@@ -13,10 +13,12 @@ from scanshard.pipelines.cloud_checks import check_cloud_config
 from scanshard.pipelines.definition import build_pipeline, pipeline_name
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest
 
 NEEDS_EXTRA = 'The cloud needs Google\'s libraries. Install them with: pip install ".[cloud]"'
 
 
+@as_guest()
 def compile(config: storage.AnyPath, out: storage.AnyPath) -> None:
     """Write the config's pipeline as a KFP v2 spec. Needs no network."""
     path = storage.absolute(out)

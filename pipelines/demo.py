@@ -7,6 +7,7 @@ from scanshard.pipelines.local import run
 from scanshard.support import plugins
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, did_you_mean
+from scanshard.support.host import as_guest
 
 _DEMOS = {
     "rsna": (
@@ -21,6 +22,7 @@ _DEMOS = {
 }
 
 
+@as_guest()
 def demo(kind: str = "rsna", out: storage.AnyPath = "scanshard-demo") -> dict[str, Any]:
     """Write synthetic data and a config into `out`, and run the pipeline there. Returns the metrics."""
     if kind not in _DEMOS:

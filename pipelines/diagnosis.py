@@ -14,12 +14,14 @@ from scanshard.pipelines.cloud_checks import check_storage
 from scanshard.pipelines.compilation import compiled
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest
 from scanshard.support.threads import usable_cores
 from scanshard.training import devices
 
 _SHOWN_VERSIONS = ("scanshard", "apache-beam", "kfp", "tensorflow", "keras", "jax", "pydicom", "imagecodecs")
 
 
+@as_guest()
 def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
     """Run every check, and return what each found. Raises `ScanshardError` at the end if any failed."""
     checks: dict[str, Callable[[], str]] = {"versions": _versions, "decoders": _decoders, "accelerator": _accelerator}

@@ -25,12 +25,14 @@ from scanshard.prediction.ensemble import folds_among
 from scanshard.sources import is_custom_kind, source_class
 from scanshard.support.console import duration, is_verbose, log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest, replaced
 from scanshard.training.folders import Folders
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 _STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
 
 
+@as_guest()
 def run(config: storage.AnyPath, *, containers: bool = False, image: str | None = None) -> dict[str, Any]:
     """Convert, verify, train, predict and evaluate as the config says. Returns the metrics.
 
@@ -45,7 +47,7 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     image = image or (checked.cloud and checked.cloud.image) or "scanshard:latest"
     pipeline = build_pipeline(checked, image)
     output = _StepOutput()
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _this_python(scratch):
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), _borrowing_kfp():
         warnings.simplefilter("ignore")  # kfp warns that a step's image is not used
         steps = os.path.join(scratch, "steps")  # kfp mounts it in every container
         error_file = Path(steps, "error.txt")
@@ -93,18 +95,20 @@ def _require_labels(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def _this_python(scratch: str) -> Iterator[None]:
-    """kfp pastes the interpreter's path into a shell command unquoted, so give it one without spaces."""
-    original = sys.executable
-    if not re.fullmatch(r"[\w./+-]+", original):
-        sys.executable = os.path.join(scratch, "python")
-        with open(sys.executable, "w") as launcher:
-            launcher.write(f'#!/bin/sh\nexec {shlex.quote(original)} "$@"\n')
-        os.chmod(sys.executable, 0o700)
-    try:
+def _borrowing_kfp() -> Iterator[None]:
+    """Gives back the host program's own runner afterwards, and mends how kfp starts this Python."""
+    from kfp.local import config, subprocess_task_handler
+
+    paste = subprocess_task_handler.replace_python_executable
+
+    def quoted(command: list[str], executable: str) -> list[str]:
+        return list(paste(command, shlex.quote(executable)))  # it goes into a shell script, and may hold spaces
+
+    with (
+        replaced(config.LocalExecutionConfig, "instance", None),
+        replaced(subprocess_task_handler, "replace_python_executable", quoted),
+    ):
         yield
-    finally:
-        sys.executable = original
 
 
 class _StepOutput(io.TextIOBase):

@@ -18,11 +18,13 @@ from scanshard.pipelines.compilation import NEEDS_EXTRA, compiled
 from scanshard.pipelines.definition import pipeline_name
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.host import as_guest
 
 POLL_SECONDS = 20.0
 _ENDINGS = ("PIPELINE_STATE_SUCCEEDED", "PIPELINE_STATE_FAILED", "PIPELINE_STATE_CANCELLED")
 
 
+@as_guest()
 def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False) -> dict[str, Any]:
     """Check the config and its files, then start the pipeline. Returns the request as plain data.
 

@@ -13,6 +13,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 from scanshard import storage
 from scanshard.support.console import log
+from scanshard.support.host import as_guest
 from scanshard.support.quiet import import_tensorflow
 from scanshard.synthetic.ct import write_rsna
 from tests.gcs_front import serving_gcs
@@ -56,6 +57,13 @@ def loopback_only(monkeypatch, request):
         return look_up(host, *arguments, **keywords)
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(autouse=True)
+def settings_of_a_public_call():
+    """Many tests call inner functions, which count on them."""
+    with as_guest():
+        yield
 
 
 @pytest.fixture

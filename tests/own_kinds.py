@@ -43,3 +43,18 @@ class SelfMade:
     @staticmethod
     def score(truth, submission):
         return {"lines": len(Path(submission).read_text().splitlines())}
+
+
+class WithSidecars:
+    """Reads a second file beside each input, which its catalogue does not mention."""
+
+    def __init__(self, root, options):
+        self.root = Path(root)
+
+    def catalog(self, files, probe):
+        return Catalog([Item(file.path, file.path, split="test") for file in files if file.path.endswith(".bin")])
+
+    def read(self, item):
+        path = self.root / item.path
+        offset = int(path.with_suffix(".offset").read_text())
+        yield image_record(item.path, np.fromfile(path, np.uint8).reshape(4, 4) + offset)

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import imagecodecs
@@ -20,6 +21,7 @@ from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.tasks import run_task
 from scanshard.sources import check_kind
+from scanshard.support.host import as_guest
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scanshard"]
@@ -39,6 +41,23 @@ class SerialExecutor:
             run_task(task_file)
 
 
+class CountingExecutor(SerialExecutor):
+    """Notes which inputs each stage reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.read, self.most_inputs = defaultdict(set), 0
+
+    def run(self, stage, task_files, *, nearby=False):
+        for task_file in task_files:
+            self.stages.append(stage)
+            inputs = set()
+            run_task(task_file, inputs.add)
+            self.read[stage] |= inputs
+            self.most_inputs = max(self.most_inputs, len(inputs))
+
+
+@as_guest()
 def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
@@ -71,6 +90,12 @@ def rejects(folder):
 
 def shard_bytes(folder):
     return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.tfrec.gz"))}
+
+
+def stamps(folder, pattern="*.tfrec.gz"):
+    """What changes if a file is written again, even with the same bytes."""
+    files = (path for path in Path(folder).glob(pattern) if path.is_file())
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
 def records(folder, split=None):

@@ -7,7 +7,6 @@ import csv
 import io
 import itertools
 import re
-import sys
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,8 +26,6 @@ TABLE_NAME = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-csv.field_size_limit(sys.maxsize)  # a slide's RLE is one field of millions of characters
 
 
 def column_key(name: str) -> str:

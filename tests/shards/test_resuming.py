@@ -28,6 +28,7 @@ from tests.support import (
     records,
     rejects,
     shard_bytes,
+    stamps,
     write_scans,
 )
 
@@ -51,10 +52,6 @@ def write_blobs(folder, count=200, uneven=False):
     for number in range(count):
         (folder / f"{number:03d}").write_bytes(generator.randbytes(generator.choice([100, 3000]) if uneven else 1000))
     return folder
-
-
-def stamps(folder):
-    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.tfrec.gz")}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_file
 from scanshard.sources.recognition import recognise
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.host import as_guest
 
 _CONFIG = """\
 # Run with: scanshard run {file}
@@ -34,6 +35,7 @@ _COMMENTS = {
 }
 
 
+@as_guest()
 def init(
     source: storage.AnyPath,
     config: storage.AnyPath = "scanshard.yaml",

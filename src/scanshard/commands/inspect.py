@@ -12,10 +12,12 @@ from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import describe_dataset, describe_series
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest
 
 _VALUES_SHOWN = 16
 
 
+@as_guest()
 def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None) -> dict[str, Any]:
     """The manifest as plain data, with `warnings`; or, given an id, that record with its bulky features summarised.
 

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 from scanshard import storage
 from scanshard.feeding.preprocessing import Stored, choose_preprocessing
 from scanshard.shards.dataset import Dataset
+from scanshard.support.host import as_guest
 from scanshard.support.quiet import import_tensorflow
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 
+@as_guest()
 def load(
     dataset: storage.AnyPath,
     split: str = "train",

@@ -25,11 +25,13 @@ from scanshard.shards.summary import report_rejects
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
+from scanshard.support.host import as_guest
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
-from scanshard.training.card import CARD, NETWORK, schema_of
+from scanshard.training.card import CARD, require_intact, schema_of, was_trained_from
 
 
+@as_guest()
 def predict(
     model_dir: storage.AnyPath | Sequence[storage.AnyPath],
     dataset: storage.AnyPath,
@@ -47,6 +49,7 @@ def predict(
     _refuse_strangers(out)
     input = _open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
+        require_intact(member.folder, member.card.network_crc32c)
         require_fit(member, input)
     request, schema = Request(members, input, checked, out), schema_of(members[0].card)
     exporter = exporter_for(input.kind, schema)
@@ -59,14 +62,11 @@ def predict(
     from scanshard.training.networks import precision_policy
 
     embed = exporter.needs_embeddings(request)
-    networks = [(storage.stat(storage.join(each.folder, NETWORK)), each.card.model_dump()) for each in members]
-    chunks = [chunk.name for chunk in input.chunks]
+    networks = [each.card.model_dump() for each in members]
     precision = precision_policy(checked, backend.accelerator)
     parts = Parts(
         out,
-        fingerprint(
-            [networks, input.fingerprint, chunks, affecting(checked, "outputs"), embed, precision, backend.name]
-        ),
+        fingerprint([networks, input.key, affecting(checked, "outputs"), embed, precision, backend.name]),
     )
     with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
@@ -80,8 +80,10 @@ def predict(
 
 def _results_in(out: str) -> list[str]:
     """The files that have the names of a prediction's. The report is first, since it says that the rest are whole."""
-    slides = storage.list_files(storage.join(out, results.SLIDES_FOLDER))
-    drawn = [f"{results.SLIDES_FOLDER}/{file.path}" for file in slides if file.path.endswith((".png", ".geojson"))]
+    slides = (
+        f"{results.SLIDES_FOLDER}/{file.path}" for file in storage.list_files(storage.join(out, results.SLIDES_FOLDER))
+    )
+    drawn = list(filter(results.is_result, slides))
     return [name for name in (*reversed(results.FILES), REJECTS) if storage.exists(storage.join(out, name))] + drawn
 
 
@@ -105,10 +107,10 @@ def _open_input(path: str, out: str, members: Sequence[Member], options: Predict
 
 
 def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> list[str]:
-    present, fingerprint = list(dataset.manifest.splits), dataset.manifest.fingerprint
+    present = list(dataset.manifest.splits)
     held_out = [name for name in present if name in {member.card.validated_on for member in members}]
     if split is None:
-        is_training_data = any(member.card.dataset_fingerprint == fingerprint for member in members)
+        is_training_data = any(was_trained_from(member.card, dataset.manifest.fingerprints) for member in members)
         splits = ["test"] if "test" in present else held_out if held_out and is_training_data else present
     else:
         splits = present if split == "all" else held_out if split == "validation" and held_out else [split]

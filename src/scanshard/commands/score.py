@@ -9,8 +9,10 @@ from scanshard.config.options import ScoreOptions
 from scanshard.config.validation import parse_options
 from scanshard.sources import KINDS, is_custom_kind, source_class
 from scanshard.support.errors import ScanshardError, did_you_mean
+from scanshard.support.host import as_guest
 
 
+@as_guest()
 def score(
     kind: str,
     truth: storage.AnyPath,

@@ -9,12 +9,14 @@ from scanshard.config.options import TrainOptions
 from scanshard.config.validation import parse_options
 from scanshard.shards.dataset import Dataset
 from scanshard.support.console import log
+from scanshard.support.host import as_guest
 from scanshard.training import devices
 from scanshard.training.card import REPORT, ModelCard, read_card
 from scanshard.training.folders import Folders
 from scanshard.training.plan import make_plan
 
 
+@as_guest()
 def train(
     dataset: storage.AnyPath, model_dir: storage.AnyPath | None = None, **options: Unpack[TrainKeywords]
 ) -> ModelCard:

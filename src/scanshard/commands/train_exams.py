@@ -18,6 +18,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.storage.documents import write_document
 from scanshard.support.console import counted, log
 from scanshard.support.hashing import fingerprint
+from scanshard.support.host import as_guest
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
 from scanshard.training.card import CARD, read_card
@@ -25,6 +26,7 @@ from scanshard.training.exam_card import FOLDER, FORMAT_VERSION, ExamCard, read_
 from scanshard.training.folders import Folders
 
 
+@as_guest()
 def train_exams(
     dataset: storage.AnyPath, model_dir: storage.AnyPath, **options: Unpack[ExamKeywords]
 ) -> ExamCard | None:
@@ -38,7 +40,7 @@ def train_exams(
     splits = exam_splits(data, member)
     settings = affecting(checked, "run")
     existing = read_exam_card(folder, member.card, warn=False)
-    if existing and (existing.options, existing.dataset_fingerprint) == (settings, data.manifest.fingerprint):
+    if existing and existing.options == settings and existing.dataset_fingerprint in data.manifest.fingerprints:
         log.info("%s is up to date.", out)
         return existing
 
@@ -50,7 +52,7 @@ def train_exams(
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import save_network
 
-    key = fingerprint([member.card.network_crc32c, data.manifest.fingerprint, checked.precision])
+    key = fingerprint([member.card.network_crc32c, input.key, checked.precision])
     parts = Parts(out, key)
     on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
     infer([member], input, parts, backend, PredictOptions(**on_devices), embed=True)
@@ -72,7 +74,7 @@ def train_exams(
         card = ExamCard(
             format_version=FORMAT_VERSION,
             slice_network_crc32c=member.card.network_crc32c,
-            dataset_fingerprint=data.manifest.fingerprint,
+            dataset_fingerprint=data.manifest.training_fingerprint or data.manifest.fingerprint,
             length=network.input_shape[0][1],
             features=features.shape[1],
             options=settings,

@@ -24,6 +24,7 @@ class Declaration:
     affects: Affects = "shards"
     kinds: tuple[str, ...] = ()  # the built-in kinds that use it, if not all do
     remembered: bool | tuple[str, ...] = False  # whether a model applies it to raw input, or which values it applies
+    plans_only: bool = False  # whether it only chooses, labels or arranges items, and no built-in kind reads with it
     path: bool | Literal["or name"] = False
     is_flag: bool = True
 
@@ -59,34 +60,52 @@ class Hints:
 class ConvertOptions:
     """The flags of `convert`, as a kind of data receives them. A kind's own options are fields of a subclass."""
 
-    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(100.0, "shards", "Compressed shard size, in 10^6 bytes.")
-    validation: Annotated[float, Ge(0), Lt(1)] = option(
-        0.2, "shards", "Share of labelled data to hold out; 0 for none."
+    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(
+        100.0, "shards", "Compressed shard size, in 10^6 bytes.", plans_only=True
     )
-    folds: Annotated[int, Ge(2), Le(100)] | None = option(None, "shards", "Write this many folds instead.")
-    seed: Seed = option(0, "shards", "Decides the splits and the order of records.")
+    validation: Annotated[float, Ge(0), Lt(1)] = option(
+        0.2, "shards", "Share of labelled data to hold out; 0 for none.", plans_only=True
+    )
+    folds: Annotated[int, Ge(2), Le(100)] | None = option(
+        None, "shards", "Write this many folds instead.", plans_only=True
+    )
+    seed: Seed = option(0, "shards", "Decides the splits and the order of records.", plans_only=True)
     size: Side | None = option(
         None, "shards", "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images"), remembered=True
     )
     labels: str | None = option(
-        None, "shards", "CSV or .xlsx table of labels.", kinds=(*_LABELLED, "rsna", "hubmap"), path=True
+        None,
+        "shards",
+        "CSV or .xlsx table of labels.",
+        kinds=(*_LABELLED, "rsna", "hubmap"),
+        path=True,
+        plans_only=True,
     )
-    task: TaskName | None = option(None, "shards", "What is learnt from the labels.  [default: as the labels show]")
+    task: TaskName | None = option(
+        None, "shards", "What is learnt from the labels.  [default: as the labels show]", plans_only=True
+    )
     label_column: str | None = option(
-        None, "shards", "Column that holds the label, or several joined by commas.", kinds=_LABELLED
+        None, "shards", "Column that holds the label, or several joined by commas.", kinds=_LABELLED, plans_only=True
     )
     id_column: str | None = option(
-        None, "shards", "Column that names the file, folder, UID or row, or several that do together.", kinds=_LABELLED
+        None,
+        "shards",
+        "Column that names the file, folder, UID or row, or several that do together.",
+        kinds=_LABELLED,
+        plans_only=True,
     )
-    group_column: str | None = option(None, "shards", "Column whose values never straddle splits.", kinds=_LABELLED)
+    group_column: str | None = option(
+        None, "shards", "Column whose values never straddle splits.", kinds=_LABELLED, plans_only=True
+    )
     split_column: str | None = option(
-        None, "shards", "Column that says train, val or test, or holds fold numbers.", kinds=_LABELLED
+        None, "shards", "Column that says train, val or test, or holds fold numbers.", kinds=_LABELLED, plans_only=True
     )
     where: str | None = option(
         None,
         "shards",
         "Keep files whose header fits, as in 'Modality=MR,SeriesDescription~t2'.",
         kinds=("dicom",),
+        plans_only=True,
         remembered=True,
     )
     text_column: str | None = option(None, "shards", "Column that holds the text.", kinds=("text",), remembered=True)
@@ -96,6 +115,7 @@ class ConvertOptions:
         "A hub name, a file, or fit.  [default: multilingual WordPiece]",
         kinds=("text",),
         path="or name",
+        plans_only=True,  # the tokenizer itself reaches `read` as an attachment
     )
     max_tokens: Annotated[int, Gt(0), Le(100_000)] = option(
         256, "shards", "Tokens kept of each text.", kinds=("text",), remembered=True
@@ -104,7 +124,7 @@ class ConvertOptions:
         0, "shards", "Add this many slices on each side as channels.", kinds=("rsna",), remembered=True
     )
     negatives_per_positive: Annotated[float, Gt(0)] | None = option(
-        None, "shards", "Thin the training split to this ratio.", kinds=("rsna",)
+        None, "shards", "Thin the training split to this ratio.", kinds=("rsna",), plans_only=True
     )
     tile: Annotated[int, Ge(8), Le(4096)] = option(
         512, "shards", "Side of a tile, after downscaling.", kinds=("hubmap",), remembered=True
@@ -123,8 +143,8 @@ class ConvertOptions:
     )
     max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "nothing", "Fail past this share of unusable inputs.")
     workers: Count | None = option(None, "nothing", "Local worker processes.  [default: all cores]")
-    overwrite: bool = option(False, "nothing", "Replace the dataset in DEST.")
-    refresh: bool = option(False, "nothing", "Replace it only if inputs or options have changed.")
+    overwrite: bool = option(False, "nothing", "Convert everything again, replacing the dataset in DEST.")
+    refresh: bool = option(False, "nothing", "Bring it up to date, reading only the inputs that have changed.")
     dry_run: bool = option(False, "nothing", "Sample the input and say what to expect; write nothing.")
     beam_options: tuple[str, ...] = option((), "nothing", "Options for Beam.", is_flag=False)
     hints: Hints | None = option(None, "nothing", "Set by `predict` and `score`.", is_flag=False)

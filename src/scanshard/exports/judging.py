@@ -77,7 +77,7 @@ def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | No
             f"{schema.label_unit} with many weighs more. Add --by {schema.label_unit} for metrics of each."
         )
     if evaluation.decision.source == "validation" and were_validated_on(
-        request.members, request.input.fingerprint, telling_columns(rows)
+        request.members, request.input.fingerprints, telling_columns(rows)
     ):
         yield (
             "The threshold was chosen on these same records, which flatters sensitivity, specificity and predictive "

@@ -20,7 +20,7 @@ def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[st
 
 def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> Iterator[str]:
     columns, total = telling_columns(rows), counted(len(rows), "record")
-    least = exposures(members, input.fingerprint, columns).min(axis=0)
+    least = exposures(members, input.fingerprints, columns).min(axis=0)
     subject = "Every model was" if members[1:] else "The model was"
     if ids := rows["id"].filter(least >= Exposure.RECORD).to_pylist():
         yield (
@@ -34,7 +34,7 @@ def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> I
         )
     options = members[0].card.options
     kept_best = options.get("keep") == "best" or (options.get("patience") and not options.get("keep"))
-    if kept_best and were_validated_on(members, input.fingerprint, columns):
+    if kept_best and were_validated_on(members, input.fingerprints, columns):
         yield "The model's best epoch was chosen on these records, which flatters it. Report a test split's metrics."
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scanshard import storage
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
-from scanshard.training.card import CARD, PREVIOUS, ModelCard, read_card
+from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
 from scanshard.training.exam_card import ExamCard, read_exam_card
 from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
 
@@ -56,7 +56,13 @@ def folds_among(paths: Iterable[str]) -> set[str]:
 
 
 def _member(folder: str) -> Member:
-    card = read_card(folder)
+    card, previous = read_card(folder), storage.join(folder, PREVIOUS)
+    is_being_replaced = storage.exists(storage.join(previous, CARD)) and read_card(previous) == card
+    if is_being_replaced and not is_intact(folder):
+        log.warning(
+            "A run was stopped while it replaced the model in %s, so the one before is used. Run it again.", folder
+        )
+        folder = previous
     return Member(folder, card, read_exam_card(folder, card))
 
 
@@ -84,26 +90,26 @@ class Exposure(IntEnum):
     SPLIT = 3  # it trained on this very split of this very dataset
 
 
-def candidates(members: Sequence[Member], fingerprint: str, split: str) -> list[Member]:
+def candidates(members: Sequence[Member], fingerprints: Collection[str], split: str) -> list[Member]:
     """The models that may get a vote on some record of a split."""
-    return [member for member in members if not _trained_on(member, fingerprint, split)] or list(members)
+    return [member for member in members if not _trained_on(member, fingerprints, split)] or list(members)
 
 
-def exposures(members: Sequence[Member], fingerprint: str, rows: Rows) -> NDArray[np.int64]:
+def exposures(members: Sequence[Member], fingerprints: Collection[str], rows: Rows) -> NDArray[np.int64]:
     """A row for each model, and a column for each record. `rows` need a `split`."""
     found = np.zeros((len(members), len(rows["split"])), np.int64)
     for own, member in zip(found, members, strict=True):
         if member.seen:
             own[among(member.seen.trained, rows, GROUP_COLUMNS)] = Exposure.GROUP
             own[among(member.seen.trained, rows, RECORD_COLUMNS)] = Exposure.RECORD
-        own[[_trained_on(member, fingerprint, split) for split in rows["split"]]] = Exposure.SPLIT
+        own[[_trained_on(member, fingerprints, split) for split in rows["split"]]] = Exposure.SPLIT
     return found
 
 
-def were_validated_on(members: Sequence[Member], fingerprint: str, rows: Rows) -> bool:
+def were_validated_on(members: Sequence[Member], fingerprints: Collection[str], rows: Rows) -> bool:
     """Whether the records had a say in a model's thresholds, or in which of its epochs was kept."""
     return any(
-        (member.card.dataset_fingerprint == fingerprint and member.card.validated_on in set(rows["split"]))
+        (was_trained_from(member.card, fingerprints) and member.card.validated_on in set(rows["split"]))
         or (member.seen is not None and among(member.seen.validated, rows, RECORD_COLUMNS).mean() > _STRAY_COPIES)
         for member in members
     )
@@ -113,5 +119,5 @@ def telling_columns(rows: pa.Table) -> Rows:
     return rows.select([name for name in ("split", *COLUMNS) if name in rows.column_names]).to_pydict()
 
 
-def _trained_on(member: Member, fingerprint: str, split: str) -> bool:
-    return member.card.dataset_fingerprint == fingerprint and split in member.card.trained_on
+def _trained_on(member: Member, fingerprints: Collection[str], split: str) -> bool:
+    return was_trained_from(member.card, fingerprints) and split in member.card.trained_on

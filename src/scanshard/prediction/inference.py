@@ -62,7 +62,7 @@ def infer(
     done = 0
     with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
         for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
-            chosen, chunks = candidates(members, input.fingerprint, split), list(group)
+            chosen, chunks = candidates(members, input.fingerprints, split), list(group)
             for start in range(0, len(chunks), input.chunks_at_once):
                 together = chunks[start : start + input.chunks_at_once]
                 combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
@@ -116,7 +116,7 @@ def _infer_chunks(
                     f"The model gives NaN for the batch of '{ids[0]}'. Try --precision float32, or retrain it."
                 )
             count += len(ids)
-            known = exposures(members, input.fingerprint, stream.rows(ids)) if members[1:] else np.zeros((1, len(ids)))
+            known = exposures(members, input.fingerprints, stream.rows(ids)) if members[1:] else np.zeros((1, len(ids)))
             for row, id in enumerate(ids):
                 own, voters = [vote[row] for vote in votes], np.flatnonzero(known[:, row] == known[:, row].min())
                 outputs[id] = _packed_tile([own[at] for at in voters], batch, row) if segments else combine(own, voters)

@@ -19,6 +19,7 @@ from scanshard.shards.receipts import Receipt
 from scanshard.sources.base import Reject
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
 from scanshard.support.threads import usable_cores
 from scanshard.training.card import schema_of
 from scanshard.training.seen import Rows
@@ -48,7 +49,8 @@ class Input(Protocol):
 
     name: str
     kind: str
-    fingerprint: str
+    fingerprints: frozenset[str]  # by which a model may know it
+    key: str  # changes whenever the records of any chunk could
     schema: Schema
     options: dict[str, Any]  # that it is converted with
     facts: dict[str, Any]
@@ -103,10 +105,11 @@ class DatasetInput:
         dataset.require_whole(splits)
         manifest = dataset.manifest
         self.dataset, self.name, self.kind = dataset, dataset.folder, manifest.kind
-        self.fingerprint, self.schema, self.facts = manifest.fingerprint, dataset.schema, manifest.facts
+        self.fingerprints, self.schema, self.facts = manifest.fingerprints, dataset.schema, manifest.facts
         self.rejects, self.stored = dataset.rejects(), Stored.of(dataset)
         self.options = manifest.options
         self.chunks = [Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])]
+        self.key = fingerprint([manifest.fingerprint, [shard.model_dump() for shard in dataset.shards(splits)]])
         self.chunks_at_once = min(usable_cores(), 16)
         self._index = dataset.index(None, splits)
 

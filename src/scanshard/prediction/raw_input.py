@@ -14,8 +14,10 @@ from scanshard.feeding.preprocessing import Stored
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import Chunk, Stream
+from scanshard.prediction.results import is_result
 from scanshard.shards.encoding import as_columns, encoded_items, probed
-from scanshard.shards.inputs import Listing, catalogued, dataset_fingerprint, shaping_options
+from scanshard.shards.identity import ItemKeys, side_files
+from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_reading
@@ -23,6 +25,7 @@ from scanshard.sources import KINDS, check_kind, open_source, options_of_other_k
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
+from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.threads import map_ahead, usable_cores
 from scanshard.training.card import schema_of
 
@@ -61,7 +64,7 @@ class RawInput:
         if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
             raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
         convert_options = _convert_options(self.kind, member, options)
-        listing = Listing.of(path, out)
+        listing = Listing.of(path, out, is_result)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
         catalog = catalogued(
             self.kind,
@@ -71,7 +74,7 @@ class RawInput:
                 lambda file: probed(function, listing.root, file.path, more), files, self._ahead
             ),
         )
-        self.fingerprint = dataset_fingerprint(self.kind, listing, convert_options)
+        self.fingerprints = frozenset([source_fingerprint(self.kind, listing, convert_options)])
         self.options, self.facts, self.rejects = shaping_options(convert_options), catalog.facts, catalog.rejects
         self._attachments = catalog.attachments
         self.schema = completed_schema(
@@ -93,6 +96,13 @@ class RawInput:
             Chunk(name, name.partition("-")[0], sum(item.records for item in items))
             for name, items in self._items.items()
         ]
+        key_of = ItemKeys(
+            self.kind,
+            convert_options,
+            {file.path: file for file in listing.files},
+            [side_files(self.kind, catalog, listing.files), digests(catalog.attachments)],
+        )
+        self.key = fingerprint({name: list(map(key_of, items)) for name, items in self._items.items()})
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

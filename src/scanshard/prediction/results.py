@@ -9,6 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.prediction.parts import FOLDER
+from scanshard.shards.manifest import REJECTS
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.evaluation import Evaluation
 
@@ -20,6 +22,12 @@ METRICS = "metrics.json"
 REPORT = "report.html"
 SLIDES_FOLDER = "slides"
 FILES = (PREDICTIONS, PROBABILITIES, UNITS, SUBMISSION, METRICS, REPORT)
+
+
+def is_result(path: str) -> bool:
+    """Whether a file in a prediction's folder has a name that Scanshard gives."""
+    is_drawing = path.startswith(f"{SLIDES_FOLDER}/") and path.endswith((".png", ".geojson"))
+    return path in (*FILES, REJECTS) or is_drawing or path.startswith(f"{FOLDER}/")
 
 
 @dataclass(frozen=True)

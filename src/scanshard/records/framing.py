@@ -37,6 +37,11 @@ def unpack_record(member: bytes) -> bytes:
     return payloads[0]
 
 
+def member_checksum(member: bytes) -> int:
+    """The CRC-32 and the length of a member's content, from gzip's trailer. Any compressor gives the same."""
+    return int.from_bytes(member[-8:], "little", signed=True)
+
+
 def is_record_header(head: bytes) -> bool:
     return len(head) >= 12 and _checksum(head[:8]) == head[8:12]
 

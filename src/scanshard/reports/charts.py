@@ -1,6 +1,7 @@
 """Charts in one style, drawn without pyplot's global state."""
 
 import io
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from scanshard.reports.examples import short
@@ -56,8 +59,18 @@ def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Itera
         if len(drawing.axes.get_legend_handles_labels()[0]) > 1:
             figure.legend(loc="outside lower center", ncols=3)  # inside, it would cover what it explains
         content = io.BytesIO()
-        figure.savefig(content, format="png")
+        if _has_glyphs_for(figure):
+            figure.savefig(content, format="png")
+        else:  # the browser has fonts for every script, so it is given the text to draw
+            with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "same"}), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
+                figure.savefig(content, format="svg", metadata={"Date": None})
     drawing.picture = Picture(content.getvalue(), title)
+
+
+def _has_glyphs_for(figure: Figure) -> bool:
+    known = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
+    return all(ord(letter) in known for text in figure.findobj(Text) for letter in text.get_text().replace("\n", ""))
 
 
 def drawn(wanted: Chart) -> Picture:

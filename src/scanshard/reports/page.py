@@ -15,13 +15,13 @@ from scanshard import storage
 class Picture:
     """A picture that is embedded in the page."""
 
-    content: bytes  # PNG or JPEG
+    content: bytes  # PNG, JPEG or SVG
     description: str
     caption: str = ""
 
     @property
     def address(self) -> str:
-        kind = "png" if self.content.startswith(b"\x89PNG") else "jpeg"
+        kind = {b"\x89": "png", b"<": "svg+xml"}.get(self.content[:1], "jpeg")
         return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
 
 

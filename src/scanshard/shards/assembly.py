@@ -1,21 +1,24 @@
-"""Runs the planned tasks, skipping those with a receipt, until every shard of the dataset is in place."""
+"""Runs the planned tasks, skipping those with a receipt, until every shard of the dataset is written."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from scanshard import storage
 from scanshard.fields.base import Target
+from scanshard.shards.dataset import Dataset
 from scanshard.shards.layout import PlannedShard, lay_out
-from scanshard.shards.manifest import WORK_FOLDER, Shard
+from scanshard.shards.manifest import SHARD_NAME, Shard
 from scanshard.shards.receipts import Piece, Receipt
+from scanshard.shards.stock import Stock
 from scanshard.shards.workspace import Task, Workspace
 from scanshard.sources.base import Reject
 from scanshard.support.console import counted, log
 from scanshard.support.errors import StorageError
-from scanshard.support.hashing import fingerprint
 
 _JOIN_NEARBY_BYTES = 2e9
 
@@ -28,72 +31,126 @@ class Assembly:
     index: pa.Table  # with the `input` of each record
     rejects: list[Reject]
     receipts: list[str]
+    places: dict[str, str]  # where each shard lies now, by its name
 
 
-def assemble(workspace: Workspace, writes: Sequence[Task], target: Target) -> Assembly:
-    receipts = workspace.receipts(writes)
-    unfinished = _unfinished(workspace, writes, receipts)
-    if len(unfinished) < len(writes):
+def assemble(
+    workspace: Workspace, writes: Sequence[Task], target: Target, found: dict[str, Receipt], finished: Dataset | None
+) -> Assembly:
+    """`found` are the receipts in the folder, and `finished` its dataset. Neither is disturbed."""
+    sizes = workspace.sizes()
+    receipts = {task.result: found[task.result] for task in writes if task.result in found}
+    own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
+    has_others = len(found) > len(receipts) or any(SHARD_NAME.fullmatch(name) for name in sizes.keys() - own)
+    staged, stock = bool(finished) or has_others, Stock(found.values(), sizes, finished)
+    copied: list[int] = []
+
+    def write(tasks: Sequence[Task]) -> None:
+        def more(task: Task) -> dict[str, Any]:
+            # An item that is not a file, such as a row of a table, is quicker to encode than to fetch.
+            copies = {key: stock.copies(key) for key in task.arguments["keys"]} if task.arguments["files"] else {}
+            copies = {key: each for key, each in copies.items() if each}
+            copied.extend(map(len, copies.values()))
+            return {"stock": copies, "staged": staged}
+
+        _delete_damaged(workspace, tasks, receipts)
+        workspace.run(tasks, more=more)
+        receipts.update(workspace.receipts(tasks))
+
+    unfinished = [task for task in writes if task.result not in receipts]
+    if 0 < len(unfinished) < len(writes):
         log.info("Resuming: %s of %s are finished.", len(writes) - len(unfinished), counted(len(writes), "task"))
-    workspace.run(unfinished)
-    receipts |= workspace.receipts(unfinished)
-
+    write(unfinished)
     layout = _layout(workspace, writes, receipts)
-    joins = _joins(workspace, writes, layout)
-    done = workspace.receipts(joins.values())
-    pending = [task for task in joins.values() if task.key not in done]
-    workspace.run(pending, nearby=len(pending) * workspace.job.shard_bytes < _JOIN_NEARBY_BYTES)
-    done |= workspace.receipts(pending)
+    if lost := _with_lost_pieces(workspace, writes, receipts, layout, found):
+        write(lost)
+        layout = _layout(workspace, writes, receipts)
+    if copied:
+        log.info(
+            "Copied %s from the earlier shards, without reading their inputs again.", counted(sum(copied), "record")
+        )
 
+    joins = _joins(workspace, layout)
+    done = found | _join(workspace, joins, receipts, found, staged)
     sizes = workspace.sizes()
     shards: dict[str, list[Shard]] = {split: [] for split in layout}
+    places = {}
     for split, planned in layout.items():
         for shard in planned:
-            piece = shard.written or done[joins[shard.path].key].pieces[0]
-            if sizes.get(piece.path) != piece.bytes:
-                raise StorageError(f"{workspace.path(piece.path)} changed during the job. Run the command again.")
-            shards[split].append(Shard(**vars(piece)))
+            piece = shard.written or done[joins[shard.path].result].pieces[0]
+            places[shard.path] = _place_of(workspace, piece, sizes)
+            shards[split].append(Shard(path=shard.path, records=piece.records, bytes=piece.bytes, crc32c=piece.crc32c))
     return Assembly(
         shards,
         _index(layout, _by_split(writes, receipts), pa.list_(pa.float64()) if target.label_shape else pa.int64()),
-        list({reject.path: reject for task in writes for reject in receipts[task.key].rejects}.values()),
+        list({reject.path: reject for task in writes for reject in receipts[task.result].rejects}.values()),
         [task.result for task in (*writes, *joins.values())],
+        places,
     )
 
 
-def _unfinished(workspace: Workspace, writes: Sequence[Task], receipts: Mapping[str, Receipt]) -> list[Task]:
-    """The tasks still to run. Deletes every file that no receipt of this plan vouches for."""
+def _with_lost_pieces(
+    workspace: Workspace,
+    writes: Sequence[Task],
+    receipts: Mapping[str, Receipt],
+    layout: Mapping[str, list[PlannedShard]],
+    found: Mapping[str, Receipt],
+) -> list[Task]:
+    """The tasks to run again. Parts are deleted once joined, and only a shard that is not there needs them."""
     sizes = workspace.sizes()
-
-    def is_whole(piece: Piece) -> bool:
-        return sizes.get(piece.path) == piece.bytes
-
-    pieces = [piece for receipt in receipts.values() for piece in receipt.pieces]
-    keep = {task.result for task in writes if task.key in receipts} | {p.path for p in pieces if is_whole(p)}
-    keep |= {name for name in sizes if name.startswith(f"{WORK_FOLDER}/results/")}
-    needed = {piece.path for piece in pieces}
-    if len(receipts) == len(writes):  # parts are deleted once joined, and only a missing shard needs them again
-        layout = _layout(workspace, writes, receipts)
-        joins = _joins(workspace, writes, layout)
-        done = workspace.receipts(joins.values())
-        joined = {path: task for path, task in joins.items() if task.key in done and is_whole(done[task.key].pieces[0])}
-        keep |= {*joined, *(task.result for task in joined.values())}
-        unjoined = [shard for planned in layout.values() for shard in planned if shard.path not in joined]
-        needed = {span.path for shard in unjoined for span in shard.spans}
-    workspace.keep_only(keep)
-    lost = needed - keep
+    joined = {path for path, task in _joins(workspace, layout).items() if _is_whole(found.get(task.result), sizes)}
+    wanted = [shard for planned in layout.values() for shard in planned if shard.path not in joined]
+    needed = {span.path for shard in wanted for span in shard.spans}
     return [
         task
         for task in writes
-        if task.key not in receipts or any(piece.path in lost for piece in receipts[task.key].pieces)
+        if any(piece.path in needed and not piece.found_in(sizes) for piece in receipts[task.result].pieces)
     ]
+
+
+def _join(
+    workspace: Workspace,
+    joins: Mapping[str, Task],
+    receipts: Mapping[str, Receipt],
+    found: Mapping[str, Receipt],
+    staged: bool,
+) -> dict[str, Receipt]:
+    """Runs the joins whose shard is not there, and returns their receipts."""
+    sizes = workspace.sizes()
+    pieces = {piece.path: piece for receipt in receipts.values() for piece in receipt.pieces}
+
+    def more(task: Task) -> dict[str, Any]:
+        spans = [(_place_of(workspace, pieces[span.path], sizes), *span[1:]) for span in task.arguments["spans"]]
+        return {"spans": spans, "staged": staged or task.arguments["path"] in sizes}
+
+    pending = [task for task in joins.values() if not _is_whole(found.get(task.result), sizes)]
+    _delete_damaged(workspace, pending, found)
+    workspace.run(pending, nearby=len(pending) * workspace.job.shard_bytes < _JOIN_NEARBY_BYTES, more=more)
+    return workspace.receipts(pending)
+
+
+def _is_whole(receipt: Receipt | None, sizes: Mapping[str, int]) -> bool:
+    return receipt is not None and all(piece.found_in(sizes) for piece in receipt.pieces)
+
+
+def _delete_damaged(workspace: Workspace, tasks: Sequence[Task], receipts: Mapping[str, Receipt]) -> None:
+    """A task that runs a second time trusts any part that it finds under its own name."""
+    pieces = [piece for task in tasks if task.result in receipts for piece in receipts[task.result].pieces]
+    sizes = workspace.sizes() if pieces else {}
+    storage.delete(workspace.path(piece.path) for piece in pieces if sizes.get(piece.path, piece.bytes) != piece.bytes)
+
+
+def _place_of(workspace: Workspace, piece: Piece, sizes: Mapping[str, int]) -> str:
+    if place := piece.found_in(sizes):
+        return place
+    raise StorageError(f"{workspace.path(piece.shard or piece.path)} changed during the job. Run the command again.")
 
 
 def _by_split(writes: Sequence[Task], receipts: Mapping[str, Receipt]) -> dict[str, list[Receipt]]:
     by_split = defaultdict(list)
     for task in writes:
-        if receipts[task.key].pieces:
-            by_split[task.arguments["split"]].append(receipts[task.key])
+        if receipts[task.result].pieces:
+            by_split[task.arguments["split"]].append(receipts[task.result])
     return by_split
 
 
@@ -108,10 +165,9 @@ def _layout(
     return {split: shards for split, shards in layout.items() if shards}
 
 
-def _joins(workspace: Workspace, writes: Sequence[Task], layout: Mapping[str, list[PlannedShard]]) -> dict[str, Task]:
-    plan = fingerprint([task.key for task in writes])  # a shard's name says nothing of what it holds
+def _joins(workspace: Workspace, layout: Mapping[str, list[PlannedShard]]) -> dict[str, Task]:
     return {
-        shard.path: workspace.task("join", 1, path=shard.path, spans=shard.spans, inputs=plan)
+        shard.path: workspace.task("join", 1, [shard.path, shard.spans], path=shard.path, spans=shard.spans)
         for planned in layout.values()
         for shard in planned
         if not shard.written

@@ -1,4 +1,4 @@
-"""The files that a conversion reads, and the fingerprint that tells when they have changed."""
+"""The files that a conversion reads, their catalogue, and the options that it is made with."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,8 @@ from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.storage import FileInfo
-from scanshard.support.errors import ScanshardError
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 
 Prober = Callable[..., dict[str, Any]]
@@ -25,22 +26,28 @@ class Listing:
 
     root: str
     files: list[FileInfo]
+    passed_over: list[str] = dataclasses.field(default_factory=list)  # the user's files in the destination
 
     @classmethod
-    def of(cls, source: str, destination: str) -> Self:
-        """A folder's files, less any dataset that is kept among them; or one file."""
+    def of(cls, source: str, destination: str, is_output: Callable[[str], bool]) -> Self:
+        """A folder's files, less the destination and any dataset that is kept among them; or one file.
+
+        `is_output` tells whether a path inside the destination is one that the command writes.
+        """
         if source == destination:
             raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
             return cls(storage.parent(source), [single])
-        files = storage.list_files(source)
+        files, inside = storage.list_files(source), destination.removeprefix(source + "/") + "/"
+        in_destination = [file.path for file in files if file.path.startswith(inside)]
+        passed_over = [path for path in in_destination if not (is_output(path.removeprefix(inside)) or is_litter(path))]
         work = f"/{WORK_FOLDER}/"
         datasets = {file.path.partition(work)[0] + "/" for file in files if work in file.path}
-        outputs = (*datasets, f"{WORK_FOLDER}/", destination.removeprefix(source + "/") + "/")
+        outputs = (*datasets, f"{WORK_FOLDER}/", inside)
         files = [file for file in files if not file.path.startswith(outputs)]
         if not files:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
-        return cls(source, files)
+        return cls(source, files, passed_over)
 
 
 def catalogued(
@@ -68,6 +75,15 @@ def catalogued(
     files = [file for file in listing.files if not is_litter(file.path)] if litter else listing.files
     catalog = open_source(kind, listing.root, options).catalog(files, probe)
     catalog.rejects += [Reject(file.path, "skipped", "a copy or note that another program left") for file in litter]
+    if listing.passed_over:
+        log.warning(
+            "Left out %s in the destination, which is never read: %s. To include them, write to another folder.",
+            counted(len(listing.passed_over), "file"),
+            some_of(listing.passed_over),
+        )
+        catalog.rejects += [
+            Reject(path, "skipped", "it lies in the destination folder") for path in listing.passed_over
+        ]
     if not catalog.items:
         first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
         example = f" For example, {first.path}: {first.reason}." if first else ""
@@ -109,9 +125,18 @@ def chosen_options(options: ConvertOptions) -> dict[str, Any]:
     return {name: value for name, value in given(options).items() if name in shaping}
 
 
-def dataset_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
+def options_by_content(options: ConvertOptions) -> dict[str, Any]:
+    """The chosen options, with a digest of each file in place of its path."""
     chosen = chosen_options(options)
     for field in dataclasses.fields(options):
         if declaration_of(field).path and chosen.get(field.name, "").startswith(("/", "gs://")):
-            chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()  # not its place
-    return fingerprint([kind, chosen, versions(listing.files)])
+            chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
+    return chosen
+
+
+def source_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
+    """Changes when any file is touched, so it can only prove that nothing has changed.
+
+    The first release knew datasets by this alone. Its models still do, so the recipe must stay as it is.
+    """
+    return fingerprint([kind, options_by_content(options), versions(listing.files)])

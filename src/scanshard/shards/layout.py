@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard.shards.manifest import SHARD_NAME, shard_name
+from scanshard.shards.manifest import shard_name
 from scanshard.shards.receipts import Piece, Receipt
 from scanshard.shards.writer import SIZE_TOLERANCE, is_near
 
@@ -55,8 +55,8 @@ def lay_out(split: str, receipts: Sequence[Receipt], dropped: set[str], target: 
     loose = []
     for piece, first in zip(pieces, first_rows, strict=False):
         rows = np.arange(first, first + piece.records)
-        if SHARD_NAME.fullmatch(piece.path) and kept[rows].all():
-            number = int(piece.path.split("-")[1])
+        if piece.shard and kept[rows].all():
+            number = int(piece.shard.split("-")[1])
             ready[number], written[number] = rows, piece
         else:
             loose += rows[kept[rows]].tolist()

@@ -75,7 +75,7 @@ class Manifest(BaseModel):
 
     format_version: int
     kind: str
-    fingerprint: str
+    fingerprint: str  # of the records; in the first release, what `source_fingerprint` is now
     classes: list[str]
     options: dict[str, Any]
     inputs: Inputs
@@ -84,6 +84,13 @@ class Manifest(BaseModel):
     splits: dict[str, Split]
     record_schema: Schema | None = Field(None, alias="schema")  # the first release wrote none
     reading: dict[str, str] = {}  # how the source was understood
+    training_fingerprint: str | None = None  # of the records outside the test split
+    source_fingerprint: str | None = None  # of the options and the inputs' times, when these records were first written
+
+    @property
+    def fingerprints(self) -> frozenset[str]:
+        """Each fingerprint by which a model or a checkpoint may know this dataset."""
+        return frozenset(filter(None, (self.fingerprint, self.training_fingerprint, self.source_fingerprint)))
 
     @property
     def target(self) -> Target:

@@ -6,12 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from scanshard.sources.base import Item
+from scanshard.storage import FileInfo
 from scanshard.support.hashing import seeded_order
 
 _SAMPLE_RECORDS = 64
 _SAMPLE_AT_LEAST_ITEMS = 4
 _TAIL_TASKS = 8  # the last, partial shard is shared out, so that small jobs and last rounds use every core
 _SMALLEST_TASK_BYTES = 2e6
+_MANY_ITEMS = 2000  # opening a file takes time however small it is, so a task with more is divided
+_MOST_DIVISIONS = 16
+FILE_CHUNKS = 64
+_CHUNK_FILES = 64, 4096  # enough to be worth a task's overhead, and few enough to be redone
+_CHUNK_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,31 @@ def plan_batches(ordered: Sequence[Item], bytes_per_weight: float, shard_bytes: 
         batches += [Batch(split, number, items) for number, items in enumerate(full)]
         tail_weight = max(shard_weight / _TAIL_TASKS, _SMALLEST_TASK_BYTES / bytes_per_weight)
         batches += [Batch(split, None, items) for items in _cut(tail, tail_weight) if items]
-    return batches
+    return [part for batch in batches for part in _divided(batch)]
+
+
+def _divided(batch: Batch) -> list[Batch]:
+    count = min(math.ceil(len(batch.items) / _MANY_ITEMS), _MOST_DIVISIONS)
+    if count == 1:
+        return [batch]
+    step = math.ceil(len(batch.items) / count)
+    return [Batch(batch.split, None, batch.items[start : start + step]) for start in range(0, len(batch.items), step)]
+
+
+def chunks(files: Sequence[FileInfo], size: int | None = None) -> list[list[FileInfo]]:
+    """Runs of about `size` files. Their names decide where a run ends, so one file more or less changes few runs."""
+    least, most = _CHUNK_FILES
+    size = size or min(max(2 ** (len(files) // FILE_CHUNKS).bit_length() // 2, least), most)
+    runs: list[list[FileInfo]] = [[]]
+    held = 0
+    for file in files:
+        runs[-1].append(file)
+        held += file.size
+        is_cut = int.from_bytes(seeded_order(0, file.path)) % size == 0
+        if is_cut or len(runs[-1]) >= 2 * size or held >= _CHUNK_BYTES:
+            runs.append([])
+            held = 0
+    return [run for run in runs if run]
 
 
 def split_order(split: str) -> tuple[float, str]:

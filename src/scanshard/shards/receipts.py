@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -9,29 +10,44 @@ import pyarrow.parquet as pq
 
 from scanshard import storage
 from scanshard.sources.base import Reject
+from scanshard.storage import FileInfo
+
+# Columns of a receipt's rows that the index leaves out.
+ITEM = "scanshard item"  # the key of the item that gave the record
+CHECKSUM = "scanshard checksum"  # of the record's content
 
 
 @dataclass(frozen=True)
 class Piece:
     """A file of whole gzip members: a shard, or a part that will be joined into one."""
 
-    path: str  # relative to the dataset's folder
+    path: str  # among the work folder's parts, where its name says which task wrote it
     records: int
     bytes: int
     crc32c: int
+    shard: str | None = None  # the name that it can take as it is, if it has a shard's size
+
+    def found_in(self, sizes: Mapping[str, int]) -> str | None:
+        """Where it lies now, if it is whole. While the part is there, the shard's name may be an older file's."""
+        place = self.path if self.path in sizes else self.shard
+        return place if place and sizes.get(place) == self.bytes else None
 
 
 @dataclass(frozen=True)
 class Receipt:
+    """What one task wrote, and from which files."""
+
     pieces: list[Piece]
     rejects: list[Reject]
     rows: pa.Table  # for the index: one for each record of the pieces, in order, with the `input` it came from
+    checksums: dict[FileInfo, int] = dataclasses.field(default_factory=dict)  # of the files that were read
 
 
 def write_receipt(path: str, receipt: Receipt) -> None:
     summary = {
         "pieces": [dataclasses.astuple(piece) for piece in receipt.pieces],
         "rejects": [dataclasses.astuple(reject) for reject in receipt.rejects],
+        "checksums": list(receipt.checksums.items()),
     }
     write_parquet(path, receipt.rows.replace_schema_metadata({"receipt": json.dumps(summary)}))
 
@@ -48,10 +64,11 @@ def read_receipt(path: str) -> Receipt | None:
         [Piece(*piece) for piece in summary["pieces"]],
         [Reject(*reject) for reject in summary["rejects"]],
         rows.replace_schema_metadata(),
+        {FileInfo(*file): checksum for file, checksum in summary.get("checksums", ())},
     )
 
 
 def write_parquet(path: str, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-    storage.write_bytes(path, sink.getvalue().to_pybytes())
+    storage.update_bytes(path, sink.getvalue().to_pybytes())

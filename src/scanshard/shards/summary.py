@@ -63,7 +63,7 @@ def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:
 def report_rejects(path: str, rejects: Sequence[Reject]) -> None:
     """Write them all as JSON lines, and show the main causes."""
     content = "".join(json.dumps(dataclasses.asdict(reject), ensure_ascii=False) + "\n" for reject in rejects)
-    storage.write_bytes(path, content.encode(errors="backslashreplace"))
+    storage.update_bytes(path, content.encode(errors="backslashreplace"))
     groups = group_rejects(rejects)
     lines = [
         f"{group[0].status.capitalize()} {some_of([each.path for each in group], 2)}: {group[0].reason}."

@@ -1,7 +1,6 @@
 """What workers do. A task is a JSON file that says everything, and its result is another file.
 
 So only a path travels through the runner, any task may run twice, and none needs Beam to be tested.
-A task's `inputs` argument is never read: it ties the task's key to the versions of the files behind it.
 """
 
 import dataclasses
@@ -9,6 +8,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
@@ -18,15 +18,18 @@ import pyarrow as pa
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import options_of_kind
-from scanshard.records.framing import pack_record
+from scanshard.records.framing import member_checksum, pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
-from scanshard.shards.manifest import WORK_FOLDER, shard_name
-from scanshard.shards.receipts import Receipt, write_receipt
+from scanshard.shards.manifest import shard_name
+from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt, write_receipt
+from scanshard.shards.stock import Copy, copied
 from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
 from scanshard.sources.base import Item, Reject, Source, UsesAttachments
+from scanshard.storage import FileInfo
 from scanshard.support import plugins
-from scanshard.support.errors import RejectedInput, SkippedInput, StorageError
+from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, StorageError
+from scanshard.support.host import as_guest
 from scanshard.support.threads import map_ahead
 
 _COPY_BYTES = 16 * 2**20
@@ -69,6 +72,7 @@ def _source(job_as_json: str) -> Source:
     return source
 
 
+@as_guest()
 def run_task(task_file: str, announce: Announce = lambda _: None) -> None:
     task = json.loads(storage.read_bytes(task_file))
     _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
@@ -78,8 +82,9 @@ def item_as_json(item: Item) -> list[Any]:
     return [item.path, item.group, item.label, item.split, item.part, item.weight, item.records, (), item.details]
 
 
-def _members(job: Job, stored: list[list[Any]], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
-    items = [Item(*fields) for fields in stored]
+def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
+    if not items:
+        return
     upcoming = (storage.join(job.root, item.path) for item in items if not item.part)
     for path in itertools.islice(upcoming, _FILES_AHEAD):
         storage.prefetch(path)
@@ -103,11 +108,24 @@ def _probe(
     storage.write_text(result, json.dumps(list(outcomes)))
 
 
-def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]], inputs: str) -> None:
+def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]]) -> None:
+    storage.write_text(result, json.dumps([_checksum_of(job, FileInfo(*file)) for file in files]))
+
+
+def _checksum_of(job: Job, file: FileInfo) -> int | None:
+    """None if it is no longer the file that was listed."""
+    path = storage.join(job.root, file.path)
+    with suppress(MissingFileError):
+        checksum, now = storage.checksum(path), storage.stat(path)
+        return checksum if now and now[1:] == file[1:] else None
+    return None
+
+
+def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]]) -> None:
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
     job.source()  # its imports are not part of the pace
     started = time.perf_counter()
-    for item, records in _members(job, items, announce):
+    for item, records in _members(job, [Item(*fields) for fields in items], announce):
         try:
             lengths = [len(member) for _, member in records]
         except (RejectedInput, SkippedInput):
@@ -120,34 +138,59 @@ def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]], i
 
 
 def _write(
-    job: Job, result: str, announce: Announce, split: str, number: int | None, items: list[list[Any]], inputs: str
+    job: Job,
+    result: str,
+    announce: Announce,
+    split: str,
+    number: int | None,
+    items: list[list[Any]],
+    keys: list[str],
+    files: list[tuple[list[Any], int | None]],
+    stock: dict[str, list[Copy]],
+    staged: bool,
 ) -> None:
+    """`keys` are the items'. `files` are those behind them, each with its checksum if that is already known."""
     target = job.shard_bytes
-    key = result.rpartition("/")[2].partition(".")[0]
 
-    def name(position: int, records: int, size: int) -> str:
-        if position == 0 and number is not None and is_near(size, target):
-            return shard_name(split, number, records)
-        return f"{WORK_FOLDER}/parts/{key}-{position}"
+    def name(position: int, records: int, size: int) -> str | None:
+        is_shard = position == 0 and is_near(size, target)
+        return shard_name(split, number, records) if is_shard and number is not None else None
 
+    planned = [(key, Item(*fields)) for key, fields in zip(keys, items, strict=True)]
+    stocked = [item for key, item in planned if key in stock]
+    fresh = _members(job, [item for key, item in planned if key not in stock], announce)
+    copies = copied(
+        job.folder,
+        [stock[key] for key in keys if key in stock],
+        lambda position: next(_members(job, [stocked[position]], announce))[1],
+    )
+    checksums = {FileInfo(*file): checksum for file, checksum in files}
+    unknown = {file.path: file for file, checksum in checksums.items() if checksum is None}
     rows, rejects = [], []
-    with PieceWriter(job.folder, name) as writer:
-        for item, records in _members(job, items, announce):
+    with PieceWriter(job.folder, _key_of(result), name, staged) as writer:
+        for key, item in planned:
             try:
-                for row, member in records:
+                for row, member in next(copies) if key in stock else next(fresh)[1]:
                     if writer.size + len(member) > target * (1 + SIZE_TOLERANCE):
                         writer.finish_piece()
                     writer.write(member)
-                    rows.append(row | {"length": len(member)})
+                    rows.append(row | {"length": len(member), ITEM: key, CHECKSUM: member_checksum(member)})
             except (RejectedInput, SkippedInput) as error:
                 rejects.append(Reject.of(item.path, error))  # the layout drops what it had already given
+            if file := unknown.pop(item.path, None):  # now, while the system still has it in memory
+                checksums[file] = _checksum_of(job, file)
         writer.finish_piece()
-    write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows))))
+    known = {file: checksum for file, checksum in checksums.items() if checksum is not None}
+    write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows)), known))
 
 
-def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list[Any]], inputs: str) -> None:
+def _key_of(result: str) -> str:
+    return result.rpartition("/")[2].partition(".")[0]
+
+
+def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list[Any]], staged: bool) -> None:
     announce(path)
-    with PieceWriter(job.folder, lambda *_: path) as writer:
+    with PieceWriter(job.folder, _key_of(result), lambda *_: path, staged) as writer:
         for part, offset, length, records in spans:
             part_path = storage.join(job.folder, part)
             for start in range(offset, offset + length, _COPY_BYTES):
@@ -160,4 +203,10 @@ def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list
     write_receipt(result, Receipt(writer.pieces, [], pa.table({})))
 
 
-_STAGES: dict[str, Callable[..., None]] = {"probe": _probe, "sample": _sample, "write": _write, "join": _join}
+_STAGES: dict[str, Callable[..., None]] = {
+    "probe": _probe,
+    "checksum": _checksum,
+    "sample": _sample,
+    "write": _write,
+    "join": _join,
+}

@@ -1,34 +1,43 @@
 """The work folder of a conversion: tasks go in, results come out, and finished tasks are not run again."""
 
 import dataclasses
-import hashlib
 import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from scanshard import storage
-from scanshard.shards.manifest import INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
+from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt
 from scanshard.shards.tasks import Executor, Job
+from scanshard.shards.writer import PARTS
 from scanshard.support.console import progress
 from scanshard.support.errors import ScanshardError, StorageError
-from scanshard.support.hashing import fingerprint
+from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
-RECORD_LAYOUT = 2  # raise it when the same input gives other bytes, so that no old receipt is trusted
+RECORD_LAYOUT = 3  # raise it when the same input gives other bytes, so that no old receipt is trusted
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
-_TITLES = {"probe": "Reading headers", "sample": "Sampling", "write": "Converting", "join": "Joining shards"}
+_RESULTS = f"{WORK_FOLDER}/results"
+_TITLES = {
+    "probe": "Reading headers",
+    "checksum": "Taking checksums",
+    "sample": "Sampling",
+    "write": "Converting",
+    "join": "Joining shards",
+}
 
 
 @dataclass(frozen=True)
 class Task:
+    """A piece of a conversion's work, which any worker can do."""
+
     stage: str
     arguments: dict[str, Any]
     size: int  # in inputs or shards, for progress
@@ -38,7 +47,7 @@ class Task:
     def result(self) -> str:
         if self.stage in ("write", "join"):
             return f"{_RECEIPTS}/{self.key}.parquet"
-        return f"{WORK_FOLDER}/results/{self.key}.json"
+        return f"{_RESULTS}/{self.key}.json"
 
 
 def is_ours(path: str) -> bool:
@@ -52,9 +61,17 @@ def is_ours(path: str) -> bool:
     )
 
 
+def is_output(path: str) -> bool:
+    """Whether `convert` or `inspect` may have written a file in a dataset's folder."""
+    return is_ours(path) or path.startswith((f"{ATTACHMENTS}/", "report.html"))
+
+
 class Workspace:
+    """Runs tasks, and remembers which results this conversion has used."""
+
     def __init__(self, job: Job, executor: Executor) -> None:
         self.job, self._executor = job, executor
+        self.used_results: set[str] = set()
 
     def path(self, name: str) -> str:
         return storage.join(self.job.folder, name)
@@ -64,25 +81,26 @@ class Workspace:
 
     def share(self, attachments: Mapping[str, bytes]) -> None:
         """Put files where workers find them, under names that change with their content."""
-        paths = {
-            name: f"{WORK_FOLDER}/results/{hashlib.sha256(content).hexdigest()}"
-            for name, content in attachments.items()
-        }
+        paths = {name: f"{_RESULTS}/{digest}" for name, digest in digests(attachments).items()}
         for name, path in paths.items():
-            storage.write_bytes(self.path(path), attachments[name])
+            storage.update_bytes(self.path(path), attachments[name])
         self.job = dataclasses.replace(self.job, attachments=paths)
 
-    def task(self, stage: str, size: int, **arguments: Any) -> Task:
-        key = fingerprint([RECORD_LAYOUT, stage, self.job.kind, self.job.options, self.job.attachments, arguments])
-        return Task(stage, arguments, size, key)
+    def task(self, stage: str, size: int, identity: Any, **arguments: Any) -> Task:
+        """`identity` is all that decides the task's result."""
+        return Task(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]))
 
-    def run(self, tasks: Sequence[Task], *, nearby: bool = False) -> None:
-        """Run tasks of one stage, largest first so that the last round is even."""
+    def run(
+        self, tasks: Sequence[Task], *, nearby: bool = False, more: Callable[[Task], dict[str, Any]] = lambda _: {}
+    ) -> None:
+        """Run tasks of one stage, largest first so that the last round is even. `more` adds to their arguments."""
         if not tasks:
             return
         tasks = sorted(tasks, key=lambda task: -task.size)
         stage = tasks[0].stage
-        task_files = list(map_ahead(self._write_task, tasks, storage.requests_ahead(self.job.folder)))
+        task_files = list(
+            map_ahead(lambda task: self._write_task(task, more(task)), tasks, storage.requests_ahead(self.job.folder))
+        )
         with self._watching(tasks):
             self._executor.run(stage, task_files, nearby=nearby)
         present = self.sizes()
@@ -95,18 +113,34 @@ class Workspace:
 
     def results(self, tasks: Sequence[Task], *, nearby: bool = False) -> Iterator[Any]:
         """The JSON results of the tasks, running those that have none yet."""
+        if not tasks:
+            return iter(())
+        self.used_results.update(task.result for task in tasks)
         sizes = self.sizes()
         self.run([task for task in tasks if not sizes.get(task.result)], nearby=nearby)
         paths = [self.path(task.result) for task in tasks]
         return map(json.loads, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
 
-    def receipts(self, tasks: Iterable[Task]) -> dict[str, Receipt]:
-        """The receipts that exist, by task key."""
-        present = self.sizes()
-        finished = [task for task in tasks if task.result in present]
-        paths = [self.path(task.result) for task in finished]
-        receipts = map_ahead(read_receipt, paths, storage.requests_ahead(self.job.folder))
-        return {task.key: receipt for task, receipt in zip(finished, receipts, strict=True) if receipt}
+    def receipts(self, tasks: Iterable[Task] | None = None) -> dict[str, Receipt]:
+        """The receipts that exist, by their path: those of the tasks, or all."""
+        names = [name for name in self.sizes() if name.startswith(_RECEIPTS) and name.endswith(".parquet")]
+        if tasks is not None:
+            names = sorted({task.result for task in tasks}.intersection(names))
+        receipts = map_ahead(read_receipt, map(self.path, names), storage.requests_ahead(self.job.folder))
+        return {name: receipt for name, receipt in zip(names, receipts, strict=True) if receipt}
+
+    def discard(self, tasks: Iterable[Task]) -> None:
+        """Deletes the receipts and the parts of tasks whose results cannot be trusted."""
+        receipts = self.receipts(tasks)
+        storage.delete(map(self.path, receipts))
+        storage.delete(self.path(piece.path) for receipt in receipts.values() for piece in receipt.pieces)
+
+    def forget_results(self) -> None:
+        storage.delete_folder(self.path(_RESULTS))
+
+    def forget_receipts(self) -> None:
+        storage.delete_folder(self.path(_RECEIPTS))
+        storage.delete_folder(self.path(PARTS))
 
     def keep_only(self, names: Iterable[str]) -> None:
         """Delete the rest of our files, receipts first, so that none outlives what it vouches for."""
@@ -115,11 +149,11 @@ class Workspace:
         storage.delete(map(self.path, first))
         storage.delete(map(self.path, doomed - first))
 
-    def _write_task(self, task: Task) -> str:
+    def _write_task(self, task: Task, more: dict[str, Any]) -> str:
         path = self.path(f"{WORK_FOLDER}/tasks/{task.key}.json")
         job, result = dataclasses.asdict(self.job), self.path(task.result)
         storage.write_text(
-            path, json.dumps({"stage": task.stage, "job": job, "result": result, "arguments": task.arguments})
+            path, json.dumps({"stage": task.stage, "job": job, "result": result, "arguments": task.arguments | more})
         )
         return path
 

@@ -11,6 +11,7 @@ from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.shards.receipts import Piece
 
 SIZE_TOLERANCE = 0.07
+PARTS = f"{WORK_FOLDER}/parts"
 
 
 def is_near(size: float, target: float) -> bool:
@@ -18,12 +19,16 @@ def is_near(size: float, target: float) -> bool:
 
 
 class PieceWriter:
-    """Collects gzip members into one file after another; `name` chooses each file's path once it is full."""
+    """Collects gzip members into one file after another.
 
-    def __init__(self, folder: str, name: Callable[[int, int, int], str]) -> None:
+    `shard_name` is given a full file's position, records and bytes, and returns its name if it can be a shard.
+    A `staged` shard waits among the parts, so that it disturbs no dataset that is already in the folder.
+    """
+
+    def __init__(self, folder: str, key: str, shard_name: Callable[[int, int, int], str | None], staged: bool) -> None:
         self.pieces: list[Piece] = []
         self.size = 0
-        self._folder, self._name = folder, name
+        self._folder, self._key, self._shard_name, self._staged = folder, key, shard_name, staged
         self._open = ExitStack()
         self._draft: storage.Draft | None = None
         self._records = self._crc32c = 0
@@ -39,10 +44,11 @@ class PieceWriter:
     def finish_piece(self) -> None:
         if self._draft is None:
             return
-        path = self._name(len(self.pieces), self._records, self.size)
+        part = f"{PARTS}/{self._key}-{len(self.pieces)}"
+        shard = self._shard_name(len(self.pieces), self._records, self.size)
         # Whatever is already there came from this same task, and so has the same bytes.
-        self._draft.publish(storage.join(self._folder, path), replace=False)
-        self.pieces.append(Piece(path, self._records, self.size, self._crc32c))
+        self._draft.publish(storage.join(self._folder, shard if shard and not self._staged else part), replace=False)
+        self.pieces.append(Piece(part, self._records, self.size, self._crc32c, shard))
         self._open.close()
         self._draft = None
         self._records = self._crc32c = self.size = 0

@@ -9,16 +9,19 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import BinaryIO, Self, TypeAlias
 
-from scanshard.storage.base import UNREADABLE, FileInfo, Store
+import google_crc32c
+
+from scanshard.storage.base import UNREADABLE, ChecksummedFile, FileInfo, Store
 from scanshard.storage.local import LocalStore, explained
 from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import map_ahead
 
-__all__ = ["UNREADABLE", "FileInfo"]
+__all__ = ["UNREADABLE", "ChecksummedFile", "FileInfo"]
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 REMOTE_REQUESTS = 16  # how many requests one task keeps in flight to hide a bucket's latency
 _PREFETCH_BYTES = 4 * 2**20
+_CHECKSUM_BYTES = 2**20  # fits a processor's cache
 
 
 def is_remote(path: str) -> bool:
@@ -76,6 +79,17 @@ def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
     return _store(path).read_bytes(path, start, length)
 
 
+def checksum(path: str) -> int:
+    """The CRC-32C of a file of any size."""
+    if is_remote(path) and isinstance(listed := stat(path), ChecksummedFile):
+        return listed.crc32c
+    crc32c = 0
+    with open_read(path, _CHECKSUM_BYTES) as file, explained("read", path):
+        while piece := file.read(_CHECKSUM_BYTES):
+            crc32c = google_crc32c.extend(crc32c, piece)
+    return crc32c
+
+
 def prefetch(path: str) -> None:
     """Have a local disk read a file in the background, since it is wanted soon."""
     if not is_remote(path) and hasattr(os, "posix_fadvise"):
@@ -100,6 +114,18 @@ def write_bytes(path: str, content: bytes) -> None:
 
 def write_text(path: str, text: str) -> None:
     write_bytes(path, text.encode())
+
+
+def update_bytes(path: str, content: bytes) -> None:
+    """Writes a file unless it already holds just this."""
+    present = stat(path)
+    if not present or present.size != len(content) or read_bytes(path) != content:
+        write_bytes(path, content)
+
+
+def move(source: str, destination: str) -> None:
+    """Renames a file within its disk or bucket, replacing any that has the new name."""
+    _store(source).move(source, destination)
 
 
 def delete(paths: Iterable[str]) -> None:

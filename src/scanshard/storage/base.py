@@ -14,6 +14,12 @@ class FileInfo(NamedTuple):
     version: int  # modification time on disk, generation on GCS
 
 
+class ChecksummedFile(FileInfo):
+    """A file whose listing also gave its checksum, as a bucket's does."""
+
+    crc32c: int
+
+
 class Store(Protocol):
     def list_files(self, folder: str) -> list[FileInfo]: ...
 
@@ -30,6 +36,8 @@ class Store(Protocol):
 
     def publish(self, scratch_file: str, path: str, replace: bool) -> None:
         """Make a finished local file appear at `path`, all at once."""
+
+    def move(self, source: str, destination: str) -> None: ...
 
     def delete(self, path: str) -> None: ...
 

@@ -30,4 +30,4 @@ def read_document(path: str, schema: type[Document], newest_version: int, remedy
 
 
 def write_document(path: str, document: BaseModel) -> None:
-    storage.write_text(path, json.dumps(document.model_dump(mode="json"), indent=1) + "\n")
+    storage.update_bytes(path, (json.dumps(document.model_dump(mode="json"), indent=1) + "\n").encode())

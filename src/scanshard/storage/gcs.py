@@ -1,5 +1,6 @@
 """Files on Google Cloud Storage."""
 
+import base64
 import io
 import os
 import threading
@@ -16,7 +17,7 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 from urllib3.exceptions import HTTPError
 
-from scanshard.storage.base import FileInfo
+from scanshard.storage.base import ChecksummedFile, FileInfo
 from scanshard.storage.lease import hold_lease
 from scanshard.support.errors import MissingFileError, StorageError, one_line
 
@@ -59,6 +60,14 @@ def _split(path: str) -> tuple[str, str]:
     return bucket, name
 
 
+def _described(path: str, blob: Any) -> FileInfo:
+    if not blob.crc32c:
+        return FileInfo(path, blob.size, blob.generation)
+    file = ChecksummedFile(path, blob.size, blob.generation)
+    file.crc32c = int.from_bytes(base64.b64decode(blob.crc32c))
+    return file
+
+
 class GcsStore:
     def __init__(self) -> None:
         self._client: Any = None
@@ -81,10 +90,10 @@ class GcsStore:
     def list_files(self, folder: str) -> list[FileInfo]:
         bucket, name = _split(folder)
         prefix = f"{name}/" if name else ""
-        fields = "items(name,size,generation),nextPageToken"
+        fields = "items(name,size,generation,crc32c),nextPageToken"
         with _explained("list", folder):
             return [
-                FileInfo(blob.name.removeprefix(prefix), blob.size, blob.generation)
+                _described(blob.name.removeprefix(prefix), blob)
                 for blob in self._connected().list_blobs(bucket, prefix=prefix, fields=fields, retry=_RETRY)
                 if not blob.name.endswith("/")  # the console's stand-ins for folders
             ]
@@ -102,7 +111,7 @@ class GcsStore:
         with suppress(MissingFileError), _explained("read", path):
             blob = self._blob(path)
             blob.reload(retry=_RETRY)
-            return FileInfo(path.rpartition("/")[2], blob.size, blob.generation)
+            return _described(path.rpartition("/")[2], blob)
         return None
 
     def read_bytes(self, path: str, start: int, length: int | None) -> bytes:
@@ -135,6 +144,12 @@ class GcsStore:
                 if_generation_match=None if replace else 0,
                 retry=_RETRY,
             )
+
+    def move(self, source: str, destination: str) -> None:
+        with _explained("write", destination):
+            original = self._blob(source)  # within a bucket, a copy moves no bytes
+            original.bucket.copy_blob(original, original.bucket, _split(destination)[1], retry=_RETRY)
+        self.delete(source)
 
     def delete(self, path: str) -> None:
         with _explained("delete", path), suppress(api_errors.NotFound):

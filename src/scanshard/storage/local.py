@@ -73,6 +73,9 @@ class LocalStore:
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
                 os.replace(scratch_file, path)
 
+    def move(self, source: str, destination: str) -> None:
+        self.publish(source, destination, replace=True)
+
     def delete(self, path: str) -> None:
         with explained("delete", path), suppress(FileNotFoundError):
             os.remove(path)

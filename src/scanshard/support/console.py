@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.memory import reuse_freed_memory
 
 log = logging.getLogger("scanshard")
 
@@ -36,7 +37,11 @@ def is_verbose() -> bool:
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """End the process on any error with one message, and no traceback unless it was asked for."""
+    """End the process on any error with one message, and no traceback unless it was asked for.
+
+    It is for a process that is Scanshard's own, so it also tunes the allocator, which cannot be undone.
+    """
+    reuse_freed_memory()
     try:
         yield
     except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.hashing import fingerprint
+from scanshard.support.host import on_leaving
 
 
 def resolve(name: str) -> Any:
@@ -16,12 +17,18 @@ def resolve(name: str) -> Any:
     module, _, attribute = name.partition(":")
     if not module.startswith("scanshard.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+        on_leaving(_forget_folder, os.getcwd())
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
         raise ScanshardError(
             f"Cannot load '{name}': {one_line(error)}. Install the module, or run from the folder that holds it."
         ) from error
+
+
+def _forget_folder(folder: str) -> None:
+    if folder in sys.path:
+        sys.path.remove(folder)
 
 
 def code_of(name: str) -> str | None:

@@ -1,9 +1,9 @@
 """A model's folder, and `model.json`: all that is needed to use the network beside it."""
 
+from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
-import google_crc32c
 from pydantic import BaseModel, ConfigDict, Field
 
 from scanshard import storage
@@ -51,7 +51,13 @@ class ModelCard(BaseModel):
     thresholds: dict[str, list[float]] = {}  # chosen on the validation split, for records and for each kind of unit
     modalities: list[str] = []  # of the training images
     seen_crc32c: int | None = None
+    training_fingerprint: str | None = None  # of the dataset without its test split
     run: str | None = None  # tells apart the runs that have used this folder
+
+
+def was_trained_from(card: ModelCard, fingerprints: Collection[str]) -> bool:
+    """Whether a dataset that has these fingerprints is the one that the model's splits were taken from."""
+    return card.dataset_fingerprint in fingerprints or card.training_fingerprint in fingerprints
 
 
 def schema_of(card: ModelCard) -> Schema:
@@ -75,7 +81,16 @@ def is_intact(folder: str) -> bool:
     """Whether the folder holds a finished model whose network is the one that its card describes."""
     path = storage.join(folder, NETWORK)
     is_there = storage.exists(storage.join(folder, CARD)) and storage.exists(path)
-    return is_there and google_crc32c.value(storage.read_bytes(path)) == read_card(folder).network_crc32c
+    return is_there and storage.checksum(path) == read_card(folder).network_crc32c
+
+
+def require_intact(folder: str, crc32c: int) -> None:
+    path = storage.join(folder, NETWORK)
+    if storage.checksum(path) != crc32c:
+        raise ScanshardError(
+            f"{path} fails the checksum in the {CARD} beside it. "
+            "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
+        )
 
 
 def library_versions() -> dict[str, str]:

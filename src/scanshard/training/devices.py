@@ -10,7 +10,6 @@ from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
-from scanshard.support.memory import reuse_freed_memory
 from scanshard.support.quiet import import_tensorflow, quietly
 
 if TYPE_CHECKING:
@@ -87,7 +86,6 @@ def start(options: DeviceOptions) -> "Backend":
     elif name == "tensorflow" and "jax" not in sys.modules:
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
-    reuse_freed_memory()
     import_tensorflow()
     with quietly():
         backend: Backend = importlib.import_module(f"scanshard.training.backends.{name}").start(accelerator, options)

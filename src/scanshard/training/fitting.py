@@ -29,6 +29,7 @@ from scanshard.training.networks import precision_policy, save_network, set_prec
 from scanshard.training.objectives import Learner
 from scanshard.training.plan import Plan
 from scanshard.training.schedules import Schedule
+from scanshard.training.seeding import seed_generators
 from scanshard.training.seen import Seen
 from scanshard.training.steps import restore, take_steps
 from scanshard.training.validation import Validator, host_shards
@@ -42,7 +43,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     per_epoch = math.ceil(plan.records / batch_size)
     schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs)
     identity = plan.identity(batch_size)
-    checkpoint = folders.checkpoint_to_resume(identity, options)
+    checkpoint = folders.checkpoint_to_resume(identity, options, plan.dataset.manifest.fingerprints)
     wait_clock = None if remote_tpu(options) else WaitClock()
 
     with backend.scope():
@@ -85,7 +86,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
 
 
 def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
-    keras.utils.set_random_seed(plan.options.seed)
+    seed_generators(plan.options.seed)
     network = plan.task.network(plan.recipe, plan.spec)
     set_precision(network, precision_policy(plan.options, backend.accelerator))
     model = Learner(network, plan.task, plan.drawn)
@@ -133,6 +134,7 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
 def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> ModelCard:
     network, progress, folders = monitor.model.network, monitor.progress, monitor.folders
     manifest, schema = plan.dataset.manifest, plan.dataset.schema
+    checksum = save_network(network, folders.model)  # first: until the card follows, readers take the copy in previous/
     write_history(storage.join(folders.model, HISTORY), progress.history)
     if TOKENIZER in manifest.attachments:
         storage.write_bytes(storage.join(folders.model, TOKENIZER), plan.dataset.attachment(TOKENIZER))
@@ -152,13 +154,14 @@ def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> M
         options=dataclasses.asdict(plan.options) | {"batch_size": monitor.batch_size, "backend": monitor.backend.name},
         steps=progress.step,
         metrics=progress.scores(progress.best_epoch if plan.options.keeps_best else len(progress.history)),
-        network_crc32c=save_network(network, folders.model),
+        network_crc32c=checksum,
         versions=library_versions(),
         schema=schema,
         statistics=plan.task.statistics,
         thresholds=thresholds,
         modalities=modalities_in(plan.dataset.index(["modality", "hounsfield"], plan.training)),
         seen_crc32c=Seen.of(plan.dataset, plan.training, plan.validation).write(folders.model),
+        training_fingerprint=manifest.training_fingerprint,
         run=progress.identity.get("run"),
     )
     write_document(storage.join(folders.model, CARD), card)

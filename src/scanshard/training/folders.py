@@ -1,6 +1,7 @@
 """Where a run writes, and what it does with what it finds there."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -80,8 +81,13 @@ class Folders:
                     storage.write_bytes(storage.join(previous, name), storage.read_bytes(path))
         return previous
 
-    def checkpoint_to_resume(self, identity: dict[str, Any], options: TrainOptions) -> Checkpoint | None:
-        """None means to start afresh. Refuses to go on from, or write over, another run."""
+    def checkpoint_to_resume(
+        self, identity: dict[str, Any], options: TrainOptions, fingerprints: Collection[str]
+    ) -> Checkpoint | None:
+        """None means to start afresh. Refuses to go on from, or write over, another run.
+
+        `fingerprints` are all those of the dataset, since the first release knew it by another.
+        """
         if options.overwrite:
             return None
         checkpoint = Checkpoints(self.checkpoints).latest()
@@ -89,7 +95,11 @@ class Folders:
             is_taken = storage.exists(storage.join(self.model, NETWORK))
             problem = "a model without checkpoints" if is_taken else None
         else:
-            before = checkpoint.progress.identity
+            before = {
+                name: value
+                for name, value in checkpoint.progress.identity.items()
+                if name != "dataset" or value not in fingerprints
+            }
             changed = [name for name, value in identity.items() if before.get(name, value) != value]
             problem = f"a run with another {', '.join(changed)}" if changed else None
             if not changed and len(checkpoint.progress.history) + bool(checkpoint.progress.epoch_loss) > options.epochs:

@@ -9,7 +9,7 @@ import keras
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.training.card import CARD, NETWORK
+from scanshard.training.card import NETWORK, require_intact
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -39,12 +39,8 @@ def save_network(network: keras.Model, folder: str) -> int:
 
 def load_network(folder: str, crc32c: int) -> keras.Model:
     path = storage.join(folder, NETWORK)
+    require_intact(folder, crc32c)
     with storage.local_copy(path) as local:
-        if google_crc32c.value(storage.read_bytes(local)) != crc32c:
-            raise ScanshardError(
-                f"{path} fails the checksum in the {CARD} beside it. "
-                "It is not the file that `train` wrote: copy it again, or rerun `scanshard train`."
-            )
         try:
             return keras.saving.load_model(local, compile=False, safe_mode=True)
         except Exception as error:

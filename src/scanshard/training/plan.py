@@ -109,7 +109,7 @@ class Plan:
             "keep": options.keeps_best,
         }
         return {
-            "dataset": self.dataset.manifest.fingerprint,
+            "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
             "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
             "weights file": _checksum_of_weights(options.weights),

@@ -22,6 +22,7 @@ from scanshard.training.checkpoints import Checkpoints, Progress
 from scanshard.training.folders import Folders
 from scanshard.training.monitor import Monitor
 from scanshard.training.schedules import Schedule
+from scanshard.training.seeding import seed_generators
 from scanshard.training.steps import restore, take_steps
 
 Labelled = tuple[list[int], Exam]  # an exam's rows of the features, in order, and its truth
@@ -68,7 +69,7 @@ def fit_exams(
     identity: dict[str, Any],
 ) -> tuple[keras.Model, Progress]:
     """Goes on from a checkpoint in `folders` if it has the same `identity`."""
-    keras.utils.set_random_seed(options.seed)
+    seed_generators(options.seed)
     length = min(options.length, max(len(rows) for rows, _ in training))
     shares = np.clip(np.mean([truth.labels for _, truth in training], axis=0), 0.002, 0.998)
     network = exam_network(length, features.shape[1], logit(shares).tolist())

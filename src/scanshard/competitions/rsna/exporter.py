@@ -60,7 +60,7 @@ class RsnaExporter(TableExporter):
         if self.needs_embeddings(request):
             from scanshard.competitions.rsna.refinement import refine
 
-            predicted = refine(request.members, outputs[:, 1:], rows, orders, request.input.fingerprint)
+            predicted = refine(request.members, outputs[:, 1:], rows, orders, request.input.fingerprints)
         else:
             log.info("The exam labels are guessed from the slices. `scanshard train-exams` adds a model for them.")
             predicted = [rsna.guess_from_slices(slices[own, 0], request.members[0].card) for own in orders]

@@ -1,6 +1,6 @@
 """Applies each model's second stage to its own embeddings, and averages them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,14 @@ from scanshard.training.networks import load_network
 
 
 def refine(
-    members: Sequence[Member], embeddings: NDArray[Any], rows: pa.Table, exams: Sequence[list[int]], fingerprint: str
+    members: Sequence[Member],
+    embeddings: NDArray[Any],
+    rows: pa.Table,
+    exams: Sequence[list[int]],
+    fingerprints: Collection[str],
 ) -> list[Exam]:
     """`embeddings` holds each member's features side by side."""
-    of_slices = exposures(members, fingerprint, telling_columns(rows))
+    of_slices = exposures(members, fingerprints, telling_columns(rows))
     known = np.stack([of_slices[:, exam].max(axis=1) for exam in exams], axis=1)
     votes: list[list[Exam]] = [[] for _ in exams]
     start = 0

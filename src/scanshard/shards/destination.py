@@ -1,0 +1,156 @@
+"""What a conversion finds in its folder, and how a new dataset takes the place of the old one."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions, declaration_of
+from scanshard.shards.assembly import Assembly
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.identity import code_of_kind
+from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
+from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, read_manifest
+from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
+from scanshard.shards.summary import report_rejects
+from scanshard.shards.survey import Survey
+from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace
+from scanshard.sources.base import Reject
+from scanshard.storage.documents import write_document
+from scanshard.support.console import log
+from scanshard.support.errors import MissingFileError, ScanshardError, some_of
+from scanshard.support.hashing import fingerprint
+from scanshard.support.threads import map_ahead
+
+_ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
+
+
+class Destination:
+    """The folder of one conversion. `old` is the finished dataset in it, which stays whole until `publish`."""
+
+    def __init__(self, workspace: Workspace, listing: Listing, options: ConvertOptions) -> None:
+        self._workspace, self._options = workspace, options
+        self._source = source_fingerprint(workspace.job.kind, listing, options)
+        self._state = fingerprint([self._source, code_of_kind(workspace.job.kind), listing.passed_over])
+        self.old = self._finished()
+
+    def up_to_date(self) -> Manifest | None:
+        """The old manifest, if no input has even been touched since. Refuses what it can refuse without a plan."""
+        if not self.old or self._options.overwrite:
+            return None
+        if self._changed_options(self.old) and not self._options.refresh:
+            self._refuse(self.old)
+        return self.old.manifest if self._is_untouched(self.old) and _is_whole(self.old) else None
+
+    def claim(self) -> None:
+        """Call it with the lock held."""
+        storage.update_bytes(self._workspace.path(MARKER), MARKER_TEXT.encode())
+        self.old = self._finished()  # another job may have ended just before the lock was ours
+        if self._options.overwrite:
+            self._workspace.forget_results()
+
+    def make_way_for(self, plan: str) -> None:
+        """Refuses a plan that would replace the old dataset, unless an option allows that."""
+        if self._options.overwrite:
+            self._workspace.forget_receipts()
+        elif self.old and not self._is_untouched(self.old) and self._origin().get("plan") != plan:
+            if not self._options.refresh:
+                self._refuse(self.old)
+            log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
+
+    def publish(self, manifest: Manifest, assembly: Assembly, rejects: Sequence[Reject], planned: Survey) -> bool:
+        """Gives the shards their names and writes the manifest. Returns whether any shard is new."""
+        workspace, old = self._workspace, self.old.manifest if self.old else None
+        is_same = old is not None and _hold_the_same(old, manifest)
+        manifest.source_fingerprint = (old.source_fingerprint or old.fingerprint) if old and is_same else self._source
+        sizes = workspace.sizes()
+        vouched = {shard.path: shard for shard in old.shards} if old and not self._options.overwrite else {}
+        stay = {
+            each.path
+            for each in manifest.shards
+            if vouched.get(each.path) == each and sizes.get(each.path) == each.bytes
+        }
+        moves = {place: name for name, place in assembly.places.items() if place != name and name not in stay}
+        is_new = not (old and is_same and old.shards == manifest.shards) or bool(moves)
+        if is_new:
+            storage.delete([workspace.path(MANIFEST)])
+            storage.delete(map(workspace.path, set(_attachments(old)) - set(_attachments(manifest))))
+        # Until the manifest is written, no state of the source may pass for the one that it describes.
+        storage.write_text(workspace.path(_ORIGIN), json.dumps({"plan": planned.key}))
+
+        in_place = assembly.places.keys() - moves.values()
+        workspace.keep_only(
+            [MANIFEST, INDEX, REJECTS, _ORIGIN, *assembly.receipts, *workspace.used_results, *moves, *in_place]
+        )
+        ahead = storage.requests_ahead(workspace.job.folder)
+        list(map_ahead(lambda move: storage.move(*map(workspace.path, move)), moves.items(), ahead))
+        for name, content in planned.catalog.attachments.items():
+            storage.update_bytes(workspace.path(f"{ATTACHMENTS}/{name}"), content)
+        write_parquet(workspace.path(INDEX), assembly.index.drop_columns(["input", ITEM, CHECKSUM]))
+        report_rejects(workspace.path(REJECTS), rejects)
+        write_document(workspace.path(MANIFEST), manifest)
+        storage.write_text(workspace.path(_ORIGIN), json.dumps({"source": self._state, "plan": planned.key}))
+        return is_new
+
+    def _finished(self) -> Dataset | None:
+        """Refuses to write over anybody else's files."""
+        folder, ours = self._workspace.job.folder, self._workspace.sizes()
+        if MANIFEST not in ours:
+            if MARKER not in ours and LOCK not in ours and ours:
+                raise ScanshardError(
+                    f"{folder} holds files that Scanshard would replace and did not write: {some_of(sorted(ours))}. "
+                    "Choose another folder."
+                )
+            return None
+        try:
+            return Dataset(folder, read_manifest(folder))
+        except ScanshardError:
+            if self._options.overwrite and MARKER in ours:
+                return None
+            raise
+
+    def _origin(self) -> dict[str, str]:
+        """It is empty for a dataset of the first release, and for one that has lost its work folder."""
+        with suppress(MissingFileError, ValueError, TypeError):
+            return dict(json.loads(storage.read_bytes(self._workspace.path(_ORIGIN))))
+        return {}
+
+    def _is_untouched(self, old: Dataset) -> bool:
+        if origin := self._origin():
+            return origin.get("source") == self._state
+        return self._source == (
+            old.manifest.source_fingerprint or old.manifest.fingerprint
+        ) and not self._changed_options(old)
+
+    def _changed_options(self, old: Dataset) -> list[str]:
+        """An option that names a file is left out, since its content matters and not its place."""
+        paths = {field.name for field in dataclasses.fields(self._options) if declaration_of(field).path}
+        now = json.loads(json.dumps(shaping_options(self._options)))
+        return [
+            name for name, value in old.manifest.options.items() if name not in paths and now.get(name, value) != value
+        ]
+
+    def _refuse(self, old: Dataset) -> NoReturn:
+        changed = self._changed_options(old)
+        cause = f"other options ({', '.join(changed)})" if changed else "other inputs or labels"
+        raise ScanshardError(
+            f"{old.folder} holds a dataset made from {cause}. Add --refresh to bring it up to date, "
+            "--overwrite to convert everything again, or choose another folder."
+        )
+
+
+def _is_whole(dataset: Dataset) -> bool:
+    names = [INDEX, REJECTS, *_attachments(dataset.manifest)]
+    return all(map(storage.exists, map(dataset.path, names))) and not dataset.size_problems(dataset.manifest.shards)
+
+
+def _hold_the_same(old: Manifest, new: Manifest) -> bool:
+    if old.training_fingerprint:
+        return old.fingerprint == new.fingerprint
+    return (old.shards, old.classes) == (new.shards, new.classes)  # the first release took no fingerprint of records
+
+
+def _attachments(manifest: Manifest | None) -> list[str]:
+    return [f"{ATTACHMENTS}/{name}" for name in manifest.attachments] if manifest else []

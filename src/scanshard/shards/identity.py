@@ -1,0 +1,90 @@
+"""What decides an item's records, and the fingerprints of the records that a dataset holds.
+
+None of it depends on file times, stray files, the size of the shards or the name of a folder.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from scanshard.config.options import ConvertOptions, declaration_of
+from scanshard.fields.schema import Schema
+from scanshard.shards.checksums import Checksums
+from scanshard.shards.inputs import chosen_options, options_by_content
+from scanshard.shards.receipts import CHECKSUM
+from scanshard.shards.tasks import Job
+from scanshard.sources import is_custom_kind
+from scanshard.sources.base import Catalog, Item, is_litter
+from scanshard.storage import FileInfo
+from scanshard.support import plugins
+from scanshard.support.hashing import digests, fingerprint
+
+_NOTE = re.compile(r"(^|/)((readme|licen[cs]e)[^/]*|[^/]*\.md|\.DS_Store|Thumbs\.db)$", re.IGNORECASE)
+_ROWS_AT_ONCE = 2**16
+
+
+def code_of_kind(kind: str) -> str | None:
+    return plugins.code_of(kind) if is_custom_kind(kind) else None
+
+
+def side_files(kind: str, catalog: Catalog, files: Sequence[FileInfo]) -> list[FileInfo]:
+    """The files that a `read` may open besides its item's own. A built-in kind puts all it needs into the item."""
+    if not is_custom_kind(kind):
+        return []
+    own = {item.path for item in catalog.items} | {each.path for each in catalog.rejects if each.status == "rejected"}
+    return [file for file in files if not (file.path in own or is_litter(file.path) or _NOTE.search(file.path))]
+
+
+class ItemKeys:
+    """Gives each item a key, which changes whenever its records could."""
+
+    def __init__(self, kind: str, options: ConvertOptions, files: Mapping[str, FileInfo], shared: Any) -> None:
+        """`shared` is whatever else every `read` is given: attachments and side files."""
+        self._files, self._is_custom = files, is_custom_kind(kind)
+        unread = {field.name for field in dataclasses.fields(options) if declaration_of(field).plans_only}
+        unread = {"shard_mb"} if self._is_custom else unread  # a user's kind may read with any other option
+        read_with = {name: value for name, value in options_by_content(options).items() if name not in unread}
+        self._common = fingerprint([kind, code_of_kind(kind), read_with, shared])
+
+    @classmethod
+    def of(
+        cls, job: Job, options: ConvertOptions, catalog: Catalog, files: Sequence[FileInfo], checksums: Checksums
+    ) -> "ItemKeys":
+        sides = side_files(job.kind, catalog, files)
+        checksums.take(sides)
+        shared = [job.attachments, [(*file[:2], checksums.known(file)) for file in sides]]
+        return cls(job.kind, options, {file.path: file for file in files}, shared)
+
+    def __call__(self, item: Item) -> str:
+        own = [item.path, self._files.get(item.path), item.part, item.group, item.label, item.records, item.details]
+        return xxhash.xxh3_128_hexdigest(json.dumps([self._common, own, self._is_custom and item.split]).encode())
+
+
+def fingerprints(
+    kind: str, options: ConvertOptions, schema: Schema, catalog: Catalog, index: pa.Table
+) -> tuple[str, str]:
+    """The fingerprint of the whole dataset, and that of what training reads: everything but the test split."""
+    remembered = {field.name for field in dataclasses.fields(options) if declaration_of(field).remembered}
+    applied = {name: value for name, value in chosen_options(options).items() if name in remembered}
+    columns = dict.fromkeys(["id", "split", "group", "label", CHECKSUM, *schema.units.values()])
+    rows = index.select([name for name in columns if name in index.column_names]).sort_by("id")
+    is_test = pc.field("split") == "test"
+    shares = catalog.facts.get("class_counts_before_thinning")
+    training = fingerprint(
+        [kind, applied, schema.model_dump(mode="json", exclude_defaults=True), shares, _digest(rows.filter(~is_test))]
+    )
+    return fingerprint([training, digests(catalog.attachments), _digest(rows.filter(is_test))]), training
+
+
+def _digest(rows: pa.Table) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        digest.update(json.dumps(rows.slice(start, _ROWS_AT_ONCE).to_pydict(), default=str).encode())
+    return digest.hexdigest()
