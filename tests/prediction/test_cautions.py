@@ -1,6 +1,7 @@
 """A score is never flattered in silence, by whatever route the training data comes back."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,15 +14,18 @@ from tests.support import (
     ROOT,
     convert,
     dicom,
+    manifest,
     noise,
     probabilities,
     read_csv,
     save,
+    write_comments,
     write_csv,
     write_photos,
     write_scans,
 )
 
+FIRST_CARD = json.loads((ROOT / "tests/stored/version-1/dicom/model/model.json").read_text())
 MEMORISER = {"model": "tests.custom_model:memoriser", "epochs": 12, "learning_rate": 0.02, "augment": False}
 
 
@@ -44,12 +48,16 @@ def folds(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["copy", "shard size", "other seed", "resized", "anonymised", "raw"])
+@pytest.mark.parametrize(
+    "route", ["copy", "shard size", "other seed", "resized", "anonymised", "anonymised and resized", "raw"]
+)
 def test_folds_of_noise_stay_out_of_fold(folds, tmp_path, said, route):
     source = shutil.copytree(folds / "in", tmp_path / "in", copy_function=shutil.copy)
-    if route == "anonymised":
+    if route.startswith("anonymised"):
         write_noise(source, patient=lambda number: f"X{number}")
-    options = {"shard size": {"shard_mb": 0.005}, "other seed": {"seed": 5}, "resized": {"size": 48}}.get(route, {})
+    options = {"shard size": {"shard_mb": 0.005}, "other seed": {"seed": 5}, "resized": {"size": 48}}.get(
+        route.split(" and ")[-1], {}
+    )
     if route == "raw":
         scanshard.predict(folds / "model", source, tmp_path / "p", labels=source / "labels.csv")
     else:
@@ -87,6 +95,60 @@ def test_a_first_releases_model_still_knows_its_own_split(tmp_path, said):
     stored = ROOT / "tests/stored/version-1/dicom"
     scanshard.predict(stored / "model", stored / "dataset", tmp_path, split="train")
     assert "trained on 8 of these 8 records" in said()
+
+
+def test_a_first_releases_model_knows_its_untouched_source_and_says_when_it_cannot_tell(folds, tmp_path, said):
+    model = shutil.copytree(folds / "model", tmp_path / "m")
+    for path in model.glob("*/model.json"):  # as that release would have written it
+        card = {name: value for name, value in json.loads(path.read_text()).items() if name in FIRST_CARD}
+        path.write_text(json.dumps(card | {"dataset_fingerprint": manifest(folds / "dataset")["source_fingerprint"]}))
+    convert("dicom", folds / "in", tmp_path / "d", labels=folds / "in/labels.csv", folds=3)
+    scanshard.predict(model, tmp_path / "d", tmp_path / "p")
+    assert probabilities(tmp_path / "p") == pytest.approx(probabilities(folds / "honest"), abs=1e-4)
+    assert "keeps no record" not in said()
+    assert scanshard.predict(model, folds / "in", tmp_path / "p", labels=folds / "in/labels.csv")["auc"] > 0.8
+    assert "keeps no record of what it was trained on" in (tmp_path / "p/report.html").read_text()
+
+
+def test_copies_under_other_patients_are_warned_of_in_training_and_in_prediction(tmp_path, said):
+    tables = [write_noise(tmp_path / "in" / name, patient=lambda number, name=name: f"{name}{number}") for name in "ab"]
+    rows = [(f"{table.parent.name}/{row['file']}", row["label"]) for table in tables for row in read_csv(table)]
+    convert(
+        "dicom", tmp_path / "in", tmp_path / "d", labels=write_csv(tmp_path / "all.csv", [("file", "label"), *rows])
+    )
+    scanshard.train(tmp_path / "d", tmp_path / "m", **MEMORISER)
+    assert "have a copy among the training records" in said()
+    assert scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")["auc"] > 0.8
+    assert "The model was trained on" in said()
+
+
+@pytest.mark.parametrize("kind", ["images", "text", "hubmap"])
+def test_renamed_copies_of_other_kinds_are_recognised(tmp_path, said, kind):
+    first, second = ({"tile": 64}, {"tile": 48}) if kind == "hubmap" else ({}, {"size": 20} if kind == "images" else {})
+    source = tmp_path / "in"
+    if kind == "images":
+        write_photos(source, 4)
+    elif kind == "text":
+        write_comments(source / "a.csv", 30)
+        first, second = {"tokenizer": "fit"}, {"tokenizer": tmp_path / "m/tokenizer.json"}
+    else:
+        write_hubmap(str(source), slides=2, test_slides=0, height=200, width=200)
+    convert(kind, source, tmp_path / "d", **first)
+    scanshard.train(
+        tmp_path / "d", tmp_path / "m", model="tests.custom_model:tiny", epochs=1, size=None if kind != "images" else 16
+    )
+    for path in [*source.rglob("*.jpg"), *source.rglob("*.tiff"), *source.glob("a.csv")]:
+        path.rename(path.with_name(f"new-{path.name}"))
+    for table in source.glob("*dataset_information*"):
+        table.unlink()
+    if kind == "hubmap":
+        write_csv(
+            source / "train.csv",
+            [("id", "encoding"), *((f"new-{row['id']}", row["encoding"]) for row in read_csv(source / "train.csv"))],
+        )
+    convert(kind, source, tmp_path / "again", seed=3, **second)
+    scanshard.predict(tmp_path / "m", tmp_path / "again", tmp_path / "p", split="all")
+    assert re.search(r"The model was trained on [1-9]\d* of these", said())
 
 
 def test_an_epoch_chosen_on_the_scored_records_is_warned_of(folds, tmp_path, said):

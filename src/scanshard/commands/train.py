@@ -14,6 +14,7 @@ from scanshard.training import devices
 from scanshard.training.card import REPORT, ModelCard, read_card
 from scanshard.training.folders import Folders
 from scanshard.training.plan import make_plan
+from scanshard.training.seen import warn_of_copies
 
 
 @as_guest()
@@ -28,6 +29,7 @@ def train(
     folders = Folders.of(model_dir)
     plan = make_plan(Dataset.open(dataset), checked)
     folders.refuse_strangers()
+    warn_of_copies(plan.dataset, plan.training, plan.validation)
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
     from scanshard.feeding.reading import naming_damage

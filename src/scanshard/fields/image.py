@@ -26,10 +26,14 @@ class Image(Field):
         pixels = np.atleast_3d(pixels)
         layout: Features = {"encoding": "jpeg" if jpeg else "raw", "dtype": pixels.dtype.name}
         layout |= dict(zip(("height", "width", "channels"), pixels.shape, strict=True))
-        image = jpeg or pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
+        image = jpeg or Image.raw_bytes(pixels)
         # The middle row is tried first, because it nearly always shows that the image is not blank.
         is_blank = all((part == pixels[0, 0]).all() for part in (pixels[len(pixels) // 2], pixels))
         return {"image": image, **layout}, {**layout, "blank": is_blank}
+
+    @staticmethod
+    def raw_bytes(pixels: NDArray[Any]) -> bytes:
+        return pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
 
     def decode(self, record: Parsed) -> NDArray[Any]:
         """Returns the stored values, before any window."""

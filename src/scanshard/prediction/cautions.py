@@ -10,7 +10,7 @@ from scanshard.prediction.ensemble import Exposure, Member, exposures, telling_c
 from scanshard.prediction.inputs import Input
 from scanshard.support.console import counted
 from scanshard.support.errors import some_of
-from scanshard.training.card import ModelCard
+from scanshard.training.card import ModelCard, was_trained_from
 
 
 def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[str]:
@@ -31,6 +31,12 @@ def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> I
         yield (
             f"{subject} trained on the same patient, study or group as {len(ids):,} of these {total}, so any metric "
             f"here flatters it: {some_of(ids, 3)}. Leave them out, unless they are other people with the same ids."
+        )
+    blind = [each for each in members if not each.seen and not was_trained_from(each.card, input.fingerprints)]
+    if blind and "label" in rows.column_names and rows["label"].null_count < len(rows):
+        yield (
+            f"{blind[0].folder} keeps no record of what it was trained on, as no model of the first release does. "
+            "If any of these patients were among that data, every metric here flatters it. Train it again to be told."
         )
     options = members[0].card.options
     kept_best = options.get("keep") == "best" or (options.get("patience") and not options.get("keep"))

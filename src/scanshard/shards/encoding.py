@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from scanshard import storage
 from scanshard.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
 from scanshard.support import limits
 from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.support.hashing import content_digest
 from scanshard.support.threads import map_ahead
 
 Announce = Callable[[str], None]  # told each input before it is touched, so that a crash can be blamed on it
@@ -76,7 +76,7 @@ def _encode(item: Item, record: Record) -> Encoded:
     row = {"input": item.path, "id": record.id, "group": item.group, "label": label}
     content = record.features.get("image", record.features.get("text"))
     if isinstance(content, bytes | str):
-        row["digest"] = xxhash.xxh3_64_hexdigest(content.encode() if isinstance(content, str) else content)
+        row["digest"] = content_digest(content.encode() if isinstance(content, str) else content)
     return row | record.columns, payload
 
 

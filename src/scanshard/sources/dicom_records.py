@@ -7,6 +7,7 @@ from typing import Any
 from pydicom.dataset import Dataset
 
 from scanshard import storage
+from scanshard.fields.image import Image
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
 from scanshard.imaging.dicom_sifting import sifted
@@ -14,6 +15,7 @@ from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
 from scanshard.storage.local import explained
 from scanshard.support.errors import MissingFileError, RejectedInput
+from scanshard.support.hashing import content_digest
 
 
 def open_dicom(path: str) -> Dataset:
@@ -39,8 +41,10 @@ def dicom_records(dataset: Dataset, id: str, size: int | None) -> Iterator[Recor
 
 
 def frame_record(id: str, frame: Frame, size: int | None) -> Record:
-    frame = resized(frame, size) if size else frame
+    original, frame = frame, resized(frame, size) if size else frame
     record = image_record(id, frame.pixels)
+    if size:  # an anonymiser changes every UID, and then only the pixels tell that a model has seen the image
+        record.columns["full_size_digest"] = content_digest(Image.raw_bytes(original.pixels))
     record.features |= {"inverted": int(frame.inverted), "hounsfield": int(frame.hounsfield)}
     if frame.padding:
         record.features["padding"] = frame.padding

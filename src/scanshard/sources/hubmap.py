@@ -1,7 +1,9 @@
 """Whole slides with their masks: the HuBMAP kidney folder as downloaded, or any folder of slides."""
 
+import io
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -22,13 +24,24 @@ from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
-from scanshard.support.hashing import pseudonym
+from scanshard.support.hashing import content_digest, pseudonym
 
 _SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _BLOCKS_PER_SHARD = 4
 _BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
 _SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
 _WHOLE_DECODE_BYTES = 2**26
+_SAMPLES, _SAMPLE_BYTES = 16, 2**17
+
+
+def _origin(path: str) -> str:
+    """Tells a slide under another name. A few samples of its bytes do, since the whole may be gigabytes."""
+    with storage.open_read(path, _SAMPLE_BYTES) as file:
+        size, samples = file.seek(0, io.SEEK_END), []
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(start)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return content_digest(b"%d" % size + b"".join(samples))
 
 
 def read_layout(path: str) -> dict[str, Any]:
@@ -38,6 +51,7 @@ def read_layout(path: str) -> dict[str, Any]:
         "height": slide.height,
         "width": slide.width,
         "segments": segments,
+        "origin": _origin(path),
         "colour_is_guessed": slide.levels[0].colour_is_guessed,
     }
 
@@ -64,6 +78,8 @@ class HubmapSource:
         not_slides = {*pairs.values(), *(path for path in by_path if path.lower().endswith(_SIDE_FILES))}
         layouts, rejects = probe(read_layout, [file for file in files if file.path not in not_slides])
         rejects += [Reject(path, "skipped", "it is the mask of another file") for path in set(pairs.values())]
+        origins = Counter(layout["origin"] for layout in layouts.values())
+        layouts = {path: layout | {"has_copy": origins[layout["origin"]] > 1} for path, layout in layouts.items()}
         paired = {path: by_path[pairs[path]] for path in layouts if path in pairs}
         painted = annotations.masks_from_images(self._root, paired, layouts, probe)
         catalog = Catalog(rejects=rejects, reading={"Groups": "donors, or else slides"})
@@ -137,6 +153,7 @@ class HubmapSource:
         rows, columns = grid.count(height), grid.count(layout["width"])
         down, across = self._block_shape(file.path, layout, columns)
         step = grid.stride * grid.downscale
+        links = (f"copy {layout['origin']}",) if mask is not None and layout["has_copy"] else ()
         for row in range(0, rows, down):
             for column in range(0, columns, across):
                 block = [column, row, min(across, columns - column), min(down, rows - row)]
@@ -149,9 +166,9 @@ class HubmapSource:
                 if crops.get("region") == "" or (self._options.tiles == "positive" and crops.get("mask") == ""):
                     continue
                 tiles = block[2] * block[3]
-                details = {"block": block, "version": file[1:], **crops}
+                details = {"block": block, "version": file[1:], "origin": layout["origin"], **crops}
                 split = "test" if mask is None else None
-                yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, details=details)
+                yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, links, details)
 
     def _block_shape(self, path: str, layout: dict[str, Any], columns: int) -> tuple[int, int]:
         grid = self._grid
@@ -192,7 +209,7 @@ class HubmapSource:
             place |= {"downscale": grid.downscale, "slide_width": slide.width, "slide_height": slide.height}
             record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
             record.features |= place | features
-            record.columns |= place | columns
+            record.columns |= place | columns | {"origin": details["origin"]}
             record.label = None if mask is None else int(bool(mask_pixels))
             yield record
 

@@ -5,10 +5,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 
 def fingerprint(value: Any) -> str:
     """A digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def content_digest(content: bytes) -> str:
+    """By this a model recognises an image or a text."""
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 def digests(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -4,6 +4,7 @@ Only short hashes are kept, of values that are themselves hashes in the index.
 """
 
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,10 +16,12 @@ from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import log
+from scanshard.support.console import counted, log
+from scanshard.support.errors import some_of
 
 SEEN = "seen.npz"
-RECORD_COLUMNS = ("digest", "origin")  # the stored content, and the file that it came from at whatever size
+_DIGESTS = ("digest", "full_size_digest")
+RECORD_COLUMNS = (*_DIGESTS, "origin")  # the content as stored and before resizing, and the file that it came from
 GROUP_COLUMNS = ("group", "patient", "study")
 COLUMNS = (*RECORD_COLUMNS, *GROUP_COLUMNS, "blank")
 
@@ -64,6 +67,20 @@ class Seen:
         return int(google_crc32c.value(content.getvalue()))
 
 
+def warn_of_copies(dataset: Dataset, training: Sequence[str], validation: str | None) -> None:
+    """Splits keep groups apart, but one image may have been filed under two patients."""
+    if not validation:
+        return
+    rows = dataset.index(["id", *COLUMNS], [validation]).to_pydict()
+    is_copy = among(Seen.of(dataset, training, None).trained, rows, RECORD_COLUMNS)
+    if ids := list(itertools.compress(rows["id"], is_copy)):
+        log.warning(
+            "%s of the %s in %s have a copy among the training records, which flatters every validation score: %s. "
+            "Remove the copies, or put them in one group with --group-column.",
+            *(f"{len(ids):,}", counted(len(is_copy), "record"), validation, some_of(ids, 3)),
+        )
+
+
 def among(known: NDArray[np.uint64], rows: Rows, columns: Sequence[str]) -> NDArray[np.bool_]:
     """Whether each row has a known value in any of the columns."""
     hashes = _hashes(rows, columns)
@@ -79,6 +96,6 @@ def _hashes(rows: Rows, columns: Sequence[str]) -> NDArray[np.uint64]:
     for at, name in enumerate(columns):
         if name in rows:
             found[at] = [xxhash.xxh3_64_intdigest(str(value).encode()) if value else 0 for value in rows[name]]
-        if name == "digest" and "blank" in rows:
+        if name in _DIGESTS and "blank" in rows:
             found[at, np.array(rows["blank"], bool)] = 0
     return found
