@@ -55,3 +55,12 @@ def test_values_keep_their_meaning_and_paths_start_at_the_file(tmp_path, encodin
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(ScanshardError, match=f"my.yaml.*{message}"):
         config_of(tmp_path, text)
+
+
+def test_thousands_of_keys_are_each_looked_at_once(tmp_path, monkeypatch):
+    looked_at = []
+    monkeypatch.setattr("scanshard.config.file._option_name", lambda key: looked_at.append(key) or key)
+    (tmp_path / "c.yaml").write_text("".join(f"key{number}: 1\n" for number in range(5000)))
+    with pytest.raises(ScanshardError, match="Unknown key 'key0'"):
+        read_config(tmp_path / "c.yaml")
+    assert len(looked_at) <= 4 * 5000

@@ -1,3 +1,4 @@
+import base64
 import re
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 
 import scanshard
 from scanshard.synthetic.slides import write_hubmap
-from tests.support import convert, dicom, noise, save, write_csv, write_photos
+from tests.support import convert, dicom, noise, save, stand_ins, write_csv, write_photos
 
 PLANTED = {
     "Identical records are in two splits": lambda number: {"pixels": noise()},
@@ -66,3 +67,12 @@ def test_the_prediction_report(rsna_model, rsna_dataset, tmp_path):
         "keras",
     ):
         assert part in page
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_class_names_in_any_script_are_drawn(tmp_path):
+    stand_ins(tmp_path / "in", [f"{name}/{number}.png" for name in ("肺炎", "正常") for number in range(4)])
+    convert("images", tmp_path / "in", tmp_path / "d")
+    scanshard.inspect(tmp_path / "d", html=tmp_path / "d.html")
+    charts = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", (tmp_path / "d.html").read_text())
+    assert any("肺炎</text>" in base64.b64decode(chart).decode() for chart in charts)

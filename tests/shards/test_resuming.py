@@ -1,5 +1,6 @@
 """Reruns, faults and destinations: nothing is lost, and nothing is stale."""
 
+import dataclasses
 import errno
 import os
 import random
@@ -15,7 +16,8 @@ import pydicom
 import pytest
 
 import scanshard
-from scanshard import ScanshardError, storage
+from scanshard import ConvertOptions, ScanshardError, storage
+from scanshard.shards.conversion import run_conversion
 from scanshard.shards.tasks import run_task
 from tests.support import (
     COMMAND,
@@ -351,3 +353,12 @@ def test_two_gigabytes_convert_in_under_one(tmp_path):
     shutil.rmtree(tmp_path / "out")
     assert (process.returncode, written >= 2e9) == (0, True)
     assert 0 < peak < 1e9
+
+
+def test_an_option_that_a_later_release_adds_voids_no_receipt(job, tmp_path):
+    job()
+    (tmp_path / "out/manifest.json").unlink()
+    later = dataclasses.make_dataclass("Later", [("new", int, 0)], bases=(ConvertOptions,), frozen=True, kw_only=True)
+    options, executor = later(labels=str(tmp_path / "scans/labels.csv"), shard_mb=0.003), SerialExecutor()
+    run_conversion("dicom", str(tmp_path / "scans"), str(tmp_path / "out"), options, executor)
+    assert executor.stages == []

@@ -7,7 +7,17 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import convert, index, noise, read_csv, records, rejects, write_flower_records, write_tfrecords
+from tests.support import (
+    convert,
+    index,
+    noise,
+    probabilities,
+    read_csv,
+    records,
+    rejects,
+    write_flower_records,
+    write_tfrecords,
+)
 
 
 def payloads(paths, compression="GZIP"):
@@ -37,6 +47,10 @@ def test_the_rsna_layout_is_split_by_study_and_trains(tmp_path):
     assert len({(row["study"], row["split"]) for row in index(tmp_path / "d")}) == 10
     assert scanshard.verify(tmp_path / "d").splits["validation"].records == 8
     assert scanshard.train(tmp_path / "d", tmp_path / "m", epochs=1).preprocessing.windows
+    for flips in (False, True):
+        scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / str(flips), flips=flips)
+    assert probabilities(tmp_path / "True") == probabilities(tmp_path / "False")
+    assert scanshard.verify(tmp_path / "d").record_schema.input.flips == "none"
 
 
 def test_many_one_tile_files_become_a_few_shards_and_train(tmp_path):

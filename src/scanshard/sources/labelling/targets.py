@@ -18,6 +18,7 @@ from scanshard.tables import column_key
 _NO_FINDING = ("nofinding", "nofindings", "normal", "none", "negative", "healthy")
 _SEPARATORS = "|;,"
 _USUAL_CLASSES = 10
+_RUN_LENGTHS = re.compile(r"\d+ +\d+(?: +\d+ +\d+){2,}+")
 
 T = TypeVar("T")
 
@@ -115,6 +116,11 @@ def _shares(column: Column) -> dict[str, float]:
 
 def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares: bool) -> Labelled:
     notes = []
+    if not is_declared and (runs := next(filter(_RUN_LENGTHS.fullmatch, column.filled), None)):
+        raise ScanshardError(
+            f"{column.places[runs]}: column '{column.name}' holds lists of numbers, like the RLE of a mask, and each "
+            "would become a class. Masks are learnt by `convert hubmap`. If they list findings, add --task multilabel."
+        )
     if shares and (rounded := _shares(column)):
         names, class_of = BINARY_CLASSES, {cell: int(value) for cell, value in rounded.items()}
         if any(number_in(cell) != value for cell, value in rounded.items()):
