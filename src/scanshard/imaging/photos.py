@@ -7,16 +7,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.resize import resize_area
-from scanshard.imaging.streams import jpeg_is_closed
+from scanshard.imaging.streams import jpeg_header, jpeg_is_closed, jpeg_without_filler
+from scanshard.imaging.tiff_photos import SEVERAL_FRAMES, TIFF_STARTS, only_page, suits_pillow, tiff_pixels
+from scanshard.imaging.transparency import on_white
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
 
@@ -24,7 +26,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")
 _PICTURE_NAME = re.compile(r"(^|/)(?!\._)[^/]*\.(jpe?g|png|bmp|gif|tiff?|webp|heic|avif)$", re.IGNORECASE)
 _JPEG_QUALITY = 95
 _PNG = b"\x89PNG\r\n\x1a\n"
-_WHITE_IS_ZERO = 0
+_BIG_ENDIAN_BIGTIFF = b"MM\0+"
+_MID_GREY = 128
 _PILLOWS_LIMIT = threading.RLock()
 _TURNS = {
     2: (0, True),
@@ -45,35 +48,68 @@ class Photo:
     jpeg: bytes | None  # how to store it, if it came as one
 
 
+class _OtherTiff(ImageFile.ImageFile):
+    """The size of a TIFF picture that Pillow cannot open. Only `read_photo` can give its pixels."""
+
+    format = "TIFF"
+
+    def __init__(self, content: bytes) -> None:
+        self._page = only_page(content)
+        super().__init__(io.BytesIO(content))
+
+    def _open(self) -> None:
+        self._mode, self._size = "L", (self._page.imagewidth, self._page.imagelength)
+
+    def load(self) -> NoReturn:
+        raise RejectedInput("its form of TIFF is not supported here; save it as a PNG")
+
+
 def open_photo(content: bytes, name: str) -> Image.Image:
     """Reads the header alone."""
     with rejecting("it cannot be opened"):
-        try:
-            with _any_size():
-                image = Image.open(io.BytesIO(_without_profile(content)), formats=_FORMATS)
-        except UnidentifiedImageError:
-            if _PICTURE_NAME.search(name):
-                raise RejectedInput(
-                    "it is no JPEG, PNG, BMP, GIF, TIFF or WebP picture that can be read; save it as a PNG"
-                ) from None
-            raise SkippedInput("not a picture") from None
+        image = _opened_by_pillow(content) or _unknown_to_pillow(content, name)
         if image.height * image.width > limits.MAX_IMAGE_PIXELS:
             raise RejectedInput(f"it is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels; use `convert hubmap`")
         if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:  # a phone's MPO adds only a preview
-            raise RejectedInput("it holds several frames; save each as a picture of its own")
+            raise RejectedInput(SEVERAL_FRAMES)
     return image
+
+
+def _opened_by_pillow(content: bytes) -> Image.Image | None:
+    if content.startswith(_BIG_ENDIAN_BIGTIFF):  # it would call the file corrupt
+        return None
+    try:
+        with _any_size():
+            return Image.open(io.BytesIO(_without_profile(content)), formats=_FORMATS)
+    except UnidentifiedImageError:
+        return None
+
+
+def _unknown_to_pillow(content: bytes, name: str) -> Image.Image:
+    if not _PICTURE_NAME.search(name):
+        raise SkippedInput("not a picture")
+    if content.startswith(TIFF_STARTS):
+        return _OtherTiff(content)
+    header = jpeg_header(content) if content.startswith(b"\xff\xd8") else None
+    if header and (header.bits != 8 or header.is_lossless):
+        form = "lossless JPEG" if header.is_lossless else "JPEG"
+        raise RejectedInput(f"it is a {form} of {header.bits} bits, which is not supported; save it as a PNG")
+    raise RejectedInput("it is no JPEG, PNG, BMP, GIF, TIFF or WebP picture that can be read; save it as a PNG")
 
 
 def read_photo(content: bytes, name: str, size: int | None) -> Photo:
     image = open_photo(content, name)
-    is_jpeg = image.format in ("JPEG", "MPO")
+    header = jpeg_header(content) if image.format in ("JPEG", "MPO") else None
+    is_jpeg = header is not None and not header.is_lossless  # TensorFlow cannot decode a lossless one
     with rejecting("its pixels cannot be decoded"):
-        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) in (0, 1)
-        is_untouched = is_upright and image.mode in ("L", "RGB") and (not size or image.size == (size, size))
-        is_untouched = is_untouched and is_jpeg and jpeg_is_closed(content)  # or TensorFlow could not decode it
+        is_untouched = is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) in (0, 1)
+        is_untouched = is_untouched and image.mode in ("L", "RGB") and (not size or image.size == (size, size))
+        is_untouched = is_untouched and jpeg_is_closed(content)  # or TensorFlow could not decode it
         if (pixels := _deep_pixels(image, content)) is None:
             with _any_size() if image.format == "TIFF" else nullcontext():
                 pixels = np.atleast_3d(np.asarray(_grey_or_rgb(ImageOps.exif_transpose(image))))
+        if is_jpeg:
+            _require_whole(image, content)
     pixels = resize_area(pixels, size, size) if size else pixels
     if not is_jpeg or is_untouched:
         return Photo(pixels, content if is_jpeg else None)
@@ -82,6 +118,13 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
         encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0
     )
     return Photo(pixels, encoded.getvalue())
+
+
+def _require_whole(image: Image.Image, content: bytes) -> None:
+    """Where a JPEG's data stops early, libjpeg takes what follows for data, or fills the rest with grey."""
+    ends_in_grey = np.all(np.equal(image.getpixel((image.width - 1, image.height - 1)), _MID_GREY))  # type: ignore[arg-type]
+    if (ends_in_grey or not jpeg_is_closed(content)) and (bare := jpeg_without_filler(content)):
+        open_photo(bare, "").load()
 
 
 @contextmanager
@@ -111,24 +154,23 @@ def _without_profile(content: bytes) -> bytes:
 
 def _deep_pixels(image: Image.Image, content: bytes) -> NDArray[Any] | None:
     """Reads what Pillow misreads: it keeps only the high byte of 16-bit colour, for one. Returns None for the rest."""
-    tags = image.getexif()
-    if image.format == "PNG" and content[24] == 16 and content[25] != 0:  # the depth and colour type in its header
-        pixels = imagecodecs.png_decode(_without_profile(content))
-    elif image.format != "TIFF":
-        return None
-    elif image.mode.startswith("I;16") and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
-        pixels = np.invert(imagecodecs.tiff_decode(content))[..., None]
-    elif image.mode == "LA" or (image.mode in ("RGB", "RGBA") and np.max(tags[ExifTags.Base.BitsPerSample]) > 8):
-        pixels = imagecodecs.tiff_decode(content)
-        pixels = np.moveaxis(pixels, 0, 2) if tags.get(ExifTags.Base.PlanarConfiguration) == 2 else pixels
-        pixels = pixels[..., :3] if image.mode == "RGB" else pixels  # a fourth sample need not be alpha
+    if image.format == "PNG":
+        depth, is_grey = content[24], content[25] == 0  # from its header
+        # Pillow also misses the transparent shade of grey, at any depth that it must scale.
+        if not (depth in (2, 4, 16) and "transparency" in image.info if is_grey else depth == 16):
+            return None
+        pixels = np.atleast_3d(imagecodecs.png_decode(_without_profile(content)))
+        if pixels.shape[2] in (2, 4):
+            pixels = on_white(pixels[..., :-1], pixels[..., -1:], np.iinfo(pixels.dtype).max)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    elif image.format == "TIFF":
+        page = only_page(content)
+        if suits_pillow(page) and not isinstance(image, _OtherTiff):
+            return None
+        pixels, orientation = tiff_pixels(page), page.tags.valueof("Orientation", 1)
     else:
         return None
-    if pixels.shape[2] in (2, 4):
-        white = np.iinfo(pixels.dtype).max
-        alpha = pixels[..., -1:] / white
-        pixels = np.rint(pixels[..., :-1] * alpha + white * (1 - alpha)).astype(pixels.dtype)
-    turns, is_mirrored = _TURNS.get(tags.get(ExifTags.Base.Orientation, 1), (0, False))
+    turns, is_mirrored = _TURNS.get(orientation, (0, False))
     pixels = np.rot90(pixels, turns)
     return np.ascontiguousarray(pixels[:, ::-1] if is_mirrored else pixels)
 

@@ -1,11 +1,15 @@
 """What a JPEG, JPEG-LS or JPEG 2000 stream says about itself, read without decoding it."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}  # F7 is JPEG-LS's
 _CODESTREAM, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
 _SYCC_BOX = b"colr\x01\x00\x00\x00\x00\x00\x12"
+_HUFFMAN_SEQUENTIAL, _LOSSLESS = (0xC0, 0xC1), (0xC3, 0xC7, 0xCB, 0xCF, 0xF7)
+_ADOBE, _SCAN = 0xEE, 0xDA
+_READ_AHEAD = 16  # bytes that libjpeg may want past the last that it needs
 _END_OF_IMAGE, _START_OF_SCAN = b"\xff\xd9", b"\xff\xda"
 
 
@@ -16,18 +20,46 @@ class StreamHeader:
     height: int
     width: int
     is_chroma: bool
+    bits: int = 0  # this and the next are given for JPEG only
+    is_lossless: bool = False
+
+
+def _segments(stream: bytes) -> Iterator[tuple[int, int]]:
+    """Each marker of a JPEG's header, and where it is (ITU T.81 annex B)."""
+    position = 2
+    while 0 <= (position := stream.find(b"\xff", position)) < len(stream) - 10:
+        marker = stream[position + 1]
+        yield marker, position
+        if marker == _SCAN:
+            return
+        position += 1 if marker in (0, 0xFF) else 2 + int.from_bytes(stream[position + 2 : position + 4])
 
 
 def jpeg_header(stream: bytes) -> StreamHeader | None:
-    """ITU T.81 annex B. Only chroma is ever subsampled."""
-    position = 2
-    while position + 10 < len(stream) and stream[position] == 0xFF:
-        marker = stream[position + 1]
-        if marker in _FRAME_MARKERS:
-            height, width, components = struct.unpack_from(">HHB", stream, position + 5)
-            return StreamHeader(height, width, len(set(stream[position + 11 : position + 10 + 3 * components : 3])) > 1)
-        position += 1 if marker == 0xFF else 2 + int.from_bytes(stream[position + 2 : position + 4])
+    """Only chroma is ever subsampled, and Adobe's marker may say that it is chroma too."""
+    is_chroma = False
+    for marker, position in _segments(stream):
+        if marker == _ADOBE and stream.startswith(b"Adobe", position + 4):
+            is_chroma = stream[position + 15 : position + 16] == b"\x01"
+        elif marker in _FRAME_MARKERS:
+            bits, height, width, components = struct.unpack_from(">BHHB", stream, position + 4)
+            is_chroma |= len(set(stream[position + 11 : position + 10 + 3 * components : 3])) > 1
+            return StreamHeader(height, width, is_chroma, bits, marker in _LOSSLESS)
     return None
+
+
+def jpeg_without_filler(stream: bytes) -> bytes | None:
+    """A JPEG of one scan, without the end marker or zeros that let a decoder invent the rest. None for other JPEGs."""
+    places = dict(_segments(stream))
+    if _SCAN not in places or not places.keys() & _HUFFMAN_SEQUENTIAL:
+        return None
+    scan = stream[places[_SCAN] + 2 :].partition(_END_OF_IMAGE)[0]
+    if _START_OF_SCAN in scan:
+        return None
+    kept = scan.rstrip(b"\0")
+    # A flat area can be coded as zeros, but an end marker follows those.
+    is_closed = stream.startswith(_END_OF_IMAGE, places[_SCAN] + 2 + len(scan))
+    return stream[: places[_SCAN] + 2] + (scan if is_closed else kept) + bytes(_READ_AHEAD)
 
 
 def jpeg_2000_header(stream: bytes) -> StreamHeader | None:
