@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.dataset import Dataset
-from pydicom.pixels.processing import apply_color_lut
-from pydicom.pixels.utils import as_pixel_options
 
-from scanshard.imaging.dicom_codecs import decoder_for
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, is_hounsfield, numbers, text
-from scanshard.imaging.dicom_values import Display, display_of, modality_values, stored_padding
+from scanshard.imaging.dicom_samples import stored_frames
+from scanshard.imaging.dicom_tables import palette_colours
+from scanshard.imaging.dicom_values import Display, display_of, may_be_negative, modality_values, stored_padding
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.hounsfield import AIR
 from scanshard.imaging.resize import resize_area
@@ -46,8 +45,8 @@ def read_frames(dataset: Dataset) -> Iterator[Frame]:
         if not syntax:
             syntax = dataset.file_meta.TransferSyntaxUID = _SYNTAX_OF_ENCODING[dataset.original_encoding]  # type: ignore[index]
         count = 0
-        for stored, properties in decoder_for(syntax).iter_array(dataset, **as_pixel_options(dataset)):
-            yield _frame(dataset, count, stored.astype(stored.dtype.newbyteorder("="), copy=False), properties)
+        for stored, properties in stored_frames(dataset, syntax):
+            yield _frame(dataset, count, stored, properties)
             count += 1
         if count != frame_count(dataset):
             raise ValueError(f"it declares {frame_count(dataset)} frames and holds {count}")
@@ -56,7 +55,8 @@ def read_frames(dataset: Dataset) -> Iterator[Frame]:
 def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict[str, Any]) -> Frame:
     colours = properties["photometric_interpretation"]
     if colours == "PALETTE COLOR":
-        return _palette_frame(dataset, stored)
+        pixels, white = palette_colours(dataset, stored)
+        return Frame(pixels, display=Display(0, white))
     if colours == "RGB" and stored.ndim == 3:
         return Frame(stored, display=Display(0, 2 ** properties["bits_stored"] - 1))
     if colours not in ("MONOCHROME1", "MONOCHROME2") or stored.ndim != 2:
@@ -79,12 +79,18 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
     padding = stored_padding(dataset, stored.dtype)
     if padding is not None:
         padding = modality_values(padding, transform, prefer_int16=False)
-    may_be_negative = stored.dtype.kind == "i" or min(numbers(transform, "RescaleIntercept"), default=0) < 0
+    display = display_of(
+        frame_attributes(dataset, number, "FrameVOILUTSequence"),
+        signed=may_be_negative(stored.dtype, transform),
+        whole=values.dtype.kind != "f" and not hounsfield,
+    )
+    if display is None and values.dtype == np.uint8 and dataset.BitsStored < 8:  # or white would be taken as 255
+        display = Display(0, 2**dataset.BitsStored - 1)
     return Frame(
         values[..., np.newaxis],
         hounsfield=hounsfield,
         inverted=colours == "MONOCHROME1" or text(dataset, "PresentationLUTShape") == "INVERSE",  # once, if it has both
-        display=display_of(frame_attributes(dataset, number, "FrameVOILUTSequence"), signed=may_be_negative),
+        display=display,
         padding=None if padding is None else (float(padding.min()), float(padding.max())),
     )
 
@@ -104,13 +110,6 @@ def _with_true_sign(stored: NDArray[Any], dataset: Dataset, may_be_mislabelled: 
     ):
         return stored  # only a stream that has no sign leaves the spare bits empty
     return (stored.view(f"i{stored.itemsize}") << spare) >> spare
-
-
-def _palette_frame(dataset: Dataset, stored: NDArray[Any]) -> Frame:
-    colours = apply_color_lut(stored, dataset)[..., :3]
-    if dataset.original_encoding[1] is False and "RedPaletteColorLookupTableData" in dataset:
-        colours = colours.byteswap()  # pydicom reads a plain table's words as little endian in any file
-    return Frame(colours, display=Display(0, np.iinfo(colours.dtype).max))
 
 
 def resized(frame: Frame, size: int) -> Frame:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
 from scanshard.imaging.dicom_header import numbers, text
+from scanshard.imaging.dicom_tables import looked_up, lookup_table
 
 _SIGMOID_WIDTHS = 3  # three widths from its centre the curve is within 1e-5 of its ends
 
@@ -24,8 +25,8 @@ class Display:
 def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: bool) -> NDArray[Any]:
     """Apply the Modality LUT or the rescale (C.11.1), in a type that holds every result exactly."""
     if attributes.get("ModalityLUTSequence"):
-        first, table = _lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
-        return table[np.clip(stored.astype(np.int64) - first, 0, len(table) - 1)]
+        first, table = lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
+        return looked_up(stored, first, table.astype(np.uint16))
 
     # A malformed rescale must raise: guessing one would misread every pixel.
     slope, intercept = (attributes.get(keyword) for keyword in ("RescaleSlope", "RescaleIntercept"))
@@ -68,17 +69,29 @@ def stored_padding(dataset: Dataset, dtype: np.dtype[Any]) -> NDArray[Any] | Non
     return np.array([int(ends[0]), int(ends[-1])]).astype(dtype)
 
 
-def display_of(attributes: Dataset, *, signed: bool) -> Display | None:
+def may_be_negative(dtype: np.dtype[Any], attributes: Dataset) -> bool:
+    """Whether modality values can be below zero, which decides the sign of a VOI LUT's start (C.11.2.1.1)."""
+    if attributes.get("ModalityLUTSequence") or dtype.kind == "f":
+        return dtype.kind == "f"
+    slope, intercept = (
+        (numbers(attributes, "RescaleSlope") or [1])[0],
+        (numbers(attributes, "RescaleIntercept") or [0])[0],
+    )
+    return min(np.iinfo(dtype).min * slope, np.iinfo(dtype).max * slope) + intercept < 0
+
+
+def display_of(attributes: Dataset, *, signed: bool, whole: bool) -> Display | None:
     """The file's first VOI LUT, else its first window (C.11.2)."""
     if attributes.get("VOILUTSequence"):
         item = attributes.VOILUTSequence[0]
         try:
-            first, table = _lookup_table(item, signed)
-        except (AttributeError, TypeError, ValueError):
+            first, table = lookup_table(item, signed)
+        except (LookupError, TypeError, ValueError):
             pass  # only a hint for display: fall back to the window
         else:
             declared, used = int(item.LUTDescriptor[2]), int(table.max()).bit_length()
-            bits = used if used <= declared - 2 else declared  # many tables declare 16 bits and use 12
+            is_misstated = used <= declared - 2 or table.max() == 2**used - 1  # many declare 16 bits and use 12
+            bits = used if is_misstated else declared
             brightest = max(2**bits - 1, int(table.max()), 1)
             return Display(first, first + max(len(table) - 1, 1), (table / brightest).astype(np.float32))
 
@@ -90,22 +103,8 @@ def display_of(attributes: Dataset, *, signed: bool) -> Display | None:
         reach = np.linspace(-_SIGMOID_WIDTHS, _SIGMOID_WIDTHS, 513)
         curve = (1 / (1 + np.exp(-4 * reach))).astype(np.float32)
         return Display(centre - _SIGMOID_WIDTHS * width, centre + _SIGMOID_WIDTHS * width, curve)
+    if function != "LINEAR_EXACT" and width == 1 and whole and centre.is_integer():  # a threshold
+        return Display(centre - 1, centre)
     if function != "LINEAR_EXACT" and width > 1:
         centre, width = centre - 0.5, width - 1
     return Display(centre - width / 2, centre + width / 2)
-
-
-def _lookup_table(item: Dataset, signed: bool) -> tuple[int, NDArray[np.uint16]]:
-    """The first value mapped, and the entries."""
-    count, first, _ = (int(number) for number in item.LUTDescriptor)
-    count = count % 2**16 or 2**16
-    if signed and first >= 2**15:
-        first -= 2**16
-    data = item.LUTData
-    if isinstance(data, bytes):
-        word = ">u2" if item.original_encoding[1] is False else "<u2"
-        data = np.frombuffer(data, "u1" if len(data) < 2 * count else word)
-    table = np.atleast_1d(np.asarray(data)).astype(np.uint16)
-    if len(table) < count:
-        raise ValueError(f"a lookup table declares {count} entries and holds {len(table)}")
-    return first, table[:count]

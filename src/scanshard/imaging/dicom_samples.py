@@ -1,0 +1,70 @@
+"""A DICOM image's stored values, frame by frame, in the layouts that pydicom misreads too (PS3.5 section 8)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.pixels.utils import as_pixel_options
+
+from scanshard.imaging.dicom_codecs import decoder_for
+from scanshard.imaging.dicom_header import numbers
+from scanshard.support.errors import RejectedInput
+
+Decoded = Iterator[tuple[NDArray[Any], dict[str, Any]]]  # each frame, and pydicom's description of it
+
+
+def stored_frames(dataset: Dataset, syntax: uid.UID) -> Decoded:
+    options = as_pixel_options(dataset)
+    bits, top = options.get("bits_stored") or 0, int(max(numbers(dataset, "HighBit"), default=0)) + 1
+    may_be_raised = 0 < bits < top <= options["bits_allocated"] and options["samples_per_pixel"] == 1
+    for stored, properties in _decoded(dataset, syntax, options | ({"bits_stored": top} if may_be_raised else {})):
+        stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
+        yield _lowered(stored, bits, top - bits) if may_be_raised else stored, properties
+
+
+def _lowered(stored: NDArray[Any], bits: int, shift: int) -> NDArray[Any]:
+    """High Bit may put the values at the top of their word. It is as often misstated, and then they fit without it."""
+    fits = -(2 ** (bits - 1)) <= int(stored.min()) and int(stored.max()) < 2**bits
+    if not fits or not (stored & (2**shift - 1)).any():
+        return stored >> shift
+    spare = stored.itemsize * 8 - bits
+    return (stored << spare) >> spare
+
+
+def _decoded(dataset: Dataset, syntax: uid.UID, options: dict[str, Any]) -> Decoded:
+    decoder, colours = decoder_for(syntax), str(options.get("photometric_interpretation"))
+    is_deep_ybr = colours.startswith("YBR_FULL") and options["bits_allocated"] > 8
+    if not syntax.is_encapsulated and (is_deep_ybr or colours.startswith("YBR_PARTIAL")):
+        raise RejectedInput(
+            f"its colour model, {colours} in {options['bits_allocated']} bits, is not supported; convert it to RGB"
+        )
+    if syntax.is_encapsulated or "PixelData" not in dataset:
+        yield from decoder.iter_array(dataset, **options)
+        return
+    count, pixels = options["number_of_frames"], options["rows"] * options["columns"]
+    if options["bits_allocated"] == 1 and pixels % 8:  # frames then start within a byte
+        unpacked = np.unpackbits(np.frombuffer(dataset.PixelData, np.uint8), bitorder="little")[: count * pixels]
+        options = options | {"bits_allocated": 8}
+        yield from decoder.iter_array(unpacked.tobytes(), **options, pixel_keyword="PixelData")
+    elif options["bits_allocated"] == 32 and not syntax.is_little_endian:
+        yield from decoder.iter_array(_in_word_order(dataset.PixelData), **options, pixel_keyword="PixelData")
+    elif colours != "YBR_FULL_422":
+        yield from decoder.iter_array(dataset, **options)
+    elif len(dataset.PixelData) >= 3 * count * pixels:  # decompressed by a program that left the header as it was
+        options = options | {"photometric_interpretation": "YBR_FULL"}
+        yield from decoder.iter_array(dataset, **options)
+    else:
+        for number in range(count):  # pydicom forgets after one frame that chroma is subsampled
+            yield from decoder.iter_array(dataset, indices=[number], **options)
+
+
+def _in_word_order(content: bytes) -> bytes:
+    """In big endian, DCMTK puts the low half of 32 bits first and others last. The wrong order is far noisier."""
+    whole = np.frombuffer(content, ">u4")
+    swapped = (whole << 16 | whole >> 16).astype(">u4")
+    return min(
+        whole, swapped, key=lambda words: np.abs(np.diff(words).view(np.int32), dtype=np.float32).sum()
+    ).tobytes()
