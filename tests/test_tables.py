@@ -113,6 +113,13 @@ def test_written_cells_cannot_be_formulas(tmp_path):
     [
         ("cp1251", ["Спасибо за статью", "перелом левой руки", "без патологии"]),
         ("cp1253", ["Ευχαριστώ για το άρθρο", "κάταγμα στο χέρι", "χωρίς ευρήματα"]),
+        ("cp1252", ["bénin", "fêlure du cœur"]),
+        ("cp1250", ["kočka", "těžký"]),
+        ("cp1250", ["fractură şi", "sănătos"]),
+        ("cp1254", ["sağ", "kırık", "şüpheli"]),
+        ("cp1257", ["katė", "šuo", "plaučiai", "krūtinės"]),
+        ("cp874", ["ผู้ป่วยมีอาการเจ็บหน้าอก", "ไม่พบความผิดปกติ"]),
+        ("mac_roman", ["fêlure", "côté gauche"]),
         ("cp932", ["ありがとうございます", "左腕の骨折があります", "異常なし"]),
         ("gb18030", ["谢谢你的文章", "左臂骨折，需要进一步检查", "未见明显异常"]),
     ],
@@ -123,10 +130,19 @@ def test_other_code_pages_are_read_and_the_guess_is_shown(tmp_path, said, encodi
     assert f"is read as {encoding}" in said()
 
 
-def test_central_european_text_is_never_misread_in_silence(tmp_path, said):
-    (tmp_path / "t.csv").write_bytes("file,label\na,złamanie lewej ręki\nb,płuca są czyste\n".encode("cp1250"))
+@pytest.mark.parametrize(
+    ("encoding", "label", "shown"),
+    [
+        ("cp1250", "tüdő", "tüdõ"),
+        ("cp1257", "kaķis", "kaíis"),
+        ("cp1251", "да", "äà"),
+        ("mac_roman", "niño", "ni\u2013o"),
+    ],
+)
+def test_text_that_only_looks_western_is_never_misread_in_silence(tmp_path, said, encoding, label, shown):
+    (tmp_path / "t.csv").write_bytes(f"file,label\na,{label}\n".encode(encoding))
     read(tmp_path / "t.csv")
-    assert "is not UTF-8, and is read as" in said()
+    assert f"is not UTF-8, and is read as cp1252: '{shown}'" in said()
 
 
 def test_a_quotation_mark_in_unquoted_tabs_swallows_no_row(tmp_path):
