@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
@@ -14,6 +15,7 @@ from tests.support import (
     ROOT,
     convert,
     dicom,
+    index,
     manifest,
     noise,
     probabilities,
@@ -149,6 +151,59 @@ def test_renamed_copies_of_other_kinds_are_recognised(tmp_path, said, kind):
     convert(kind, source, tmp_path / "again", seed=3, **second)
     scanshard.predict(tmp_path / "m", tmp_path / "again", tmp_path / "p", split="all")
     assert re.search(r"The model was trained on [1-9]\d* of these", said())
+
+
+def test_a_second_dataset_with_the_same_patients_is_warned_of_and_counts_them(folds, tmp_path, said):
+    labels = write_noise(tmp_path / "later", 100, lambda number: f"p{number - 100}")
+    convert("dicom", tmp_path / "later", tmp_path / "d", labels=labels, validation=0)
+    metrics = scanshard.predict(folds / "model/fold0", tmp_path / "d", tmp_path / "p")
+    assert "same patient, study or group as 40 of these 60 records" in said()
+    assert metrics["groups"] == 60
+
+
+def test_score_equals_predict_on_named_classes(tmp_path):
+    table = write_scans(tmp_path / "in", 4)
+    table.write_text(table.read_text().replace(",0", ",healthy").replace(",1", ",sick"))
+    convert("dicom", tmp_path / "in", tmp_path / "d", labels=table, validation=0)
+    scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:blind", epochs=1)
+    metrics = scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p", split="all")
+    assert scanshard.score("dicom", table, tmp_path / "p/submission.csv")["accuracy"] == metrics["accuracy"] == 0.5
+
+
+def test_photos_are_recognised_without_their_notes_and_patients_without_their_zeros(tmp_path, said):
+    def visit(name, seed, spelling, **saving):
+        rows = [(f"{number}.jpg", spelling.format(number), number % 2) for number in range(8)]
+        write_csv(tmp_path / name / "t.csv", [("file", "patient_id", "label"), *rows])
+        for number in range(8):
+            Image.fromarray(noise((16, 16, 3), seed + number, 256, np.uint8)).save(
+                tmp_path / name / f"{number}.jpg", **saving
+            )
+        return {"labels": tmp_path / name / "t.csv"}
+
+    convert("images", tmp_path / "first", tmp_path / "d", validation=0, **visit("first", 0, "{:03d}", comment="Doe"))
+    scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:blind", epochs=1)
+    scanshard.predict(tmp_path / "m", tmp_path / "stripped", tmp_path / "p", **visit("stripped", 0, "x{}"))
+    assert "trained on 8 of these 8 records" in said()
+    scanshard.predict(tmp_path / "m", tmp_path / "second", tmp_path / "p", **visit("second", 50, "{}"))
+    assert "same patient, study or group as 8 of these 8 records" in said()
+
+
+def test_texts_that_differ_only_in_spaces_stay_in_one_split(tmp_path):
+    rows = [(f"word{number} and more{ending}", number % 2) for number in range(20) for ending in ("", " \r\n")]
+    convert("text", write_csv(tmp_path / "t.csv", [("text", "label"), *rows]), tmp_path / "d", tokenizer="fit")
+    assert len({(row["plain_digest"], row["split"]) for row in index(tmp_path / "d")}) == 20
+
+
+def test_an_ensemble_says_whom_it_left_out(folds, tmp_path, said):
+    convert(
+        "dicom",
+        tmp_path / "new",
+        tmp_path / "d",
+        labels=write_noise(tmp_path / "new", 100, lambda number: f"N{number}"),
+    )
+    scanshard.train(tmp_path / "d", tmp_path / "m", **MEMORISER | {"epochs": 1})
+    scanshard.predict([folds / "model/fold0", tmp_path / "m"], folds / "dataset", tmp_path / "p", split="all")
+    assert "fold0 was trained on 40 of these 60 records or on their patients, and has no vote" in said()
 
 
 def test_an_epoch_chosen_on_the_scored_records_is_warned_of(folds, tmp_path, said):

@@ -1,7 +1,9 @@
 """Masks that are kept as pictures, and outlines of several classes, never pass for something else."""
 
 import json
+import shutil
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -19,6 +21,9 @@ MASKS = {
     "s_label.tif": lambda path: tifffile.imwrite(path, MASK.astype(np.uint16) * 700),
     "s_seg.tif": lambda path: Image.fromarray(MASK > 0).save(path),
     "s_mask.png": lambda path: Image.fromarray(MASK.astype(np.uint8)).convert("P").save(path),
+    "masks/s.tif": lambda path: tifffile.imwrite(path, np.dstack([MASK * np.uint8(255)] * 3)),
+    "s_gt.png": lambda path: path.write_bytes(imagecodecs.png_encode(np.dstack([MASK.astype(np.uint16)] * 3))),
+    "s.mask.png": lambda path: Image.fromarray(np.dstack([PICTURE, MASK * np.uint8(200)])).save(path),
     "../masks/s.png": lambda path: Image.fromarray(MASK * np.uint8(255)).convert("RGBA").save(path),
     "../masks/s_gt.jpg": lambda path: Image.fromarray(MASK * np.uint8(255)).save(path, quality=98),
 }
@@ -26,7 +31,7 @@ MASKS = {
 
 @pytest.fixture
 def slides(tmp_path):
-    for name in ("images", "masks"):
+    for name in ("images/masks", "masks"):
         (tmp_path / "in" / name).mkdir(parents=True)
     tifffile.imwrite(tmp_path / "in/images/s.tiff", PICTURE)
     return tmp_path / "in"
@@ -50,6 +55,29 @@ def test_a_mask_of_another_size_or_with_several_values_is_named(slides, tmp_path
     tifffile.imwrite(slides / "masks/s.tiff", PICTURE[..., 0] // 100)
     convert("hubmap", slides, tmp_path / "out")
     assert "there are several in masks/s.tiff" in said()
+
+
+def test_masks_that_are_inverted_or_match_no_slide_are_warned_of(slides, tmp_path, said):
+    for name in ("s", "other"):
+        Image.fromarray(MASK == 0).save(slides / f"masks/{name}.png")
+    convert("hubmap", slides, tmp_path / "out")
+    assert "Nearly all of masks/s.png is on" in said()
+    assert "none is used as one: masks/other.png" in said()
+
+
+def test_a_test_slide_keeps_its_mask_image(slides, tmp_path):
+    Image.fromarray(MASK > 0).save(slides / "masks/s.png")
+    shutil.copytree(slides, tmp_path / "both/test")
+    assert convert("hubmap", tmp_path / "both", tmp_path / "out").splits["test"].class_counts == [0, 1]
+    assert manifest(tmp_path / "out")["facts"]["test_slides"] == ["s"]
+
+
+def test_a_class_of_masks_with_names_of_their_own_is_warned_of(tmp_path, said):
+    for name, pixels in (("images/21_training.tif", PICTURE), ("1st_manual/21_manual1.gif", MASK > 0)):
+        (tmp_path / "in" / name).parent.mkdir(parents=True)
+        Image.fromarray(pixels).save(tmp_path / "in" / name)
+    convert("images", tmp_path / "in", tmp_path / "out")
+    assert "1st_manual/21_manual1.gif looks like masks" in said()
 
 
 @pytest.mark.parametrize("mask", ["masks/{}.png", "images/{}_mask.png", "ground_truth/{}_gt.png"])

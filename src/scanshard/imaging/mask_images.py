@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.imaging.faults import rejecting
-from scanshard.imaging.photos import open_photo
+from scanshard.imaging.photos import open_photo, read_photo
 from scanshard.imaging.runs import Runs
 from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS, SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Slide
@@ -43,7 +43,12 @@ def _opened(path: str) -> tuple[tuple[int, int], bool, Iterator[NDArray[Any]]]:
                 return (slide.height, slide.width), slide.levels[0].pages[0].compression in JPEG_COMPRESSIONS, bands
     except RejectedInput:
         pass  # masks are often of 1 or 16 bits, or have a palette, as no slide does
-    image = open_photo(storage.read_bytes(path), path)
+    content = storage.read_bytes(path)
+    image = open_photo(content, path)
     with rejecting("its pixels cannot be decoded"):
-        pixels = np.asarray(image.convert("RGB") if image.mode in ("RGBA", "LA") else image)
-    return (image.height, image.width), image.format == "JPEG", iter([np.atleast_3d(pixels)])
+        # A palette's indices are the classes, whatever their colours. A mask with transparent parts is drawn on glass.
+        if image.mode == "P" or (image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255)):
+            pixels = np.asarray(image.getchannel("A") if image.mode != "P" else image)
+        else:
+            pixels = read_photo(content, path, None).pixels
+    return (len(pixels), pixels.shape[1]), image.format == "JPEG", iter([np.atleast_3d(pixels)])

@@ -46,6 +46,7 @@ class Photo:
 
     pixels: NDArray[Any]  # height x width x channels
     jpeg: bytes | None  # how to store it, if it came as one
+    full_size: NDArray[Any]  # the pixels before any resizing
 
 
 class _OtherTiff(ImageFile.ImageFile):
@@ -110,14 +111,14 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
                 pixels = np.atleast_3d(np.asarray(_grey_or_rgb(ImageOps.exif_transpose(image))))
         if is_jpeg:
             _require_whole(image, content)
-    pixels = resize_area(pixels, size, size) if size else pixels
+    full_size, pixels = pixels, resize_area(pixels, size, size) if size else pixels
     if not is_jpeg or is_untouched:
-        return Photo(pixels, content if is_jpeg else None)
+        return Photo(pixels, content if is_jpeg else None, full_size)
     encoded = io.BytesIO()
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
         encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0
     )
-    return Photo(pixels, encoded.getvalue())
+    return Photo(pixels, encoded.getvalue(), full_size)
 
 
 def _require_whole(image: Image.Image, content: bytes) -> None:

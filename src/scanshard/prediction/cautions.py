@@ -20,7 +20,15 @@ def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[st
 
 def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> Iterator[str]:
     columns, total = telling_columns(rows), counted(len(rows), "record")
-    least = exposures(members, input.fingerprints, columns).min(axis=0)
+    known = exposures(members, input.fingerprints, columns)
+    least = known.min(axis=0)
+    are_folds = len({(each.card.training_fingerprint or each.card.dataset_fingerprint) for each in members}) == 1
+    for member, own in zip(members, known, strict=True):
+        if not are_folds and (left_out := int((own > least).sum())):
+            yield (
+                f"{member.folder} was trained on {left_out:,} of these {total} or on their patients, and has no vote "
+                "on those. If the other models saw them in another form, any metric here flatters them."
+            )
     subject = "Every model was" if members[1:] else "The model was"
     if ids := rows["id"].filter(least >= Exposure.RECORD).to_pylist():
         yield (

@@ -18,6 +18,7 @@ from scanshard.sources.dicom_records import dicom_records, open_dicom, open_head
 from scanshard.sources.dicom_sampling import sampled_headers
 from scanshard.sources.dicom_series import count_series, describe_choice, description_of
 from scanshard.sources.labelling.files import label_files, read_folders
+from scanshard.sources.labelling.groups import person
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
@@ -49,6 +50,7 @@ def read_header(path: str, where: str | None = None) -> dict[str, Any]:
         "modality": text(dataset, "Modality"),
         "description": description_of(dataset),
         **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
+        "person": person(identifiers["patient"]) if identifiers["patient"] else None,
         "frames": frame_count(dataset),
         "pixels": int(dataset.Rows) * int(dataset.Columns),
         "pixel_bytes": max(bits / 8, 1),
@@ -166,6 +168,7 @@ class DicomSource:
                     "study": header.get("study"),
                     "series": header.get("series"),
                     "patient": patient,
+                    "person": labels.person.get(path) or (header["person"] if trust_headers else None),
                     "origin": None if path in shared else header.get("instance"),
                 },
             )

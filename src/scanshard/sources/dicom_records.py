@@ -44,7 +44,7 @@ def frame_record(id: str, frame: Frame, size: int | None) -> Record:
     original, frame = frame, resized(frame, size) if size else frame
     record = image_record(id, frame.pixels)
     if size:  # an anonymiser changes every UID, and then only the pixels tell that a model has seen the image
-        record.columns["full_size_digest"] = content_digest(Image.raw_bytes(original.pixels))
+        record.columns["plain_digest"] = content_digest(Image.raw_bytes(original.pixels))
     record.features |= {"inverted": int(frame.inverted), "hounsfield": int(frame.hounsfield)}
     if frame.padding:
         record.features["padding"] = frame.padding

@@ -20,7 +20,7 @@ from scanshard.imaging.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
-from scanshard.sources.mask_pairs import mask_pairs
+from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
@@ -74,10 +74,16 @@ class HubmapSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
-        pairs = mask_pairs(by_path)
+        pairs = mask_pairs(by_path, has_classes=False)
         not_slides = {*pairs.values(), *(path for path in by_path if path.lower().endswith(_SIDE_FILES))}
         layouts, rejects = probe(read_layout, [file for file in files if file.path not in not_slides])
         rejects += [Reject(path, "skipped", "it is the mask of another file") for path in set(pairs.values())]
+        if loose := [
+            path for path in by_path if path not in not_slides and path not in pairs and is_named_like_a_mask(path)
+        ]:
+            log.warning(
+                "These are named like masks, but no slide has their name, so none is used as one: %s.", some_of(loose)
+            )
         origins = Counter(layout["origin"] for layout in layouts.values())
         layouts = {path: layout | {"has_copy": origins[layout["origin"]] > 1} for path, layout in layouts.items()}
         paired = {path: by_path[pairs[path]] for path in layouts if path in pairs}
@@ -99,9 +105,9 @@ class HubmapSource:
             id, stem, size = slide_id(path), SLIDE_SUFFIX.sub("", path), (layout["height"], layout["width"])
             if id in slides:
                 raise ScanshardError(f"{slides[id]['path']} and {path} are both slide '{id}'. Rename one.")
-            mask, outlines = None, side_file(f"{stem}.json", f"{stem}.geojson")
+            mask, outlines = painted.get(path), side_file(f"{stem}.json", f"{stem}.geojson")
             if not path.startswith("test/"):
-                mask = _fitting(masks[id], id, size, table) if id in masks else painted.get(path)
+                mask = _fitting(masks[id], id, size, table) if id in masks else mask
                 if mask is None and outlines:
                     mask, classes[outlines.rpartition("/")[2]] = annotations.mask_from_outlines(outlines, *size)
             slides[id] = {
@@ -119,7 +125,8 @@ class HubmapSource:
                 catalog.rejects.append(Reject.of(path, error))
                 continue
             # A test slide must be predicted whoever its donor is, so it is a group of its own.
-            group = pseudonym("patient", donors[id]) if id in donors and mask is not None else pseudonym("slide", id)
+            is_test = _is_test(slides[id])
+            group = pseudonym("patient", donors[id]) if id in donors and not is_test else pseudonym("slide", id)
             blocks = list(self._blocks(by_path[path], group, layout, mask, region))
             catalog.items += blocks
             catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
@@ -136,7 +143,7 @@ class HubmapSource:
         if sample := side_file("sample_submission.csv"):
             header, wanted = annotations.read_sample_submission(sample)
         unreadable = sorted(present - slides.keys() - masks.keys())
-        test = [*wanted, *(id for id, slide in slides.items() if slide["rle"] is None), *unreadable]
+        test = [*wanted, *(id for id, slide in slides.items() if _is_test(slide)), *unreadable]
         catalog.facts |= {
             "submission_header": header,
             "test_slides": list(dict.fromkeys(test)),
@@ -153,7 +160,8 @@ class HubmapSource:
         rows, columns = grid.count(height), grid.count(layout["width"])
         down, across = self._block_shape(file.path, layout, columns)
         step = grid.stride * grid.downscale
-        links = (f"copy {layout['origin']}",) if mask is not None and layout["has_copy"] else ()
+        is_test = mask is None or file.path.startswith("test/")
+        links = (f"copy {layout['origin']}",) if not is_test and layout["has_copy"] else ()
         for row in range(0, rows, down):
             for column in range(0, columns, across):
                 block = [column, row, min(across, columns - column), min(down, rows - row)]
@@ -167,7 +175,7 @@ class HubmapSource:
                     continue
                 tiles = block[2] * block[3]
                 details = {"block": block, "version": file[1:], "origin": layout["origin"], **crops}
-                split = "test" if mask is None else None
+                split = "test" if is_test else None
                 yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, links, details)
 
     def _block_shape(self, path: str, layout: dict[str, Any], columns: int) -> tuple[int, int]:
@@ -222,6 +230,10 @@ class HubmapSource:
         return bool(mask_pixels) if wanted == "positive" else not mask_pixels and (touches_mask or has_tissue(pixels))
 
 
+def _is_test(slide: dict[str, Any]) -> bool:
+    return slide["rle"] is None or slide["path"].startswith("test/")
+
+
 def _fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Runs:
     if len(mask) and mask.ends[-1] > math.prod(size):
         raise ScanshardError(
@@ -237,7 +249,7 @@ def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str], layouts: di
             "Three grey pages are taken as red, green and blue in %s. If they are focal planes, export one.",
             some_of(guessed),
         )
-    labelled = [id for id, slide in slides.items() if slide["rle"] is not None]
+    labelled = [id for id, slide in slides.items() if not _is_test(slide)]
     bare = [id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")]
     if labelled and bare:
         log.warning("%s had no mask, and went to the test split: %s.", counted(len(bare), "slide"), some_of(bare))

@@ -1,5 +1,6 @@
 """The tables and outlines that come with slides."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.tables import clean, read_table
 
+_NEARLY_ALL = 0.75
 _ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
 _RLE_COLUMNS = ("encoding", "predicted", "pixels", "rle", "EncodedPixels")
 
@@ -103,7 +105,17 @@ def masks_from_images(
             )
     if several := [path for path, mask in found.items() if mask["values"][1:]]:
         log.warning("Every value but 0 counts as mask, and there are several in %s.", some_of(several))
-    return {slide: Runs.parse(found[file.path]["rle"]) for slide, file in pairs.items()}
+    masks = {slide: Runs.parse(found[file.path]["rle"]) for slide, file in pairs.items()}
+    if full := [
+        file.path
+        for slide, file in pairs.items()
+        if masks[slide].area > _NEARLY_ALL * math.prod(found[file.path]["size"])
+    ]:
+        log.warning(
+            "Nearly all of %s is on. Every value but 0 counts, so a mask that is black on white must be inverted.",
+            some_of(full),
+        )
+    return masks
 
 
 def warn_of_classes(classes: Mapping[str, set[str]]) -> None:

@@ -1,9 +1,12 @@
 """Photos: a folder for each class, or a table of labels."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from scanshard import storage
@@ -13,15 +16,18 @@ from scanshard.fields.schema import Schema
 from scanshard.imaging.photos import open_photo, read_photo
 from scanshard.sources.base import Catalog, Item, Probe, Record, Starter, image_record
 from scanshard.sources.labelling.files import label_files, read_folders
-from scanshard.sources.labelling.labelling import label_unit, units_in
+from scanshard.sources.labelling.labelling import Labelling, label_unit, units_in
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
 from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.storage import FileInfo
-from scanshard.support.errors import ScanshardError
-from scanshard.support.hashing import pseudonym
+from scanshard.support.console import log
+from scanshard.support.errors import RejectedInput, ScanshardError
+from scanshard.support.hashing import content_digest, pseudonym
 
 _PAIRED_AT_LEAST = 10  # one file in so many
+_VALUES_OF_A_MASK = 4
+_FOLDERS_TRIED = 6
 _SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
 
 
@@ -40,6 +46,27 @@ def _refuse_masks(root: str, paths: Collection[str]) -> None:
             f"{root} holds pictures with their masks, such as {picture} and {mask}, and `convert images` would take "
             "the masks for pictures. To segment them, save the pictures as TIFF and use `convert hubmap`. "
             "To classify them, move the masks away, or add --task class if they are meant as pictures."
+        )
+
+
+def _warn_of_drawn_classes(root: str, labels: Labelling) -> None:
+    """Masks whose names match no picture's still give themselves away: they have only a few values."""
+    samples: dict[Any, list[str]] = defaultdict(list)
+    for path, label in labels.label.items():
+        samples[label].append(path)
+
+    def is_drawn(path: str) -> bool:
+        with suppress(RejectedInput):
+            pixels = read_photo(storage.read_bytes(storage.join(root, path)), path, None).pixels
+            return 1 < len(np.unique(pixels[::2, ::2])) <= _VALUES_OF_A_MASK
+        return False
+
+    drawn = [paths[0] for paths in samples.values() if len(samples) <= _FOLDERS_TRIED and all(map(is_drawn, paths[:3]))]
+    if 0 < len(drawn) < len(samples):
+        log.warning(
+            "The class of %s looks like masks, and a model would only learn to tell those from pictures. "
+            "Move them away, or confirm them with --task class.",
+            drawn[0],
         )
 
 
@@ -65,6 +92,8 @@ class ImagesSource:
         if options.task is None and not options.labels and not options.hints:
             _refuse_masks(self._root, photos)
         labels = label_files(options, self._root, photos, rejects)
+        if options.task is None and not options.labels and not options.hints:
+            _warn_of_drawn_classes(self._root, labels)
         splits, items = labels.kept_splits(photos, options), []
         for path, photo in photos.items():
             label, units = labels.label.get(path), labels.units_of(path)
@@ -87,4 +116,6 @@ class ImagesSource:
         photo = read_photo(content, item.path, self._options.size)
         record = image_record(item.path, photo.pixels, photo.jpeg)
         record.columns |= {**item.details, "origin": xxhash.xxh3_128_hexdigest(content)}
+        if photo.jpeg or self._options.size:  # the same pixels may come back without their notes, or as a PNG
+            record.columns["plain_digest"] = content_digest(Image.raw_bytes(photo.full_size))
         yield record

@@ -21,7 +21,7 @@ from scanshard.sources.tokenizer import MULTILINGUAL, Encoder, fit_tokenizer, lo
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.support.hashing import pseudonym, seeded_order
+from scanshard.support.hashing import content_digest, pseudonym, seeded_order
 from scanshard.tables import TABLE_NAME, cleaned_rows, read_table
 
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
@@ -70,6 +70,7 @@ class TextSource:
             item.label, item.split = labels.label.get(item.path), splits[item.path]
             if item.label is None:
                 item.group = pseudonym("row", item.path)  # it is predicted even if its text is known
+        _link_near_copies([item for item in items if item.label is not None])
         gaps = sum(item.label is None and labels.split.get(item.path) != "test" for item in items)
         if gaps and labels.label:
             log.warning("%s had no label, and went to the test split.", counted(gaps, "row"))
@@ -158,8 +159,22 @@ class TextSource:
         details = item.details
         features, columns = self._tokens.encode(details["text"], self._encoder.encode(details["text"]))
         language = {"language": details["language"]} if "language" in details else {}
-        units = {unit: details[unit] for unit in UNITS if unit in details}
+        units = {unit: details[unit] for unit in (*UNITS, "person") if unit in details}
+        columns["plain_digest"] = _plain_digest(details["text"])
         yield Record(details["id"], features | language, columns | language | units)
+
+
+def _plain_digest(text: str) -> str:
+    return content_digest(" ".join(text.split()).encode())
+
+
+def _link_near_copies(items: Sequence[Item]) -> None:
+    """Texts that differ only in their spaces and line ends stay in one split, unless a column gives their groups."""
+    first: dict[str, Item] = {}
+    for item in items:
+        if "person" not in item.details:
+            earlier = first.setdefault(_plain_digest(item.details["text"]), item)
+            item.links = (earlier.group,) if earlier.group != item.group else ()
 
 
 def _splits_by_name(paths: Sequence[str]) -> dict[str, str | None]:

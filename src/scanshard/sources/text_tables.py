@@ -6,7 +6,7 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.sources.base import Item, Reject
 from scanshard.sources.labelling import columns
-from scanshard.sources.labelling.groups import group_names, warn_of_unused_groups
+from scanshard.sources.labelling.groups import group_names, person, warn_of_unused_groups
 from scanshard.sources.labelling.splits import split_column
 from scanshard.sources.labelling.targets import LabelRow
 from scanshard.sources.labelling.value_columns import ValueColumns
@@ -64,6 +64,10 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
     if group_at is None and labels_at and not options.hints and len(set(keys)) == len(keys):
         warn_of_unused_groups(table, rows, {*taken, *labels_at})
 
+    if rows and not any(cells[text_at].strip() for _, cells in rows):
+        raise ScanshardError(
+            f"{table.path}: column '{table.columns[text_at]}' is empty. Name another with --text-column."
+        )
     found = TextTable(label_names=[table.columns[at] for at in labels_at])
     found.group_name = None if group_at is None else table.columns[group_at]
     items: dict[str, Item] = {}
@@ -78,6 +82,7 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
         group = "" if group_at is None else groups.get(clean(cells[group_at]), "")
         names = {unit: group if at == group_at else clean(cells[at]) for unit, at in units_at.items()}
         details |= {unit: pseudonym(unit, name) for unit, name in names.items() if name}
+        details |= {"person": person(group)} if group else {}
         own_group = pseudonym("group", group) if group else pseudonym("text", text)
         item = Item(place, own_group, weight=len(text) + 150, details=details)
         first = items.setdefault(id, item)

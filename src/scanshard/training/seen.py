@@ -20,9 +20,12 @@ from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
 
 SEEN = "seen.npz"
-_DIGESTS = ("digest", "full_size_digest")
-RECORD_COLUMNS = (*_DIGESTS, "origin")  # the content as stored and before resizing, and the file that it came from
-GROUP_COLUMNS = ("group", "patient", "study")
+_DIGESTS = ("digest", "plain_digest")
+RECORD_COLUMNS = (
+    *_DIGESTS,
+    "origin",
+)  # the content as stored and whatever its size or encoding, and the file that it came from
+GROUP_COLUMNS = ("group", "patient", "person", "study")
 COLUMNS = (*RECORD_COLUMNS, *GROUP_COLUMNS, "blank")
 
 Rows = Mapping[str, Sequence[Any]]  # columns of an index, of which any may be missing

@@ -1,9 +1,11 @@
 """Cells that look like classes and are not, and classes that look like something else."""
 
 import os
+import shutil
 
 import pytest
 
+import scanshard
 from scanshard import ScanshardError
 from tests.support import convert, labels_of, manifest, rejects, stand_ins, write_csv
 
@@ -55,8 +57,27 @@ def test_a_folder_whose_name_is_not_utf_8_is_rejected_by_name(tmp_path):
     assert manifest(tmp_path / "d")["classes"] == ["a", "b"]
 
 
-def test_a_source_and_a_destination_below_such_a_folder_work(tmp_path):
+def test_a_command_below_such_a_folder_works_or_names_it(tmp_path):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     table = write_csv(folder / "t.csv", [("file", "label"), ("1.png", "a"), ("2.png", "b")])
-    convert("images", stand_ins(folder / "in", ["1.png", "2.png"]), folder / "d", labels=table)
-    assert manifest(folder / "d")["classes"] == ["a", "b"]
+    convert("images", stand_ins(folder / "in", ["1.png", "2.png"]), tmp_path / "d", labels=table)
+    assert manifest(tmp_path / "d")["classes"] == ["a", "b"]
+    for command in (
+        lambda: scanshard.convert("images", folder / "in", folder / "new"),
+        lambda: scanshard.init(folder / "in", tmp_path / "c.yaml"),
+        lambda: scanshard.load(shutil.copytree(tmp_path / "d", folder / "d")),
+    ):
+        with pytest.raises(ScanshardError, match=r"caf\\xe9/\w+ is not valid UTF-8\. Rename"):
+            command()
+
+
+def test_findings_joined_by_a_bar_are_labels_and_ages_are_doubted(tmp_path, said):
+    assert labelled(tmp_path / "bar", ["a|b", "a", "b"]) == [[1, 1], [1, 0], [0, 1]]
+    labelled(tmp_path / "ages", ["12", "156", "84"])
+    assert "--task regression" in said()
+
+
+def test_a_column_of_empty_texts_is_refused(tmp_path):
+    write_csv(tmp_path / "t.csv", [("id", "text", "label"), (1, "", 0), (2, " ", 1)])
+    with pytest.raises(ScanshardError, match="column 'text' is empty"):
+        convert("text", tmp_path / "t.csv", tmp_path / "d", tokenizer="fit")

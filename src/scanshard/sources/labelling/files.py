@@ -7,7 +7,7 @@ from typing import Any
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.classes import Class
 from scanshard.sources.base import Reject
-from scanshard.sources.labelling.groups import patient_folders, warn_of_subfolders
+from scanshard.sources.labelling.groups import patient_folders, person, warn_of_subfolders
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import split_called, split_in
 from scanshard.sources.labelling.table import LabelTable, file_finders
@@ -59,6 +59,7 @@ def label_files(
     if not has_patients and not found.group and (found.label or options.hints):
         named = patient_folders(wanted, splits, found.target.names)
         found.group = {path: pseudonym("folder", name) for path, name in named.items()}
+        found.person = {path: person(name.partition(" ")[2]) for path, name in named.items()}
         found.reading |= {"Groups": "the folders that are named like patients"} if named else {}
         if found.label and not (named or options.labels or options.hints):
             warn_of_subfolders(folders)

@@ -7,10 +7,16 @@ from collections.abc import Collection, Mapping, Sequence
 from scanshard.sources.labelling.finders import loose
 from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
+from scanshard.support.hashing import pseudonym
 from scanshard.tables import Row, Table, clean
 
 _GROUP_COLUMN = re.compile(r"case|lesion|patient|person|participant|animal|donor|^pid$|[\W_]id$", re.IGNORECASE)
 _PATIENT_FOLDER = re.compile(r"(patient|subject|case|subj?|pat|pid|pt)[ _-]?[a-z]?\d+", re.IGNORECASE)
+
+
+def person(name: str) -> str:
+    """What a model recognises a patient by in other data, where `007` may have become `7` or `patient007`."""
+    return pseudonym("person", loose(re.sub(r"(?i)^(patient|subject|case)[ _-]?(?=\d)", "", name)))
 
 
 def group_names(table: Table, at: int, rows: Sequence[Row]) -> dict[str, str]:

@@ -22,7 +22,8 @@ class Labelling:
 
     target: AnyTarget = field(default_factory=lambda: Class(names=[]))
     label: dict[str, Label] = field(default_factory=dict)
-    group: dict[str, str] = field(default_factory=dict)  # pseudonyms, like the next two
+    group: dict[str, str] = field(default_factory=dict)  # pseudonyms, like the next three
+    person: dict[str, str] = field(default_factory=dict)  # the group again, however it is spelt
     folder: dict[str, str] = field(default_factory=dict)  # that the input's row names
     units: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # by patient, study or series
     split: dict[str, str] = field(default_factory=dict)
@@ -54,6 +55,7 @@ class Labelling:
             unit: self.units[unit].get(path) or (patient if unit == "patient" else None) or self.folder.get(path)
             for unit in UNITS
         }
+        found["person"] = self.person.get(path)
         return {unit: value for unit, value in found.items() if value}
 
 

@@ -14,7 +14,7 @@ from scanshard.sources.labelling.finders import (
     HeaderFinder,
     PartsFinder,
 )
-from scanshard.sources.labelling.groups import group_names, warn_of_unused_groups
+from scanshard.sources.labelling.groups import group_names, person, warn_of_unused_groups
 from scanshard.sources.labelling.join import Join, choose_join, join_by_parts
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import likely_split_column, read_splits, split_column
@@ -196,6 +196,7 @@ class LabelTable:
 
     def _note(self, found: Labelling, path: str, key: str, cells: Sequence[str], group: str) -> None:
         found.group |= {path: pseudonym("patient", group)} if group else {}
+        found.person |= {path: person(group)} if group else {}
         for unit, at in self._units_at.items():
             name = group if at == self._group_at else cells[at]
             found.units[unit] |= {path: pseudonym(unit, name)} if name else {}
