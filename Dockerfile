@@ -53,6 +53,8 @@ COPY --from=tpu-packages /opt/venv /opt/venv
 COPY --from=project /opt/venv /opt/venv
 
 FROM python AS tpu-tensorflow
+# Or its GCS client keeps every shard that it has read.
+ENV GCS_READ_CACHE_MAX_SIZE_MB=0 GCS_READ_CACHE_BLOCK_SIZE_MB=64
 COPY --from=tpu-tensorflow-packages /opt/venv /opt/venv
 RUN ln -s "$(find /opt/venv -name libtpu.so)" /lib/libtpu.so
 COPY --from=project /opt/venv /opt/venv

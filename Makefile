@@ -6,7 +6,7 @@ TARGETS ?= default dataflow tpu tpu-tensorflow
 SCANSHARD_TEST_DATA ?=
 export SCANSHARD_TEST_DATA
 
-.PHONY: help setup demo test test-slow test-containers test-tensorflow-tpu lint format bench image constraints
+.PHONY: help setup demo test test-slow test-containers test-tensorflow-tpu test-tpu-compile lint format bench image constraints
 
 help: ## List the targets
 	@grep -E '^[a-z0-9-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -18,6 +18,8 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[all,dev]'
+	@# Kept apart, because JAX goes looking for a TPU wherever it finds libtpu.
+	-$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(VENV)/libtpu $$(grep ^libtpu docker/tpu.txt)
 	touch $@
 
 demo: $(READY) ## Run the whole pipeline on synthetic data
@@ -27,17 +29,21 @@ test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY) ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
-	$(BIN)/pytest -n 2 -m 'slow and not containers' $(ARGS)
+	$(BIN)/pytest -n 2 -m 'slow and not containers and not tpu_compile' $(ARGS)
 
 test-containers: $(READY) ## Build the images with podman, and run the pipeline in them
 	$(BIN)/pytest -m containers tests/pipelines/test_containers.py $(ARGS)
 
-test-tensorflow-tpu: $(READY) ## Run the training tests on the TensorFlow version of the TPU image
+test-tpu-compile: $(READY) ## Compile every family of models for three generations of TPU, and print their memory
+	$(BIN)/pytest -s -m tpu_compile tests/pipelines/test_tpu_fit.py $(ARGS)
+
+test-tensorflow-tpu: $(READY) ## Run the training tests on the TPU image's own packages, tensorflow-tpu among them
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-tpu
-	sed -e 's/^tensorflow-tpu=/tensorflow=/' -e '/^libtpu/d' docker/tpu-tensorflow.txt | \
-		$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r - pytest pytest-xdist hypothesis
+	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r docker/tpu-tensorflow.txt \
+		pytest pytest-xdist hypothesis gcp-storage-emulator psutil
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python --no-deps --editable .
-	$(VENV)-tpu/bin/pytest -n 2 --dist loadfile tests/training tests/models tests/tasks $(ARGS)
+	unshare --net --map-root-user $(VENV)-tpu/bin/python -m tests.loopback $(VENV)-tpu/bin/pytest -n 2 --dist loadfile \
+		tests/training tests/models tests/tasks tests/feeding $(ARGS)
 
 image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
 	docker/build.sh "$(REGISTRY)" $(TARGETS)

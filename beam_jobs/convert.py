@@ -7,8 +7,10 @@ from scanshard.beam_jobs.executor import BeamExecutor
 from scanshard.config.keywords import ConvertKeywords
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
+from scanshard.shards.inputs import Listing
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.survey import Estimate
+from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
 from scanshard.storage import AnyPath
 from scanshard.support.host import as_guest
@@ -42,7 +44,11 @@ def convert(
     checked = parse_options(options_of_kind(kind), {**options, "dry_run": dry_run})
     check_kind(kind, checked)
     source, destination = storage.absolute(source), storage.absolute(destination)
-    beam_options = () if checked.dry_run else checked.beam_options
+    storage.require_utf8(destination)
+    listing = Listing.of(source, destination, is_output)
+    is_small = sum(file.size for file in listing.files) < checked.beam_above_gb * 1e9
+    beam_options = () if checked.dry_run or is_small else checked.beam_options
     with BeamExecutor(beam_options, checked.workers, paths=(source, destination)) as executor:
-        work = estimate_conversion if checked.dry_run else run_conversion
-        return work(kind, source, destination, checked, executor)
+        if checked.dry_run:
+            return estimate_conversion(kind, listing, checked, executor)
+        return run_conversion(kind, listing, destination, checked, executor)

@@ -60,14 +60,16 @@ def _without_collections() -> Iterator[None]:
 
 def _explain(error: Exception) -> ScanshardError:
     """Runners wrap a worker's exception in its traceback, as text."""
+    logs = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if note)
     ours = re.findall(r"scanshard\.support\.errors\.\w+: (.+?)(?: \[while running .*)?$", str(error), re.MULTILINE)
     if ours:
-        return ScanshardError(ours[-1])
+        return ScanshardError(ours[-1] + logs)
     if isinstance(error, ScanshardError):
         return ScanshardError(str(error).partition(" [while running ")[0])
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    cause = lines[-1] if "Traceback (most" in str(error) else lines[0]
+    # Dataflow's first line ends in "Error:", and the cause follows it.
+    cause = lines[-1] if "Traceback (most" in str(error) else " ".join(lines).rpartition(", Error:")[2]
     return ScanshardError(
         f"The Beam job failed: {one_line(Exception(cause))}. "
-        "Check the Beam options, and run the command again; finished shards are kept."
+        f"Check the Beam options, and run the command again; finished shards are kept.{logs}"
     )

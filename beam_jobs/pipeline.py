@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
 from apache_beam.utils import interactive_utils
 
 from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
 from scanshard.shards.tasks import run_task
 from scanshard.support.console import is_verbose, log
+from scanshard.support.errors import Terminated, terminate
 from scanshard.support.host import replaced
 
+COUNTERS = "scanshard"  # their namespace
 # Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even;
 # but each takes Beam 30 ms to start.
 _THREADS_PER_WORKER, _SPARE_THREADS = 2, 12
@@ -26,7 +29,7 @@ _THREADS_PER_WORKER, _SPARE_THREADS = 2, 12
 class RunTasks(beam.PTransform):
     """From the paths of task files to the number of tasks that ran."""
 
-    def __init__(self, run: Callable[[str], None]) -> None:
+    def __init__(self, run: Callable[[str], dict[str, int]]) -> None:
         super().__init__()
         self._run = run
 
@@ -40,12 +43,13 @@ class RunTasks(beam.PTransform):
 
 
 def _counted(task_file: str, run: Any) -> int:
-    run(task_file)
+    for name, count in run(task_file).items():
+        Metrics.counter(COUNTERS, name).inc(count)
     return 1
 
 
-def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None) -> None:
-    """With a pool, Beam's threads hand each task to one of its processes."""
+def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None) -> Any:
+    """Returns Beam's result. With a pool, Beam's threads hand each task to one of its processes."""
     transform = RunTasks(run_task)
     if pool:
         transform = RunTasks(partial(run_in_pool, pool=pool.name))
@@ -61,9 +65,22 @@ def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, p
         _ = pipeline | "Tasks" >> beam.Create(task_files, reshuffle=False) | stage.capitalize() >> transform
         result = pipeline.run()
     if pool:
-        return  # the in-process runner has finished by now
+        return result  # the in-process runner has finished by now
     with _cancelling(result):
-        result.wait_until_finish()
+        if link := _link_to(result, naming):
+            log.info("The %s stage runs at %s", stage, link)
+        try:
+            result.wait_until_finish()
+        except Exception as error:
+            error.add_note(f"Its logs are at {link}" if link else "")
+            raise
+    return result
+
+
+def _link_to(result: Any, naming: GoogleCloudOptions) -> str | None:
+    if not getattr(result, "has_job", False):  # only Dataflow's results have it
+        return None
+    return f"https://console.cloud.google.com/dataflow/jobs/{naming.region}/{result.job_id()}?project={naming.project}"
 
 
 @contextmanager
@@ -80,10 +97,10 @@ def _as_if_in_a_script() -> Iterator[None]:
 def _cancelling(result: Any) -> Iterator[None]:
     """A cluster's job outlives us, and Vertex AI cancels a pipeline by sending its steps SIGTERM."""
     is_main = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    previous = signal.signal(signal.SIGTERM, terminate) if is_main else None
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Terminated):
         log.info("Cancelling the Beam job.")
         result.cancel()
         raise

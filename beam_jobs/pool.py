@@ -21,8 +21,8 @@ _POOLS: dict[str, "WorkerPool"] = {}  # Beam pickles its functions, so they find
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 
 
-def run_in_pool(task_file: str, pool: str) -> None:
-    _POOLS[pool].run(task_file)
+def run_in_pool(task_file: str, pool: str) -> dict[str, int]:
+    return _POOLS[pool].run(task_file)
 
 
 class _Worker:
@@ -36,7 +36,7 @@ class _Worker:
             start_new_session=True,  # Ctrl-C is for the parent; a worker ends when its pipe closes
         )
 
-    def run(self, task_file: str) -> None:
+    def run(self, task_file: str) -> dict[str, int]:
         assert self._process.stdin
         assert self._process.stdout
         with suppress(BrokenPipeError):
@@ -45,7 +45,7 @@ class _Worker:
         for line in self._process.stdout:
             event, detail = json.loads(line)
             if event == "done":
-                return
+                return dict(detail)
             if event == "failed":
                 raise ScanshardError(detail)
             working_on = f"reading {detail}"
@@ -99,7 +99,7 @@ class WorkerPool:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # after an error, `close` ends those that run
 
-    def run(self, task_file: str) -> None:
+    def run(self, task_file: str) -> dict[str, int]:
         rank = self._rank[task_file]
         with self._changed:
             self._waiting.add(rank)
@@ -110,7 +110,7 @@ class WorkerPool:
                 raise self.failure
             worker = self._idle.pop()
         try:
-            worker.run(task_file)
+            return worker.run(task_file)
         except ScanshardError as error:
             self.failure = self.failure or error
             raise

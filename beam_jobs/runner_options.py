@@ -4,10 +4,11 @@ import contextlib
 import io
 from collections.abc import Sequence
 
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, WorkerOptions
 from apache_beam.runners import create_runner
 
 from scanshard import storage
+from scanshard.config.cloud import CloudOptions
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, one_line
 
@@ -36,6 +37,8 @@ def parse(arguments: Sequence[str], paths: Sequence[str]) -> PipelineOptions:
     except (ImportError, ValueError) as error:
         raise ScanshardError(f"Beam cannot start --runner={standard.runner}: {one_line(error)}.") from error
     if runner == "DataflowRunner":
+        workers = options.view_as(WorkerOptions)  # Dataflow's own cap is 2,000
+        workers.max_num_workers = workers.max_num_workers or max(workers.num_workers or 0, CloudOptions.max_workers)
         for path in paths:
             if not storage.is_remote(path):
                 raise ScanshardError(f"Dataflow's workers cannot reach {path}. Use a gs:// path.")

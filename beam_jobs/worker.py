@@ -25,7 +25,7 @@ def main() -> None:
             task_files.put(json.loads(line))
         os._exit(0)  # the parent is gone, perhaps killed: stop writing before its rerun starts
 
-    def send(event: str, detail: str = "") -> None:
+    def send(event: str, detail: object) -> None:
         try:
             events.write(json.dumps([event, detail]) + "\n")
         except BrokenPipeError:
@@ -39,7 +39,7 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            run_task(task_files.get(), announce)
+            counts = run_task(task_files.get(), announce)
         except ScanshardError as error:
             send("failed", str(error))
         except Exception as error:
@@ -48,7 +48,7 @@ def main() -> None:
             cause = f"{type(error).__name__}: {one_line(error)}"
             send("failed", f"Converting {current_input} failed ({cause}). Move it away, or see more with --verbose.")
         else:
-            send("done")
+            send("done", counts)
 
 
 if __name__ == "__main__":

@@ -11,16 +11,20 @@ def convert(
     dataset: Output[Dataset],
     dataflow: str = "[]",
     dataflow_above_gb: float = 0,
+    error_file: str = "",
 ) -> str:
     import json
     import logging
 
     import scanshard
 
-    with scanshard.reporting_errors():
+    with scanshard.reporting_errors(error_file):
         values = json.loads(options)
-        if json.loads(dataflow) and scanshard.total_bytes(source) > dataflow_above_gb * 1e9:
-            values["beam_options"] = [*json.loads(dataflow), *values.get("beam_options", [])]
+        if beam_options := json.loads(dataflow):
+            values |= {
+                "beam_options": beam_options + values.get("beam_options", []),
+                "beam_above_gb": dataflow_above_gb,
+            }
         scanshard.convert(kind, source, destination, **values)
         manifest = scanshard.inspect(destination)
     for warning in manifest["warnings"]:

@@ -3,11 +3,11 @@
 from kfp.dsl import Model, Output
 
 
-def gather(folder: str, folds: list, after: str, model: Output[Model]) -> str:  # type: ignore[type-arg]
+def gather(folder: str, folds: list, after: str, model: Output[Model], error_file: str = "") -> str:  # type: ignore[type-arg]
     import scanshard
 
-    with scanshard.reporting_errors():
+    with scanshard.reporting_errors(error_file):
         members = scanshard.open_ensemble(folds or folder)
     model.uri = folder
     model.metadata.update(framework="keras", model=members[0].card.model, members=len(members))
-    return ",".join(folds) or folder  # one by one, so that an earlier run's other folds get no vote
+    return folder

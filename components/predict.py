@@ -1,4 +1,4 @@
-"""Models and shards to predictions. `after`, the value of the step before, names the models."""
+"""Models and shards to predictions. After a job, only the results are left to write, which needs no accelerator."""
 
 from kfp.dsl import Dataset, Input, Model, Output
 
@@ -10,14 +10,19 @@ def predict(
     options: str,
     after: str,
     predictions: Output[Dataset],
+    folds: str = "[]",
     job: str = "",
+    error_file: str = "",
 ) -> str:
     import json
 
     import scanshard
 
-    if not job:
-        with scanshard.reporting_errors():
-            scanshard.predict(after, dataset.uri, destination, **json.loads(options))
+    with scanshard.reporting_errors(error_file):
+        models = [f"{model.uri}/{name}" for name in json.loads(folds)] or model.uri
+        stage = {"stage": "results"} if job else {}
+        scanshard.predict(models, dataset.uri, destination, **json.loads(options) | stage)
+        if job:
+            scanshard.record_job(job)
     predictions.uri = destination
     return destination

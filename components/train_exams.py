@@ -11,13 +11,16 @@ def train_exams(
     model: Output[Model],
     metrics: Output[Metrics],
     job: str = "",
+    error_file: str = "",
 ) -> str:
     import json
 
     import scanshard
 
-    with scanshard.reporting_errors():
-        if not job:
+    with scanshard.reporting_errors(error_file):
+        if job:
+            scanshard.record_job(job)
+        else:
             scanshard.train_exams(dataset.uri, slice_model.uri, **json.loads(options))
         card = scanshard.open_ensemble(slice_model.uri)[0].exams
     model.uri = slice_model.uri

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # docker/build.sh REGISTRY TARGET...  Builds each target; with a registry, pushes it and prints its config line.
 # ENGINE is docker or podman, BASE replaces the base image, and BUILD_FLAGS go to the build.
+# Google's machines are x86, whatever this one is; PLATFORM says otherwise.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 registry=$1
@@ -8,10 +9,10 @@ shift
 engine=${ENGINE:-$(docker info >/dev/null 2>&1 && echo docker || echo podman)}
 
 for target in "$@"; do
-  name=scanshard-$target option=${target%%-*}_image
+  name=scanshard-$target option=${target//-/_}_image
   if [[ $target == default ]]; then name=scanshard option=image; fi
   # shellcheck disable=SC2086
-  "$engine" build --target "$target" --tag "$name:latest" ${BASE:+--build-arg "BASE=$BASE"} ${BUILD_FLAGS:-} . >&2
+  "$engine" build --platform "${PLATFORM:-linux/amd64}" --target "$target" --tag "$name:latest" ${BASE:+--build-arg "BASE=$BASE"} ${BUILD_FLAGS:-} . >&2
   [[ -n $registry ]] || continue
 
   "$engine" tag "$name:latest" "$registry/$name:latest"

@@ -1,16 +1,20 @@
 """Finds what Vertex AI would refuse, before anything is created or paid for."""
 
+import os
 import re
 from collections.abc import Iterator
 
 from scanshard import storage
 from scanshard.cloud.accelerators import find_accelerator
-from scanshard.cloud.jobs import image_option
+from scanshard.cloud.jobs import JAX_IMAGE, backend_of, image_option, stock_name
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
+from scanshard.models import HUB_PREFIX, is_custom
 from scanshard.pipelines.checks import check_config
 from scanshard.prediction.ensemble import open_ensemble
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.host import on_leaving
 
 _PATTERNS = {
     "project": (
@@ -20,6 +24,18 @@ _PATTERNS = {
     "region": (r"[a-z]+-[a-z]+\d+", "a region such as us-central1, not a zone"),
     "service_account": (r"[\w.-]+@[\w.-]+\.gserviceaccount\.com", "a service account's address"),
 }
+_OPTIONAL_PATTERNS = {
+    "network": (
+        r"(projects/\d+/global/networks/)?[a-z][a-z0-9-]*",
+        "its name, or projects/NUMBER/global/networks/NAME",
+    ),
+    "subnetwork": (r"(\S+/subnetworks/)?[a-z][a-z0-9-]*", "its name, or projects/ID/regions/REGION/subnetworks/NAME"),
+    "encryption_key": (
+        r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+",
+        "projects/ID/locations/REGION/keyRings/RING/cryptoKeys/KEY",
+    ),
+}
+_LEAST_DISK_GB = 100
 _IMAGE = r"[\w.:/-]+@sha256:[0-9a-f]{64}"
 
 
@@ -29,7 +45,12 @@ def check_cloud_config(config: Config) -> CloudOptions:
     if config.cloud is None:
         raise ScanshardError(f"{config.path} has no `cloud:` section. Add one; docs/cloud.md has an example.")
     try:
-        problems = [*_naming_problems(config.cloud), *_machine_problems(config, config.cloud), *_path_problems(config)]
+        problems = [
+            *_naming_problems(config, config.cloud),
+            *_machine_problems(config, config.cloud),
+            *_image_problems(config, config.cloud),
+            *_path_problems(config),
+        ]
     except ScanshardError as error:
         problems = [str(error)]
     if problems:
@@ -37,11 +58,28 @@ def check_cloud_config(config: Config) -> CloudOptions:
     return config.cloud
 
 
-def _naming_problems(cloud: CloudOptions) -> Iterator[str]:
+def backends_of(config: Config, cloud: CloudOptions) -> list[str]:
+    """Those that the jobs run under, with training's first."""
+    named = (
+        options.backend or config.train.backend for options in (config.train, config.exams, config.predict) if options
+    )
+    return list(dict.fromkeys(backend_of(cloud, name) for name in named))
+
+
+def _naming_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
+    for name, (pattern, wanted) in _OPTIONAL_PATTERNS.items():
+        if (value := getattr(cloud, name)) and not re.fullmatch(pattern, value):
+            yield f"cloud.{name} is {value}. Give {wanted}."
+    if cloud.encryption_key and f"/locations/{cloud.region}/" not in cloud.encryption_key:
+        yield f"cloud.encryption_key is not in {cloud.region}. Give a key of the region that the jobs run in."
+    for name in cloud.env:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            yield f"cloud.env has the name '{name}'. Use letters, digits and _."
     for name, (pattern, wanted) in _PATTERNS.items():
         if not re.fullmatch(pattern, getattr(cloud, name) or ""):
             yield f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give {wanted}."
-    for name in dict.fromkeys(("image", image_option(cloud), *["dataflow_image"] * bool(cloud.dataflow_image))):
+    job_images = [image_option(cloud, backend) for backend in backends_of(config, cloud)]
+    for name in dict.fromkeys(("image", *job_images, *["dataflow_image"] * bool(cloud.dataflow_image))):
         if not re.fullmatch(_IMAGE, getattr(cloud, name) or ""):
             yield (
                 f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give NAME@sha256:DIGEST, as `make image` "
@@ -56,15 +94,39 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
     accelerator = find_accelerator(cloud.accelerator)
     if accelerator.regions and cloud.region not in accelerator.regions:
         yield f"{cloud.accelerator} is not offered in {cloud.region}. Use one of: {', '.join(accelerator.regions)}."
-    backends = {options.backend for options in (config.train, config.exams, config.predict) if options} - {None}
+    if cloud.region in accelerator.lacking_regions:
+        yield f"{cloud.accelerator} is not offered for training in {cloud.region}. Choose another region or GPU."
+    backends = backends_of(config, cloud)
     if "tensorflow" in backends and not accelerator.runs_tensorflow:
         yield f"TensorFlow does not run on {cloud.accelerator}. Set `backend: jax`."
-    elif config.train.loop == "custom" and ("jax" in backends or not accelerator.runs_tensorflow):
+    elif config.train.loop == "custom" and backends[0] == "jax":
         yield f"`loop: custom` is TensorFlow's, and this job runs JAX on {cloud.accelerator}. Remove it."
-    if accelerator.kind == "tpu" and len(backends) > 1:
-        yield "One TPU image holds one backend. Give every step the same `backend`."
+    if accelerator.kind == "tpu" and backends[1:] and not cloud.tpu_tensorflow_image:
+        yield "One TPU image holds one backend. Give every step the same `backend`, or add cloud.tpu_tensorflow_image."
     if cloud.spot and accelerator.is_pod:
         yield f"Spot is not offered for {cloud.accelerator}, which has several hosts. Remove `spot`."
+    if cloud.spot and cloud.flex_start:
+        yield "`spot` and `flex_start` are two ways to get a machine. Keep one."
+    if cloud.flex_start and cloud.accelerator.lower() in ("cpu", "t4"):
+        yield f"Flex-start is not offered for {cloud.accelerator}. Remove `flex_start`."
+    if accelerator.kind != "tpu" and cloud.disk_gb < _LEAST_DISK_GB:
+        yield f"cloud.disk_gb is {cloud.disk_gb}, and Vertex AI takes no less than {_LEAST_DISK_GB}. Raise it."
+
+
+def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
+    """Only the name of a stock image tells what it holds. Any other is taken on trust, with a warning."""
+    model = config.train.model or ""
+    for backend in backends_of(config, cloud):
+        option = image_option(cloud, backend)
+        stock, needs = stock_name(getattr(cloud, option)), []
+        if stock and (stock == JAX_IMAGE) != (backend == "jax"):
+            yield f"cloud.{option} is the {stock} image, which cannot run {backend}. Change the image or `backend`."
+        needs += ["JAX"] * (backend == "jax" and not option.startswith("tpu") and not stock)
+        needs += ["keras-hub"] * model.startswith(HUB_PREFIX) + [model.partition(":")[0]] * is_custom(model)
+        if needs and stock:
+            yield f"{model} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
+        elif needs:
+            log.warning("The job fails at once unless cloud.%s holds %s.", option, " and ".join(needs))
 
 
 def _paths(config: Config) -> dict[str, str]:
@@ -81,6 +143,9 @@ def _path_problems(config: Config) -> Iterator[str]:
 
 def check_storage(config: Config) -> None:
     """Reads only: the bucket, the source, and every other file that the config names."""
+    if config.cloud and config.cloud.billing_project and storage.BILLING_VARIABLE not in os.environ:
+        os.environ[storage.BILLING_VARIABLE] = config.cloud.billing_project
+        on_leaving(os.environ.pop, storage.BILLING_VARIABLE)
     for name, path in _paths(config).items():
         if name == "model":
             open_ensemble(path)

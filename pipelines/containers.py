@@ -8,7 +8,7 @@ from scanshard.config.file import Config
 from scanshard.support.console import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
 from scanshard.support.errors import ScanshardError, one_line
 
-_PASSED_ON = (VERBOSE_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
+_PASSED_ON = (VERBOSE_VARIABLE, storage.BILLING_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
 
 
 def container_runner(config: Config, image: str, error_file: str) -> Any:

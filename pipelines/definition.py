@@ -1,7 +1,7 @@
 """The pipeline: convert, verify, train (each fold), predict, evaluate.
 
 It is the same on a laptop and in the cloud. There, a step that needs an accelerator first launches its command
-as a job, and then only reports what the job wrote.
+as a job, if there is anything to do, and then works from what the job wrote.
 """
 
 import json
@@ -14,8 +14,9 @@ from typing import Any
 from kfp import dsl
 
 from scanshard import storage
-from scanshard.cloud.jobs import dataflow_options
+from scanshard.cloud.jobs import backend_of, dataflow_options, environment, image_option, timeout_seconds
 from scanshard.competitions.rsna.stage import exam_stage_of
+from scanshard.components.check_job import check_job
 from scanshard.components.convert import convert
 from scanshard.components.evaluate import evaluate
 from scanshard.components.gather import gather
@@ -23,13 +24,19 @@ from scanshard.components.predict import predict
 from scanshard.components.train import train
 from scanshard.components.train_exams import train_exams
 from scanshard.components.verify import verify
+from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
 from scanshard.config.options import DeviceOptions
 from scanshard.config.validation import given
 from scanshard.models import is_custom
 from scanshard.pipelines.checks import folds_of
+from scanshard.pipelines.launching import job_pipeline
+from scanshard.support.console import TIMEOUT_VARIABLE
 
-Launch = Callable[[Sequence[str], Mapping[str, Any], Any], Any]  # a command, its options, and the task before it
+ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
+STEP_RETRIES = 2
+_OF_RESULTS = ("by", "threshold", "positive")  # options of `predict` that no job needs
+_HEAVY_STEPS = (convert, verify, predict)
 
 
 def pipeline_name(config: Config) -> str:
@@ -44,39 +51,49 @@ def fold_folders(config: Config) -> dict[int, str]:
     return {fold: storage.join(config.output, "model", f"fold{fold}") for fold in folds}
 
 
-def build_pipeline(config: Config, image: str, launch: Launch | None = None) -> Any:
-    steps = _Steps(config, image, launch)
+def build_pipeline(config: Config, image: str, cloud: CloudOptions | None = None) -> Any:
+    """With `cloud`, it is the pipeline for Vertex AI, whose parameters default to the config's paths."""
 
-    def pipeline() -> str:
-        dataset = steps.convert()
-        verified = steps.step(verify, dataset, dataset=dataset.outputs["dataset"])
-        model = steps.models(dataset, verified)
-        predictions = steps.on_devices(
-            predict,
-            (
-                ",".join(steps.fold_folders.values()) or steps.model_folder,
-                steps.place("dataset"),
-                steps.place("predictions"),
-            ),
-            steps.following_training(config.predict),
-            model,
-            model=model.outputs["model"],
-            dataset=dataset.outputs["dataset"],
-            destination=steps.place("predictions"),
-        )
-        return steps.step(evaluate, predictions, predictions=predictions.outputs["predictions"]).outputs["Output"]
+    def on_this_machine() -> str:
+        return _Steps(config, image, None, config.source, config.output).all()
 
-    return dsl.pipeline(pipeline, name=pipeline_name(config))
+    def in_the_cloud(source: str = config.source, output: str = config.output) -> str:
+        return _Steps(config, image, cloud, str(source), str(output)).all()
+
+    return dsl.pipeline(in_the_cloud if cloud else on_this_machine, name=pipeline_name(config))
 
 
 @dataclass(frozen=True)
 class _Steps:
     config: Config
     image: str
-    launch: Launch | None
+    cloud: CloudOptions | None
+    source: str  # either of these may be the placeholder of a parameter
+    output: str
+
+    def all(self) -> Any:
+        dataset = self.convert()
+        shards = dataset.outputs["dataset"]
+        model = self.models(dataset, self.step(verify, dataset, dataset=shards, **self.dataflow))
+        # The folds are named one by one, so that an earlier run's other folds get no vote.
+        folds, out = [f"fold{fold}" for fold in self.fold_folders], self.place("predictions")
+        paths = ",".join(self.fold_folders.values()) or self.model_folder, self.place("dataset"), out
+        options = self.following_training(self.config.predict)
+        predictions = self.on_devices(
+            predict,
+            paths,
+            options,
+            model,
+            {name: value for name, value in options.items() if name not in _OF_RESULTS} | {"stage": "outputs"},
+            model=model.outputs["model"],
+            dataset=shards,
+            destination=out,
+            folds=json.dumps(folds),
+        )
+        return self.step(evaluate, predictions, predictions=predictions.outputs["predictions"]).outputs["Output"]
 
     def place(self, *names: str) -> str:
-        return storage.join(self.config.output, *names)
+        return storage.join(self.output, *names)
 
     @property
     def model_folder(self) -> str:
@@ -84,13 +101,34 @@ class _Steps:
 
     @cached_property
     def fold_folders(self) -> dict[int, str]:
-        return fold_folders(self.config)
+        return {fold: self.place("model", f"fold{fold}") for fold in fold_folders(self.config)}
+
+    @property
+    def dataflow(self) -> dict[str, Any]:
+        if not (self.cloud and self.cloud.dataflow_image):
+            return {}
+        options = dataflow_options(self.cloud, self.output, pipeline_name(self.config))
+        return {"dataflow": json.dumps(options), "dataflow_above_gb": self.cloud.dataflow_above_gb}
 
     def step(self, function: Callable[..., str], before: Any = None, **arguments: Any) -> Any:
         component = dsl.component(function, base_image=self.image, install_kfp_package=False)
+        # kfp starts Python under a shell. As a container's first process, that would drop a cancellation's SIGTERM.
+        command = component.component_spec.implementation.container.command
+        command[:] = [
+            part.replace("_KFP_RUNTIME=true python3", "export _KFP_RUNTIME=true; exec python3") for part in command
+        ]
         arguments |= {} if before is None else {"after": before.outputs["Output"]}
+        arguments |= {"error_file": self.place(ERRORS, function.__name__)} if self.cloud else {}
         # Kubeflow's cache sees only paths. Each step keeps its own, keyed by what is behind them.
-        return component(**arguments).set_caching_options(False)
+        task = component(**arguments).set_caching_options(False)
+        if cloud := self.cloud:
+            cpus, gigabytes = (cloud.step_cpus, cloud.step_memory_gb) if function in _HEAVY_STEPS else (2, 8)
+            task.set_cpu_limit(str(cpus)).set_memory_limit(f"{gigabytes}G")
+            if not (function is convert and self.config.convert.overwrite):  # a second try would start afresh
+                task.set_retry(STEP_RETRIES, backoff_duration="30s")
+            for name, value in ({TIMEOUT_VARIABLE: str(timeout_seconds(cloud))} | environment(cloud)).items():
+                task.set_env_variable(name, value)
+        return task
 
     def on_devices(
         self,
@@ -98,26 +136,33 @@ class _Steps:
         paths: Sequence[str],
         options: Mapping[str, Any],
         before: Any,
+        job_options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> Any:
-        if self.launch:
-            job = self.launch([function.__name__.replace("_", "-"), *paths], options, before)
-            arguments["job"] = job.outputs["gcp_resources"]
-        return self.step(function, before, options=json.dumps(options), **arguments)
+        if not self.cloud:
+            return self.step(function, before, options=json.dumps(options), **arguments)
+        command, job_options = function.__name__.replace("_", "-"), job_options or options
+        name = f"{command}-{paths[-1].rpartition('/')[2]}"
+        image = getattr(self.cloud, image_option(self.cloud, backend_of(self.cloud, options.get("backend"))))
+        record = self.place(".pipeline", "jobs", name)
+        job = json.dumps({"command": command, "paths": paths, "options": job_options, "image": image, "record": record})
+        needed = self.step(check_job, before, job=job).outputs["Output"]
+        launch = job_pipeline(self.cloud, pipeline_name(self.config), command, job_options, len(paths))
+        places = dict(zip(("first", "second", "third"), paths, strict=False))
+        launched = launch(needed=needed, error_file=self.place(ERRORS, name), **places).set_caching_options(False)
+        return self.step(function, before, options=json.dumps(options), job=job, **arguments).after(launched)
 
     def convert(self) -> Any:
-        config, cloud, arguments = self.config, self.config.cloud, {}
-        if self.launch and cloud and cloud.dataflow_image:
-            beam_options = dataflow_options(cloud, config.output, pipeline_name(config))
-            arguments = {"dataflow": json.dumps(beam_options), "dataflow_above_gb": cloud.dataflow_above_gb}
-        options = json.dumps(given(config.convert) | {"refresh": True})
+        config, options = self.config, given(self.config.convert) | {"refresh": True}
+        if (labels := config.convert.labels) and labels.startswith(f"{config.source}/"):  # it goes with its data
+            options["labels"] = self.source + labels.removeprefix(config.source)
         return self.step(
             convert,
             kind=config.kind,
-            source=config.source,
+            source=self.source,
             destination=self.place("dataset"),
-            options=options,
-            **arguments,
+            options=json.dumps(options),
+            **self.dataflow,
         )
 
     def models(self, dataset: Any, verified: Any) -> Any:

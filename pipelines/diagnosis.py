@@ -12,6 +12,7 @@ from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.cloud_checks import check_storage
 from scanshard.pipelines.compilation import compiled
+from scanshard.pipelines.tpu_fit import can_check, check_fit, trains_on_a_tpu
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
@@ -27,6 +28,7 @@ def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
     checks: dict[str, Callable[[], str]] = {"versions": _versions, "decoders": _decoders, "accelerator": _accelerator}
     if config:
         checks["config"] = lambda: _config(config)
+        checks["memory"] = lambda: _memory(config)
     found, failed = {}, []
     for name, check in checks.items():
         try:
@@ -65,6 +67,13 @@ def _accelerator() -> str:
     backend = devices.start(DeviceOptions())
     replicas = counted(backend.replicas, f"{backend.accelerator.upper()} replica")
     return f"{replicas} under {backend.name}; {counted(usable_cores(), 'core')} for conversion"
+
+
+def _memory(path: storage.AnyPath) -> str:
+    config = read_config(path)
+    if not trains_on_a_tpu(config):
+        return "not checked, as the config trains on no TPU"
+    return check_fit(config) if can_check(config) else 'not checked; for that, run: pip install ".[tpu-compiler]"'
 
 
 def _config(path: storage.AnyPath) -> str:

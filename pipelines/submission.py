@@ -1,21 +1,26 @@
 """`submit`: start the pipeline on Vertex AI."""
 
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import yaml
 
 from scanshard import storage
+from scanshard.cloud.jobs import peered_network
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import read_config
+from scanshard.pipelines.billing import describe_limits
 from scanshard.pipelines.cloud_checks import check_storage
-from scanshard.pipelines.compilation import NEEDS_EXTRA, compiled
-from scanshard.pipelines.definition import pipeline_name
+from scanshard.pipelines.compilation import compiled
+from scanshard.pipelines.definition import ERRORS, pipeline_name
+from scanshard.pipelines.launching import NEEDS_EXTRA
+from scanshard.pipelines.tpu_fit import can_check, check_fit
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import as_guest
@@ -38,7 +43,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
         from google.cloud import aiplatform_v1 as vertex
     except ImportError as error:
         raise ScanshardError(NEEDS_EXTRA) from error
-    job = {
+    job: dict[str, Any] = {
         "displayName": pipeline_name(checked),
         "pipelineSpec": spec,
         "labels": cloud.labels,
@@ -46,15 +51,23 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
         "runtimeConfig": {
             "gcsOutputDirectory": storage.join(checked.output, ".pipeline"),
             "failurePolicy": "PIPELINE_FAILURE_POLICY_FAIL_FAST",
+            "parameterValues": {"source": checked.source, "output": checked.output},
         },
     }
+    job |= {"network": network} if (network := peered_network(cloud)) else {}
+    job |= {"encryptionSpec": {"kmsKeyName": cloud.encryption_key}} if cloud.encryption_key else {}
     id = f"{pipeline_name(checked)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
     request = {"parent": f"projects/{cloud.project}/locations/{cloud.region}", "pipelineJobId": id, "pipelineJob": job}
     message = vertex.CreatePipelineJobRequest.from_json(json.dumps(request))
+    log.info("%s", describe_limits(checked, cloud))
     if dry_run:
         return request
 
     check_storage(checked)
+    if can_check(checked):
+        log.info("%s", check_fit(checked))
+    errors = storage.join(checked.output, ERRORS)
+    storage.delete_folder(errors)  # an earlier run's
     link = f"https://console.cloud.google.com/vertex-ai/locations/{cloud.region}/pipelines/runs/{id}?project={cloud.project}"
     with _explained(cloud):
         client = _client(vertex, cloud)
@@ -62,7 +75,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     log.info("Submitted. Follow or cancel it at %s", link)
     if wait:
         with _explained(cloud):
-            _follow(client, name, link)
+            _follow(client, name, link, cloud, errors)
         log.info("Finished. The report is %s", storage.join(checked.output, "predictions", "report.html"))
     return request
 
@@ -83,7 +96,7 @@ def _client(vertex: Any, cloud: CloudOptions) -> Any:
     )
 
 
-def _follow(client: Any, name: str, link: str) -> None:
+def _follow(client: Any, name: str, link: str, cloud: CloudOptions, errors: str) -> None:
     from google.api_core.retry import Retry
 
     states: dict[str, str] = {}
@@ -97,13 +110,23 @@ def _follow(client: Any, name: str, link: str) -> None:
             break
         time.sleep(POLL_SECONDS)
     if job.state.name != _ENDINGS[0]:
-        causes = [
-            f"{task.task_name}: {task.error.message}" for task in job.job_detail.task_details if task.error.message
-        ]
         ending = "failed" if job.state.name == _ENDINGS[1] else "was cancelled"
-        raise ScanshardError(
-            f"The run {ending} ({'; '.join(causes) or job.error.message or 'no reason given'}). Its logs are at {link}"
-        )
+        raise ScanshardError("\n  ".join([f"The run {ending}.", *_causes(job, cloud, errors), f"The run is at {link}"]))
+
+
+def _causes(job: Any, cloud: CloudOptions, errors: str) -> Iterator[str]:
+    """What the steps themselves said, or else what Vertex AI says of them; and where their logs are."""
+    failed = [task for task in job.job_detail.task_details if task.error.message or task.state.name == "FAILED"]
+    own = {file.path: storage.read_bytes(storage.join(errors, file.path)) for file in storage.list_files(errors)}
+    yield from (f"{name}: {message.decode(errors='replace')}" for name, message in own.items())
+    if not own:
+        yield from [f"{task.task_name}: {task.error.message}" for task in failed] or [
+            job.error.message or "No reason was given."
+        ]
+    for task in failed:
+        for id in dict.fromkeys(re.findall(r"customJobs/(\d+)", type(task).to_json(task))):
+            query = quote(f'resource.labels.job_id="{id}"')
+            yield f"Logs of {task.task_name}: https://console.cloud.google.com/logs/query;query={query}?project={cloud.project}"
 
 
 @contextmanager

@@ -17,5 +17,12 @@ if __name__ == "__main__":
     job = wait.call_args.args[0].job
     graph = job.proto_pipeline.SerializeToString()
     print(
-        json.dumps({"name": job.proto.name, "bytes": len(graph), "has_image": b"registry.example/scanshard@" in graph})
+        json.dumps(
+            {
+                "name": job.proto.name,
+                "bytes": len(graph),
+                "has_image": b"registry.example/scanshard@" in graph,
+                "max_workers": job.proto.environment.worker_pools[0].autoscaling_settings.max_num_workers,
+            }
+        )
     )

@@ -28,7 +28,7 @@ class Front(ThreadingHTTPServer):
 
     def reset(self):
         self.failing, self.latency, self.page_size, self.refuse = 0.0, 0.0, 1000, lambda path: None
-        self.random, self.seen = random.Random(0), Counter()
+        self.random, self.seen, self.complaint = random.Random(0), Counter(), "injected"
 
     def ask(self, method, path, body=b"", headers=None):
         with self.one_at_a_time:
@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         )
         front.seen[fault or "served"] += 1
         if isinstance(fault, int):
-            return self.answer(fault, {}, json.dumps({"error": {"message": "injected"}}).encode())
+            return self.answer(fault, {}, json.dumps({"error": {"message": front.complaint}}).encode())
         if fault and self.command != "GET":
             return None
         if "ifGenerationMatch" in query and int(query["ifGenerationMatch"][0]) != self.generation(address.path, body):

@@ -19,7 +19,9 @@ from pydicom.encaps import encapsulate
 from scanshard import storage
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
+from scanshard.shards.inputs import Listing
 from scanshard.shards.tasks import run_task
+from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
 from scanshard.support.host import as_guest
 
@@ -61,8 +63,11 @@ class CountingExecutor(SerialExecutor):
 def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
-    work = estimate_conversion if checked.dry_run else run_conversion
-    return work(kind, storage.absolute(source), storage.absolute(destination), checked, executor or SerialExecutor())
+    destination, executor = storage.absolute(destination), executor or SerialExecutor()
+    listing = Listing.of(storage.absolute(source), destination, is_output)
+    if checked.dry_run:
+        return estimate_conversion(kind, listing, checked, executor)
+    return run_conversion(kind, listing, destination, checked, executor)
 
 
 def cli(*arguments, env=None, check=True, **keywords):

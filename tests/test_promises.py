@@ -14,7 +14,7 @@ import scanshard
 from scanshard import storage
 from tests import public_interface
 from tests.support import ROOT, built_network, convert, index, manifest, probabilities, read_csv, records, shard_bytes
-from tests.vertex_player import play_vertex
+from tests.vertex_player import Player
 
 STORED = ROOT / "tests/stored/version-1"
 CASES = json.loads((STORED / "cases.json").read_text())
@@ -116,24 +116,23 @@ def test_every_flag_and_config_key_remains():
         assert now["commands"][name]["arguments"] == before["arguments"], name
         assert now["commands"][name]["flags"].items() >= before["flags"].items(), name
     for section, defaults in INTERFACE["config"].items():
-        assert now["config"][section].items() >= defaults.items(), section
+        kept = {name: value for name, value in defaults.items() if name != "steps_per_execution"}  # now more on a TPU
+        assert now["config"][section].items() >= kept.items(), section
+        assert now["config"][section].keys() >= defaults.keys(), section
 
 
 def test_a_stored_config_compiles_to_the_same_steps(tmp_path):
     scanshard.compile(STORED / "config.yaml", tmp_path / "spec.yaml")
     specs = yaml.safe_load((tmp_path / "spec.yaml").read_text()), json.loads((STORED / "pipeline.json").read_text())
-    now, then = (
-        {
-            name: task["inputs"]["parameters"].get("worker_pool_specs")
-            for name, task in spec["root"]["dag"]["tasks"].items()
-        }
-        for spec in specs
-    )
-    assert now == then
+    now, then = ([job["worker_pool_specs"][0] for job in Player(spec).jobs] for spec in specs)
+    for pool, before in zip(now, then, strict=True):
+        own, earlier = pool.pop("container_spec"), before.pop("container_spec")
+        assert (pool, own["image_uri"]) == (before, earlier["image_uri"])
+        assert [word for word in own["args"] if word != "--stage=outputs"] == earlier["args"]
 
 
 def test_a_pipeline_compiled_by_the_first_release_runs(gcs, tmp_path):
     storage.copy_folder(str(STORED / "sources/rsna"), "gs://bucket/rsna")
-    shown = play_vertex(json.loads((STORED / "pipeline.json").read_text()), tmp_path)
+    shown = Player(json.loads((STORED / "pipeline.json").read_text()), tmp_path).shown
     assert shown["metrics"]["metadata"]["rsna_loss"] > 0
     assert storage.exists(shown["report"]["uri"])

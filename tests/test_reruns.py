@@ -33,7 +33,17 @@ from tests.support import (
 )
 
 HARMLESS = ["nothing", "touch", "copy", "add_stray"]
-CHANGES = ["edit_label", "edit_pixels", "damage", "remove", "add_patient", "add_unlabelled", "change_split", "resize"]
+CHANGES = [
+    "swap",
+    "edit_label",
+    "edit_pixels",
+    "damage",
+    "remove",
+    "add_patient",
+    "add_unlabelled",
+    "change_split",
+    "resize",
+]
 OTHERS = ["change_shard_size", "lose_shard", "change_rate"]
 
 
@@ -92,6 +102,23 @@ class Study:
     def edit_pixels(self):
         scan = self.pick()
         scan.write_bytes(scan.read_bytes()[:-2] + bytes([self.count, 4]))
+
+    def swap(self):
+        """As after unzipping, the two have one size and one time."""
+        first, second = self.pick(), self.pick()
+        os.utime(second, ns=(0, first.stat().st_mtime_ns))
+        convert(
+            "dicom",
+            self.source,
+            self.out / "dataset",
+            labels=self.source / "labels.csv",
+            refresh=True,
+            **self.converting,
+        )
+        if first != second:
+            first.rename(self.source / "aside")
+            second.rename(first)
+            (self.source / "aside").rename(second)
 
     def damage(self):
         scan = self.pick()

@@ -1,25 +1,20 @@
-"""Runs a compiled pipeline on this machine, in the place of Vertex AI."""
+"""Runs a compiled pipeline in this process, in the place of Vertex AI."""
 
 import json
 import os
-import subprocess
-import sys
+import re
+from unittest import mock
 
+from kfp.dsl.executor import Executor
 from typer.testing import CliRunner
 
 from scanshard.cli.commands import app
 
-
-def constants(task):
-    return {
-        name: each["runtimeValue"]["constant"]
-        for name, each in task["inputs"].get("parameters", {}).items()
-        if "runtimeValue" in each
-    }
+PLACEHOLDER = re.compile(r"\{\{\$\.inputs\.parameters\['([\w-]+)'\]\}\}")
 
 
-def in_order(spec):
-    tasks, done = spec["root"]["dag"]["tasks"], []
+def in_order(dag):
+    tasks, done = dag["tasks"], []
     while len(done) < len(tasks):
         done.append(
             next(name for name in tasks if name not in done and set(tasks[name].get("dependentTasks", ())) <= set(done))
@@ -27,57 +22,100 @@ def in_order(spec):
     return {name: tasks[name] for name in done}
 
 
-def play_vertex(spec, scratch):
-    """Each job's command goes to the real command line, and each step's to kfp's executor.
+def filled(value, values):
+    if isinstance(value, dict):
+        return {key: filled(each, values) for key, each in value.items()}
+    if isinstance(value, list):
+        return [filled(each, values) for each in value]
+    return PLACEHOLDER.sub(lambda found: values[found[1]], value) if isinstance(value, str) else value
 
-    Returns the artifacts of the last step.
+
+class Player:
+    """Each job's command goes to the real command line, and each step's source to kfp's executor.
+
+    Without `scratch` nothing runs, and every job counts as needed. `steps` and `jobs` keep what each was given.
     """
-    outputs = {}
-    for name, task in in_order(spec).items():
-        values = constants(task)
-        if "worker_pool_specs" in values:
-            container = values["worker_pool_specs"][0]["container_spec"]
-            assert container["command"] == ["scanshard"]
-            assert CliRunner().invoke(app, container["args"], catch_exceptions=False).exit_code == 0
-            outputs[name] = {"parameterValues": {"gcp_resources": "{}"}}
-            continue
-        for key, each in task["inputs"]["parameters"].items():
+
+    def __init__(self, spec, scratch=None, **parameters):
+        self.spec, self.scratch, self.steps, self.jobs = spec, scratch, {}, []
+        declared = spec["root"].get("inputDefinitions", {}).get("parameters", {})
+        defaults = {name: each["defaultValue"] for name, each in declared.items()}
+        self.outputs = self.play(spec["root"]["dag"], defaults | parameters)
+
+    @property
+    def shown(self):
+        """The artifacts of the last step."""
+        return {key: each["artifacts"][0] for key, each in self.outputs["evaluate"]["artifacts"].items()}
+
+    def container_of(self, name):
+        return self.spec["deploymentSpec"]["executors"][f"exec-{name}"]["container"]
+
+    def play(self, dag, given):
+        outputs = {}
+        for name, task in in_order(dag).items():
+            values, component = (
+                self.values_of(task, given, outputs),
+                self.spec["components"][task["componentRef"]["name"]],
+            )
+            if condition := task.get("triggerPolicy", {}).get("condition"):
+                key, wanted = re.fullmatch(r"inputs\.parameter_values\['(.+)'\] == '(.+)'", condition).groups()
+                if values[key] != wanted:
+                    continue
+            if "dag" in component:
+                self.play(component["dag"], values)
+            elif "worker_pool_specs" in values:
+                self.run_job(values)
+                outputs[name] = {"parameterValues": {"gcp_resources": "{}"}}
+            else:
+                self.steps[name] = {
+                    key: value for key, value in values.items() if not key.startswith("pipelinechannel")
+                }
+                outputs[name] = self.run_step(name, task, component, outputs)
+        return outputs
+
+    def values_of(self, task, given, outputs):
+        values = {}
+        for key, each in task["inputs"].get("parameters", {}).items():
             if source := each.get("taskOutputParameter"):
                 values[key] = outputs[source["producerTask"]]["parameterValues"][source["outputParameterKey"]]
-        if "folds" in values:  # a list of other steps' outputs arrives as placeholders
-            values["folds"] = [values[each.split("'")[1]] for each in values["folds"]]
-        values = {key: value for key, value in values.items() if not key.startswith("pipelinechannel")}
-        sources = {key: each["taskOutputArtifact"] for key, each in task["inputs"].get("artifacts", {}).items()}
-        component = spec["components"][task["componentRef"]["name"]]
+            elif "componentInputParameter" in each:
+                values[key] = given.get(each["componentInputParameter"])
+            else:
+                values[key] = each["runtimeValue"]["constant"]
+        return filled(values, values)
+
+    def run_job(self, values):
+        self.jobs.append(values)
+        container = values["worker_pool_specs"][0]["container_spec"]
+        assert container["command"] == ["scanshard"]
+        assert not self.scratch or CliRunner().invoke(app, container["args"], catch_exceptions=False).exit_code == 0
+
+    def request_of(self, name, component, artifacts):
         made = {
-            key: {"artifacts": [{"name": key, "type": each["artifactType"], "uri": str(scratch / name / key)}]}
-            for key, each in component["outputDefinitions"]["artifacts"].items()
+            key: {"artifacts": [{"name": key, "type": each["artifactType"], "uri": str(self.scratch / name / key)}]}
+            for key, each in component["outputDefinitions"].get("artifacts", {}).items()
         }
-        given = {
-            key: outputs[source["producerTask"]]["artifacts"][source["outputArtifactKey"]]
-            for key, source in sources.items()
-        }
-        request = {
-            "inputs": {"parameterValues": values, "artifacts": given},
+        return {
+            "inputs": {"parameterValues": self.steps[name], "artifacts": artifacts},
             "outputs": {
                 "artifacts": made,
-                "parameters": {"Output": {"outputFile": str(scratch / f"{name}.out")}},
-                "outputFile": str(scratch / f"{name}.json"),
+                "parameters": {"Output": {"outputFile": str(self.scratch / f"{name}.out")}},
+                "outputFile": str(self.scratch / f"{name}.json"),
             },
         }
-        container = spec["deploymentSpec"]["executors"][component["executorLabel"]]["container"]
-        command = [
-            *container["command"],
-            *(json.dumps(request) if each == "{{$}}" else each for each in container["args"]),
-        ]
-        done = subprocess.run(
-            command,
-            env=os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
-        outputs[name] = json.loads((scratch / f"{name}.json").read_text())
-        for key, each in outputs[name]["artifacts"].items():
-            each["artifacts"][0]["type"] = made[key]["artifacts"][0]["type"]
-    return {key: each["artifacts"][0] for key, each in outputs["evaluate"]["artifacts"].items()}
+
+    def run_step(self, name, task, component, outputs):
+        if not self.scratch:
+            return {"parameterValues": {"Output": "yes"}}
+        sources = {key: each["taskOutputArtifact"] for key, each in task["inputs"].get("artifacts", {}).items()}
+        given = {
+            key: outputs[each["producerTask"]]["artifacts"][each["outputArtifactKey"]] for key, each in sources.items()
+        }
+        request, container, names = self.request_of(name, component, given), self.container_of(name), {}
+        exec(container["command"][-1], names)
+        with mock.patch.dict(os.environ, {each["name"]: each["value"] for each in container.get("env", ())}):
+            Executor(request, names[container["args"][-1]]).execute()
+        output = json.loads((self.scratch / f"{name}.json").read_text())
+        for key, each in output.get("artifacts", {}).items():
+            each["artifacts"][0]["type"] = request["outputs"]["artifacts"][key]["artifacts"][0]["type"]
+        return output

@@ -10,6 +10,9 @@ from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
+    from scanshard.beam_jobs.verify import verify
+    from scanshard.cloud.ledger import job_is_needed, record_job
+    from scanshard.commands.ending import reporting_errors
     from scanshard.commands.init import init
     from scanshard.commands.inspect import inspect
     from scanshard.commands.load import load
@@ -29,10 +32,8 @@ if TYPE_CHECKING:
     from scanshard.prediction.results import read_metrics
     from scanshard.shards.manifest import Manifest
     from scanshard.shards.survey import Estimate
-    from scanshard.shards.verification import verify
     from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
     from scanshard.storage import FileInfo, total_bytes
-    from scanshard.support.console import reporting_errors
     from scanshard.training.card import ModelCard
 
 __all__ = [
@@ -58,10 +59,12 @@ __all__ = [
     "image_record",
     "init",
     "inspect",
+    "job_is_needed",
     "load",
     "open_ensemble",
     "predict",
     "read_metrics",
+    "record_job",
     "reporting_errors",
     "run",
     "score",
@@ -92,18 +95,20 @@ _HOMES = {
     "image_record": "sources.base",
     "init": "commands.init",
     "inspect": "commands.inspect",
+    "job_is_needed": "cloud.ledger",
+    "record_job": "cloud.ledger",
     "load": "commands.load",
     "open_ensemble": "prediction.ensemble",
     "predict": "commands.predict",
     "read_metrics": "prediction.results",
-    "reporting_errors": "support.console",
+    "reporting_errors": "commands.ending",
     "run": "pipelines.local",
     "score": "commands.score",
     "submit": "pipelines.submission",
     "total_bytes": "storage",
     "train": "commands.train",
     "train_exams": "commands.train_exams",
-    "verify": "shards.verification",
+    "verify": "beam_jobs.verify",
 }
 
 

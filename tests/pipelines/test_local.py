@@ -69,6 +69,7 @@ def test_the_hubmap_demo(tmp_path):
     assert scanshard.demo("hubmap", tmp_path)["dice"] > 0.85
 
 
+@pytest.mark.slow
 def test_init_and_run_on_several_labels_with_the_users_own_folds(tmp_path):
     rows = read_csv(write_planted(tmp_path / "scans", 12, kind="dicom", each=2))[::2]
     table = [(row["patient_id"], row["nodule"], row["line"], 1 + number % 2) for number, row in enumerate(rows)]
@@ -85,6 +86,7 @@ def test_init_and_run_on_several_labels_with_the_users_own_folds(tmp_path):
     assert {path.name for path in (tmp_path / "runs/scans/model").iterdir()} == {"fold1", "fold2"}
 
 
+@pytest.mark.slow
 def test_the_folder_opens_as_the_latest_runs_models_when_folds_change(tmp_path):
     write_scans(tmp_path / "scans")
     config, model = tmp_path / "c.yaml", tmp_path / "run/model"
@@ -97,6 +99,7 @@ def test_the_folder_opens_as_the_latest_runs_models_when_folds_change(tmp_path):
 
     config.write_text(text % ", folds: 2")
     scanshard.run(config)
+    assert not (model / "model.json").exists()
     assert [member.folder for member in scanshard.open_ensemble(model)] == [f"{model}/fold0", f"{model}/fold1"]
     assert {(model / kept / "previous/model.keras").read_bytes() for kept in ("", "fold2")} == {single}
 

@@ -1,49 +1,29 @@
+"""The compiled pipeline: what it asks of Vertex AI and Dataflow, and what happens when its commands run."""
+
 import json
 import re
-import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from unittest import mock
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
-import yaml
 from google.cloud import aiplatform_v1 as vertex
-from typer.testing import CliRunner
 
 import scanshard
-from scanshard import ScanshardError, storage
-from scanshard.beam_jobs import pipeline as beam_pipeline
-from scanshard.beam_jobs import runner_options
-from scanshard.cli.commands import app
+from scanshard import storage
 from scanshard.cloud.accelerators import ACCELERATORS
 from scanshard.cloud.jobs import worker_pool
 from scanshard.config.cloud import CloudOptions
+from tests.cloud_configs import CLOUD, IMAGE, KEY, compiled, write_config
 from tests.support import ROOT, without_network
-from tests.vertex_player import constants, in_order, play_vertex
-
-IMAGE = "registry.example/scanshard@sha256:" + "0" * 64
-CLOUD = {
-    "project": "my-project",
-    "region": "us-central1",
-    "service_account": "runner@my-project.iam.gserviceaccount.com",
-    "image": IMAGE,
-    "tpu_image": IMAGE.replace("scanshard", "tpu"),
-    "accelerator": "v5e-8",
-}
+from tests.vertex_player import Player
 
 
-def write_config(folder, cloud=None, **sections):
-    config = {"name": "My Run", "output": "gs://bucket/run", "convert": {"kind": "rsna", "source": "gs://bucket/rsna"}}
-    (folder / "c.yaml").write_text(yaml.safe_dump(config | {"cloud": CLOUD | (cloud or {})} | sections))
-    return folder / "c.yaml"
+def containers(played):
+    return [job["worker_pool_specs"][0]["container_spec"] for job in played.jobs]
 
 
-def compiled(config):
-    scanshard.compile(config, config.with_name("spec.yaml"))
-    return yaml.safe_load(config.with_name("spec.yaml").read_text())
+def variables(container):
+    return {each["name"]: each["value"] for each in container["env"]}
 
 
 @pytest.mark.parametrize("name", ACCELERATORS)
@@ -56,153 +36,124 @@ def test_each_worker_pool_is_a_custom_job_spec(name):
         assert eval(parsed.machine_spec.tpu_topology.replace("x", "*")) == int(name.split("-")[1])
         assert not parsed.machine_spec.accelerator_count
     assert ("--backend=jax" in parsed.container_spec.args) == bool(re.match(r"v6e|7x|v\w+-\d\d", name))
+    is_pod = bool(re.match(r"7x-(?!4$)|v\w+-\d\d", name))
+    assert ("SCANSHARD_TPU_POD" in variables(pool["container_spec"])) == is_pod
 
 
 def test_folds_train_in_parallel_and_nothing_is_cached(tmp_path):
-    spec = compiled(
-        write_config(
-            tmp_path, {"spot": True}, convert={"kind": "rsna", "source": "gs://bucket/rsna", "folds": 3}, exams="off"
-        )
-    )
-    tasks = in_order(spec)
-    *folds, prediction = (task for name, task in tasks.items() if name.startswith("custom-training-job"))
-    assert [task["dependentTasks"] for task in folds] == [["verify"]] * 3
-    (pool,) = constants(prediction)["worker_pool_specs"]
+    convert = {"kind": "rsna", "source": "gs://bucket/rsna", "folds": 3}
+    spec = compiled(write_config(tmp_path, {"spot": True}, convert=convert, exams="off"))
+    tasks, played = spec["root"]["dag"]["tasks"], Player(spec)
+    assert [tasks[name]["dependentTasks"] for name in ("check-job", "check-job-2", "check-job-3")] == [["verify"]] * 3
+    (pool,) = played.jobs[-1]["worker_pool_specs"]
     assert pool["machine_spec"] == {"machine_type": "ct5lp-hightpu-8t", "tpu_topology": "2x4"}
     assert pool["container_spec"]["args"][1] == ",".join(f"gs://bucket/run/model/fold{fold}" for fold in range(3))
-    assert constants(prediction)["strategy"] == "SPOT"
-    assert not any(task["cachingOptions"].get("enableCache") for task in tasks.values())
+    assert [(job["strategy"], job["timeout"]) for job in played.jobs] == [("SPOT", "86400s")] * 4
+    assert "enableCache" not in json.dumps(spec)
     assert "pip install" not in json.dumps(spec)
     shown = spec["components"]["comp-evaluate"]["outputDefinitions"]["artifacts"].values()
     assert {each["artifactType"]["schemaTitle"] for each in shown} == {"system.Metrics", "system.HTML"}
 
 
 def test_an_existing_model_only_predicts(tmp_path):
-    assert list(in_order(compiled(write_config(tmp_path, model="gs://bucket/old")))) == [
-        "convert",
-        "verify",
-        "gather",
-        "custom-training-job",
-        "predict",
-        "evaluate",
-    ]
+    played = Player(compiled(write_config(tmp_path, model="gs://bucket/old")))
+    assert list(played.steps) == ["convert", "verify", "gather", "check-job", "predict", "evaluate"]
+    assert [each["args"][:2] for each in containers(played)] == [["predict", "gs://bucket/old"]]
 
 
-def test_the_compiled_commands_run(gcs, rsna_folder, tmp_path):
-    storage.copy_folder(str(rsna_folder), "gs://bucket/rsna")
+def test_the_template_takes_another_source_and_output(tmp_path):
+    convert = {"kind": "dicom", "source": "gs://bucket/scans", "labels": "gs://bucket/scans/labels.csv"}
+    spec = compiled(write_config(tmp_path, {"dataflow_image": IMAGE}, convert=convert))
+    played = Player(spec, source="gs://other/in", output="gs://other/out")
+    assert json.loads(played.steps["convert"]["options"])["labels"] == "gs://other/in/labels.csv"
+    assert "gs://bucket" not in json.dumps([played.steps, played.jobs])
+    assert "{{" not in json.dumps([played.steps, played.jobs])
+
+
+def test_a_hospitals_keys_reach_every_step_and_job(tmp_path):
+    cloud = {"dataflow_image": IMAGE, "network": "projects/12/global/networks/ward", "subnetwork": "research"}
+    cloud |= {"encryption_key": KEY, "timeout_hours": 1.5, "max_workers": 7, "step_cpus": 32, "step_memory_gb": 128}
+    cloud |= {"env": {"SCANSHARD_VERBOSE": "1"}, "billing_project": "payer", "flex_start": True}
+    played = Player(compiled(write_config(tmp_path, cloud)))
+    for job in played.jobs:
+        asked = job["network"], job["encryption_spec_key_name"], job["timeout"], job["strategy"]
+        assert asked == (cloud["network"], KEY, "5400s", "FLEX_START")
+    for container in [*containers(played), *map(played.container_of, played.steps)]:
+        assert variables(container).items() >= {("SCANSHARD_VERBOSE", "1"), ("SCANSHARD_BILLING_PROJECT", "payer")}
+    for name in played.steps:
+        assert variables(played.container_of(name))["SCANSHARD_TIMEOUT_SECONDS"] == "5400"
+        assert played.spec["root"]["dag"]["tasks"][name]["retryPolicy"]["maxRetryCount"] == 2
+    for name in ("convert", "verify"):
+        assert played.container_of(name)["resources"].items() >= {("cpuLimit", 32), ("memoryLimit", 128)}
+        assert set(json.loads(played.steps[name]["dataflow"])) >= {
+            "--network=ward",
+            "--subnetwork=regions/us-central1/subnetworks/research",
+            "--no_use_public_ips",
+            f"--dataflow_kms_key={KEY}",
+            "--max_num_workers=7",
+            "--dataflow_service_options=max_workflow_runtime_walltime_seconds=5400",
+        }
+
+
+@pytest.mark.parametrize(
+    ("images", "backend", "image"),
+    [
+        ({"tpu_image": "tpu"}, "jax", "tpu"),
+        ({"tpu_image": "tpu-tensorflow"}, "tensorflow", "tpu-tensorflow"),
+        ({"tpu_image": "tpu", "tpu_tensorflow_image": "tpu-tensorflow"}, "tensorflow", "tpu-tensorflow"),
+    ],
+)
+def test_the_default_backend_is_one_that_the_image_holds(images, backend, image):
+    named = {key: IMAGE.replace("scanshard", f"scanshard-{name}") for key, name in images.items()}
+    container = worker_pool(CloudOptions(**CLOUD | named), ["train"], {})["container_spec"]
+    assert f"--backend={backend}" in container["args"]
+    assert f"/scanshard-{image}@" in container["image_uri"]
+    assert variables(container)["GCS_READ_CACHE_MAX_SIZE_MB"] == "0"
+
+
+def test_the_compiled_commands_run_and_a_rerun_starts_only_the_jobs_that_it_needs(gcs, rsna_folder, tmp_path):
+    storage.copy_folder(str(rsna_folder), "gs://bucket/played/in")
     train = {"epochs": 1, "augment": False, "balance": True, "window": "-600/1500", "replicas": 3}
-    spec = compiled(
-        write_config(
-            tmp_path,
-            {"accelerator": "cpu", "dataflow_image": IMAGE},
-            train=train,
-            exams={"epochs": 1},
-            predict={"split": "validation", "flips": True},
-        )
-    )
-    shown = play_vertex(spec, tmp_path)
-    assert shown["metrics"]["metadata"]["rsna_loss"] > 0
-    assert storage.exists(shown["report"]["uri"])
+
+    def played(predict=None, **more):
+        cloud, predict = {"accelerator": "cpu", "dataflow_image": IMAGE}, {"split": "validation"} | (predict or {})
+        config = write_config(tmp_path, cloud, train=train | more, exams={"epochs": 1}, predict=predict)
+        return Player(compiled(config), tmp_path, source="gs://bucket/played/in", output="gs://bucket/played/out")
+
+    first = played()
+    assert [each["args"][0] for each in containers(first)] == ["train", "train-exams", "predict"]
+    assert "--stage=outputs" in containers(first)[-1]["args"]
+    assert first.shown["metrics"]["metadata"]["rsna_loss"] > 0
+    assert storage.exists(first.shown["report"]["uri"])
+
+    shards_read = []
+    gcs.refuse = lambda path: shards_read.append(path) if "tfrec.gz" in path and "alt=media" in path else None
+    scanshard.verify("gs://bucket/played/out/dataset", changed_only=True)
+    assert not shards_read
+    again = played({"by": "study"})
+    assert (again.jobs, again.shown["metrics"]) == ([], first.shown["metrics"])
+    assert storage.exists("gs://bucket/played/out/predictions/units.csv")
+
+    job = json.loads(again.steps["check-job"]["job"])
+    assert not scanshard.job_is_needed(json.dumps(job))
+    assert scanshard.job_is_needed(json.dumps(job | {"options": job["options"] | {"epochs": 2}}))
+    storage.write_text("gs://bucket/played/out/model/model.keras", "damaged")
+    assert scanshard.job_is_needed(json.dumps(job))
 
 
-@pytest.mark.parametrize(
-    ("cloud", "sections", "message"),
-    [
-        ({"accelerator": "v5-8"}, {}, "Did you mean 'v5e-8'"),
-        ({"region": "europe-west4"}, {}, "v5e-8 is not offered in europe-west4"),
-        ({"accelerator": "v6e-8"}, {"train": {"backend": "tensorflow"}}, "Set `backend: jax`"),
-        ({"accelerator": "v5e-32", "spot": True}, {}, "Spot is not offered"),
-        ({"accelerator": "l4"}, {}, "gpu_image is missing"),
-        ({"image": "registry.example/scanshard:latest"}, {}, "NAME@sha256:DIGEST"),
-        ({"project": "12345678", "region": "us-central1-a"}, {}, "not its name or number.\n.*not a zone"),
-        ({"labels": {"Team": "x"}}, {}, "label Team"),
-        ({"regoin": "x"}, {}, "Did you mean 'region'"),
-        ({}, {"output": "here"}, "which the cloud cannot reach"),
-        ({}, {"output": "gs://absent/run"}, "there is no bucket 'absent'"),
-        (
-            {},
-            {"convert": {"kind": "rsna", "source": "gs://bucket/nothing"}},
-            "source gs://bucket/nothing does not exist",
-        ),
-    ],
-)
-def test_submit_fails_before_creating_anything(service, tmp_path, cloud, sections, message):
-    with pytest.raises(ScanshardError, match=message):
-        scanshard.submit(write_config(tmp_path, service.cloud | cloud, **sections))
-    assert not service.created
-
-
-@pytest.fixture
-def service(gcs, monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            job = vertex.PipelineJob.from_json(self.rfile.read(int(self.headers["Content-Length"])))
-            address = urlsplit(self.path)
-            job.name = f"{address.path.removeprefix('/v1/')}/{parse_qs(address.query)['pipelineJobId'][0]}"
-            server.created.append(job)
-            self.answer(
-                server.status, {"name": job.name} if server.status == 200 else {"error": {"message": "Not today"}}
-            )
-
-        def do_GET(self):
-            state = server.states.pop(0)
-            task = {"taskName": "train", "state": state} | (
-                {"error": {"message": "exit 1"}} if state == "FAILED" else {}
-            )
-            self.answer(200, {"state": f"PIPELINE_STATE_{state}", "jobDetail": {"taskDetails": [task]}})
-
-        def answer(self, status, content):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(content).encode())
-
-    storage.write_text("gs://bucket/rsna/README", "")
-    monkeypatch.setattr("scanshard.pipelines.submission.POLL_SECONDS", 0)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.created, server.status, server.states = [], 200, ["RUNNING", "SUCCEEDED"]
-        server.cloud = {"api_endpoint": f"http://127.0.0.1:{server.server_port}", "labels": {"team": "ct"}}
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def test_submit_and_wait(service, tmp_path, said):
-    config = write_config(tmp_path, service.cloud)
-    printed = json.loads(CliRunner().invoke(app, ["submit", str(config), "--dry-run"]).stdout)
-    assert not service.created
-    scanshard.submit(config, wait=True)
-    (job,) = service.created
-    assert re.fullmatch(r"projects/my-project/locations/us-central1/pipelineJobs/my-run-[a-z0-9-]+", job.name)
-    assert (job.service_account, dict(job.labels), job.runtime_config.gcs_output_directory) == (
-        CLOUD["service_account"],
-        {"team": "ct"},
-        "gs://bucket/run/.pipeline",
-    )
-    assert (
-        vertex.PipelineJob.to_dict(job)["pipeline_spec"] == printed["pipelineJob"]["pipelineSpec"] == compiled(config)
-    )
-    assert f"/pipelines/runs/{job.name.split('/')[-1]}?project=my-project" in said()
-    assert "train: running\ntrain: succeeded" in said()
-
-
-@pytest.mark.parametrize(
-    ("status", "message"),
-    [
-        (403, r"Not today.*roles/aiplatform\.user"),
-        (429, "more quota in us-central1"),
-        (200, r"The run failed \(train: exit 1\)"),
-    ],
-)
-def test_refusals_and_a_failed_run(service, tmp_path, status, message):
-    service.status, service.states = status, ["RUNNING", "FAILED"]
-    with pytest.raises(ScanshardError, match=message):
-        scanshard.submit(write_config(tmp_path, service.cloud), wait=True)
+def test_overwrite_clears_checkpoints_once_and_never_reaches_a_job(gcs, tmp_path):
+    played = Player(compiled(write_config(tmp_path, train={"overwrite": True})))
+    assert "--overwrite" not in containers(played)[0]["args"]
+    storage.write_text("gs://bucket/run/model/checkpoints/step-000000001.npz", "old")
+    assert scanshard.job_is_needed(played.steps["check-job"]["job"])
+    assert not storage.list_files("gs://bucket/run/model/checkpoints")
 
 
 def test_the_dataflow_job_builds_and_is_small(tmp_path):
     if not (isolated := without_network()):
         pytest.skip("Beam's Dataflow runner looks for Google, and no network namespace can be made here")
-    options = constants(in_order(compiled(write_config(tmp_path, {"dataflow_image": IMAGE})))["convert"])["dataflow"]
+    cloud = {"dataflow_image": IMAGE, "subnetwork": "research", "encryption_key": KEY}
+    options = Player(compiled(write_config(tmp_path, cloud))).steps["convert"]["dataflow"]
     done = subprocess.run(
         [*isolated, sys.executable, "-m", "tests.dataflow_dry_run", options],
         cwd=ROOT,
@@ -215,15 +166,4 @@ def test_the_dataflow_job_builds_and_is_small(tmp_path):
     assert re.fullmatch("my-run-write-[0-9a-f]+", job["name"])
     assert job["has_image"]
     assert job["bytes"] < 10e6
-
-
-def test_dataflow_refuses_local_paths():
-    with pytest.raises(ScanshardError, match="cannot reach /data"):
-        runner_options.parse(["--runner=DataflowRunner"], ["/data"])
-
-
-def test_sigterm_cancels_the_beam_job():
-    result = mock.Mock()
-    with pytest.raises(KeyboardInterrupt), beam_pipeline._cancelling(result):
-        signal.raise_signal(signal.SIGTERM)
-    result.cancel.assert_called_once_with()
+    assert job["max_workers"] == 50

@@ -18,6 +18,7 @@ import pytest
 import scanshard
 from scanshard import ConvertOptions, ScanshardError, storage
 from scanshard.shards.conversion import run_conversion
+from scanshard.shards.inputs import Listing
 from scanshard.shards.tasks import run_task
 from tests.support import (
     COMMAND,
@@ -360,5 +361,5 @@ def test_an_option_that_a_later_release_adds_voids_no_receipt(job, tmp_path):
     (tmp_path / "out/manifest.json").unlink()
     later = dataclasses.make_dataclass("Later", [("new", int, 0)], bases=(ConvertOptions,), frozen=True, kw_only=True)
     options, executor = later(labels=str(tmp_path / "scans/labels.csv"), shard_mb=0.003), SerialExecutor()
-    run_conversion("dicom", str(tmp_path / "scans"), str(tmp_path / "out"), options, executor)
+    run_conversion("dicom", Listing.of(str(tmp_path / "scans"), "", bool), str(tmp_path / "out"), options, executor)
     assert executor.stages == []

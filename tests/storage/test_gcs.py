@@ -1,5 +1,6 @@
 import json
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from google.auth.exceptions import DefaultCredentialsError
 import scanshard
 from scanshard import ScanshardError, storage
 from scanshard.storage import gcs as gcs_module
+from scanshard.storage import lease
 from scanshard.support.errors import StorageError
 from scanshard.synthetic.slides import write_hubmap
 from tests.support import convert, probabilities, shard_bytes, write_scans
@@ -90,6 +92,46 @@ def test_a_lease_keeps_a_second_job_out_until_it_expires(gcs):
     with storage.exclusive("gs://bucket/lock", "x"):
         assert json.loads(storage.read_bytes("gs://bucket/lock"))["token"] != "t"
     assert not storage.exists("gs://bucket/lock")
+
+
+@pytest.mark.parametrize("is_renewed", [False, True])
+def test_a_restarted_job_waits_out_the_lease_of_a_killed_one(gcs, monkeypatch, is_renewed):
+    held = json.dumps({"token": "t", "machine": "elsewhere", "expires": time.time() + 1000})
+    storage.write_text("gs://bucket/lock", held)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(lease, "POLL_SECONDS", 0.01)
+    if is_renewed:
+        monkeypatch.setattr(lease.log, "info", lambda *_: storage.write_text("gs://bucket/lock", held))
+    refusal = pytest.raises(ScanshardError, match="Another job") if is_renewed else nullcontext()
+    with refusal, storage.exclusive("gs://bucket/lock", "x"):
+        assert json.loads(storage.read_bytes("gs://bucket/lock"))["token"] != "t"
+    storage.delete(["gs://bucket/lock"])
+
+
+def test_a_requester_pays_bucket_is_read_with_a_billing_project(gcs, monkeypatch):
+    storage.write_text("gs://bucket/paid/file", "content")
+    gcs.refuse = lambda path: None if "userProject=payer" in path else 400
+    gcs.complaint = "Bucket is a requester pays bucket but no user project provided."
+    with pytest.raises(ScanshardError, match=r"SCANSHARD_BILLING_PROJECT, or in a config as cloud\.billing_project"):
+        storage.list_files("gs://bucket/paid")
+    monkeypatch.setenv("SCANSHARD_BILLING_PROJECT", "payer")
+    assert [file.path for file in storage.list_files("gs://bucket/paid")] == ["file"]
+    assert storage.read_bytes("gs://bucket/paid/file", 1, 3) == b"ont"
+
+
+def test_a_public_bucket_needs_no_login(gcs, monkeypatch):
+    def no_login(*_, **__):
+        raise DefaultCredentialsError
+
+    storage.write_text("gs://bucket/public", "content")
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", gcs.url)
+    monkeypatch.setattr("google.auth.default", no_login)
+    storage._gcs.cache_clear()
+    assert storage.read_bytes("gs://bucket/public") == b"content"
+    gcs.refuse = lambda path: 401
+    with pytest.raises(ScanshardError, match="gcloud auth application-default login"):
+        storage.read_bytes("gs://bucket/public")
 
 
 def test_missing_buckets_permissions_and_credentials(gcs, monkeypatch):

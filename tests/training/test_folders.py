@@ -7,7 +7,7 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import probabilities
+from tests.support import probabilities, stamps
 
 TINY = {"model": "tests.custom_model:tiny", "epochs": 1}
 
@@ -63,6 +63,15 @@ def test_a_strangers_file_among_predictions_is_refused(rsna_dataset, rsna_model,
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 
 
+@pytest.mark.parametrize("name", ["units.csv", "submission.csv"])
+def test_a_file_that_the_user_added_or_edited_among_predictions_is_refused(rsna_dataset, rsna_model, tmp_path, name):
+    scanshard.predict(rsna_model, rsna_dataset, tmp_path)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ScanshardError, match=f"did not write: {name}"):
+        scanshard.predict(rsna_model, rsna_dataset, tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_no_stale_rejects_stay_beside_new_predictions(rsna_folder, rsna_dataset, rsna_model, tmp_path):
     scanshard.predict(rsna_model, rsna_folder, tmp_path)
     assert (tmp_path / "rejects.jsonl").exists()
@@ -78,7 +87,8 @@ def test_a_users_model_is_trained_again_when_its_code_changes(rsna_dataset, tmp_
     def trained(text):
         (tmp_path / "edited_model.py").write_text(text)
         sys.modules.pop("edited_model", None)
-        return scanshard.train(rsna_dataset, tmp_path / "m", model="edited_model:net", epochs=1, refresh=True).run
+        scanshard.train(rsna_dataset, tmp_path / "m", model="edited_model:net", epochs=1, refresh=True)
+        return stamps(tmp_path / "m", "model.keras")
 
     first = trained(code.format("GlobalMaxPooling2D"))
     assert trained("# a comment\nEPOCHS = 2\n" + code.format("GlobalMaxPooling2D")) == first

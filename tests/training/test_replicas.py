@@ -1,8 +1,6 @@
 """One result whatever the loop, the backend and the count of replicas or hosts."""
 
 import json
-import shlex
-import subprocess
 from importlib.util import find_spec
 from unittest import mock
 
@@ -15,15 +13,11 @@ from scanshard import ScanshardError
 from scanshard.config.options import DeviceOptions
 from scanshard.training import devices
 from tests.support import (
-    COMMAND,
-    ROOT,
     cli,
     convert,
-    free_port,
     probabilities,
     read_csv,
     weights,
-    without_network,
     write_scans,
 )
 
@@ -109,45 +103,6 @@ def test_jax_trains_alike_on_one_and_eight_replicas_and_tensorflow_predicts_with
     assert metrics["log_loss"] == pytest.approx(history(tmp_path / "eight", "val_loss")[-1], abs=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", pytest.param("jax", marks=needs_jax)])
-def test_two_hosts_train_one_model_on_disjoint_shards(rsna_dataset, tmp_path, backend):
-    if not (isolated := without_network()):
-        pytest.skip("these libraries listen on every interface, and no network namespace can be made here")
-    addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-    lines = []
-    for host in range(2):
-        variables = {"JAX_COORDINATOR_ADDRESS": addresses[0], "JAX_NUM_PROCESSES": 2, "JAX_PROCESS_ID": host}
-        if backend == "tensorflow":
-            variables = {
-                "TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": host}})
-            }
-        command = [
-            "env",
-            *(f"{name}={value}" for name, value in variables.items()),
-            *COMMAND,
-            "train",
-            rsna_dataset,
-            tmp_path / "m",
-        ]
-        command += ["--backend", backend, "--epochs", 2, "--verbose"]
-        lines.append(f"timeout 200 {shlex.join(map(str, command))} 2>{tmp_path}/{host}.log & job{host}=$!")
-    done = subprocess.run(
-        [*isolated, "sh", "-c", "\n".join([*lines, "wait $job0 && wait $job1"])], cwd=ROOT, capture_output=True
-    )
-    logs = [(tmp_path / f"{host}.log").read_text() for host in range(2)]
-    assert done.returncode == 0, [log[-3000:] for log in logs]
-
-    read = [
-        set(next(line for line in log.splitlines() if " reads " in line).partition(": ")[2].rstrip(".").split(", "))
-        for log in logs
-    ]
-    assert not read[0] & read[1]
-    assert read[0] | read[1] == {path.name for path in rsna_dataset.glob("train-*")}
-    # Each host scored half of the validation shards with its own weights, so this holds only if they were equal.
-    metrics = scanshard.predict(tmp_path / "m", rsna_dataset, tmp_path / "p", split="validation")
-    assert metrics["log_loss"] == pytest.approx(history(tmp_path / "m", "val_loss")[-1], abs=1e-5)
-
-
 @pytest.mark.parametrize(("asked", "used"), [(20, 16), (1000, 72)])
 def test_an_impossible_batch_size_is_adjusted_aloud(rsna_dataset, tmp_path, said, asked, used):
     card = scanshard.train(
@@ -221,7 +176,13 @@ def test_a_remote_tpu_cannot_be_given_local_shards(rsna_dataset, tmp_path):
 
 @needs_jax
 @pytest.mark.parametrize(
-    ("variables", "joins"), [({}, 0), ({"TPU_WORKER_HOSTNAMES": "a,b"}, 1), ({"TPU_CONFIG": "{}"}, 1)]
+    ("variables", "joins"),
+    [
+        ({}, 0),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, 1),
+        ({"TPU_CONFIG": "{}"}, 0),
+        ({"TPU_CONFIG": "{}", "SCANSHARD_TPU_POD": "1"}, 1),
+    ],
 )
 def test_jax_joins_the_hosts_of_a_tpu_slice(monkeypatch, variables, joins):
     import jax

@@ -37,7 +37,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(rsna_dataset, unbro
         process.send_signal(stop)
         message = process.communicate(timeout=60)[1]
     step = Checkpoints(str(tmp_path / "checkpoints")).latest().progress.step
-    assert process.returncode != 0
+    assert process.returncode == -stop  # Vertex AI restarts a worker that a signal has ended
     assert step % 72
     assert (f"Stopped by SIGTERM at step {step}" in message) == (stop == signal.SIGTERM)
 

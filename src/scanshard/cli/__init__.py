@@ -3,7 +3,7 @@
 import gc
 
 from scanshard.cli.commands import app
-from scanshard.support.console import reporting_errors
+from scanshard.commands.ending import reporting_errors
 
 
 def main() -> None:

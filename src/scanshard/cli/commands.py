@@ -127,10 +127,20 @@ def inspect(
         _suggest("inspect", dataset, "--html", "dataset.html")
 
 
-@app.command(epilog=_example("verify dataset"))
-def verify(dataset: DatasetPath, verbose: Verbose = False) -> None:
-    """Check every byte of a dataset."""
-    scanshard.verify(dataset)
+@app.command(epilog=_example("verify dataset"), context_settings={"allow_extra_args": True})
+def verify(
+    context: typer.Context,
+    dataset: DatasetPath,
+    changed_only: Annotated[bool, typer.Option("--changed-only", help="Pass over shards that passed before.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check every byte of a dataset.
+
+    Anything after `--` goes to Beam, which then reads the shards.
+    """
+    if context.args and not context.args[0].startswith("-"):
+        raise scanshard.ScanshardError(f"'{context.args[0]}' is one argument too many. Give one DATASET.")
+    scanshard.verify(dataset, changed_only=changed_only, beam_options=context.args)
     _suggest("inspect", dataset, "--html", "dataset.html")
 
 
@@ -174,7 +184,8 @@ def predict(
 ) -> None:
     """Predict each record of a dataset."""
     scanshard.predict(model_dir, dataset, out, **options)
-    log.info("Next: open %s/report.html", out.rstrip("/"))
+    if options["stage"] != "outputs":
+        log.info("Next: open %s/report.html", out.rstrip("/"))
 
 
 @app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"))

@@ -8,11 +8,14 @@ from scanshard.support.errors import ScanshardError, did_you_mean
 
 @dataclass(frozen=True)
 class Accelerator:
+    """A machine that a job can ask for."""
+
     kind: str  # as --accelerator takes it
     machine: dict[str, Any]  # Vertex AI's MachineSpec
     regions: tuple[str, ...] = ()  # any, if empty
     runs_tensorflow: bool = True
     is_pod: bool = False  # of several hosts
+    lacking_regions: tuple[str, ...] = ()  # that are known not to offer it
 
 
 _V5E = ("us-central1", "us-east1", "us-west1", "us-west4")
@@ -43,9 +46,8 @@ def _by_topology(family: str, chips: int, regions: tuple[str, ...], runs_tensorf
 
 
 def _gpu(machine_type: str, gpu: str, count: int) -> Accelerator:
-    return Accelerator(
-        "gpu", {"machine_type": machine_type, "accelerator_type": f"NVIDIA_{gpu}", "accelerator_count": count}
-    )
+    machine = {"machine_type": machine_type, "accelerator_type": f"NVIDIA_{gpu}", "accelerator_count": count}
+    return Accelerator("gpu", machine, lacking_regions=("europe-west1",) if gpu == "L4" else ())
 
 
 ACCELERATORS = {

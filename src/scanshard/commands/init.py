@@ -45,6 +45,7 @@ def init(
 ) -> str:
     """Write a commented config for the data in `source`. Returns the kind that it was taken for."""
     source, path = storage.absolute(source), storage.absolute(config)
+    storage.require_utf8(source)
     if storage.exists(path) and not overwrite:
         raise ScanshardError(f"{path} exists. Add --overwrite, or name another file with --out.")
     single = storage.stat(source)

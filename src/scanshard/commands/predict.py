@@ -3,13 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Unpack
 
 from scanshard import storage
 from scanshard.competitions import exporter_for
 from scanshard.config.keywords import PredictKeywords
-from scanshard.config.options import RAW_OPTIONS, PredictOptions, affecting
+from scanshard.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
 from scanshard.config.validation import flag, given, parse_options
 from scanshard.exports.base import Exporter, Request
 from scanshard.fields.image import Image
@@ -29,6 +29,8 @@ from scanshard.support.host import as_guest
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
 from scanshard.training.card import CARD, require_intact, schema_of, was_trained_from
+
+_WRITTEN = f"{FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
 
 
 @as_guest()
@@ -56,26 +58,40 @@ def predict(
     exporter.check(request)
     if checked.flips and isinstance(schema.input, Image) and schema.input.flips == "none":
         log.warning("--flips changes nothing here: the left and right of these images differ, so none is mirrored.")
+    embed, networks = exporter.needs_embeddings(request), [each.card.model_dump() for each in members]
+    key = fingerprint([networks, input.key, affecting(checked, "outputs"), embed])
+    if checked.stage == "results":
+        return _write_from_outputs(request, exporter, Parts(out, key, None))
     devices.require_reachable(input.name, checked)
     backend = devices.start(checked)
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import precision_policy
 
-    embed = exporter.needs_embeddings(request)
-    networks = [each.card.model_dump() for each in members]
-    precision = precision_policy(checked, backend.accelerator)
-    parts = Parts(
-        out,
-        fingerprint([networks, input.key, affecting(checked, "outputs"), embed, precision, backend.name]),
-    )
-    with storage.exclusive(storage.join(out, FOLDER, "lock"), out) if backend.host == 0 else nullcontext():
+    parts = Parts(out, key, f"-{backend.name}-{precision_policy(checked, backend.accelerator)}")
+    with _lock(out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
             parts.claim()
+        wait_for_hosts(backend)  # the folder is ours
         infer(members, input, parts, backend, checked, embed=embed)
         wait_for_hosts(backend)  # all parts are written
-        metrics = _write_results(request, exporter, parts) if backend.host == 0 else {}
+        writes = backend.host == 0 and checked.stage == "all"
+        metrics = _write_results(request, exporter, parts) if writes else {}
         wait_for_hosts(backend)  # a job ends when its first host does
     return metrics
+
+
+def _lock(out: str) -> AbstractContextManager[None]:
+    return storage.exclusive(storage.join(out, FOLDER, "lock"), out)
+
+
+def _write_from_outputs(request: Request, exporter: Exporter, parts: Parts) -> dict[str, Any]:
+    if missing := sorted({chunk.name for chunk in request.input.chunks} - parts.finished()):
+        raise ScanshardError(
+            f"{request.out} lacks this model's outputs for {some_of(missing)}. Run `predict --stage outputs` first."
+        )
+    devices.start(DeviceOptions(accelerator="cpu"))  # a second stage is a small Keras model
+    with _lock(request.out):
+        return _write_results(request, exporter, parts)
 
 
 def _results_in(out: str) -> list[str]:
@@ -88,10 +104,16 @@ def _results_in(out: str) -> list[str]:
 
 
 def _refuse_strangers(out: str) -> None:
-    if not storage.holds_anything(storage.join(out, FOLDER)) and (found := _results_in(out)):
+    found, record = _results_in(out), storage.join(out, _WRITTEN)
+    if storage.exists(record):
+        ours = json.loads(storage.read_bytes(record))
+        found = [name for name in found if ours.get(name) != storage.checksum(storage.join(out, name))]
+    elif storage.holds_anything(storage.join(out, FOLDER)):  # a prediction that was stopped, or the first release's
+        found = []
+    if found:
         raise ScanshardError(
             f"{out} holds files that Scanshard would replace and did not write: {some_of(found)}. "
-            "Choose another folder."
+            "Move them away, or choose another folder."
         )
 
 
@@ -123,6 +145,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     out, members, input = request.out, request.members, request.input
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
     rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
+    storage.delete([storage.join(out, _WRITTEN)])
     storage.delete(storage.join(out, name) for name in _results_in(out))  # only now that their successors are at hand
     if isinstance(input, RawInput):
         report_rejects(storage.join(out, REJECTS), rejects)
@@ -136,6 +159,8 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     write_prediction_report(
         storage.join(out, results.REPORT), found, [member.card for member in members], input.name, dataset
     )
+    written = {name: storage.checksum(storage.join(out, name)) for name in _results_in(out)}
+    storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
     _log_metrics("slide" if found.slides else "record", found.metrics)
     _log_metrics(str(request.options.by), found.metrics.get("units", {}))

@@ -35,6 +35,7 @@ class ConvertKeywords(TypedDict, total=False):
     overwrite: bool
     refresh: bool
     beam_options: Sequence[str]
+    beam_above_gb: float
 
 
 class DeviceKeywords(TypedDict, total=False):
@@ -66,7 +67,7 @@ class TrainKeywords(DeviceKeywords, total=False):
     keep: Literal["last", "best"] | None
     patience: int | None
     loop: Literal["fit", "custom"]
-    steps_per_execution: int
+    steps_per_execution: int | None
     profile: bool
     profile_steps: str
     checkpoint_seconds: float
@@ -75,6 +76,7 @@ class TrainKeywords(DeviceKeywords, total=False):
 
 
 class PredictKeywords(DeviceKeywords, total=False):
+    stage: Literal["all", "outputs", "results"]
     split: str | None
     kind: str | None
     flips: bool

@@ -147,6 +147,9 @@ class ConvertOptions:
     refresh: bool = option(False, "nothing", "Bring it up to date, reading only the inputs that have changed.")
     dry_run: bool = option(False, "nothing", "Sample the input and say what to expect; write nothing.")
     beam_options: tuple[str, ...] = option((), "nothing", "Options for Beam.", is_flag=False)
+    beam_above_gb: Annotated[float, Ge(0)] = option(
+        0.0, "nothing", "Use the options for Beam only for a larger source.", is_flag=False
+    )
     hints: Hints | None = option(None, "nothing", "Set by `predict` and `score`.", is_flag=False)
 
 
@@ -193,7 +196,9 @@ class TrainOptions(DeviceOptions):
     )
     patience: Count | None = option(None, "nothing", "Stop after this many epochs without a better validation loss.")
     loop: Literal["fit", "custom"] = option("fit", "nothing", "Keras's fit, or TensorFlow's custom distributed loop.")
-    steps_per_execution: Count = option(1, "nothing", "Steps in one call to the device.")
+    steps_per_execution: Count | None = option(
+        None, "nothing", "Steps in one call to the device.  [default: 32 on a TPU, else 1]"
+    )
     profile: bool = option(False, "nothing", "Capture a trace for xprof in the logs.")
     profile_steps: str = option("10-20", "nothing", "The steps to trace.")
     checkpoint_seconds: Annotated[float, Ge(0)] = option(300.0, "nothing", "Time between checkpoints inside an epoch.")
@@ -209,6 +214,9 @@ class TrainOptions(DeviceOptions):
 class PredictOptions(DeviceOptions):
     """The flags of `predict`."""
 
+    stage: Literal["all", "outputs", "results"] = option(
+        "all", "nothing", "Only run the model, or only write the results from its outputs, which needs no accelerator."
+    )
     split: str | None = option(None, "nothing", "Split to predict, or 'all'.  [default: test, else the held-out one]")
     kind: str | None = option(None, "nothing", "For raw input: its kind.  [default: that of the training data]")
     flips: bool = option(False, "outputs", "Average over the flips that keep the label true.")

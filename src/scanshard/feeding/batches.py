@@ -1,6 +1,7 @@
 """Batches for training and for evaluation, all of one static shape."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,13 @@ from scanshard.feeding import reading
 from scanshard.feeding.augmentation import Variation, augment
 from scanshard.feeding.decoding import Example, decode, label_of
 from scanshard.feeding.preprocessing import Preprocessing, Stored
+from scanshard.feeding.rounds import in_rounds
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
 
 _MEMORY_BYTES = 2**30  # for a shuffle buffer, or for keeping a small split decoded
 _LARGEST_BUFFER = 50_000
+_OPEN_ROUNDS = 3  # each has a buffer
 _EXPANSION = 3  # roughly, of a record when it is inflated
 _SEEDS_PER_RUN = 1_000_003  # keeps the seeds of different runs' epochs apart
 
@@ -32,10 +35,11 @@ class Feed:
     preprocessing: Preprocessing
     stored: Stored
     may_keep: bool = True  # in memory, if they are few
+    share: tuple[int, int] = (0, 1)  # this host's number and the count of hosts, if they all read these same shards
 
     @property
     def records(self) -> int:
-        return sum(shard.records for shard in self.shards)
+        return len(range(self.share[0], sum(shard.records for shard in self.shards), self.share[1]))
 
     def decode(self, record: tf.Tensor) -> Example:
         return decode(record, self.preprocessing, self.stored)
@@ -45,21 +49,46 @@ class Feed:
 
     def shuffled(self, seed: tf.Tensor, copies: Sequence[float] | None, start: Any, stop: int) -> tf.data.Dataset:
         """Examples `start` to `stop` of an endless shuffled stream, with class k drawn `copies[k]` times as often."""
-        record_bytes = _EXPANSION * sum(shard.bytes for shard in self.shards) / self.records
+        record_bytes = _EXPANSION * sum(shard.bytes for shard in self.shards) / self.share[1] / self.records
         buffer = self.records if self._is_small else int(min(_MEMORY_BYTES / record_bytes + 1, _LARGEST_BUFFER))
 
         def one_pass(number: tf.Tensor) -> tf.data.Dataset:
             pass_seed = seed * 1009 + number
-            stream = self._decoded_once if self._is_small else reading.records(self.dataset, self.shards, pass_seed)
+            stream = self._decoded_once if self._is_small else self._records(pass_seed)
             if copies:
                 stream = _resampled(stream, copies, pass_seed)
             return reading.shuffle(stream, buffer, pass_seed)
 
-        stream = tf.data.Dataset.counter().flat_map(one_pass).take(stop).skip(start)
+        def one_round(numbers: tf.Tensor, round_seed: tf.Tensor) -> tf.data.Dataset:
+            paths = tf.gather([self.dataset.path(shard.path) for shard in self.shards], numbers)
+            stream = reading.records_in(self.dataset, tf.data.Dataset.from_tensor_slices(paths), len(self.shards))
+            stream = _resampled(stream, copies, round_seed) if copies else stream
+            # Resampling may fall a little short of the round's count, and then it starts again.
+            return reading.shuffle(stream, max(buffer // _OPEN_ROUNDS, 1), round_seed).repeat()
+
+        if self._is_small or self.share[1] > 1 or len(self.shards) <= reading.OPEN_SHARDS:
+            stream = tf.data.Dataset.counter().flat_map(one_pass).take(stop).skip(start)
+        else:
+            stream = in_rounds(self._examples_by_shard(copies), one_round, seed, start, stop)
         return stream if self._is_small else stream.map(self.decode, tf.data.AUTOTUNE)
 
+    def _examples_by_shard(self, copies: Sequence[float] | None) -> list[float]:
+        if not copies:
+            return [shard.records for shard in self.shards]
+        counts = self.dataset.index(["shard", "label"]).group_by(["shard", "label"]).aggregate([([], "count_all")])
+        drawn: dict[str, float] = defaultdict(float)
+        for row in counts.drop_null().to_pylist():
+            drawn[row["shard"]] += copies[row["label"]] * row["count_all"]
+        return [drawn[shard.path] for shard in self.shards]
+
+    def _records(self, seed: tf.Tensor | None = None) -> tf.data.Dataset:
+        host, hosts = self.share
+        if hosts == 1:
+            return reading.records(self.dataset, self.shards, seed)
+        return reading.records(self.dataset, self.shards).shard(hosts, host)
+
     def _decoded(self) -> tf.data.Dataset:
-        return reading.records(self.dataset, self.shards).map(self.decode, tf.data.AUTOTUNE)
+        return self._records().map(self.decode, tf.data.AUTOTUNE)
 
     @property
     def _is_small(self) -> bool:

@@ -5,25 +5,28 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import google_crc32c
 import tensorflow as tf
 
 from scanshard import storage
-from scanshard.records.framing import read_records
+from scanshard.records.framing import DamagedRecords, read_records
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import Shard
 from scanshard.support.errors import ScanshardError, one_line
 
-_OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine
+OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine
 _READ_BYTES = 2**20
 _REMOTE_READ_BYTES = 8 * 2**20
 
 
 def records(dataset: Dataset, shards: Sequence[Shard], seed: tf.Tensor | None = None) -> tf.data.Dataset:
     """The shards' records, read in parallel. A seed shuffles the order of the shards."""
+    storage.require_utf8(dataset.folder)
     paths = tf.data.Dataset.from_tensor_slices([dataset.path(shard.path) for shard in shards])
-    if seed is not None:
-        paths = shuffle(paths, len(shards), seed)
+    return records_in(dataset, paths if seed is None else shuffle(paths, len(shards), seed), len(shards))
+
+
+def records_in(dataset: Dataset, paths: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """The records of up to `count` of the dataset's shards, whose paths a graph may compute."""
 
     def read(path: tf.Tensor) -> tf.data.Dataset:
         if not storage.is_remote(dataset.folder):
@@ -35,7 +38,7 @@ def records(dataset: Dataset, shards: Sequence[Shard], seed: tf.Tensor | None = 
         return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_REMOTE_READ_BYTES)
 
     return paths.interleave(
-        read, cycle_length=min(len(shards), _OPEN_SHARDS), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+        read, cycle_length=min(count, OPEN_SHARDS), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
     )
 
 
@@ -63,7 +66,9 @@ def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
             "Check access, and run the command again."
         ) from error
     except tf.errors.OpError as error:
-        for shard in shards:
-            if google_crc32c.value(storage.read_bytes(dataset.path(shard.path))) != shard.crc32c:
+        # Looking takes long on a machine that is paid for, and a compiler's error says nothing about the data.
+        is_about_data = isinstance(error, tf.errors.DataLossError) or DamagedRecords.__name__ in error.message
+        for shard in shards if is_about_data else ():
+            if storage.checksum(dataset.path(shard.path)) != shard.crc32c:
                 raise ScanshardError(f"{dataset.path(shard.path)} fails its checksum. {REPAIR}") from error
         raise

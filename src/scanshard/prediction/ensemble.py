@@ -47,6 +47,12 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
                 f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. "
                 "Leave one out."
             )
+    if (
+        len(names) == 1
+        and len({each.card.training_fingerprint for each in members} - {None}) > 1
+        and "," not in os.fspath(names[0])
+    ):
+        log.warning("The folds in %s were trained on different data. Remove any that an earlier run left.", names[0])
     return members
 
 

@@ -77,10 +77,11 @@ def _forward(member: Member, backend: Backend, options: PredictOptions, embed: b
         import_hub()  # registers its layers
     field = schema_of(member.card).input
     flips = _FLIPPED_AXES[field.flips] if options.flips and isinstance(field, Image) else []
-    with backend.scope():
+    own = backend.of_this_host()  # another host may have fewer shards or none, so nothing here may wait for it
+    with own.scope():
         network = load_network(member.folder, member.card.network_crc32c)
         set_precision(network, precision_policy(options, backend.accelerator))
-        return backend.forward(Predictor(network, task_of(member.card), flips, embed))
+        return own.forward(Predictor(network, task_of(member.card), flips, embed))
 
 
 def _infer_chunks(

@@ -1,5 +1,7 @@
 """Each chunk's outputs, kept so that a stopped prediction resumes where it was."""
 
+import tempfile
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +22,18 @@ Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
 class Parts:
     """The outputs of one prediction.
 
-    `key` is a fingerprint of the models, the input and the options, so nothing stale is ever found.
+    `key` is a fingerprint of the models, the input and the options, so nothing stale is ever found. `how` names the
+    backend and the precision. Without it, the outputs are taken however they were computed.
     """
 
-    def __init__(self, out: str, key: str) -> None:
+    def __init__(self, out: str, key: str, how: str | None = "") -> None:
         self._root = storage.join(out, FOLDER)
-        self._key = key
+        if how is None:
+            names = (file.path.partition("/")[0] for file in storage.list_files(self._root))
+            how = next((name.removeprefix(key) for name in names if name.startswith(key)), "")
+        self._key = key + how
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._fetching = threading.Lock()
 
     def _path(self, name: str) -> str:
         return storage.join(self._root, self._key, name)
@@ -34,7 +42,7 @@ class Parts:
         """Marks the folder as Scanshard's, and deletes the outputs of other predictions."""
         storage.write_text(storage.join(self._root, "README"), "This folder lets `scanshard predict` resume.\n")
         stale = [file.path for file in storage.list_files(self._root) if "/" in file.path]
-        storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(self._key))
+        storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(f"{self._key}/"))
 
     def delete_all(self) -> None:
         storage.delete_folder(self._root)
@@ -73,7 +81,18 @@ class Parts:
         return rows, rejects
 
     def read_map(self, row: dict[str, Any]) -> bytes:
-        return storage.read_bytes(self._path(row["map_file"]), row["map_offset"], row["map_length"])
+        return storage.read_bytes(self._nearby(row["map_file"]), row["map_offset"], row["map_length"])
+
+    def _nearby(self, name: str) -> str:
+        """A slide's tiles are spread over all the files, so each is fetched from a bucket once and whole."""
+        if not storage.is_remote(self._root):
+            return self._path(name)
+        with self._fetching:
+            self._scratch = self._scratch or tempfile.TemporaryDirectory()
+            path = storage.join(self._scratch.name, name)
+            if not storage.exists(path):
+                storage.write_bytes(path, storage.read_bytes(self._path(name)))
+        return path
 
 
 def outputs_of(rows: pa.Table) -> NDArray[np.float32]:

@@ -21,16 +21,13 @@ from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_dataset, report_rejects
 from scanshard.shards.survey import Estimate, Survey, survey
 from scanshard.shards.tasks import Executor, Job
-from scanshard.shards.workspace import LOCK, Workspace, is_output
+from scanshard.shards.workspace import LOCK, Workspace
 from scanshard.sources.base import Catalog, Reject
 from scanshard.support.console import byte_size, counted, duration, log
 from scanshard.support.errors import ScanshardError, some_of
 
 
-def estimate_conversion(
-    kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor
-) -> Estimate:
-    listing = Listing.of(source, destination, is_output)
+def estimate_conversion(kind: str, listing: Listing, options: ConvertOptions, executor: Executor) -> Estimate:
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor)
         estimate = survey(workspace, listing, options, executor.workers, Checksums(workspace, ())).estimate
@@ -44,9 +41,10 @@ def estimate_conversion(
     return estimate
 
 
-def run_conversion(kind: str, source: str, destination: str, options: ConvertOptions, executor: Executor) -> Manifest:
+def run_conversion(
+    kind: str, listing: Listing, destination: str, options: ConvertOptions, executor: Executor
+) -> Manifest:
     started = time.monotonic()
-    listing = Listing.of(source, destination, is_output)
     workspace = Workspace(Job(kind, listing.root, chosen_options(options), destination), executor)
     place = Destination(workspace, listing, options)
     if current := place.up_to_date():
@@ -61,7 +59,7 @@ def run_conversion(kind: str, source: str, destination: str, options: ConvertOpt
         planned = survey(workspace, listing, options, executor.workers, Checksums(workspace, found.values()))
         place.make_way_for(planned.key)
         assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
-        _require_unchanged(workspace, source, listing, planned)
+        _require_unchanged(workspace, listing, planned)
         inputs, rejects = _account(planned.catalog, assembly)
         listed = workspace.path(f"{WORK_FOLDER}/{REJECTS}" if place.old else REJECTS)  # an old dataset keeps its own
         try:
@@ -103,10 +101,10 @@ def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: As
     )
 
 
-def _require_unchanged(workspace: Workspace, source: str, listing: Listing, planned: Survey) -> None:
+def _require_unchanged(workspace: Workspace, listing: Listing, planned: Survey) -> None:
     """An input that was replaced after planning may be stored under the old one's label and patient."""
-    inputs, before = {item.path for item in planned.catalog.items}, set(listing.files)
-    now = [single] if (single := storage.stat(source)) else storage.list_files(source)
+    inputs, before = {item.path for item in planned.catalog.items}, set(map(storage.as_modified, listing.files))
+    now = map(storage.as_modified, listing.again())  # some network disks number their files afresh at any time
     if changed := {file.path for file in now if file.path in inputs and file not in before}:
         misled = [task for task in planned.tasks if any(file.path in changed for file, _ in task.arguments["files"])]
         workspace.discard(misled)

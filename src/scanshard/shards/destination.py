@@ -11,7 +11,7 @@ from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.shards.assembly import Assembly
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
-from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
+from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint, versions
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, read_manifest
 from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
@@ -33,7 +33,9 @@ class Destination:
     def __init__(self, workspace: Workspace, listing: Listing, options: ConvertOptions) -> None:
         self._workspace, self._options = workspace, options
         self._source = source_fingerprint(workspace.job.kind, listing, options)
-        self._state = fingerprint([self._source, code_of_kind(workspace.job.kind), listing.passed_over])
+        self._state = fingerprint(
+            [self._source, versions(listing.files), code_of_kind(workspace.job.kind), listing.passed_over]
+        )
         self.old = self._finished()
 
     def up_to_date(self) -> Manifest | None:

@@ -10,7 +10,7 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions, affecting, declaration_of
 from scanshard.config.validation import given
 from scanshard.shards.manifest import WORK_FOLDER
-from scanshard.sources import open_source
+from scanshard.sources import is_custom_kind, open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
@@ -49,6 +49,13 @@ class Listing:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
         return cls(source, files, passed_over)
 
+    def again(self) -> list[FileInfo]:
+        """The files as they are now."""
+        if len(self.files) == 1:  # the source may be this one file, among any number of others
+            now = storage.stat(storage.join(self.root, self.files[0].path))
+            return [now._replace(path=self.files[0].path)] if now else []
+        return storage.list_files(self.root)
+
 
 def catalogued(
     kind: str,
@@ -61,6 +68,7 @@ def catalogued(
     def probe(
         function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None, **arguments: Any
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
+        files = [listed.get(file.path, file) for file in files] if listed else files
         rejects = [Reject(file.path, "rejected", problem) for file in files if (problem := _unusable(file))]
         usable = [file for file in files if not _unusable(file)]
         results = {}
@@ -73,6 +81,9 @@ def catalogued(
 
     litter = [file for file in listing.files if is_litter(file.path)]
     files = [file for file in listing.files if not is_litter(file.path)] if litter else listing.files
+    # A user's kind is given the plain times that the first release gave it.
+    listed = {file.path: file for file in files} if is_custom_kind(kind) else {}
+    files = list(map(storage.as_modified, files)) if listed else files
     catalog = open_source(kind, listing.root, options).catalog(files, probe)
     catalog.rejects += [Reject(file.path, "skipped", "a copy or note that another program left") for file in litter]
     if listing.passed_over:
@@ -139,4 +150,4 @@ def source_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> 
 
     The first release knew datasets by this alone. Its models still do, so the recipe must stay as it is.
     """
-    return fingerprint([kind, options_by_content(options), versions(listing.files)])
+    return fingerprint([kind, options_by_content(options), versions(map(storage.as_modified, listing.files))])

@@ -6,6 +6,7 @@ So only a path travels through the runner, any task may run twice, and none need
 import dataclasses
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from scanshard.records.framing import member_checksum, pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
 from scanshard.shards.manifest import shard_name
 from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt, write_receipt
+from scanshard.shards.shard_check import shard_problem
 from scanshard.shards.stock import Copy, copied
 from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
@@ -31,6 +33,8 @@ from scanshard.support import plugins
 from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, StorageError
 from scanshard.support.host import as_guest
 from scanshard.support.threads import map_ahead
+
+Counts = dict[str, int]
 
 _COPY_BYTES = 16 * 2**20
 _FILES_AHEAD = 8
@@ -73,9 +77,12 @@ def _source(job_as_json: str) -> Source:
 
 
 @as_guest()
-def run_task(task_file: str, announce: Announce = lambda _: None) -> None:
+def run_task(task_file: str, announce: Announce = lambda _: None) -> Counts:
+    """Returns what the task did, for Beam's counters."""
     task = json.loads(storage.read_bytes(task_file))
-    _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
+    if task["billing_project"]:  # a cluster's workers do not inherit our variables
+        os.environ.setdefault(storage.BILLING_VARIABLE, task["billing_project"])
+    return _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
 
 
 def item_as_json(item: Item) -> list[Any]:
@@ -96,7 +103,7 @@ def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tu
 
 def _probe(
     job: Job, result: str, announce: Announce, function: str, files: list[list[Any]], more: dict[str, Any]
-) -> None:
+) -> Counts:
     probe = plugins.resolve(function)
 
     def outcome(path: str) -> Any:
@@ -104,12 +111,19 @@ def _probe(
         found = probed(probe, job.root, path, more)
         return dataclasses.astuple(found) if isinstance(found, Reject) else found
 
-    outcomes = map_ahead(outcome, [path for path, *_ in files], storage.requests_ahead(job.root))
-    storage.write_text(result, json.dumps(list(outcomes)))
+    outcomes = list(map_ahead(outcome, [path for path, *_ in files], storage.requests_ahead(job.root)))
+    storage.write_text(result, json.dumps(outcomes))
+    return _counted(0, [Reject(*each) for each in outcomes if not isinstance(each, dict)]) | {"inputs_read": len(files)}
 
 
-def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]]) -> None:
+def _counted(records: int, rejects: Sequence[Reject]) -> Counts:
+    skipped = sum(reject.status == "skipped" for reject in rejects)
+    return {"records_written": records, "inputs_skipped": skipped, "inputs_rejected": len(rejects) - skipped}
+
+
+def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]]) -> Counts:
     storage.write_text(result, json.dumps([_checksum_of(job, FileInfo(*file)) for file in files]))
+    return {"inputs_read": len(files)}
 
 
 def _checksum_of(job: Job, file: FileInfo) -> int | None:
@@ -117,11 +131,11 @@ def _checksum_of(job: Job, file: FileInfo) -> int | None:
     path = storage.join(job.root, file.path)
     with suppress(MissingFileError):
         checksum, now = storage.checksum(path), storage.stat(path)
-        return checksum if now and now[1:] == file[1:] else None
+        return checksum if now and storage.as_modified(now)[1:] == storage.as_modified(file)[1:] else None
     return None
 
 
-def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]]) -> None:
+def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]]) -> Counts:
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
     job.source()  # its imports are not part of the pace
     started = time.perf_counter()
@@ -135,6 +149,7 @@ def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]]) -
         totals["records"] += len(lengths)
         totals["bytes"] += sum(lengths)
     storage.write_text(result, json.dumps({**totals, "seconds": time.perf_counter() - started}))
+    return {"inputs_read": len(items)}
 
 
 def _write(
@@ -148,7 +163,7 @@ def _write(
     files: list[tuple[list[Any], int | None]],
     stock: dict[str, list[Copy]],
     staged: bool,
-) -> None:
+) -> Counts:
     """`keys` are the items'. `files` are those behind them, each with its checksum if that is already known."""
     target = job.shard_bytes
 
@@ -182,13 +197,14 @@ def _write(
         writer.finish_piece()
     known = {file: checksum for file, checksum in checksums.items() if checksum is not None}
     write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows)), known))
+    return _counted(len(rows), rejects)
 
 
 def _key_of(result: str) -> str:
     return result.rpartition("/")[2].partition(".")[0]
 
 
-def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list[Any]], staged: bool) -> None:
+def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list[Any]], staged: bool) -> Counts:
     announce(path)
     with PieceWriter(job.folder, _key_of(result), lambda *_: path, staged) as writer:
         for part, offset, length, records in spans:
@@ -201,9 +217,18 @@ def _join(job: Job, result: str, announce: Announce, path: str, spans: list[list
                 writer.write(members, records if start == offset else 0)
         writer.finish_piece()
     write_receipt(result, Receipt(writer.pieces, [], pa.table({})))
+    return _counted(writer.pieces[0].records, [])
 
 
-_STAGES: dict[str, Callable[..., None]] = {
+def _verify(job: Job, result: str, announce: Announce, **listed: Any) -> Counts:
+    announce(listed["shard"]["path"])
+    problem = shard_problem(job.folder, **listed)
+    storage.write_text(result, json.dumps(problem))
+    return {"records_verified": 0 if problem else len(listed["ids"]), "shards_damaged": int(bool(problem))}
+
+
+_STAGES: dict[str, Callable[..., Counts]] = {
+    "verify": _verify,
     "probe": _probe,
     "checksum": _checksum,
     "sample": _sample,

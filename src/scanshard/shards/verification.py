@@ -1,47 +1,66 @@
-"""`verify`: reads every byte of a dataset and holds it to the manifest and the index."""
+"""Reads every byte of a dataset and holds it to the manifest and the index."""
 
+import json
+import secrets
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
-import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
-from google.protobuf.message import DecodeError
 
 from scanshard import storage
-from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.dataset import REPAIR, Dataset
-from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
+from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, WORK_FOLDER, Manifest, Shard
+from scanshard.shards.shard_check import shard_problem
+from scanshard.shards.tasks import Executor, Job
+from scanshard.shards.workspace import VERIFIED, Workspace
 from scanshard.sources.base import OPAQUE
 from scanshard.support.console import byte_size, counted, log, progress
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import MissingFileError, ScanshardError, some_of
 from scanshard.support.threads import map_ahead, usable_cores
 
+Listed = Callable[[Shard], dict[str, Any]]  # gives the arguments of `shard_problem`
 
-def verify(dataset: storage.AnyPath) -> Manifest:
-    """Check every shard's size, checksum and records, and that no group is in two splits.
 
-    Returns the manifest, or raises `ScanshardError` naming each damaged file.
-    """
-    data = Dataset.open(dataset)
+def unverified(data: Dataset) -> list[Shard]:
+    """The shards that have been written since the dataset last passed."""
+    before: dict[str, Any] = {}
+    with suppress(MissingFileError, ValueError, TypeError):
+        before = dict(json.loads(storage.read_bytes(data.path(VERIFIED))))
+    now = _stamps(data)
+    return [
+        shard for shard in data.manifest.shards if shard.path not in now or before.get(shard.path) != now[shard.path]
+    ]
+
+
+def note_verified(data: Dataset) -> None:
+    storage.update_bytes(data.path(VERIFIED), json.dumps(_stamps(data)).encode())
+
+
+def _stamps(data: Dataset) -> dict[str, list[int]]:
+    files = {file.path: file for file in storage.list_files(data.folder)}
+    return {each.path: [*files[each.path][1:], each.crc32c] for each in data.manifest.shards if each.path in files}
+
+
+def check_dataset(data: Dataset, to_read: Sequence[Shard], executor: Executor | None) -> Manifest:
+    """Checks the books of the whole dataset, and the content of the shards `to_read`, here or through `executor`."""
     shards = data.manifest.shards
     index = data.index(["id", "group", "split", "shard", "offset", "length"])
     problems = data.size_problems(shards) | _bookkeeping_problems(data, index)
     rows = index.group_by("shard", use_threads=False).aggregate([(name, "list") for name in ("id", "offset", "length")])
     position = {name: row for row, name in enumerate(rows["shard"].to_pylist())}
+    problems = {shard.path: f"is not in {INDEX}" for shard in shards if shard.path not in position} | problems
 
-    def check(shard: Shard) -> str | None:
-        if shard.path not in position:
-            return f"is not in {INDEX}"
-        listed = rows.slice(position[shard.path], 1).to_pylist()[0]
-        return _content_problem(data, shard, listed["id_list"], listed["offset_list"], listed["length_list"])
+    def listed(shard: Shard) -> dict[str, Any]:
+        own = rows.slice(position[shard.path], 1).to_pylist()[0]
+        columns = {f"{name}s": own[f"{name}_list"] for name in ("id", "offset", "length")}
+        return {"shard": shard.model_dump(), "has_ids": data.manifest.facts.get("layout") != OPAQUE, **columns}
 
-    intact = [shard for shard in shards if shard.path not in problems]
-    with progress("Verifying", len(intact), "shards") as update:
-        results = map_ahead(check, intact, min(usable_cores(), 8))
-        for done, (shard, problem) in enumerate(zip(intact, results, strict=True), start=1):
-            problems |= {shard.path: problem} if problem else {}
-            update(done)
+    intact = [shard for shard in to_read if shard.path not in problems]
+    found = _as_tasks(data, intact, listed, executor) if executor else _in_threads(data, intact, listed)
+    problems |= {shard.path: problem for shard, problem in zip(intact, found, strict=True) if problem}
     if problems:
         lines = "".join(f"\n  {name} {problem}" for name, problem in problems.items())
         raise ScanshardError(f"{data.folder} is damaged:{lines}\n{REPAIR}")
@@ -60,23 +79,22 @@ def verify(dataset: storage.AnyPath) -> Manifest:
     return data.manifest
 
 
-def _content_problem(data: Dataset, shard: Shard, ids: list[str], offsets: list[int], lengths: list[int]) -> str | None:
-    content = storage.read_bytes(data.path(shard.path))
-    if google_crc32c.value(content) != shard.crc32c:
-        return "fails its checksum"
-    if len(ids) != shard.records or sum(lengths) != shard.bytes:
-        return f"holds {shard.records} records by the manifest, and {INDEX} disagrees"
-    for id, offset, length in zip(ids, offsets, lengths, strict=True):
-        try:
-            payload = unpack_record(content[offset : offset + length])
-            if data.manifest.facts.get("layout") == OPAQUE:
-                continue
-            features = decode_example(payload)
-        except (DamagedRecords, DecodeError) as error:
-            return f"is damaged at byte {offset:,}: {error}"
-        if features.get("id") != [id.encode()]:
-            return f"does not hold '{id}' at byte {offset:,}, where {INDEX} puts it"
-    return None
+def _in_threads(data: Dataset, shards: Sequence[Shard], listed: Listed) -> Iterator[str | None]:
+    with progress("Verifying", len(shards), "shards") as update:
+        found = map_ahead(lambda shard: shard_problem(data.folder, **listed(shard)), shards, min(usable_cores(), 8))
+        for done, problem in enumerate(found, start=1):
+            update(done)
+            yield problem
+
+
+def _as_tasks(data: Dataset, shards: Sequence[Shard], listed: Listed, executor: Executor) -> list[str | None]:
+    workspace, run = Workspace(Job(data.manifest.kind, data.folder, {}, data.folder), executor), secrets.token_hex(8)
+    tasks = [workspace.task("verify", 1, [run, shard.path], **listed(shard)) for shard in shards]
+    found = list(workspace.results(tasks))
+    storage.delete(
+        workspace.path(name) for task in tasks for name in (task.result, f"{WORK_FOLDER}/tasks/{task.key}.json")
+    )
+    return found
 
 
 def _bookkeeping_problems(data: Dataset, index: pa.Table) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"
+VERIFIED = f"{WORK_FOLDER}/verified.json"
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
 RECORD_LAYOUT = 3  # raise it when the same input gives other bytes, so that no old receipt is trusted
 
@@ -31,6 +33,7 @@ _TITLES = {
     "sample": "Sampling",
     "write": "Converting",
     "join": "Joining shards",
+    "verify": "Verifying",
 }
 
 
@@ -144,7 +147,7 @@ class Workspace:
 
     def keep_only(self, names: Iterable[str]) -> None:
         """Delete the rest of our files, receipts first, so that none outlives what it vouches for."""
-        doomed = self.sizes().keys() - {*names, LOCK, MARKER}
+        doomed = self.sizes().keys() - {*names, LOCK, MARKER, VERIFIED}
         first = {name for name in doomed if name == MANIFEST or name.startswith(_RECEIPTS)}
         storage.delete(map(self.path, first))
         storage.delete(map(self.path, doomed - first))
@@ -153,7 +156,16 @@ class Workspace:
         path = self.path(f"{WORK_FOLDER}/tasks/{task.key}.json")
         job, result = dataclasses.asdict(self.job), self.path(task.result)
         storage.write_text(
-            path, json.dumps({"stage": task.stage, "job": job, "result": result, "arguments": task.arguments | more})
+            path,
+            json.dumps(
+                {
+                    "stage": task.stage,
+                    "billing_project": os.environ.get(storage.BILLING_VARIABLE),
+                    "job": job,
+                    "result": result,
+                    "arguments": task.arguments | more,
+                }
+            ),
         )
         return path
 
@@ -162,7 +174,7 @@ class Workspace:
         """Show progress by counting results as they appear, which works under every runner."""
         folder = self.path(storage.parent(tasks[0].result))
         sizes = {task.result.rpartition("/")[2]: task.size for task in tasks}
-        unit = "shards" if tasks[0].stage == "join" else "inputs"
+        unit = "shards" if tasks[0].stage in ("join", "verify") else "inputs"
         pause = 10 if storage.is_remote(folder) else 0.5 + len(tasks) / 2000
         finished = threading.Event()
         with progress(_TITLES[tasks[0].stage], sum(sizes.values()), unit) as update:

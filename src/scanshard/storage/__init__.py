@@ -11,12 +11,12 @@ from typing import BinaryIO, Self, TypeAlias
 
 import google_crc32c
 
-from scanshard.storage.base import UNREADABLE, ChecksummedFile, FileInfo, Store
+from scanshard.storage.base import BILLING_VARIABLE, UNREADABLE, ChecksummedFile, FileInfo, Store, as_modified
 from scanshard.storage.local import LocalStore, explained
 from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import map_ahead
 
-__all__ = ["UNREADABLE", "ChecksummedFile", "FileInfo"]
+__all__ = ["BILLING_VARIABLE", "UNREADABLE", "ChecksummedFile", "FileInfo", "as_modified"]
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 REMOTE_REQUESTS = 16  # how many requests one task keeps in flight to hide a bucket's latency
@@ -41,6 +41,15 @@ def absolute(path: AnyPath, start: str | None = None) -> str:
     if start and is_remote(start) and not os.path.isabs(text):
         return "gs://" + posixpath.normpath(posixpath.join(start.removeprefix("gs://"), text))
     return os.path.abspath(os.path.join(start or "", text))
+
+
+def require_utf8(path: str) -> None:
+    """For a path that goes to Beam, TensorFlow or a config, none of which can hold any other."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise ScanshardError(f"The name of {shown} is not valid UTF-8. Rename the folder.") from None
 
 
 join = posixpath.join

@@ -3,7 +3,12 @@
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
+BILLING_VARIABLE = "SCANSHARD_BILLING_PROJECT"  # pays for reading a requester-pays bucket
 UNREADABLE = -1  # the size given to a broken link or a device, so that it is still accounted for
+
+
+TIME_BITS = 72
+_HALF = 1 << TIME_BITS - 1  # a time may be negative
 
 
 class FileInfo(NamedTuple):
@@ -12,6 +17,11 @@ class FileInfo(NamedTuple):
     path: str  # relative to the folder that was listed, with forward slashes
     size: int
     version: int  # modification time on disk, generation on GCS
+
+
+def as_modified(file: FileInfo) -> FileInfo:
+    """Without the mark that a listing of a disk keeps in the bits above `TIME_BITS` of a version."""
+    return file._replace(version=(file.version + _HALF) % (1 << TIME_BITS) - _HALF)
 
 
 class ChecksummedFile(FileInfo):

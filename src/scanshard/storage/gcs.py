@@ -17,7 +17,7 @@ from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.cloud.storage.retry import DEFAULT_RETRY
 from urllib3.exceptions import HTTPError
 
-from scanshard.storage.base import ChecksummedFile, FileInfo
+from scanshard.storage.base import BILLING_VARIABLE, ChecksummedFile, FileInfo
 from scanshard.storage.lease import hold_lease
 from scanshard.support.errors import MissingFileError, StorageError, one_line
 
@@ -48,6 +48,11 @@ def _explained(action: str, path: str) -> Iterator[None]:
             f"Check its name, or run `gcloud storage buckets create gs://{bucket}`."
         ) from error
     except _FAULTS as error:
+        if "requester pays" in str(error).lower():
+            raise StorageError(
+                f"Cannot {action} {path}: its bucket bills whoever reads it. Name the project that pays in the "
+                f"variable {BILLING_VARIABLE}, or in a config as cloud.billing_project."
+            ) from error
         raise StorageError(
             f"Cannot {action} {path}: {one_line(error)}. Run the command again; finished work is kept."
         ) from error
@@ -78,14 +83,20 @@ class GcsStore:
             if self._client is None:
                 # With an emulator, looking for credentials would only probe the cloud's metadata address.
                 anonymous = AnonymousCredentials() if os.environ.get("STORAGE_EMULATOR_HOST") else None
-                self._client = Client(project=None, credentials=anonymous)
+                try:
+                    self._client = Client(project=None, credentials=anonymous)
+                except auth_errors.DefaultCredentialsError:  # a public bucket needs none, and any other will say so
+                    self._client = Client(project=None, credentials=AnonymousCredentials())
                 for scheme in ("http://", "https://"):
                     self._client._http.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
         return self._client
 
+    def _bucket(self, name: str) -> Any:
+        return self._connected().bucket(name, user_project=os.environ.get(BILLING_VARIABLE) or None)
+
     def _blob(self, path: str) -> Any:
         bucket, name = _split(path)
-        return self._connected().bucket(bucket).blob(name)
+        return self._bucket(bucket).blob(name)
 
     def list_files(self, folder: str) -> list[FileInfo]:
         bucket, name = _split(folder)
@@ -94,16 +105,14 @@ class GcsStore:
         with _explained("list", folder):
             return [
                 _described(blob.name.removeprefix(prefix), blob)
-                for blob in self._connected().list_blobs(bucket, prefix=prefix, fields=fields, retry=_RETRY)
+                for blob in self._bucket(bucket).list_blobs(prefix=prefix, fields=fields, retry=_RETRY)
                 if not blob.name.endswith("/")  # the console's stand-ins for folders
             ]
 
     def holds_anything(self, folder: str) -> bool:
         bucket, name = _split(folder)
         with _explained("list", folder):
-            return any(
-                self._connected().list_blobs(bucket, prefix=f"{name}/" if name else "", max_results=1, retry=_RETRY)
-            )
+            return any(self._bucket(bucket).list_blobs(prefix=f"{name}/" if name else "", max_results=1, retry=_RETRY))
 
     def stat(self, path: str) -> FileInfo | None:
         if not _split(path)[1]:

@@ -12,10 +12,12 @@ from typing import Any
 
 from google.api_core.exceptions import NotFound, PreconditionFailed
 
+from scanshard.support.console import log
 from scanshard.support.errors import StorageError
 
 RENEW_SECONDS = 20.0
 LEASE_SECONDS = 120.0
+POLL_SECONDS = 1.0
 
 
 class _Lease:
@@ -23,10 +25,10 @@ class _Lease:
         self._blob, self._retry = blob, retry
         self._holder = {"token": secrets.token_hex(8), "machine": _machine(), "process": os.getpid()}
 
-    def claim(self) -> bool:
-        """Take or renew the lease, unless a live job holds it."""
+    def claim(self, abandoned: int | None = None) -> bool:
+        """Take or renew the lease, unless a live job holds it. `abandoned` is a generation known to be dead."""
         holder, generation = self._current()
-        if holder and not self._is_ours(holder) and _is_alive(holder):
+        if holder and generation != abandoned and not self._is_ours(holder) and _is_alive(holder):
             return False
         content = json.dumps({**self._holder, "expires": time.time() + LEASE_SECONDS})
         try:
@@ -35,6 +37,17 @@ class _Lease:
             # Either another job won, or our own first try landed and its answer was lost.
             return self._is_ours(self._current()[0])
         return True
+
+    def outlast(self) -> bool:
+        """Waits for a lease that nobody renews, as a killed job leaves behind. Gives up when it is renewed."""
+        holder, generation = self._current()
+        if holder.get("machine") == _machine():  # its process can be seen to be alive
+            return self.claim()
+        log.info("Another job holds %s. Waiting to see whether it is still running.", self._blob().name)
+        deadline = time.monotonic() + LEASE_SECONDS  # by our own clock, in case the holder's is wrong
+        while (now := self._current())[1] == generation and time.monotonic() < deadline and _is_alive(holder):
+            time.sleep(POLL_SECONDS)
+        return self.claim(abandoned=generation) if now[1] in (0, generation) else False
 
     def release(self) -> None:
         holder, generation = self._current()
@@ -62,7 +75,7 @@ def hold_lease(
 ) -> Iterator[bool]:
     lease = _Lease(blob, retry)
     with explained():
-        acquired = lease.claim()
+        acquired = lease.claim() or lease.outlast()
     if not acquired:
         yield False
         return

@@ -4,11 +4,12 @@ import errno
 import fcntl
 import os
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from scanshard.storage.base import UNREADABLE, FileInfo
+from scanshard.storage.base import TIME_BITS, UNREADABLE, FileInfo
 from scanshard.support.errors import MissingFileError, StorageError
 
 _REMEDIES = {
@@ -50,7 +51,7 @@ class LocalStore:
         with suppress(MissingFileError), explained("read", path):
             status = os.stat(path)
             if not stat.S_ISDIR(status.st_mode):
-                return FileInfo(os.path.basename(path), status.st_size, status.st_mtime_ns)
+                return FileInfo(os.path.basename(path), status.st_size, _version(status))
         return None
 
     def read_bytes(self, path: str, start: int, length: int | None) -> bytes:
@@ -91,6 +92,12 @@ class LocalStore:
             os.close(descriptor)
 
 
+def _version(status: os.stat_result) -> int:
+    """Slices often share their size and their time, so a mark above the time tells a file that took another's place."""
+    mark = zlib.crc32(b"%d %d" % (status.st_ino, status.st_ctime_ns))
+    return status.st_mtime_ns + (mark << TIME_BITS)
+
+
 def _take_lock(descriptor: int) -> bool:
     try:
         # The kernel drops it when the process dies, so a killed job never blocks its rerun.
@@ -119,4 +126,4 @@ def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> I
         if stat.S_ISDIR(status.st_mode):
             yield from _walk(entry.path, path + "/", (*ancestors, identity))
         else:
-            yield FileInfo(path, status.st_size if stat.S_ISREG(status.st_mode) else UNREADABLE, status.st_mtime_ns)
+            yield FileInfo(path, status.st_size if stat.S_ISREG(status.st_mode) else UNREADABLE, _version(status))

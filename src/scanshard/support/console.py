@@ -4,17 +4,14 @@ import logging
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from scanshard.support.errors import ScanshardError, one_line
-from scanshard.support.memory import reuse_freed_memory
+from contextlib import contextmanager
 
 log = logging.getLogger("scanshard")
 
 VERBOSE_VARIABLE = "SCANSHARD_VERBOSE"  # a variable, so that workers and pipeline steps inherit it
 ERROR_FILE_VARIABLE = "SCANSHARD_ERROR_FILE"  # gets a copy of the message that ends the process
+TIMEOUT_VARIABLE = "SCANSHARD_TIMEOUT_SECONDS"  # after which the process stops itself
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -26,6 +23,13 @@ class _ToStandardError(logging.Handler):
         sys.stderr.flush()
 
 
+def _as_printable(record: logging.LogRecord) -> bool:
+    """A file's name may hold bytes that no handler could write as text."""
+    record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), ()
+    return True
+
+
+log.addFilter(_as_printable)
 log.addHandler(_ToStandardError())
 log.setLevel(log.level or logging.INFO)
 log.propagate = False
@@ -33,28 +37,6 @@ log.propagate = False
 
 def is_verbose() -> bool:
     return bool(os.environ.get(VERBOSE_VARIABLE))
-
-
-@contextmanager
-def reporting_errors() -> Iterator[None]:
-    """End the process on any error with one message, and no traceback unless it was asked for.
-
-    It is for a process that is Scanshard's own, so it also tunes the allocator, which cannot be undone.
-    """
-    reuse_freed_memory()
-    try:
-        yield
-    except Exception as error:
-        if is_verbose():
-            traceback.print_exc()
-        message = str(error)
-        if not isinstance(error, ScanshardError):
-            message = f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where."
-        log.error("%s", message)
-        if path := os.environ.get(ERROR_FILE_VARIABLE):
-            with suppress(OSError), open(path, "w", errors="backslashreplace") as file:
-                file.write(message)
-        sys.exit(1)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 
 class ScanshardError(Exception):
@@ -16,12 +17,25 @@ class MissingFileError(StorageError):
     """The path holds no file."""
 
 
+class Stopped(ScanshardError):
+    """The work was told to stop, and has saved its state."""
+
+
+class Terminated(BaseException):
+    """SIGTERM arrived. Like Ctrl-C it passes every `except Exception`, so that locks are freed and jobs cancelled."""
+
+
 class RejectedInput(ScanshardError):
     """One input was meant for the dataset and cannot be used. The message is the reason."""
 
 
 class SkippedInput(ScanshardError):
     """One input was never meant for the dataset. The message is the reason."""
+
+
+def terminate(*_: object) -> NoReturn:
+    """A handler of SIGTERM."""
+    raise Terminated
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -15,7 +15,9 @@ import numpy as np
 
 from scanshard.support.console import is_verbose
 
-_VARIABLES = ("JAX_PLATFORMS", "KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS")  # libraries take no other way
+# tensorflow-tpu otherwise keeps every shard that it has read from GCS, up to 160 GiB. A shard is read once, in order.
+GCS_READING = {"GCS_READ_CACHE_MAX_SIZE_MB": "0", "GCS_READ_CACHE_BLOCK_SIZE_MB": "64"}
+_VARIABLES = ("JAX_PLATFORMS", "KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS", *GCS_READING)
 # Real files break small rules all the time (RSNA's UIDs are not UIDs), and what matters is raised.
 _QUIET_LEVELS = {"pydicom": logging.CRITICAL, "tifffile": logging.CRITICAL}
 _ADJUSTED_LATER = ("apache_beam", "huggingface_hub", "tensorflow")  # loggers

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +10,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from scanshard.support.console import is_verbose
+from scanshard.support.host import GCS_READING
+
+# Waits for our word. If the pipe closes without it, the process has died, and what was held back is its only message.
+_WITNESS = 'trap "" INT TERM; read -r _ || cat "$0" >&2; rm -f "$0"'
 
 
 def import_tensorflow() -> Any:
+    for name, value in GCS_READING.items():
+        os.environ.setdefault(name, value)
     if not is_verbose():
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with quietly():
@@ -24,12 +31,15 @@ def import_tensorflow() -> Any:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Native code logs at start-up whatever its log level, straight to the file descriptor."""
-    if is_verbose():
+    if is_verbose() or os.getpid() == 1:  # a container ends with its first process, and leaves no witness
         yield
         return
     sys.stderr.flush()
     original = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
+    with (
+        tempfile.NamedTemporaryFile(delete=False) as sink,
+        subprocess.Popen(["/bin/sh", "-c", _WITNESS, sink.name], stdin=subprocess.PIPE, stderr=original) as witness,
+    ):
         os.dup2(sink.fileno(), 2)
         try:
             yield
@@ -37,5 +47,6 @@ def quietly() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+            witness.communicate(b"\n")
             sink.seek(0)
             sys.stderr.writelines(line.decode() for line in sink if line.startswith(b"Warning: "))  # ours

@@ -15,6 +15,7 @@ from scanshard.support.quiet import import_tensorflow, quietly
 if TYPE_CHECKING:
     from scanshard.training.backends import Backend
 
+POD_VARIABLE = "SCANSHARD_TPU_POD"  # says that the TPU has several hosts; Vertex AI documents no such variable
 _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "TPU_NODE_NAME", "TPU_CONFIG")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 

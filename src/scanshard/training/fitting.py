@@ -38,9 +38,11 @@ from scanshard.training.validation import Validator, host_shards
 def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | None, Progress, bool]:
     """Returns the card on the first host, the run's progress, and whether the model is new."""
     options = plan.options
-    loop = loops.choose_loop(options, backend)
+    if plan.records < backend.hosts:
+        raise ScanshardError(f"{plan.dataset.folder} has fewer training records than hosts. Use a smaller machine.")
     batch_size = plan.batch_size(backend.replicas, backend.accelerator)
     per_epoch = math.ceil(plan.records / batch_size)
+    loop = loops.choose_loop(options, backend, per_epoch)
     schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs)
     identity = plan.identity(batch_size)
     checkpoint = folders.checkpoint_to_resume(identity, options, plan.dataset.manifest.fingerprints)
@@ -97,24 +99,11 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
 
 def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.data.Dataset:
     shards = plan.dataset.shards(plan.training)
-    if len(shards) < backend.hosts:
-        raise ScanshardError(
-            f"Each of the {backend.hosts} hosts reads its own shards, and {plan.dataset.folder} has only "
-            f"{len(shards)} to train on. Convert with a smaller --shard-mb."
-        )
+    are_few = len(shards) < backend.hosts  # then every host reads them all, and keeps its share of the records
+    own, share = (shards, (backend.host, backend.hosts)) if are_few else (host_shards(shards, backend), (0, 1))
     if backend.hosts > 1:
-        log.info(
-            "Host %d reads its shards: %s.",
-            backend.host,
-            some_of([shard.path for shard in host_shards(shards, backend)]),
-        )
-    feed = Feed(
-        plan.dataset,
-        host_shards(shards, backend),
-        plan.preprocessing,
-        plan.stored,
-        may_keep=not remote_tpu(plan.options),
-    )
+        log.info("Host %d reads its shards: %s.", backend.host, some_of([shard.path for shard in own]))
+    feed = Feed(plan.dataset, own, plan.preprocessing, plan.stored, not remote_tpu(plan.options), share)
     per_step, field = monitor.batch_size // backend.hosts, plan.dataset.schema.input
     examples = training_examples(
         feed,

@@ -1,4 +1,4 @@
-"""The two training loops. Both only take steps; what happens between steps is the `Observer`'s."""
+"""Keras's and TensorFlow's training loops. They only take steps; what happens between steps is the `Observer`'s."""
 
 import math
 from typing import Any, Protocol
@@ -11,6 +11,8 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend
 
+_STEPS_ON_A_TPU = 32
+
 
 class Observer(Protocol):
     def steps_left_in_epoch(self) -> int: ...
@@ -19,16 +21,32 @@ class Observer(Protocol):
         """Returns whether to go on."""
 
 
-def choose_loop(options: TrainOptions, backend: Backend) -> str:
+def steps_per_call(options: TrainOptions, backend: Backend) -> int:
+    """A TPU takes a step in about the time that Python needs to ask for one."""
+    return options.steps_per_execution or (_STEPS_ON_A_TPU if backend.accelerator == "tpu" else 1)
+
+
+def choose_loop(options: TrainOptions, backend: Backend, per_epoch: int) -> str:
     if backend.name == "jax":
         if options.loop == "custom":
             raise ScanshardError("--loop custom is TensorFlow's. With --backend jax, leave it out.")
-        return "fit"
-    mirrored = backend.replicas > 1 and backend.accelerator != "tpu"
-    if options.loop == "fit" and mirrored and (backend.hosts > 1 or options.steps_per_execution > 1):
+        return "jax"
+    mirrored, per_call = backend.replicas > 1 and backend.accelerator != "tpu", steps_per_call(options, backend)
+    if options.loop == "fit" and mirrored and (backend.hosts > 1 or per_call > 1):
         log.info("Using --loop custom: over several replicas, Keras's fit cannot take many steps a call or span hosts.")
         return "custom"
+    if (
+        options.loop == "fit"
+        and not options.steps_per_execution
+        and 2 * _divisor(per_epoch, per_call) < min(per_call, per_epoch)
+    ):
+        log.info("Using --loop custom: Keras's fit cannot divide an epoch of %d steps into long calls.", per_epoch)
+        return "custom"
     return options.loop
+
+
+def _divisor(number: int, at_most: int) -> int:
+    return max(divisor for divisor in range(1, min(at_most, number) + 1) if number % divisor == 0)
 
 
 def run_fit(
@@ -36,7 +54,7 @@ def run_fit(
 ) -> None:
     # fit's calls are all of one length, which must therefore divide an epoch.
     common = math.gcd(per_epoch, observer.steps_left_in_epoch())
-    length = max(divisor for divisor in range(1, min(per_call, common) + 1) if common % divisor == 0)
+    length = _divisor(common, per_call)
     if length != per_call:
         log.info("Taking %d steps a call, which divides the epoch's %d.", length, per_epoch)
 

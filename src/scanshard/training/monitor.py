@@ -16,12 +16,13 @@ from scanshard import storage
 from scanshard.config.options import TrainOptions
 from scanshard.feeding.batches import WaitClock
 from scanshard.support.console import log, progress
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, Stopped
 from scanshard.training.backends import Backend
 from scanshard.training.card import HISTORY
 from scanshard.training.checkpoints import Checkpoint, Checkpoints, Progress
 from scanshard.training.folders import Folders
 from scanshard.training.logs import Board, Tracer, write_history
+from scanshard.training.loops import steps_per_call
 from scanshard.training.schedules import Schedule
 
 _INPUT_BOUND_SHARE = 0.3
@@ -82,7 +83,7 @@ class Monitor:
                 if options.profile:
                     self._tracer = Tracer(options.profile_steps, self.steps_left, self.backend, self.folders.logs)
                     stack.callback(self._tracer.close)
-                    self._tracer.before_steps(0, options.steps_per_execution)
+                    self._tracer.before_steps(0, steps_per_call(options, self.backend))
             self._restart_pace()
             yield
 
@@ -104,7 +105,7 @@ class Monitor:
         if ends_epoch or is_first_call:  # compiling and validating are not part of the pace
             self._restart_pace()
         if self._terminated and self.steps_left:
-            raise ScanshardError(
+            raise Stopped(
                 f"Stopped by SIGTERM at step {self.progress.step:,}, with a checkpoint in {self.folders.checkpoints}. "
                 "Run the same command to go on."
             )

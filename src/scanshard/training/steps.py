@@ -22,9 +22,14 @@ def restore(model: keras.Model, checkpoint: Checkpoint, folder: str) -> None:
 
 
 def take_steps(monitor: Monitor, batches: Batches, loop: str = "fit") -> None:
-    model, backend, per_call = monitor.model, monitor.backend, monitor.options.steps_per_execution
+    model, backend, per_call = monitor.model, monitor.backend, loops.steps_per_call(monitor.options, monitor.backend)
     stream = backend.distribute(batches, monitor.batch_size)
     with monitor.running():
+        if loop == "jax":
+            from scanshard.training.jax_loop import run_jax
+
+            run_jax(model, backend, stream, monitor, per_call)
+            return
         if loop == "custom":
             loops.run_custom(model, backend, stream, monitor, batch_size=monitor.batch_size, per_call=per_call)
             return

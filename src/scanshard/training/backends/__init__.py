@@ -26,6 +26,9 @@ class Backend(Protocol):
     def scope(self) -> AbstractContextManager[Any]:
         """Variables made inside are replicated."""
 
+    def of_this_host(self) -> "Backend":
+        """This host's devices alone, for a model that never talks to the others."""
+
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         """What `fit` or the custom loop iterates, for a global batch size."""
 

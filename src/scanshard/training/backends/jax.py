@@ -1,7 +1,8 @@
 """JAX: Keras's data parallelism, over one host or several."""
 
+import copy
 import os
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from scanshard.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.backends import Batches, Forward, first_devices
+from scanshard.training.devices import POD_VARIABLE
 
 
 def start(accelerator: str, options: DeviceOptions) -> "JaxBackend":
@@ -53,8 +55,8 @@ def _join_hosts(accelerator: str) -> None:
         jax.distributed.initialize(
             address, int(count), int(number), coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
-    elif accelerator == "tpu" and ("," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or "TPU_CONFIG" in os.environ):
-        jax.distributed.initialize()  # finds the slice's other hosts by itself
+    elif accelerator == "tpu" and ("," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or os.environ.get(POD_VARIABLE)):
+        jax.distributed.initialize()  # finds the slice's other hosts by itself, and may raise where there are none
 
 
 class JaxBackend:
@@ -64,11 +66,30 @@ class JaxBackend:
     def __init__(self, devices: list[Any], accelerator: str) -> None:
         self.accelerator, self.replicas = accelerator, len(devices)
         self.hosts, self.host = jax.process_count(), jax.process_index()
-        self._distribution = keras.distribution.DataParallel(devices=devices, auto_shard_dataset=False)
+        self._distribution: Any = keras.distribution.DataParallel(devices=devices, auto_shard_dataset=False)
         self._local = Mesh(np.array([each for each in devices if each.process_index == self.host]), ("batch",))
+        mesh = Mesh(np.array(devices), ("batch",))
+        self.everywhere, self._divided = (
+            NamedSharding(mesh, PartitionSpec()),
+            NamedSharding(mesh, PartitionSpec("batch")),
+        )
+
+    def send(self, batch: Any) -> Any:
+        """Starts to move this host's part of a batch to its devices."""
+        return jax.tree.map(lambda values: jax.make_array_from_process_local_data(self._divided, values), batch)
+
+    def replicated(self, value: Any) -> Any:
+        """A copy on every device, of a value that is the same on every host."""
+        own = np.asarray(value.addressable_data(0))
+        return jax.make_array_from_callback(own.shape, self.everywhere, lambda _: own)
 
     def scope(self) -> AbstractContextManager[Any]:
-        return self._distribution.scope()
+        return self._distribution.scope() if self._distribution else nullcontext()
+
+    def of_this_host(self) -> "JaxBackend":
+        own = copy.copy(self)
+        own._distribution = None  # `forward` copies the weights to this host's devices by itself
+        return own
 
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         return batches(batch_size // self.hosts)
@@ -90,7 +111,7 @@ class JaxBackend:
         return run
 
     def refresh_variables(self, model: Any) -> None:
-        model.jax_state_sync()
+        model.jax_state_sync()  # does nothing outside `fit`
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
         return values if self.hosts == 1 else np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)

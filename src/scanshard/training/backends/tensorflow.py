@@ -83,6 +83,13 @@ class TensorFlowBackend:
     def scope(self) -> AbstractContextManager[Any]:
         return self.strategy.scope()
 
+    def of_this_host(self) -> "TensorFlowBackend":
+        if self.hosts == 1:
+            return self
+        devices = self.strategy.extended.worker_devices
+        strategy = tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()
+        return TensorFlowBackend(strategy, self.accelerator, self.xla)
+
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         if self.replicas == 1 and self.accelerator != "tpu":
             return batches(batch_size)

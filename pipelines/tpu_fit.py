@@ -1,0 +1,87 @@
+"""Asks the TPU's own compiler whether a config's model and batch fit a chip, before any is paid for."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from scanshard import storage
+from scanshard.cloud.accelerators import find_accelerator
+from scanshard.config.file import Config
+from scanshard.fields.base import Target
+from scanshard.fields.classes import BINARY_CLASSES
+from scanshard.fields.schema import TARGETS
+from scanshard.models import DEFAULTS, ModelSpec, find_recipe
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import MANIFEST
+from scanshard.sources import KINDS, options_of_other_kinds
+from scanshard.support.errors import ScanshardError
+from scanshard.tasks import task_for
+from scanshard.training.plan import make_plan
+from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
+
+_USUAL_SIDE = 512
+_USUAL_VOCABULARY = 120_000
+
+
+def trains_on_a_tpu(config: Config) -> bool:
+    return bool(config.cloud and not config.model and find_accelerator(config.cloud.accelerator).kind == "tpu")
+
+
+def can_check(config: Config) -> bool:
+    return trains_on_a_tpu(config) and all(map(importlib.util.find_spec, ("jax", "libtpu")))
+
+
+def check_fit(config: Config) -> str:
+    """Says how much of a chip the model needs. Raises `ScanshardError` if it does not fit, or does not compile."""
+    assert config.cloud
+    generation, _, count = config.cloud.accelerator.lower().partition("-")
+    chip, (target, spec, is_guess) = CHIPS[generation], _model_of(config)
+    devices = int(count) * chip.devices
+    batch = max(config.train.batch_size // devices, 1) if config.train.batch_size else find_recipe(spec.name).batch_size
+    precision = "float32" if config.train.precision == "float32" else "mixed_bfloat16"
+    needed = compiled_bytes(generation, devices, batch, target, spec, precision)["training"]
+    shape = " x ".join(map(str, spec.input_shape)) + " (assumed, as there is no dataset yet)" * is_guess
+    what = f"{spec.name} on inputs of {shape}, with a batch of {batch} on each {generation} device"
+    if needed is None or needed > chip.memory * 2**30:
+        raise ScanshardError(f"{what}, does not fit its {chip.memory} GiB. Lower `batch_size` or `size`.")
+    return f"{what}, needs {needed / 2**30:.2f} of its {chip.memory} GiB"
+
+
+def compiled_bytes(
+    generation: str, devices: int, batch: int, target: Target, spec: ModelSpec, precision: str = "mixed_bfloat16"
+) -> dict[str, Any]:
+    request = {"chip": generation, "devices": devices, "batch": batch, "precision": precision}
+    request |= {"target": target.model_dump(mode="json"), "spec": dataclasses.asdict(spec)}
+    command = [sys.executable, "-m", "scanshard.training.tpu_compiler", json.dumps(request)]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2][:300]
+        raise ScanshardError(f"{spec.name} does not compile for a {generation} ({cause}). Change the model.")
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
+    """The last is whether the input's shape is a guess. Pretrained weights are left out: they change no shape."""
+    train, convert, folder = config.train, config.convert, storage.join(config.output, "dataset")
+    if storage.exists(storage.join(folder, MANIFEST)):
+        dataset = Dataset.open(folder)
+        if all(
+            dataset.manifest.options.get(name) == getattr(convert, name)
+            for name in ("size", "tile", "neighbors", "max_tokens")
+        ):
+            plan = make_plan(dataset, train)
+            return plan.task.target, dataclasses.replace(plan.spec, weights="none"), False
+    unused = options_of_other_kinds(config.kind)
+    is_text, is_tiled = (config.kind in KINDS and name not in unused for name in ("max_tokens", "tile"))
+    side = train.size or convert.size or (convert.tile if is_tiled else None)
+    target = TARGETS["mask" if is_tiled else "class"].model_validate({"names": BINARY_CLASSES})
+    task, shape = task_for(target), (convert.max_tokens,) if is_text else (side or _USUAL_SIDE, side or _USUAL_SIDE, 3)
+    name = train.model or DEFAULTS["text" if is_text else "image", task.feature]
+    spec = ModelSpec(
+        name, task.name, shape, task.outputs, _USUAL_VOCABULARY * is_text, train.dropout, "none", train.freeze
+    )
+    return target, spec, not (side or is_text)

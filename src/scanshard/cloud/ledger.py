@@ -1,0 +1,69 @@
+"""Remembers which cloud jobs have run, so that a pipeline with nothing to do queues for no accelerator.
+
+A job is described by JSON text: its `command`, `paths`, `options` and `image`, and the file of its `record`.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from scanshard import storage
+from scanshard.prediction.ensemble import open_ensemble
+from scanshard.prediction.parts import FOLDER
+from scanshard.shards.dataset import Dataset
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
+from scanshard.training.card import is_intact, read_card
+from scanshard.training.checkpoints import Checkpoints
+from scanshard.training.exam_card import read_exam_card
+from scanshard.training.folders import Folders
+
+
+def job_is_needed(job: str) -> bool:
+    """Whether anything that the job reads or writes has changed since `record_job`. Pipelines ask this on a CPU.
+
+    If the job's options say `overwrite`, the old checkpoints are deleted now, so that a restarted job keeps its own.
+    """
+    described = json.loads(job)
+    if described["options"].get("overwrite"):
+        Checkpoints(Folders.of(described["paths"][1]).checkpoints).clear()
+        return True
+    with suppress(ScanshardError):  # whatever is missing, the job will write it or say what is wrong
+        if storage.read_bytes(described["record"]).decode() == _state(described):
+            log.info("Nothing has changed for %s, so no job is started.", described["command"])
+            return False
+    return True
+
+
+def record_job(job: str) -> None:
+    """Notes that the job has finished."""
+    described = json.loads(job)
+    storage.write_text(described["record"], _state(described))
+
+
+def _state(job: dict[str, Any]) -> str:
+    named = [value for value in job["options"].values() if isinstance(value, str) and storage.is_remote(value)]
+    files = [storage.checksum(path) for path in named if storage.exists(path)]
+    return fingerprint([job, files, _STATES[job["command"]](*job["paths"])])
+
+
+def _of_training(dataset: str, model: str) -> Sequence[Any]:
+    manifest = Dataset.open(dataset).manifest
+    return manifest.training_fingerprint or manifest.fingerprint, is_intact(model), read_card(model).network_crc32c
+
+
+def _of_exams(dataset: str, model: str) -> Sequence[Any]:
+    exams = read_exam_card(model, read_card(model), warn=False)
+    return *_of_training(dataset, model), exams and exams.network_crc32c
+
+
+def _of_prediction(models: str, dataset: str, out: str) -> Sequence[Any]:
+    manifest = Dataset.open(dataset).manifest
+    cards = [(each.card.model_dump(mode="json"), bool(each.exams)) for each in open_ensemble(models)]
+    outputs = [file[:2] for file in storage.list_files(storage.join(out, FOLDER)) if "/" in file.path]
+    return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], cards, outputs
+
+
+_STATES: dict[str, Any] = {"train": _of_training, "train-exams": _of_exams, "predict": _of_prediction}

@@ -1,0 +1,83 @@
+"""How a process of Scanshard's own ends: with one message, and in a way that tells a scheduler what to do next."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
+
+from scanshard.support.console import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, duration, is_verbose, log
+from scanshard.support.errors import ScanshardError, Stopped, Terminated, one_line, terminate
+from scanshard.support.memory import reuse_freed_memory
+
+_SECONDS_TO_STOP = 120  # after the timeout, for saving a checkpoint or cancelling a job
+
+
+@contextmanager
+def reporting_errors(error_file: str = "") -> Iterator[None]:
+    """Ends the process on any error with one message, and no traceback unless it was asked for.
+
+    The message is also written to `error_file`, which may be on GCS. This is for a process that is Scanshard's own:
+    it handles SIGTERM, and tunes the allocator, which cannot be undone.
+    """
+    reuse_freed_memory()
+    error_file = os.environ.get(ERROR_FILE_VARIABLE) or error_file
+    timeout, is_late = float(os.environ.get(TIMEOUT_VARIABLE) or 0), threading.Event()
+    try:
+        with _stoppable(timeout, is_late):
+            yield
+    except (Exception, Terminated) as error:
+        if is_verbose():
+            traceback.print_exc()
+        if is_late.is_set():
+            _say(
+                f"Stopped after {duration(timeout)}. Raise cloud.timeout_hours; a rerun goes on from here.", error_file
+            )
+        elif isinstance(error, Stopped | Terminated):
+            log.error("%s", str(error) or "Stopped by SIGTERM. Run the same command to go on.")
+            _die_by_signal()
+        elif isinstance(error, ScanshardError):
+            _say(str(error), error_file)
+        else:
+            _say(f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where.", error_file)
+        sys.exit(1)
+
+
+@contextmanager
+def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
+    """The first process of a container is sent no signal for which it has no handler."""
+
+    def stop_late() -> None:
+        is_late.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        # Python handles no signal while native code hangs, so the second timer does not ask.
+        timers = [threading.Timer(timeout, stop_late), threading.Timer(timeout + _SECONDS_TO_STOP, os._exit, [1])]
+        for timer in timers if timeout else ():
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.cancel)
+        yield
+
+
+def _say(message: str, error_file: str) -> None:
+    log.error("%s", message)
+    if error_file:
+        from scanshard import storage
+
+        with suppress(ScanshardError):
+            storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
+
+
+def _die_by_signal() -> NoReturn:
+    """Vertex AI restarts a worker that a signal ended, and takes exit status 1 as final."""
+    sys.stdout.flush()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    os._exit(128 + signal.SIGTERM)  # the first process of a container survives that
