@@ -21,9 +21,11 @@ def describe_limits(config: Config, cloud: CloudOptions) -> str:
         f"  {steps * step_hours:,g} hours of machines of up to {cloud.step_cpus} CPUs and {cloud.step_memory_gb} GB: "
         f"{steps} steps, each tried up to {1 + STEP_RETRIES} times",
     ]
-    if cloud.dataflow_image:  # a step's Dataflow jobs run one after another, and end with it
+    if (
+        cloud.dataflow_image
+    ):  # convert's and verify's end with their step, but a step that is killed leaves one to time out
         lines.append(
-            f"  {2 * step_hours * cloud.max_workers:,g} hours of Dataflow workers: up to {cloud.max_workers} "
-            f"at a time, for convert and verify, above {cloud.dataflow_above_gb:g} GB"
+            f"  {2 * 2 * step_hours * cloud.max_workers:,g} hours of Dataflow workers: up to {cloud.max_workers} "
+            f"in each job of convert and verify, above {cloud.dataflow_above_gb:g} GB"
         )
     return "\n".join(lines)

@@ -12,7 +12,9 @@ from scanshard.config.validation import given
 from scanshard.pipelines.checks import check_config
 from scanshard.synthetic.ct import write_rsna
 from scanshard.synthetic.slides import write_hubmap
+from tests.cloud_configs import compiled
 from tests.support import ROOT, convert, read_csv, write_comments, write_flower_records, write_scans
+from tests.vertex_player import Player
 
 
 def small_rsna(folder):
@@ -41,7 +43,13 @@ REDUCED = {
     "toxic-comments": (small_jigsaw, {"tokenizer": "fit", "max_tokens": 12}, {}, (["id", "toxic"], 5)),
 }
 DEEP_BACKBONES = ("rsna-exams", "flowers-fine-tuning")
-EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml") if path.stem != "rsna-vertex")
+
+
+def test_the_cloud_example_compiles_and_converts_on_dataflow(tmp_path):
+    text = (ROOT / "examples/rsna-vertex.yaml").read_text()
+    (tmp_path / "c.yaml").write_text(text.replace("DIGEST", "0" * 64))
+    assert "--max_num_workers=100" in Player(compiled(tmp_path / "c.yaml")).steps["convert"]["dataflow"]
 
 
 def run_steps(path):

@@ -153,4 +153,4 @@ def test_a_dry_run_states_the_most_that_can_be_billed(tmp_path, said):
     played = Player(job["pipelineSpec"])
     assert f"{2 * len(played.jobs)} hours of v5e-8 (ct5lp-hightpu-8t): 5 jobs" in said()
     assert f"{2 * 3 * len(played.steps)} hours of machines of up to 4 CPUs and 16 GB" in said()
-    assert "120 hours of Dataflow workers: up to 10 at a time" in said()
+    assert "240 hours of Dataflow workers: up to 10 in each job" in said()

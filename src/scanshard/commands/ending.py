@@ -29,6 +29,7 @@ def reporting_errors(error_file: str = "") -> Iterator[None]:
     try:
         with _stoppable(timeout, is_late):
             yield
+        _forget_earlier_failure(error_file)
     except (Exception, Terminated) as error:
         if is_verbose():
             traceback.print_exc()
@@ -73,6 +74,14 @@ def _say(message: str, error_file: str) -> None:
 
         with suppress(ScanshardError):
             storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
+
+
+def _forget_earlier_failure(error_file: str) -> None:
+    if error_file:
+        from scanshard import storage
+
+        with suppress(ScanshardError):
+            storage.delete([error_file])
 
 
 def _die_by_signal() -> NoReturn:

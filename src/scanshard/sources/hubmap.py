@@ -1,9 +1,7 @@
 """Whole slides with their masks: the HuBMAP kidney folder as downloaded, or any folder of slides."""
 
-import io
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -20,40 +18,16 @@ from scanshard.imaging.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
-from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
+from scanshard.sources.slide_files import find_slides
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
-from scanshard.support.hashing import content_digest, pseudonym
+from scanshard.support.hashing import pseudonym
 
-_SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _BLOCKS_PER_SHARD = 4
 _BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
 _SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
 _WHOLE_DECODE_BYTES = 2**26
-_SAMPLES, _SAMPLE_BYTES = 16, 2**17
-
-
-def _origin(path: str) -> str:
-    """Tells a slide under another name. A few samples of its bytes do, since the whole may be gigabytes."""
-    with storage.open_read(path, _SAMPLE_BYTES) as file:
-        size, samples = file.seek(0, io.SEEK_END), []
-        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(start)
-            samples.append(file.read(_SAMPLE_BYTES))
-    return content_digest(b"%d" % size + b"".join(samples))
-
-
-def read_layout(path: str) -> dict[str, Any]:
-    slide = Slide(path)
-    segments = [(level.factor, level.segment) for level in slide.levels]
-    return {
-        "height": slide.height,
-        "width": slide.width,
-        "segments": segments,
-        "origin": _origin(path),
-        "colour_is_guessed": slide.levels[0].colour_is_guessed,
-    }
 
 
 @lru_cache(maxsize=32)
@@ -74,21 +48,8 @@ class HubmapSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
-        pairs = mask_pairs(by_path, has_classes=False)
-        not_slides = {*pairs.values(), *(path for path in by_path if path.lower().endswith(_SIDE_FILES))}
-        layouts, rejects = probe(read_layout, [file for file in files if file.path not in not_slides])
-        rejects += [Reject(path, "skipped", "it is the mask of another file") for path in set(pairs.values())]
-        if loose := [
-            path for path in by_path if path not in not_slides and path not in pairs and is_named_like_a_mask(path)
-        ]:
-            log.warning(
-                "These are named like masks, but no slide has their name, so none is used as one: %s.", some_of(loose)
-            )
-        origins = Counter(layout["origin"] for layout in layouts.values())
-        layouts = {path: layout | {"has_copy": origins[layout["origin"]] > 1} for path, layout in layouts.items()}
-        paired = {path: by_path[pairs[path]] for path in layouts if path in pairs}
-        painted = annotations.masks_from_images(self._root, paired, layouts, probe)
-        catalog = Catalog(rejects=rejects, reading={"Groups": "donors, or else slides"})
+        found = find_slides(self._root, by_path, probe)
+        catalog = Catalog(rejects=list(found.rejects), reading={"Groups": "donors, or else slides"} | found.reading)
         units = {"slide": "slide", "patient": "group"}
         catalog.schema = Schema(input=Image(flips="any", tiled=True), target=Mask(), units=units)
 
@@ -101,11 +62,11 @@ class HubmapSource:
         donors = annotations.read_donors(information) if information else {}
         slides: dict[str, dict[str, Any]] = {}
         classes: dict[str, set[str]] = {}
-        for path, layout in layouts.items():
+        for path, layout in found.layouts.items():
             id, stem, size = slide_id(path), SLIDE_SUFFIX.sub("", path), (layout["height"], layout["width"])
             if id in slides:
                 raise ScanshardError(f"{slides[id]['path']} and {path} are both slide '{id}'. Rename one.")
-            mask, outlines = painted.get(path), side_file(f"{stem}.json", f"{stem}.geojson")
+            mask, outlines = found.masks.get(path), side_file(f"{stem}.json", f"{stem}.geojson")
             if not path.startswith("test/"):
                 mask = _fitting(masks[id], id, size, table) if id in masks else mask
                 if mask is None and outlines:
@@ -131,14 +92,13 @@ class HubmapSource:
             catalog.items += blocks
             catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
 
-        present = slides.keys() | {slide_id(reject.path) for reject in rejects if reject.status == "rejected"}
+        present = slides.keys() | {slide_id(reject.path) for reject in catalog.rejects if reject.status == "rejected"}
         catalog.rejects += [
             Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again")
             for id in masks.keys() - present
         ]
-        _warn(slides, donors, layouts)
+        _warn(slides, donors)
         annotations.warn_of_classes(classes)
-        catalog.reading |= {"Labels": f"mask images, such as {next(iter(pairs.values()))}"} if painted else {}
         header, wanted = ["id", "predicted"], list[str]()
         if sample := side_file("sample_submission.csv"):
             header, wanted = annotations.read_sample_submission(sample)
@@ -161,7 +121,6 @@ class HubmapSource:
         down, across = self._block_shape(file.path, layout, columns)
         step = grid.stride * grid.downscale
         is_test = mask is None or file.path.startswith("test/")
-        links = (f"copy {layout['origin']}",) if not is_test and layout["has_copy"] else ()
         for row in range(0, rows, down):
             for column in range(0, columns, across):
                 block = [column, row, min(across, columns - column), min(down, rows - row)]
@@ -176,7 +135,7 @@ class HubmapSource:
                 tiles = block[2] * block[3]
                 details = {"block": block, "version": file[1:], "origin": layout["origin"], **crops}
                 split = "test" if is_test else None
-                yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, links, details)
+                yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, details=details)
 
     def _block_shape(self, path: str, layout: dict[str, Any], columns: int) -> tuple[int, int]:
         grid = self._grid
@@ -243,12 +202,7 @@ def _fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> R
     return mask
 
 
-def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str], layouts: dict[str, dict[str, Any]]) -> None:
-    if guessed := [path for path, layout in layouts.items() if layout["colour_is_guessed"]]:
-        log.warning(
-            "Three grey pages are taken as red, green and blue in %s. If they are focal planes, export one.",
-            some_of(guessed),
-        )
+def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str]) -> None:
     labelled = [id for id, slide in slides.items() if not _is_test(slide)]
     bare = [id for id, slide in slides.items() if slide["rle"] is None and not slide["path"].startswith("test/")]
     if labelled and bare:

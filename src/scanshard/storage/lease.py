@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from google.api_core.exceptions import NotFound, PreconditionFailed
@@ -99,9 +100,13 @@ def hold_lease(
 
 
 def _machine() -> str:
-    """Names the space in which a process id means something: containers can share a host name."""
+    """Names the space in which a process id means something.
+
+    Containers can share a host name, and a restarted one has its process 1 again, so that one's start is included.
+    """
     try:
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+        started = Path("/proc/1/stat").read_text().rpartition(")")[2].split()[19]
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {started}"
     except OSError:
         return socket.gethostname()
 

@@ -1,0 +1,72 @@
+"""Sorts a folder's files into slides and the pictures that are their masks, and reads what planning needs of each."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from scanshard import storage
+from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_reader import Slide
+from scanshard.sources.base import Probe, Reject
+from scanshard.sources.hubmap_annotations import masks_from_images
+from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
+from scanshard.storage import FileInfo
+from scanshard.support.console import log
+from scanshard.support.errors import some_of
+from scanshard.support.hashing import content_digest
+
+_SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
+_SAMPLES, _SAMPLE_BYTES = 16, 2**17
+
+
+@dataclass(frozen=True)
+class SlideFiles:
+    """The slides of a folder. Each mapping is by the slide's path."""
+
+    layouts: dict[str, dict[str, Any]]
+    masks: dict[str, Runs]  # of those that have a picture for a mask
+    rejects: list[Reject]
+    reading: dict[str, str]
+
+
+def find_slides(root: str, files: Mapping[str, FileInfo], probe: Probe) -> SlideFiles:
+    pairs = mask_pairs(files, has_classes=False)
+    mask_files = set(pairs.values())
+    others = [path for path in files if path not in mask_files and not path.lower().endswith(_SIDE_FILES)]
+    if loose := [path for path in others if path not in pairs and is_named_like_a_mask(path)]:
+        log.warning(
+            "These are named like masks, but no slide has their name, so none is used as one: %s.", some_of(loose)
+        )
+    layouts, rejects = probe(read_layout, [files[path] for path in others])
+    rejects += [Reject(path, "skipped", "it is the mask of another file") for path in mask_files]
+    if guessed := [path for path, layout in layouts.items() if layout["colour_is_guessed"]]:
+        log.warning(
+            "Three grey pages are taken as red, green and blue in %s. If they are focal planes, export one.",
+            some_of(guessed),
+        )
+    paired = {path: files[pairs[path]] for path in layouts if path in pairs}
+    reading = {"Labels": f"mask images, such as {next(iter(paired.values())).path}"} if paired else {}
+    return SlideFiles(layouts, masks_from_images(root, paired, layouts, probe), rejects, reading)
+
+
+def _origin(path: str) -> str:
+    """Tells a slide under another name. A few samples of its bytes do, since the whole may be gigabytes."""
+    with storage.open_read(path, _SAMPLE_BYTES) as file:
+        size, samples = file.seek(0, io.SEEK_END), []
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(start)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return content_digest(b"%d" % size + b"".join(samples))
+
+
+def read_layout(path: str) -> dict[str, Any]:
+    slide = Slide(path)
+    segments = [(level.factor, level.segment) for level in slide.levels]
+    return {
+        "height": slide.height,
+        "width": slide.width,
+        "segments": segments,
+        "origin": _origin(path),
+        "colour_is_guessed": slide.levels[0].colour_is_guessed,
+    }
