@@ -22,7 +22,7 @@ if __name__ == "__main__":
                 "name": job.proto.name,
                 "bytes": len(graph),
                 "has_image": b"registry.example/scanshard@" in graph,
-                "max_workers": job.proto.environment.worker_pools[0].autoscaling_settings.max_num_workers,
+                "max_workers": job.options.get_all_options()["max_num_workers"],
             }
         )
     )

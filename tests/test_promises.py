@@ -124,7 +124,8 @@ def test_every_flag_and_config_key_remains():
 def test_a_stored_config_compiles_to_the_same_steps(tmp_path):
     scanshard.compile(STORED / "config.yaml", tmp_path / "spec.yaml")
     specs = yaml.safe_load((tmp_path / "spec.yaml").read_text()), json.loads((STORED / "pipeline.json").read_text())
-    now, then = ([job["worker_pool_specs"][0] for job in Player(spec).jobs] for spec in specs)
+    pools = ([job["worker_pool_specs"][0] for job in Player(spec).jobs] for spec in specs)
+    now, then = (sorted(own, key=lambda pool: pool["container_spec"]["args"][:3]) for own in pools)
     for pool, before in zip(now, then, strict=True):
         own, earlier = pool.pop("container_spec"), before.pop("container_spec")
         assert (pool, own["image_uri"]) == (before, earlier["image_uri"])

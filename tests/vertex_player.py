@@ -55,7 +55,7 @@ class Player:
         for name, task in in_order(dag).items():
             values, component = (
                 self.values_of(task, given, outputs),
-                self.spec["components"][task["componentRef"]["name"]],
+                self.spec["components"].get(task["componentRef"]["name"], {}),  # a stored pipeline omits Google's
             )
             if condition := task.get("triggerPolicy", {}).get("condition"):
                 key, wanted = re.fullmatch(r"inputs\.parameter_values\['(.+)'\] == '(.+)'", condition).groups()

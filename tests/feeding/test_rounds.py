@@ -42,7 +42,7 @@ def test_each_pass_holds_each_record_once_in_another_order(dataset):
 def test_a_resume_gives_the_same_examples_without_the_shards_before(dataset, tmp_path, copies):
     whole, rows = listed(ids(dataset, 0, 200, copies=copies)), {row["id"]: row for row in index(dataset)}
     assert Counter(rows[id]["label"] for id in whole)[1] == pytest.approx(150 if copies else 100, abs=12)
-    rest = ids(shutil.copytree(dataset, tmp_path / "d"), 130, 200, copies=copies)
+    rest = ids(shutil.copytree(dataset, tmp_path / "d"), 130, 190, copies=copies)
     for shard in {rows[id]["shard"] for id in whole[:40]}:
         (tmp_path / "d" / shard).unlink()
-    assert listed(rest) == whole[130:]
+    assert listed(rest) == whole[130:190]

@@ -51,6 +51,10 @@ def test_a_whole_pipeline_equals_one_hosts(rsna_dataset, tmp_path, backend):
     )
     first, second = map(shards_read, logs)
     assert (first & second, first | second) == (set(), {path.name for path in rsna_dataset.glob("train-*")})
+    # Each host scored half of the validation shards with its own weights, so this holds only if they were equal.
+    metrics = scanshard.predict(model, rsna_dataset, tmp_path / "p", split="validation")
+    best = min(float(row["val_loss"]) for row in read_csv(model / "history.csv"))
+    assert metrics["log_loss"] == pytest.approx(best, abs=1e-5)
     succeeded(backend, tmp_path, "train-exams", rsna_dataset, model, "--epochs=1")
     assert len(list(rsna_dataset.glob("test-*"))) == 1  # so the second host has no shard
     succeeded(backend, tmp_path, "predict", model, rsna_dataset, tmp_path / "two")
@@ -61,10 +65,6 @@ def test_a_whole_pipeline_equals_one_hosts(rsna_dataset, tmp_path, backend):
         for name in ("two", "one")
     )
     assert two == pytest.approx(one, abs=1e-4)
-    # Each host scored half of the validation shards with its own weights, so this holds only if they were equal.
-    metrics = scanshard.predict(model, rsna_dataset, tmp_path / "p", split="validation")
-    best = min(float(row["val_loss"]) for row in read_csv(model / "history.csv"))
-    assert metrics["log_loss"] == pytest.approx(best, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -22,7 +22,8 @@ def record_task(request: Request) -> RecordTask:
 
 def decision_for(request: Request, unit: str) -> Decision:
     """Several models share the mean of their thresholds, as they share the mean of their outputs."""
-    each = [member.card.thresholds[unit] for member in request.members if unit in member.card.thresholds]
+    # A second stage changes the outputs that the first one's thresholds were chosen for.
+    each = [own.card.thresholds[unit] for own in request.members if unit in own.card.thresholds and not own.exams]
     chosen = np.mean(each, axis=0).tolist() if each else []
     return record_task(request).decide(chosen, request.options.threshold, request.options.positive)
 

@@ -26,7 +26,8 @@ def only_page(content: bytes) -> Any:
     """The header of the file's one picture."""
     file = tifffile.TiffFile(io.BytesIO(content))
     page = file.pages.first
-    if file.pages.is_multipage or page.imagedepth > 1 or (file.imagej_metadata or {}).get("images", 1) > 1:
+    stacked = (file.imagej_metadata or {}).get("images", 1)
+    if file.pages.is_multipage or page.imagedepth > 1 or stacked > 1:
         raise RejectedInput(SEVERAL_FRAMES)
     if page.is_reduced and page.subifds:
         raise RejectedInput("it is a camera's raw file, of which only a preview can be read; export it as a PNG")

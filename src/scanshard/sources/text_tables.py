@@ -64,10 +64,6 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
     if group_at is None and labels_at and not options.hints and len(set(keys)) == len(keys):
         warn_of_unused_groups(table, rows, {*taken, *labels_at})
 
-    if rows and not any(cells[text_at].strip() for _, cells in rows):
-        raise ScanshardError(
-            f"{table.path}: column '{table.columns[text_at]}' is empty. Name another with --text-column."
-        )
     found = TextTable(label_names=[table.columns[at] for at in labels_at])
     found.group_name = None if group_at is None else table.columns[group_at]
     items: dict[str, Item] = {}
@@ -96,6 +92,10 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
             found.label_rows.append(LabelRow(first.path, table.path, line, [clean(cells[at]) for at in labels_at]))
         if split_at is not None:
             found.split_cells[first.path] = LabelRow(first.path, table.path, line, [clean(cells[split_at])])
+    if rows and not any(cells[text_at].strip() for _, cells in rows):
+        raise ScanshardError(
+            f"{table.path}: column '{table.columns[text_at]}' is empty. Name another with --text-column."
+        )
     found.items = list(items.values())
     return found
 
