@@ -42,7 +42,8 @@ test-tensorflow-tpu: $(READY) ## Run the training tests on the TPU image's own p
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r docker/tpu-tensorflow.txt \
 		pytest pytest-xdist hypothesis gcp-storage-emulator psutil
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python --no-deps --editable .
-	unshare --net --map-root-user $(VENV)-tpu/bin/python -m tests.loopback $(VENV)-tpu/bin/pytest -n 2 --dist loadfile \
+	@# Without the variable, libtpu spends minutes asking for a metadata server.
+	TPU_SKIP_MDS_QUERY=1 unshare --net --map-root-user $(VENV)-tpu/bin/python -m tests.loopback $(VENV)-tpu/bin/pytest -n 2 --dist loadfile \
 		tests/training tests/models tests/tasks tests/feeding $(ARGS)
 
 image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
