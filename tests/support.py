@@ -16,6 +16,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
+import scanshard
 from scanshard import storage
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
@@ -335,3 +336,13 @@ def labels_of(folder):
 
 def splits_of(folder):
     return {row["id"]: row["split"] for row in index(folder)}
+
+
+def assert_read_equals_load(dataset, split, **options):
+    read = {example["id"]: example for example in scanshard.read(dataset, split, **options)}
+    for loaded in scanshard.load(dataset, split, **options).as_numpy_iterator():
+        own = read.pop(loaded.pop("id"))
+        assert own.keys() == {"id", *loaded}
+        for name, value in loaded.items():
+            np.testing.assert_allclose(own[name], value, atol=1e-6, strict=True)
+    assert not read

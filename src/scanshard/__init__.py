@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from scanshard.commands.inspect import inspect
     from scanshard.commands.load import load
     from scanshard.commands.predict import predict
+    from scanshard.commands.read import read
     from scanshard.commands.score import score
     from scanshard.commands.train import train
     from scanshard.commands.train_exams import train_exams
     from scanshard.config.options import ConvertOptions
+    from scanshard.feeding.examples import Examples
     from scanshard.fields.schema import Schema
     from scanshard.models import ModelSpec
     from scanshard.pipelines.compilation import compile
@@ -40,6 +42,7 @@ __all__ = [
     "Catalog",
     "ConvertOptions",
     "Estimate",
+    "Examples",
     "FileInfo",
     "Item",
     "Manifest",
@@ -63,6 +66,7 @@ __all__ = [
     "load",
     "open_ensemble",
     "predict",
+    "read",
     "read_metrics",
     "record_job",
     "reporting_errors",
@@ -79,6 +83,7 @@ _HOMES = {
     "Catalog": "sources.base",
     "ConvertOptions": "config.options",
     "Estimate": "shards.survey",
+    "Examples": "feeding.examples",
     "FileInfo": "storage",
     "Item": "sources.base",
     "Manifest": "shards.manifest",
@@ -100,6 +105,7 @@ _HOMES = {
     "load": "commands.load",
     "open_ensemble": "prediction.ensemble",
     "predict": "commands.predict",
+    "read": "commands.read",
     "read_metrics": "prediction.results",
     "reporting_errors": "commands.ending",
     "run": "pipelines.local",

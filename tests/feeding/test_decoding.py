@@ -13,6 +13,7 @@ from scanshard.fields.labels import Labels
 from scanshard.fields.mask import Mask
 from scanshard.fields.numbers import Numbers
 from scanshard.fields.tokens import Tokens
+from scanshard.imaging.packing import Rescaled
 from scanshard.records.example import decode_example, encode_example
 
 DTYPES = ["uint8", "int8", "uint16", "int16", "int32", "uint32", "float32", "float64"]
@@ -26,28 +27,35 @@ LABELS = st.one_of(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     st.integers(0, 999),
     st.sampled_from([*DTYPES, "jpeg"]),
-    st.integers(1, 9),
-    st.integers(1, 9),
+    st.integers(1, 35),
+    st.integers(1, 35),
     st.sampled_from([1, 3]),
     st.booleans(),
+    st.sampled_from([None, "raw", "packed", "jpeg"]),
+    st.booleans(),
 )
-def test_images_and_masks(seed, dtype, height, width, channels, has_mask):
+def test_images_and_masks(seed, dtype, height, width, channels, has_mask, encoding, is_only_shape):
     random, shape = np.random.default_rng(seed), (height, width, channels)
     pixels = random.integers(-30_000 * (dtype[0] in "if"), 30_000, shape).astype(dtype.replace("jpeg", "uint8"))
     jpeg = imagecodecs.jpeg8_encode(pixels, 95, subsampling="444") if dtype == "jpeg" else None
     mask = random.integers(0, 2, (height, width))
-    record = encode_example({"id": "x"} | Image.encode(pixels, jpeg)[0] | Mask.encode(mask if has_mask else None)[0])
+    original = Rescaled(pixels.astype("i2"), 0.3, -7.1) if dtype == "float64" else None
+    pixels = pixels * 0.3 - 7.1 if original else pixels
+    image = Image.encode(pixels, jpeg)[0]
+    image |= Image.in_encoding(image, encoding, 90, original) if encoding else {}
+    record = encode_example({"id": "x"} | image | Mask.encode(mask if has_mask else None)[0])
     form = ImagePreprocessing(
         height=height, width=width, planes=channels, colour=channels == 3, windows=[], channels=channels
     )
-    found = decode(record, form, Stored(frozenset([pixels.dtype.name]), frozenset([shape]), bool(jpeg), target=Mask()))
+    forms = frozenset([(image["encoding"], image["dtype"]), ("raw", image["dtype"])])
+    found = decode(record, form, Stored(forms, frozenset([shape]) if is_only_shape else None, target=Mask()))
     ours = Image().decode(decode_example(record))
-    np.testing.assert_array_equal(found["inputs"]["pixels"], ours)
-    assert jpeg or (ours == pixels).all()
+    np.testing.assert_array_equal(found["inputs"]["pixels"], ours.astype(found["inputs"]["pixels"].numpy().dtype))
+    assert jpeg or image["encoding"] == "jpeg" or (ours == pixels).all()
     np.testing.assert_array_equal(found["mask"], Mask().decode(decode_example(record)))
     np.testing.assert_array_equal(found["mask"][..., 0], mask * has_mask)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from scanshard import storage
+from scanshard.fields.image import Image
 from scanshard.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
@@ -58,10 +59,12 @@ def as_text(found: dict[str, Any]) -> str:
 
 def _summarised(name: str, features: dict[str, list[Any]]) -> Any:
     values = features[name]
-    if name == "mask" or (name == "image" and features.get("encoding") == [b"raw"]):
-        pixels = np.frombuffer(values[0], np.uint8 if name == "mask" else features["dtype"][0].decode())
+    if name == "mask" or (name == "image" and features.get("encoding") in ([b"raw"], [b"packed"])):
+        pixels = np.frombuffer(values[0], np.uint8) if name == "mask" else Image().decode(features)
         pixels = pixels[np.isfinite(pixels)] if np.isfinite(pixels).any() else np.zeros(1)
         return {"min": pixels.min().item(), "mean": round(float(pixels.mean()), 4), "max": pixels.max().item()}
+    if name == "rescale" and features.get("encoding") == [b"packed"]:
+        return np.frombuffer(values[0], "<f8").tolist()
     if len(values) > _VALUES_SHOWN:
         return f"{len(values):,} values"
     shown = [_text_or_size(value) if isinstance(value, bytes) else value for value in values]

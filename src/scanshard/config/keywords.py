@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from scanshard.config.options import TaskName, UnitName
+from scanshard.config.options import Encoding, TaskName, UnitName
 from scanshard.storage import AnyPath
 
 
@@ -13,6 +13,8 @@ class ConvertKeywords(TypedDict, total=False):
     folds: int | None
     seed: int
     size: int | None
+    encoding: Encoding | None
+    quality: int
     labels: AnyPath | None
     task: TaskName | None
     label_column: str | Sequence[str] | None

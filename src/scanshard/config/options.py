@@ -9,11 +9,13 @@ Count = Annotated[int, Gt(0)]
 Side = Annotated[int, Gt(0), Le(16_384)]
 Seed = Annotated[int, Ge(0), Lt(2**31)]
 TaskName = Literal["class", "multilabel", "regression", "mask", "none"]
+Encoding = Literal["raw", "packed", "jpeg"]
 UnitName = Literal["series", "study", "patient", "slide"]
 # Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
 Affects = Literal["shards", "run", "outputs", "nothing"]
 
 _LABELLED = ("dicom", "images", "text")
+_PICTURED = ("dicom", "rsna", "hubmap", "images", "tfrecords")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ class ConvertOptions:
     seed: Seed = option(0, "shards", "Decides the splits and the order of records.", plans_only=True)
     size: Side | None = option(
         None, "shards", "Resize images to SIZE x SIZE by area.", kinds=("dicom", "rsna", "images"), remembered=True
+    )
+    encoding: Encoding | None = option(
+        None,
+        "shards",
+        "How pixels are stored: packed is lossless, and jpeg is lossy.  [default: raw, or a photo's own JPEG]",
+        kinds=_PICTURED,
+    )
+    quality: Annotated[int, Ge(1), Le(100)] = option(
+        90, "shards", "Of the JPEGs that --encoding jpeg makes.", kinds=_PICTURED
     )
     labels: str | None = option(
         None,

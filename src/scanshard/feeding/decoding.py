@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
+from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
+from scanshard.feeding.stored_pixels import stored_pixels
 from scanshard.fields.classes import UNLABELLED
 from scanshard.imaging.hounsfield import AIR
 
 Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
 
 _TOKEN_FEATURES = {"tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)}
-_LUMINANCE = [[0.299], [0.587], [0.114]]
 
 
 def _number(default: int | None = None) -> Any:
@@ -51,6 +51,7 @@ def _image_features() -> dict[str, Any]:
         "encoding": _bytes(),
         "dtype": _bytes(),
         "mask": _bytes(b""),
+        "rescale": _bytes(b""),
         **{name: _number() for name in ("height", "width", "channels")},
         **{name: _number(0) for name in ("inverted", "hounsfield")},
         **{name: tf.io.FixedLenFeature([2], tf.float32, [np.nan] * 2) for name in ("window", "padding")},
@@ -65,7 +66,7 @@ def _tokens(features: Example, length: int) -> tf.Tensor:
 
 def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored) -> Example:
     is_ct = tf.logical_and(features["hounsfield"] == 1, bool(target.windows))
-    pixels = _without_padding(_stored_pixels(features, stored), features)
+    pixels = _without_padding(stored_pixels(features, stored), features)
     own_window = tf.cond(is_ct, lambda: tf.constant([0.0, 1.0]), lambda: _own_window(pixels, features))
     is_whole = ~tf.strings.regex_full_match(features["dtype"], "float.*")
     if stored.curves:
@@ -80,42 +81,9 @@ def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored)
         # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.
         pixels = tf.cast(tf.where(is_whole, tf.round(values), values), pixels.dtype)
 
-    ct_windows = [(level - width / 2, level + width / 2) for level, width in target.windows] or [(0, 1)]
-    ct_window = np.resize(np.array(ct_windows, np.float32), (target.channels, 2))
-    window = tf.where(is_ct, ct_window, own_window)
+    window = tf.where(is_ct, target.ct_window, own_window)
     window = tf.where(features["inverted"] == 1, window[:, ::-1], window)  # swapping its ends inverts it
     return {"pixels": tf.ensure_shape(pixels, shape), "window": tf.ensure_shape(window, (target.channels, 2))}
-
-
-def _stored_pixels(features: Example, stored: Stored) -> tf.Tensor:
-    def raw(dtype: str) -> Any:
-        def read() -> tf.Tensor:
-            # decode_raw knows no unsigned type past 16 bits, so those are read as signed and reinterpreted.
-            readable = dtype.removeprefix("u") if dtype in ("uint32", "uint64") else dtype
-            values = tf.io.decode_raw(features["image"], readable)
-            values = tf.cast(values if readable == dtype else tf.bitcast(values, dtype), stored.device_dtype)
-            if dtype.startswith("float"):
-                values = _finite(values)
-            return tf.reshape(values, [features["height"], features["width"], features["channels"]])
-
-        return read
-
-    def jpeg() -> tf.Tensor:
-        return tf.cast(tf.io.decode_jpeg(features["image"], dct_method="INTEGER_ACCURATE"), stored.device_dtype)
-
-    dtypes = sorted(stored.dtypes)
-    readers = [raw(dtype) for dtype in dtypes] + [jpeg] * stored.jpeg
-    if len(readers) == 1:
-        return readers[0]()
-    choice = tf.argmax(tf.equal(features["dtype"], dtypes), output_type=tf.int32)
-    return tf.switch_case(tf.where(features["encoding"] == "jpeg", len(dtypes), choice), readers)
-
-
-def _finite(values: tf.Tensor) -> tf.Tensor:
-    """Parametric maps mark what was not measured with NaN; it becomes the darkest value."""
-    finite = tf.math.is_finite(values)
-    darkest = tf.reduce_min(tf.where(finite, values, np.inf))
-    return tf.where(finite, values, tf.where(tf.math.is_finite(darkest), darkest, 0.0))
 
 
 def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
@@ -169,7 +137,7 @@ def _with_planes(values: tf.Tensor, planes: int) -> tf.Tensor:
     """Grey is repeated to fill colour's three planes, and colour becomes luminance for a grey model."""
     present = tf.shape(values)[2]
     if planes == 1:
-        return tf.cond(present == 3, lambda: tf.tensordot(values, _LUMINANCE, 1), lambda: values)
+        return tf.cond(present == 3, lambda: tf.tensordot(values, LUMINANCE, 1), lambda: values)
     return tf.tile(values, [1, 1, planes // present])
 
 

@@ -3,10 +3,13 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from scanshard.fields.base import Target
@@ -18,6 +21,7 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 
 PICTURE = "picture"
+LUMINANCE = [[0.299], [0.587], [0.114]]
 
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
@@ -40,6 +44,12 @@ class ImagePreprocessing(BaseModel):
     def shape(self) -> tuple[int, ...]:
         return self.height, self.width, self.channels
 
+    @property
+    def ct_window(self) -> NDArray[np.float32]:
+        """The lowest and the highest value that each channel shows of a CT."""
+        ends = [(level - width / 2, level + width / 2) for level, width in self.windows] or [(0, 1)]
+        return np.resize(np.array(ends, np.float32), (self.channels, 2))
+
 
 class TextPreprocessing(BaseModel):
     """The tokens that a text model takes."""
@@ -61,9 +71,8 @@ Preprocessing = ImagePreprocessing | TextPreprocessing
 class Stored:
     """What forms the records take, so that the reader is built with only the steps that they need."""
 
-    dtypes: frozenset[str]
+    forms: frozenset[tuple[str, str]]  # each an encoding and a type
     shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
-    jpeg: bool = False
     curves: bool = False
     target: Target | None = None  # None if the labels are not wanted
 
@@ -74,9 +83,8 @@ class Stored:
             return cls(frozenset(), frozenset(), target=dataset.schema.target)
         forms = index.group_by(["dtype", "height", "width", "channels", "encoding"]).aggregate([]).to_pylist()
         return cls(
-            frozenset(form["dtype"] for form in forms),
+            frozenset((form["encoding"], form["dtype"]) for form in forms),
             frozenset((form["height"], form["width"], form["channels"]) for form in forms),
-            jpeg=any(form["encoding"] == "jpeg" for form in forms),
             curves="window_curve" in index.column_names and bool(pc.any(index["window_curve"]).as_py()),
             target=dataset.schema.target,
         )
@@ -85,11 +93,17 @@ class Stored:
     def anything(cls) -> Self:
         """For raw input, whose forms are not known until it is read."""
         wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
-        return cls(frozenset(_SMALL_TYPES | wide), None, jpeg=True, curves=True)
+        return cls(
+            frozenset([("jpeg", "uint8"), *(("raw", dtype) for dtype in _SMALL_TYPES | wide)]), None, curves=True
+        )
 
     @property
     def masks(self) -> bool:
         return self.target is not None and self.target.feature == "mask"
+
+    @property
+    def only_shape(self) -> tuple[int, int, int] | None:
+        return next(iter(self.shapes)) if self.shapes and len(self.shapes) == 1 else None
 
     def are_all(self, shape: tuple[int, int, int]) -> bool:
         return self.shapes == frozenset([shape])
@@ -97,11 +111,8 @@ class Stored:
     @property
     def device_dtype(self) -> str:
         """The stored type where all records share one: it is a half or a quarter of float32's bytes."""
-        return (
-            next(iter(self.dtypes))
-            if len(self.dtypes) == 1 and self.dtypes <= _SMALL_TYPES and not self.curves
-            else "float32"
-        )
+        dtypes = {dtype for _, dtype in self.forms}
+        return dtypes.pop() if len(dtypes) == 1 and dtypes <= _SMALL_TYPES and not self.curves else "float32"
 
 
 def modalities_in(rows: pa.Table) -> list[str]:
@@ -115,6 +126,8 @@ def choose_preprocessing(
     dataset: Dataset, splits: Sequence[str], size: int | None, window: str | None
 ) -> Preprocessing:
     manifest, field = dataset.manifest, dataset.schema.input
+    if size is not None and not (isinstance(size, Integral) and int(size) > 0):
+        raise ScanshardError(f"The size {size!r} is not one side of a square. Give a whole number, such as 224.")
     if isinstance(field, Tokens):
         if size or window:
             raise ScanshardError(

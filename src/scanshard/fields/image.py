@@ -2,13 +2,19 @@
 
 from typing import Any, Literal, TypeAlias
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Features, Field, Parsed
+from scanshard.imaging.packing import Rescaled, pack, unpack
 
 # A patient's left and right differ, a photo may be mirrored, and tissue on a slide has no up or left at all.
 Flips: TypeAlias = Literal["none", "mirror", "any"]
+Original: TypeAlias = bytes | Rescaled  # the JPEG that pixels were decoded from, or the integers behind fractions
+
+PACKED_FORMAT_VERSION = 2
+_LONGEST_JPEG_SIDE = 65_500
 
 
 class Image(Field):
@@ -35,11 +41,54 @@ class Image(Field):
     def raw_bytes(pixels: NDArray[Any]) -> bytes:
         return pixels.astype(pixels.dtype.newbyteorder("<"), copy=False).tobytes()
 
+    @classmethod
+    def in_encoding(cls, features: Features, encoding: str, quality: int, original: Original | None) -> Features:
+        """Returns the features that change when a record's image is stored in another encoding.
+
+        JPEG holds only 8-bit pictures, so other pixels are packed instead. Floats with no integers behind them are raw.
+        """
+        if features["encoding"] == encoding:
+            return {}
+        pixels = cls.pixels_in(features)
+        if encoding == "jpeg" and _suits_jpeg(pixels, features):
+            own = original if isinstance(original, bytes) else None
+            return {"image": own or bytes(imagecodecs.jpeg8_encode(pixels, quality)), "encoding": "jpeg"}
+        if encoding != "raw" and pixels.dtype.kind in "iu":
+            return {"image": pack(pixels), "encoding": "packed"}
+        if encoding != "raw" and isinstance(original, Rescaled) and pixels.dtype.kind == "f":
+            whole = original.values.astype(np.int16).reshape(pixels.shape)
+            if original.values.dtype == np.int16 or np.array_equal(whole.ravel(), original.values.ravel()):
+                return {"image": pack(whole), "encoding": "packed", "rescale": np.array(original[1:], "<f8").tobytes()}
+        return {"image": cls.raw_bytes(pixels), "encoding": "raw"}
+
+    @classmethod
+    def pixels_in(cls, features: Features) -> NDArray[Any]:
+        """The stored values of a record that has not been serialised yet."""
+        return _pixels({name: value for name, value in features.items() if name in _LAYOUT})
+
     def decode(self, record: Parsed) -> NDArray[Any]:
         """Returns the stored values, before any window."""
-        if record["encoding"] == [b"jpeg"]:
-            import imagecodecs
+        layout = {name: record[name][0] for name in _LAYOUT if name in record}
+        return _pixels(layout | {name: layout[name].decode() for name in ("encoding", "dtype")})
 
-            return np.atleast_3d(imagecodecs.jpeg8_decode(record["image"][0]))
-        dtype = np.dtype(record["dtype"][0].decode()).newbyteorder("<")
-        return np.frombuffer(record["image"][0], dtype).reshape(record["height"][0], record["width"][0], -1)
+
+_LAYOUT = ("image", "encoding", "dtype", "height", "width", "channels", "rescale")
+
+
+def _pixels(layout: dict[str, Any]) -> NDArray[Any]:
+    content, shape = layout["image"], (layout["height"], layout["width"], layout["channels"])
+    if layout["encoding"] == "jpeg":
+        return np.atleast_3d(imagecodecs.jpeg8_decode(content))
+    dtype = np.dtype(layout["dtype"])
+    if layout["encoding"] == "raw":
+        return np.frombuffer(content, dtype.newbyteorder("<")).reshape(shape)
+    if dtype.kind != "f":
+        return unpack(content, dtype, shape)
+    slope, intercept = np.frombuffer(layout["rescale"], "<f8")
+    return (unpack(content, np.dtype(np.int16), shape) * slope + intercept).astype(dtype, copy=False)
+
+
+def _suits_jpeg(pixels: NDArray[Any], features: Features) -> bool:
+    has_exact_values = "padding" in features or features.get("hounsfield")
+    is_picture = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3) and max(pixels.shape) <= _LONGEST_JPEG_SIDE
+    return is_picture and not has_exact_values

@@ -13,9 +13,17 @@ from pydicom.dataset import Dataset
 from scanshard.imaging.dicom_header import frame_attributes, frame_count, is_hounsfield, numbers, text
 from scanshard.imaging.dicom_samples import stored_frames
 from scanshard.imaging.dicom_tables import palette_colours
-from scanshard.imaging.dicom_values import Display, display_of, may_be_negative, modality_values, stored_padding
+from scanshard.imaging.dicom_values import (
+    Display,
+    display_of,
+    may_be_negative,
+    modality_values,
+    rescale_of,
+    stored_padding,
+)
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.hounsfield import AIR
+from scanshard.imaging.packing import Rescaled
 from scanshard.imaging.resize import resize_area
 from scanshard.support.errors import RejectedInput
 
@@ -35,6 +43,7 @@ class Frame:
     inverted: bool = False
     display: Display | None = None
     padding: tuple[float, float] | None = None  # the modality values that lie outside the scan
+    rescaled: Rescaled | None = None  # the integers behind fractional pixels
 
 
 def read_frames(dataset: Dataset) -> Iterator[Frame]:
@@ -92,6 +101,7 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
         inverted=colours == "MONOCHROME1" or text(dataset, "PresentationLUTShape") == "INVERSE",  # once, if it has both
         display=display,
         padding=None if padding is None else (float(padding.min()), float(padding.max())),
+        rescaled=Rescaled(stored, *rescale_of(transform)) if stored.dtype.kind != "f" == values.dtype.kind else None,
     )
 
 
@@ -124,4 +134,4 @@ def resized(frame: Frame, size: int) -> Frame:
             pixels = np.where(outside, np.nanmax(inside) if frame.inverted else np.nanmin(inside), pixels)
     if frame.hounsfield:
         pixels = np.maximum(pixels, np.int16(AIR))
-    return dataclasses.replace(frame, pixels=resize_area(pixels, size, size), padding=None)
+    return dataclasses.replace(frame, pixels=resize_area(pixels, size, size), padding=None, rescaled=None)

@@ -1,5 +1,6 @@
 """From stored values to modality values, and how the file asks for them to be shown (PS3.3 C.11)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,7 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
         first, table = lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
         return looked_up(stored, first, table.astype(np.uint16))
 
-    # A malformed rescale must raise: guessing one would misread every pixel.
-    slope, intercept = (attributes.get(keyword) for keyword in ("RescaleSlope", "RescaleIntercept"))
-    slope, intercept = 1.0 if slope in (None, "") else float(slope), float(intercept or 0)
-    if slope == 0 or not np.isfinite([slope, intercept]).all():
-        raise ValueError(f"a rescale slope of {slope} and intercept of {intercept} make no sense")
+    slope, intercept = rescale_of(attributes)
     if (slope, intercept) == (1, 0) and (stored.dtype.kind == "f" or not prefer_int16):
         return stored
     if stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer():
@@ -40,6 +37,19 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
     exact = stored.astype(np.float64) * slope + intercept
     narrow = exact.astype(np.float32)
     return narrow if np.array_equal(narrow, exact, equal_nan=stored.dtype.kind == "f") else exact
+
+
+def rescale_of(attributes: Dataset) -> tuple[float, float]:
+    """The slope and the intercept. A malformed rescale raises, since guessing one would misread every pixel."""
+    slope, intercept = (
+        (numbers(attributes, keyword) or [attributes.get(keyword)]) for keyword in ("RescaleSlope", "RescaleIntercept")
+    )
+    if len(slope) > 1 or len(intercept) > 1:
+        raise ValueError("its rescale has several values")
+    factor, offset = 1.0 if slope[0] in (None, "") else float(slope[0]), float(intercept[0] or 0)
+    if factor == 0 or not math.isfinite(factor + offset):
+        raise ValueError(f"a rescale slope of {factor} and intercept of {offset} make no sense")
+    return factor, offset
 
 
 def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArray[Any]:

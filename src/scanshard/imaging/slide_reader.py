@@ -56,7 +56,7 @@ class Slide:
             slab = np.empty((last - first, right - left, planes * samples), np.uint8)
             places = [(plane, row, column) for plane in range(planes) for row in batch for column in columns]
             numbers = [(plane * down + row) * across + column for plane, row, column in places]
-            contents = self._fetch([_stored_range(page, number) for number in numbers])
+            contents = self.fetch([stored_range(page, number) for number in numbers])
             for (plane, row, column), number, content in zip(places, numbers, contents, strict=True):
                 y0, x0 = max(row * tall, first), max(column * wide, left)
                 y1, x1 = min((row + 1) * tall, last), min((column + 1) * wide, right)
@@ -95,11 +95,11 @@ class Slide:
             ranges = []
             for plane in range(planes):
                 for strip, row in (divmod(row, page.rowsperstrip) for row in range(first, last)):
-                    offset, length = _stored_range(page, plane * strips + strip)
+                    offset, length = stored_range(page, plane * strips + strip)
                     ranges.append((offset + row * row_bytes, row_bytes if length else 0))
             is_absent = np.array([not length for _, length in ranges]).reshape(planes, -1).any(axis=0)
             with rejecting(f"its pixels near y={first} cannot be read"):
-                contents = zip(self._fetch(ranges), ranges, strict=True)
+                contents = zip(self.fetch(ranges), ranges, strict=True)
                 content = b"".join(each if length else bytes(row_bytes) for each, (_, length) in contents)
                 stored = np.frombuffer(content, np.uint8).reshape(planes, last - first, width, samples)
             rows = stored[0] if planes == 1 else np.concatenate(stored, axis=2)
@@ -107,7 +107,7 @@ class Slide:
                 rows = np.where(is_absent.reshape(-1, 1, 1), self._in_place_of(level, at, 0, first, width, last), rows)
             yield rows
 
-    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+    def fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """The bytes of each range, with neighbours fetched in one request."""
         requests: list[list[int]] = []
         for start, length in sorted(each for each in ranges if each[1]):
@@ -123,7 +123,7 @@ class Slide:
         ]
 
 
-def _stored_range(page: Any, number: int) -> tuple[int, int]:
+def stored_range(page: Any, number: int) -> tuple[int, int]:
     """The offset and the length of a tile or strip. An absent one has 0 for either, and gets a length of 0."""
     offset = page.dataoffsets[number]
     return offset, page.databytecounts[number] if offset else 0

@@ -1,12 +1,13 @@
 """What is predicted, in named chunks: the protocol, and a dataset's shards behind it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import google_crc32c
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from scanshard import storage
 from scanshard.feeding.preprocessing import Stored, TextPreprocessing
@@ -111,7 +112,9 @@ class DatasetInput:
         self.chunks = [Chunk(shard.path, name, shard.records) for name in splits for shard in dataset.shards([name])]
         self.key = fingerprint([manifest.fingerprint, [shard.model_dump() for shard in dataset.shards(splits)]])
         self.chunks_at_once = min(usable_cores(), 16)
-        self._index = dataset.index(None, splits)
+        self._index, self._shards = dataset.index(None, splits), {shard.path: shard for shard in manifest.shards}
+        counts = [chunk.records for chunk in self.chunks]
+        self._first_rows = dict(zip(self.chunks, itertools.accumulate(counts, initial=0), strict=False))
 
     def attachment(self, name: str) -> bytes:
         return self.dataset.attachment(name)
@@ -119,13 +122,13 @@ class DatasetInput:
     def read(self, chunks: Sequence[Chunk]) -> Stream:
         from scanshard.feeding import reading
 
-        names = [chunk.name for chunk in chunks]
-        shards = [shard for shard in self.dataset.manifest.shards if shard.path in names]
-        own = self._index.filter(pc.field("shard").isin(names))
+        shards = [self._shards[chunk.name] for chunk in chunks]
+        rows = [self._index.slice(self._first_rows[chunk], chunk.records) for chunk in chunks]
+        own = pa.concat_tables(rows)
         row_of = {id: row for row, id in enumerate(own["id"].to_pylist())}
         return Stream(
             reading.records(self.dataset, shards),
-            lambda: [Receipt([], [], own.filter(pc.field("shard") == name)) for name in names],
+            lambda: [Receipt([], [], each) for each in rows],
             reading.naming_damage(self.dataset, shards),
             lambda ids: telling_columns(own.take([row_of.get(id, 0) for id in ids])),  # a stray id is refused later
         )

@@ -63,7 +63,7 @@ class RawInput:
         self.name, self.kind = path, options.kind or card.kind
         if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
             raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
-        convert_options = _convert_options(self.kind, member, options)
+        self._options = convert_options = _convert_options(self.kind, member, options)
         listing = Listing.of(path, out, is_result)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
         catalog = catalogued(
@@ -136,7 +136,7 @@ class RawInput:
 
         def payloads() -> Iterator[bytes]:
             try:
-                for item, records in encoded_items(self._source, self._items[chunk.name], self._ahead):
+                for item, records in encoded_items(self._source, self._items[chunk.name], self._options, self._ahead):
                     try:
                         for row, payload in records:
                             rows.append(row | {"split": chunk.split})

@@ -1,6 +1,5 @@
 """TFRecord framing, and the gzip member that wraps each record."""
 
-import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -11,7 +10,10 @@ from isal import igzip, igzip_lib
 
 from scanshard.support import limits
 
-_COMPRESSION_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
+RAW_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
+ENCODED_LEVEL = 1  # packed pixels and JPEGs hold few repeats, so searching harder for them gains nothing
+_FRAME_BYTES = 16  # around each payload
+_MOST_INFLATION = 1032  # that deflate can reach
 
 
 class DamagedRecords(ValueError):
@@ -23,18 +25,28 @@ def _checksum(content: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def pack_record(payload: bytes) -> bytes:
+def pack_record(payload: bytes, level: int = RAW_LEVEL) -> bytes:
     """One record as a gzip member of its own. Members laid end to end are a GZIP TFRecord file."""
     length = struct.pack("<Q", len(payload))
     framed = b"".join((length, _checksum(length), payload, _checksum(payload)))
-    return igzip_lib.compress(framed, _COMPRESSION_LEVEL, flag=igzip_lib.COMP_GZIP)
+    return igzip_lib.compress(framed, level, flag=igzip_lib.COMP_GZIP)
 
 
 def unpack_record(member: bytes) -> bytes:
-    payloads = list(read_records(io.BytesIO(member)))
-    if len(payloads) != 1:
-        raise DamagedRecords(f"{len(payloads)} records stand where one should")
-    return payloads[0]
+    """The payload of a member that holds one record. Gzip's own checksum covers all of it."""
+    size = int.from_bytes(member[-4:], "little")
+    if not _FRAME_BYTES <= size <= min(limits.MAX_RECORD_BYTES + _FRAME_BYTES, _MOST_INFLATION * len(member)):
+        raise DamagedRecords("its compression is broken or cut short")
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    try:
+        framed = inflater.decompress(member, size + 1)
+    except igzip_lib.IsalError as error:
+        raise DamagedRecords("its compression is broken") from error
+    if not inflater.eof or inflater.unused_data:
+        raise DamagedRecords("it is not one whole gzip member")
+    if not is_record_header(framed) or struct.unpack_from("<Q", framed)[0] != len(framed) - _FRAME_BYTES:
+        raise DamagedRecords("it is not one whole record")
+    return framed[12:-4]
 
 
 def member_checksum(member: bytes) -> int:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Target
+from scanshard.fields.image import PACKED_FORMAT_VERSION
 from scanshard.shards.assembly import Assembly, assemble
 from scanshard.shards.checksums import Checksums
 from scanshard.shards.destination import Destination
@@ -81,9 +82,10 @@ def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: As
     schema = completed_schema(
         catalog.schema, kind, catalog.classes, shaping, catalog.facts, catalog.attachments, assembly.index
     )
+    encodings = _encodings(assembly.index, options)
     whole, training = fingerprints(kind, options, schema, catalog, assembly.index)
     return Manifest(
-        format_version=schema.format_version,
+        format_version=max(schema.format_version, PACKED_FORMAT_VERSION * ("packed" in encodings)),
         kind=kind,
         fingerprint=whole,
         classes=schema.target.names,
@@ -99,6 +101,19 @@ def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: As
         reading=catalog.reading,
         training_fingerprint=training,
     )
+
+
+def _encodings(index: pa.Table, options: ConvertOptions) -> dict[str, int]:
+    """Counts the records in each encoding, and says so if some could not take the one that was asked for."""
+    found = pc.value_counts(index["encoding"]).to_pylist() if "encoding" in index.column_names else []
+    counts = {each["values"]: each["counts"] for each in found}
+    if options.encoding and (others := len(index) - counts.get(options.encoding, 0)):
+        takes = {"jpeg": "8-bit pictures", "packed": "images of integers", "raw": "images"}[options.encoding]
+        log.warning(
+            "--encoding %s takes only %s, so %s of %s are stored without loss in another way.",
+            *(options.encoding, takes, f"{others:,}", counted(len(index), "record")),
+        )
+    return counts
 
 
 def _require_unchanged(workspace: Workspace, listing: Listing, planned: Survey) -> None:

@@ -103,6 +103,13 @@ class Dataset:
             table = pa.concat_tables([table.filter(pc.field("split") == split) for split in splits])
         return table.select(wanted)
 
+    def column(self, name: str, split: str) -> pa.ChunkedArray:
+        found = self.index([name], [split])
+        if name not in found.column_names:
+            known = did_you_mean(name, self.index().column_names)
+            raise ScanshardError(f"The index of {self.folder} has no column '{name}'. {known}")
+        return found[name]
+
     def attachment(self, name: str) -> bytes:
         path = self.path(f"{ATTACHMENTS}/{name}")
         content = storage.read_bytes(path) if storage.exists(path) else None

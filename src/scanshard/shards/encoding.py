@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
 from scanshard.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
 from scanshard.support import limits
@@ -33,6 +35,7 @@ def probed(
 def encoded_items(
     source: Source,
     items: Sequence[Item],
+    options: ConvertOptions,
     ahead: int,
     announce: Announce = lambda _: None,
     finish: Callable[[bytes], bytes] = lambda payload: payload,
@@ -45,7 +48,7 @@ def encoded_items(
     def stream(item: Item) -> Iterator[Encoded]:
         announce(item.path)
         for record in source.read(item):
-            row, payload = _encode(item, record)
+            row, payload = _encode(item, record, options)
             yield row, finish(payload)
 
     def fetch(item: Item) -> Iterator[Encoded]:
@@ -65,19 +68,25 @@ def _replay(records: list[Encoded], error: Exception) -> Iterator[Encoded]:
     raise error
 
 
-def _encode(item: Item, record: Record) -> Encoded:
+def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
     label = item.label if record.label is None else record.label
     if isinstance(label, list | tuple | np.ndarray):
         label = [float(value) for value in label]
-    features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
-    payload = encode_example(features | record.features) if record.payload is None else record.payload
-    if len(payload) > limits.MAX_RECORD_BYTES:
-        raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
     row = {"input": item.path, "id": record.id, "group": item.group, "label": label}
+    # Taken before any change of encoding, so that a model recognises an image however it is stored.
     content = record.features.get("image", record.features.get("text"))
     if isinstance(content, bytes | str):
         row["digest"] = content_digest(content.encode() if isinstance(content, str) else content)
-    return row | record.columns, payload
+    row |= record.columns
+    features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
+    features |= record.features
+    if options.encoding and "encoding" in record.columns and record.payload is None:
+        features |= Image.in_encoding(features, options.encoding, options.quality, record.original)
+        row["encoding"] = features["encoding"]
+    payload = encode_example(features) if record.payload is None else record.payload
+    if len(payload) > limits.MAX_RECORD_BYTES:
+        raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
+    return row, payload
 
 
 def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ import pyarrow as pa
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import options_of_kind
-from scanshard.records.framing import member_checksum, pack_record
+from scanshard.records.framing import ENCODED_LEVEL, RAW_LEVEL, member_checksum, pack_record
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
 from scanshard.shards.manifest import shard_name
 from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt, write_receipt
@@ -63,6 +63,9 @@ class Job:
     def shard_bytes(self) -> float:
         return self.options.get("shard_mb", ConvertOptions.shard_mb) * 1e6
 
+    def parsed_options(self) -> ConvertOptions:
+        return options_of_kind(self.kind)(**self.options)
+
     def source(self) -> Source:
         return _source(json.dumps(dataclasses.asdict(self)))
 
@@ -70,7 +73,7 @@ class Job:
 @lru_cache(maxsize=1)
 def _source(job_as_json: str) -> Source:
     job = Job(**json.loads(job_as_json))
-    source = open_source(job.kind, job.root, options_of_kind(job.kind)(**job.options))
+    source = open_source(job.kind, job.root, job.parsed_options())
     if isinstance(source, UsesAttachments):
         source.use({name: storage.read_bytes(storage.join(job.folder, path)) for name, path in job.attachments.items()})
     return source
@@ -95,7 +98,9 @@ def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tu
     upcoming = (storage.join(job.root, item.path) for item in items if not item.part)
     for path in itertools.islice(upcoming, _FILES_AHEAD):
         storage.prefetch(path)
-    for encoded in encoded_items(job.source(), items, storage.requests_ahead(job.root), announce, pack_record):
+    options = job.parsed_options()
+    finish = partial(pack_record, level=ENCODED_LEVEL if options.encoding in ("packed", "jpeg") else RAW_LEVEL)
+    for encoded in encoded_items(job.source(), items, options, storage.requests_ahead(job.root), announce, finish):
         if path := next(upcoming, ""):
             storage.prefetch(path)
         yield encoded

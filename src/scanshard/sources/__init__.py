@@ -25,6 +25,8 @@ def is_custom_kind(kind: str) -> bool:
 
 def check_kind(kind: str, options: ConvertOptions) -> None:
     """Refuses an unknown kind, and an option that the kind would ignore or cannot read."""
+    if "quality" in given(options) and options.encoding != "jpeg":
+        raise ScanshardError("--quality is for JPEG. Add --encoding jpeg, or leave it out.")
     if is_custom_kind(kind):
         return
     if kind not in KINDS:

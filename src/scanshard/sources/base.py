@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Label
 from scanshard.fields.classes import Class
-from scanshard.fields.image import Image
+from scanshard.fields.image import Image, Original
 from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.records.example import Feature
 from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, SkippedInput
 
 _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
+PACKED = "encoding: packed  # lossless, and smaller than raw"  # a line for a `Starter`
 OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
 
 
@@ -57,6 +58,7 @@ class Record:
     columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
     label: Label | None = None  # for a label that is known only after reading; else the item's
     payload: bytes | None = None  # stored as it is, in place of an Example
+    original: Original | None = None  # a smaller form of its image, which `--encoding` may store instead
 
 
 @dataclass

@@ -82,7 +82,6 @@ def _resize(record: Record, size: int) -> None:
         raise ScanshardError(
             f"--size resizes images without masks, and the record '{record.id}' is none. Leave it out."
         )
-    parsed = {name: [value.encode() if isinstance(value, str) else value] for name, value in record.features.items()}
-    features, columns = Image.encode(resize_area(Image().decode(parsed), size, size))
+    features, columns = Image.encode(resize_area(Image.pixels_in(record.features), size, size))
     record.features |= features
     record.columns |= columns

@@ -12,7 +12,7 @@ from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_header import frame_count, is_hounsfield, numbers, text
 from scanshard.imaging.dicom_rules import parse_rule
 from scanshard.imaging.faults import rejecting
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
 from scanshard.sources.dicom_sampling import sampled_headers
@@ -61,7 +61,7 @@ class DicomSource:
     """A record for each frame of each DICOM image."""
 
     starter = Starter(
-        ["# where: Modality=MR,SeriesDescription~t2  # keeps only these series"],
+        [PACKED, "# where: Modality=MR,SeriesDescription~t2  # keeps only these series"],
         ["model: cnn", "size: 128  # side of the input", "epochs: 40", "# window: lung,soft-tissue  # for CT"],
     )
 

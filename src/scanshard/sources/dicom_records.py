@@ -43,6 +43,7 @@ def dicom_records(dataset: Dataset, id: str, size: int | None) -> Iterator[Recor
 def frame_record(id: str, frame: Frame, size: int | None) -> Record:
     original, frame = frame, resized(frame, size) if size else frame
     record = image_record(id, frame.pixels)
+    record.original = frame.rescaled
     if size:  # an anonymiser changes every UID, and then only the pixels tell that a model has seen the image
         record.columns["plain_digest"] = content_digest(Image.raw_bytes(original.pixels))
     record.features |= {"inverted": int(frame.inverted), "hounsfield": int(frame.hounsfield)}

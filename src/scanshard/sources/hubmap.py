@@ -12,6 +12,7 @@ from scanshard.fields.image import Image
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
 from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_jpegs import tiles_with_jpegs
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Pixels, Slide
 from scanshard.imaging.tiling import Grid, has_tissue
@@ -162,7 +163,7 @@ class HubmapSource:
         first_column, first_row, _, rows = details["block"]
         masks = {name: Runs.parse(details[name]) for name in ("mask", "region") if name in details}
         step, side = grid.stride * grid.downscale, grid.tile * grid.downscale
-        for column, row, pixels in grid.tiles(slide, *details["block"]):
+        for column, row, pixels, jpeg in self._tiles(slide, details["block"]):
             box = (column - first_column) * step, (row - first_row) * step, side, side
             crops = {name: runs.crop(grid.extent(rows) * grid.downscale, *box) for name, runs in masks.items()}
             if "region" in crops and not len(crops["region"]):
@@ -177,8 +178,14 @@ class HubmapSource:
             record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
             record.features |= place | features
             record.columns |= place | columns | {"origin": details["origin"]}
+            record.original = jpeg
             record.label = None if mask is None else int(bool(mask_pixels))
             yield record
+
+    def _tiles(self, slide: Slide, block: Sequence[int]) -> Iterator[tuple[int, int, Pixels, bytes | None]]:
+        if self._options.encoding == "jpeg":
+            return tiles_with_jpegs(self._grid, slide, *block)
+        return ((*tile, None) for tile in self._grid.tiles(slide, *block))
 
     def _is_wanted(self, pixels: Pixels, touches_mask: bool, mask_pixels: int | None) -> bool:
         wanted = self._options.tiles

@@ -8,7 +8,7 @@ from scanshard.config.options import ConvertOptions
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_frames import read_frames
 from scanshard.imaging.dicom_header import frame_count
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_records import describe, frame_record, open_dicom
 from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices, rsna_schema
@@ -22,11 +22,14 @@ class RsnaSource:
     """A record for each row of the competition's tables."""
 
     starter = Starter(
-        ["# neighbors: 1  # adjacent slices as channels"], ["model: cnn", "size: 256", "epochs: 5", "balance: true"]
+        [PACKED, "# neighbors: 1  # adjacent slices as channels"],
+        ["model: cnn", "size: 256", "epochs: 5", "balance: true"],
     )
 
     def __init__(self, root: str, options: ConvertOptions) -> None:
         require_decoders()
+        if options.encoding == "jpeg":
+            raise ScanshardError("JPEG holds only 8 bits, and CT slices have more. Use --encoding packed.")
         self._root, self._options = root, options
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:

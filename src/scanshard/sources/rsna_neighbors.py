@@ -51,4 +51,4 @@ def with_neighbors(centre: Frame, item: Item, root: str, count: int, size: int |
             frame = centre
         pixels = (resized(frame, size) if size else frame).pixels
         planes.append(pixels if pixels.shape == centre.pixels.shape else centre.pixels)
-    return dataclasses.replace(centre, pixels=np.concatenate(planes, axis=2))
+    return dataclasses.replace(centre, pixels=np.concatenate(planes, axis=2), rescaled=None)

@@ -218,3 +218,7 @@ def _gcs() -> Store:
     from scanshard.storage.gcs import GcsStore  # slow to import, and local runs must not look for credentials
 
     return GcsStore()
+
+
+# A forked process, such as a worker of PyTorch's DataLoader, must not talk over its parent's connections.
+os.register_at_fork(after_in_child=_gcs.cache_clear)

@@ -1,0 +1,32 @@
+"""`read`: a dataset as NumPy values, for PyTorch, Grain or any loop of your own."""
+
+from scanshard import storage
+from scanshard.feeding.examples import Examples
+from scanshard.feeding.preprocessing import choose_preprocessing
+from scanshard.fields.image import Image
+from scanshard.shards.dataset import Dataset
+from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest
+
+
+@as_guest()
+def read(
+    dataset: storage.AnyPath,
+    split: str = "train",
+    size: int | None = None,
+    window: str | None = None,
+    raw: bool = False,
+) -> Examples:
+    """A split as a sequence of dicts, with the values that `load` gives. It imports no TensorFlow.
+
+    Each dict holds `id`, `label`, and `image` (float32 in 0..1, channels last) or `tokens`; tiles also have `mask`.
+    With `raw`, `image` is the stored values at their stored size, such as Hounsfield units, whatever the encoding.
+    """
+    data = Dataset.open(dataset)
+    data.require_whole([split])
+    if raw and (size or window):
+        raise ScanshardError("raw=True gives the stored values, so it takes no size or window. Leave those out.")
+    if raw and isinstance(data.schema.input, Image):
+        return Examples(data, split, None)
+    # Chosen over the whole dataset, so that all its splits have one shape.
+    return Examples(data, split, choose_preprocessing(data, list(data.manifest.splits), size, window))

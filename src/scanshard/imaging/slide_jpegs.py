@@ -1,0 +1,67 @@
+"""Takes a slide's own JPEG tiles as they are, where they lie just where the grid's tiles do."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from scanshard.imaging.slide_reader import Pixels, Slide, stored_range
+from scanshard.imaging.tiling import Grid
+
+_NEW_STYLE_JPEG, _RGB = 7, 2  # values of TIFF tags
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_HOLDS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"  # without this marker, decoders assume YCbCr
+
+
+def tiles_with_jpegs(
+    grid: Grid, slide: Slide, column: int, row: int, columns: int, rows: int
+) -> Iterator[tuple[int, int, Pixels, bytes | None]]:
+    """As `Grid.tiles`, with a JPEG that any decoder turns into the same pixels, where the slide has one."""
+    page = _page_on(grid, slide)
+    if page is None:
+        yield from ((*tile, None) for tile in grid.tiles(slide, column, row, columns, rows))
+        return
+    across, is_trusted = -(-page.imagewidth // grid.tile), None
+    for down in range(row, row + rows):
+        # What a scanner stores past the slide's edge is arbitrary, so such a tile is cut and filled as usual.
+        is_inside = (down + 1) * grid.tile <= page.imagelength
+        inside = range(column, min(column + columns, page.imagewidth // grid.tile) if is_inside else 0)
+        contents = dict(
+            zip(inside, slide.fetch([stored_range(page, down * across + at) for at in inside]), strict=True)
+        )
+        for at in range(column, column + columns):
+            jpeg = _standing_alone(page, bytes(contents.get(at, b"")))
+            pixels = _decoded(jpeg, grid.tile) if jpeg and is_trusted is not False else None
+            if pixels is not None and is_trusted:
+                yield at, down, pixels, jpeg
+                continue
+            ((_, _, usual),) = grid.tiles(slide, at, down, 1, 1)
+            if pixels is not None:
+                is_same = np.array_equal(pixels, usual)
+                is_trusted = is_same and (bool(np.ptp(usual, axis=(0, 1)).any()) or None)  # a flat tile proves little
+                jpeg = jpeg if is_same else None
+            yield at, down, usual, None if pixels is None else jpeg
+
+
+def _page_on(grid: Grid, slide: Slide) -> Any:
+    level = slide.level_for(grid.downscale)
+    page = level.pages[0]
+    is_jpeg = page.compression == _NEW_STYLE_JPEG and not page.jpegheader and page.shaped[-1] == 3
+    agrees = page.is_tiled and (page.tilelength, page.tilewidth) == (grid.tile, grid.tile) and not grid.overlap
+    return page if is_jpeg and agrees and level.factor == grid.downscale else None
+
+
+def _standing_alone(page: Any, content: bytes) -> bytes | None:
+    """A TIFF keeps the tables that its tiles share, and their colour model, outside the tiles."""
+    if not content.startswith(_START) or _END not in content[-4096:]:
+        return None
+    tables = bytes(page.jpegtables or b"").removeprefix(_START).rpartition(_END)[0]
+    return b"".join([_START, _HOLDS_RGB * (page.photometric == _RGB), tables, content[2:]])
+
+
+def _decoded(jpeg: bytes, side: int) -> Pixels | None:
+    with suppress(imagecodecs.Jpeg8Error, ValueError):  # the usual reader then says what is wrong
+        return imagecodecs.jpeg8_decode(jpeg, out=np.empty((side, side, 3), np.uint8))
+    return None

@@ -1,0 +1,62 @@
+"""Where each record of a split lies, for reading it by a byte range."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.records.framing import DamagedRecords, unpack_record
+from scanshard.shards.dataset import REPAIR, Dataset
+from scanshard.shards.manifest import INDEX
+from scanshard.support.errors import ScanshardError
+
+
+@dataclass(frozen=True)
+class Places:
+    """Arrays with a row for each record. Unlike Python's objects, they stay shared with a forked worker."""
+
+    paths: list[str]
+    shards: NDArray[np.int32]  # positions among the paths
+    offsets: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, dataset: Dataset, split: str) -> Self:
+        listed, index = dataset.shards([split]), dataset.index(["shard", "offset", "length"], [split])
+        shards = pc.index_in(index["shard"], pa.array([shard.path for shard in listed]))
+        if shards.null_count or np.bincount(shards.to_numpy()).tolist() != [shard.records for shard in listed]:
+            raise ScanshardError(f"{dataset.path(INDEX)} does not list the manifest's records. {REPAIR}")
+        paths = [dataset.path(shard.path) for shard in listed]
+        return cls(paths, shards.to_numpy(), index["offset"].to_numpy(), index["length"].to_numpy())
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        at = np.array(rows, np.int64)
+        return dataclasses.replace(self, shards=self.shards[at], offsets=self.offsets[at], lengths=self.lengths[at])
+
+    def run_starts(self, most_bytes: float) -> NDArray[np.int64]:
+        """The rows at which runs of adjacent records begin. A run has about `most_bytes` at most."""
+        follows = (np.diff(self.shards) == 0) & (np.diff(self.offsets) == self.lengths[:-1])
+        follows &= np.diff(self.offsets // most_bytes) == 0
+        return np.flatnonzero(np.append(True, ~follows))
+
+    def members(self, first: int, stop: int) -> list[bytes]:
+        """The gzip members of a run, fetched in one request."""
+        ends = np.cumsum(self.lengths[first:stop]).tolist()
+        content = storage.read_bytes(self.paths[self.shards[first]], int(self.offsets[first]), ends[-1])
+        return [content[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def payload(self, row: int, member: bytes) -> bytes:
+        try:
+            return unpack_record(member)
+        except DamagedRecords as error:
+            path = self.paths[self.shards[row]]
+            raise ScanshardError(f"{path} is damaged at byte {self.offsets[row]:,}: {error}. {REPAIR}") from error
