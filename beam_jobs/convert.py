@@ -46,7 +46,7 @@ def convert(
     source, destination = storage.absolute(source), storage.absolute(destination)
     storage.require_utf8(destination)
     listing = Listing.of(source, destination, is_output)
-    is_small = sum(file.size for file in listing.files) < checked.beam_above_gb * 1e9
+    is_small = listing.files.sizes.sum() < checked.beam_above_gb * 1e9
     beam_options = () if checked.dry_run or is_small else checked.beam_options
     with BeamExecutor(beam_options, checked.workers, paths=(source, destination)) as executor:
         if checked.dry_run:

@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle
+from benchmarks.full_size import RSNA_SLICES
+from benchmarks.measure import SCANSHARD, in_first_release, median_seconds, print_table, run, settle
 from scanshard import storage
 
 
@@ -42,8 +43,20 @@ def scale(settings: argparse.Namespace) -> None:
 
 
 def planning(settings: argparse.Namespace) -> None:
-    done = run([sys.executable, "-m", "benchmarks.full_size", _fresh(settings, "out")])
-    print(f"{done.output.strip().splitlines()[-1]}, in {done.peak_bytes / 1e9:.1f} GB\n")
+    command, first = [sys.executable, "-m", "benchmarks.full_size"], in_first_release(settings.folder)
+    done = run([*command, _fresh(settings, "out")], **first)
+    rows = [("RSNA, the first release", RSNA_SLICES, float(done.output.split()[-2]), done.peak_bytes)]
+    for kind, count in (("rsna", RSNA_SLICES), ("dicom", 10**6), ("dicom", 10**7)):
+        done = run([*command, kind, count, _fresh(settings, "out")])
+        rows.append((kind.upper(), count, float(done.output.split()[-2]), done.peak_bytes))
+    _fresh(settings, "out")
+    print_table(
+        ("Planning", "Inputs", "Seconds", "Microseconds for each", "MB"),
+        (
+            (name, f"{count:,}", f"{seconds:.0f}", f"{1e6 * seconds / count:.1f}", f"{size / 1e6:,.0f}")
+            for name, count, seconds, size in rows
+        ),
+    )
 
 
 def kills(settings: argparse.Namespace) -> None:

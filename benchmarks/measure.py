@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 SCANSHARD = [sys.executable, "-m", "scanshard"]
+FIRST_RELEASE = "a67048e"
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,11 @@ class Run:
     output: str
 
 
-def run(command: Sequence[object]) -> Run:
+def run(command: Sequence[object], **how: Any) -> Run:
     peak = worker = 0
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
-        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, **how)
         while process.poll() is None:
             with suppress(psutil.Error):
                 worker = max([worker, *(each.memory_info().rss for each in process.children(recursive=True))])
@@ -43,6 +45,15 @@ def run(command: Sequence[object]) -> Run:
     return Run(seconds, peak, worker, text)
 
 
+def in_first_release(folder: Path) -> dict[str, Any]:
+    """Arguments for `run`, with which a command uses the code of the first release. It comes from git's history."""
+    if not (checkout := folder / FIRST_RELEASE).exists():
+        archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True).stdout
+        checkout.mkdir()
+        subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
+    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout / "src")}}
+
+
 def settle(inputs: Path) -> None:
     """Finish earlier writes, and bring the inputs into the page cache, so that every run starts alike."""
     os.sync()
@@ -54,6 +65,10 @@ def settle(inputs: Path) -> None:
 
 def median_seconds(runs: Iterable[Run]) -> float:
     return statistics.median(each.seconds for each in runs)
+
+
+def span(values: Sequence[float], digits: int = 1) -> str:
+    return f"{min(values):,.{digits}f}-{max(values):,.{digits}f}" if len(values) > 1 else "one run"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,54 +1,57 @@
-"""Slices a second from shards to batches: `python -m benchmarks.readers READER FOLDER PASSES`."""
+"""Slices a second from shards to arrays: `python -m benchmarks.readers train|read FOLDER PASSES`."""
 
+import multiprocessing
 import statistics
 import sys
 import time
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 
-import tensorflow as tf
+import numpy as np
 
-from scanshard.config.options import TrainOptions
-from scanshard.feeding import reading
-from scanshard.feeding.batches import Feed, training_examples, untuned
-from scanshard.shards.dataset import Dataset
+import scanshard
 from scanshard.support.memory import reuse_freed_memory
-from scanshard.training.plan import make_plan
 
-BATCH = 20
-
-
-def notebook(folder: Path) -> tf.data.Dataset:
-    def parse(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        spec = {"image": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
-        features = tf.io.parse_single_example(record, spec)
-        return tf.cast(
-            tf.reshape(tf.io.decode_raw(features["image"], tf.float64), (512, 512, 1)), tf.float32
-        ), features["label"]
-
-    return tf.data.TFRecordDataset(sorted(map(str, folder.glob("*.gz"))), "GZIP").map(parse).batch(BATCH).prefetch(2)
+BATCH, PROCESSES = 20, 2
 
 
-def scanshard(folder: Path) -> tf.data.Dataset:
+def train(folder: str) -> Callable[[], int]:
     """As `train` reads, shuffle buffer included, but without augmentation."""
+    from scanshard.config.options import TrainOptions
+    from scanshard.feeding.batches import Feed, training_examples
+    from scanshard.shards.dataset import Dataset
+    from scanshard.training.plan import make_plan
+
     reuse_freed_memory()
     plan = make_plan(Dataset.open(folder), TrainOptions())
     feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
     examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, variation=None)
-    return examples.take(feed.records).batch(BATCH).prefetch(2)
+    batches = examples.take(feed.records).batch(BATCH).prefetch(2)
+    return lambda: BATCH * sum(1 for _ in batches)
 
 
-def inflating(folder: Path) -> tf.data.Dataset:
-    reuse_freed_memory()
-    dataset = Dataset.open(folder)
-    return untuned(reading.records(dataset, dataset.shards(["train"]))).batch(BATCH)
+def read(folder: str) -> Callable[[], int]:
+    """Windowed float32 slices in a random order, as the workers of a `DataLoader` fetch them."""
+    data = scanshard.read(folder)
+
+    def one_pass() -> int:
+        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+            shares = np.array_split(np.random.default_rng(0).permutation(len(data)), PROCESSES)
+            return sum(pool.map(partial(_fetch, data), shares))
+
+    return one_pass
 
 
-def rate(batches: tf.data.Dataset) -> float:
+def _fetch(data: "scanshard.Examples", positions: np.ndarray) -> int:
+    return sum(data[position]["image"].ndim == 3 for position in positions)
+
+
+def rate(one_pass: Callable[[], int]) -> float:
     started = time.perf_counter()
-    return BATCH * sum(1 for _ in batches) / (time.perf_counter() - started)
+    return one_pass() / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":
     name, folder, passes = sys.argv[1:]
-    batches = {"Scanshard": scanshard, "inflating alone": inflating, "notebook": notebook}[name](Path(folder))
-    print(statistics.median(rate(batches) for _ in range(int(passes))))
+    one_pass = {"train": train, "read": read}[name](folder)
+    print(statistics.median(rate(one_pass) for _ in range(int(passes))))

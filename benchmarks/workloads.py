@@ -78,6 +78,40 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
     return folder
 
 
+def scanner_slides(folder: Path, data: Path | None, count: int, side: int) -> Path:
+    """Pyramidal SVS mosaics as an Aperio scanner writes them: 240-pixel JPEG tiles of quality 80."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        if (path := folder / f"slide{number}.svs").exists():
+            continue
+        fields = [pixels for pixels, _ in _fields(data)]
+        picks = np.random.default_rng(number).integers(0, len(fields), (side // 960 + 1, side // 1920 + 1))
+        whole = np.vstack([np.hstack([fields[pick] for pick in row]) for row in picks])[:side, :side]
+        with tifffile.TiffWriter(draft := folder.with_suffix(".draft")) as writer:
+            for step in (1, 4, 16):
+                writer.write(
+                    whole[::step, ::step],
+                    tile=(240, 240),
+                    compression="jpeg",
+                    compressionargs={"level": 80},
+                    description="Aperio Image Library|AppMag = 20|MPP = 0.5",
+                    metadata=None,
+                )
+        draft.rename(path)
+    return folder
+
+
+def small_photos(folder: Path, count: int) -> Path:
+    """Synthetic PNG files of 32 x 32, in two class folders."""
+    if not (folder / "1" / f"{count - 1}.png").exists():
+        random = np.random.default_rng(0)
+        for number in range(count):
+            (folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
+            pixels = random.integers(0, 64, (32, 32, 3), np.uint8)
+            (folder / str(number % 2) / f"{number}.png").write_bytes(imagecodecs.png_encode(pixels))
+    return folder
+
+
 def _fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """Pictures of 1920 x 960 with their masks."""
     if data is None:

@@ -12,14 +12,15 @@ def convert(
     dataflow: str = "[]",
     dataflow_above_gb: float = 0,
     error_file: str = "",
+    template: str = "",
 ) -> str:
     import json
     import logging
 
     import scanshard
 
-    with scanshard.reporting_errors(error_file):
-        values = json.loads(options)
+    with scanshard.reporting_errors(error_file), scanshard.checking_template(template) as parameters:
+        values = json.loads(options) | parameters
         if beam_options := json.loads(dataflow):
             values |= {
                 "beam_options": beam_options + values.get("beam_options", []),

@@ -1,6 +1,7 @@
 """States what a pipeline will ask for, and the most that can be billed."""
 
 from scanshard.cloud.accelerators import find_accelerator
+from scanshard.cloud.jobs import beam_values, peered_network
 from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
@@ -16,16 +17,28 @@ def describe_limits(config: Config, cloud: CloudOptions) -> str:
     machine = find_accelerator(cloud.accelerator).machine["machine_type"]
     terms = ", Spot" * cloud.spot + ", Flex-start" * cloud.flex_start
     lines = [
-        f"Each job and each try of a step is stopped after {hours:g} hours. At most, this can be billed:",
-        f"  {jobs * hours:,g} hours of {cloud.accelerator} ({machine}{terms}): {counted(jobs, 'job')}",
-        f"  {steps * step_hours:,g} hours of machines of up to {cloud.step_cpus} CPUs and {cloud.step_memory_gb} GB: "
-        f"{steps} steps, each tried up to {1 + STEP_RETRIES} times",
+        f"Each job and each try of a step is stopped after {_amount(hours)} hours. At most, this can be billed:",
+        f"  {_amount(jobs * hours)} hours of {cloud.accelerator} ({machine}{terms}): {counted(jobs, 'job')}, "
+        "each watched by Google's launcher on a small machine",
+        f"  {_amount(steps * step_hours)} hours of machines of up to {cloud.step_cpus} CPUs and "
+        f"{cloud.step_memory_gb} GB: {steps} steps, each tried up to {1 + STEP_RETRIES} times",
     ]
-    if (
-        cloud.dataflow_image
-    ):  # convert's and verify's end with their step, but a step that is killed leaves one to time out
+    own = beam_values(config.convert.beam_options)
+    if cloud.dataflow_image:
+        workers = max(int(own.get("max_num_workers", 0)), cloud.max_workers)
+        # Two steps start Dataflow jobs. A job ends with its step, but a step that is killed leaves one to time out.
         lines.append(
-            f"  {2 * 2 * step_hours * cloud.max_workers:,g} hours of Dataflow workers: up to {cloud.max_workers} "
-            f"in each job of convert and verify, above {cloud.dataflow_above_gb:g} GB"
+            f"  {_amount(2 * 2 * step_hours * workers)} hours of Dataflow workers: up to {workers:,} "
+            f"in each job of convert and verify, above {cloud.dataflow_above_gb:g} GB, on "
+            + (own.get("machine_type") or own.get("worker_machine_type") or "Dataflow's default machine")
         )
+    elif "runner" in own:
+        lines.append(f"  and whatever {own['runner']} bills, which beam_options start outside these limits")
+    if cloud.network or cloud.subnetwork:
+        place = peered_network(cloud) or "Google's own network, since cloud.network is no peered network's full name"
+        lines.append(f"The steps and jobs run in {place}.")
     return "\n".join(lines)
+
+
+def _amount(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:g}"

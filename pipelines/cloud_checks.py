@@ -6,15 +6,18 @@ from collections.abc import Iterator
 
 from scanshard import storage
 from scanshard.cloud.accelerators import find_accelerator
-from scanshard.cloud.jobs import JAX_IMAGE, backend_of, image_option, stock_name
+from scanshard.cloud.jobs import JAX_IMAGE, backend_of, beam_values, image_option, stock_name
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
+from scanshard.config.validation import given
 from scanshard.models import HUB_PREFIX, is_custom
 from scanshard.pipelines.checks import check_config
 from scanshard.prediction.ensemble import open_ensemble
-from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError
+from scanshard.sources import is_custom_kind
+from scanshard.support.console import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, log
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import on_leaving
+from scanshard.training.devices import POD_VARIABLE
 
 _PATTERNS = {
     "project": (
@@ -29,11 +32,21 @@ _OPTIONAL_PATTERNS = {
         r"(projects/\d+/global/networks/)?[a-z][a-z0-9-]*",
         "its name, or projects/NUMBER/global/networks/NAME",
     ),
-    "subnetwork": (r"(\S+/subnetworks/)?[a-z][a-z0-9-]*", "its name, or projects/ID/regions/REGION/subnetworks/NAME"),
+    "subnetwork": (
+        r"((\S+/)?regions/[^/]+/subnetworks/)?[a-z][a-z0-9-]*",
+        "its name, or projects/ID/regions/REGION/subnetworks/NAME",
+    ),
     "encryption_key": (
         r"projects/[^/]+/locations/[^/]+/keyRings/[^/]+/cryptoKeys/[^/]+",
         "projects/ID/locations/REGION/keyRings/RING/cryptoKeys/KEY",
     ),
+}
+_BEAM_KEYS = {
+    "max_num_workers": "max_workers",
+    "network": "network",
+    "subnetwork": "subnetwork",
+    "use_public_ips": "private_ips",
+    "dataflow_kms_key": "encryption_key",
 }
 _LEAST_DISK_GB = 100
 _IMAGE = r"[\w.:/-]+@sha256:[0-9a-f]{64}"
@@ -50,6 +63,7 @@ def check_cloud_config(config: Config) -> CloudOptions:
             *_machine_problems(config, config.cloud),
             *_image_problems(config, config.cloud),
             *_path_problems(config),
+            *_conflicts(config, config.cloud),
         ]
     except ScanshardError as error:
         problems = [str(error)]
@@ -72,7 +86,13 @@ def _naming_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
             yield f"cloud.{name} is {value}. Give {wanted}."
     if cloud.encryption_key and f"/locations/{cloud.region}/" not in cloud.encryption_key:
         yield f"cloud.encryption_key is not in {cloud.region}. Give a key of the region that the jobs run in."
-    for name in cloud.env:
+    if "/" in (cloud.subnetwork or "") and f"regions/{cloud.region}/" not in str(cloud.subnetwork):
+        yield f"cloud.subnetwork is not in {cloud.region}. Give one of the region that the jobs run in."
+    for name, value in cloud.env.items():
+        if name in (TIMEOUT_VARIABLE, POD_VARIABLE, ERROR_FILE_VARIABLE):
+            yield f"cloud.env has {name}, which the pipeline sets itself. Remove it."
+        if not value:
+            yield f"cloud.env gives {name} no value, which Vertex AI refuses. Give one, or remove it."
         if not re.fullmatch(r"[A-Za-z_]\w*", name):
             yield f"cloud.env has the name '{name}'. Use letters, digits and _."
     for name, (pattern, wanted) in _PATTERNS.items():
@@ -107,8 +127,10 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         yield f"Spot is not offered for {cloud.accelerator}, which has several hosts. Remove `spot`."
     if cloud.spot and cloud.flex_start:
         yield "`spot` and `flex_start` are two ways to get a machine. Keep one."
-    if cloud.flex_start and cloud.accelerator.lower() in ("cpu", "t4"):
+    if cloud.flex_start and cloud.accelerator.lower().startswith(("cpu", "t4", "v2", "v3")):
         yield f"Flex-start is not offered for {cloud.accelerator}. Remove `flex_start`."
+    elif cloud.flex_start and accelerator.kind == "tpu":
+        log.warning("Vertex AI documents Flex-start for GPUs. Check that it offers it for %s.", cloud.accelerator)
     if accelerator.kind != "tpu" and cloud.disk_gb < _LEAST_DISK_GB:
         yield f"cloud.disk_gb is {cloud.disk_gb}, and Vertex AI takes no less than {_LEAST_DISK_GB}. Raise it."
 
@@ -116,6 +138,13 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
 def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
     """Only the name of a stock image tells what it holds. Any other is taken on trust, with a warning."""
     model = config.train.model or ""
+    if stock_name(cloud.image) not in (None, "scanshard"):
+        yield f"cloud.image is the {stock_name(cloud.image)} image, which cannot run the steps. Give the default one."
+    if stock_name(cloud.dataflow_image) not in (None, "scanshard-dataflow"):
+        yield "cloud.dataflow_image lacks Beam's boot program. Give the image of the `dataflow` target."
+    for option in ("image", "dataflow_image") if is_custom_kind(config.kind) else ():
+        if stock_name(getattr(cloud, option)):
+            yield f"cloud.{option} lacks the module of {config.kind}. Extend that image, under another name."
     for backend in backends_of(config, cloud):
         option = image_option(cloud, backend)
         stock, needs = stock_name(getattr(cloud, option)), []
@@ -127,6 +156,27 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
             yield f"{model} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
         elif needs:
             log.warning("The job fails at once unless cloud.%s holds %s.", option, " and ".join(needs))
+
+
+def _conflicts(config: Config, cloud: CloudOptions) -> Iterator[str]:
+    """Options that would undo a limit, or that the cloud would not use."""
+    own, keys = beam_values(config.convert.beam_options), given(cloud)
+    for option, key in _BEAM_KEYS.items():
+        if option in own and key in keys:
+            yield f"beam_options has --{option}, which would override cloud.{key}. Keep one of the two."
+    if not own.get("max_num_workers", "0").isdecimal():
+        yield "beam_options gives --max_num_workers no number. Use cloud.max_workers instead."
+    if "use_public_ips" in own and cloud.subnetwork and cloud.private_ips is None:
+        yield "beam_options has --use_public_ips, and a subnetwork's workers are private. Set `private_ips: false`."
+    if any("max_workflow_runtime" in each for each in config.convert.beam_options) and "timeout_hours" in keys:
+        yield "beam_options has a time limit, which would override cloud.timeout_hours. Keep one of the two."
+    if config.convert.beam_above_gb and cloud.dataflow_image:
+        yield "`beam_above_gb` would be ignored. Use cloud.dataflow_above_gb."
+    unused = [key for key in ("subnetwork", "private_ips", "max_workers") if key in keys and not cloud.dataflow_image]
+    if unused:
+        log.warning("Without cloud.dataflow_image nothing runs on Dataflow, so nothing uses %s.", some_of(unused))
+    if overridden := [name for name in ("accelerator", "replicas", "tpu") if name in given(config.train)]:
+        log.warning("In the cloud a job uses all of %s, whatever %s says.", cloud.accelerator, some_of(overridden))
 
 
 def _paths(config: Config) -> dict[str, str]:

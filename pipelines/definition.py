@@ -45,6 +45,11 @@ def pipeline_name(config: Config) -> str:
     return name if name[:1].isalpha() else f"scanshard-{name}".rstrip("-")
 
 
+def light_machine(cloud: CloudOptions) -> tuple[int, int]:
+    """The CPUs and gigabytes of the steps that read no data."""
+    return min(cloud.step_cpus, 2), min(cloud.step_memory_gb, 8)
+
+
 def fold_folders(config: Config) -> dict[int, str]:
     """Where each fold's model is written. Empty if the pipeline trains one model, or none."""
     folds = folds_of(config) if not config.model and config.train.fold is None else []
@@ -57,8 +62,8 @@ def build_pipeline(config: Config, image: str, cloud: CloudOptions | None = None
     def on_this_machine() -> str:
         return _Steps(config, image, None, config.source, config.output).all()
 
-    def in_the_cloud(source: str = config.source, output: str = config.output) -> str:
-        return _Steps(config, image, cloud, str(source), str(output)).all()
+    def in_the_cloud(source: str = config.source, output: str = config.output, labels: str = "") -> str:
+        return _Steps(config, image, cloud, str(source), str(output), str(labels)).all()
 
     return dsl.pipeline(in_the_cloud if cloud else on_this_machine, name=pipeline_name(config))
 
@@ -68,8 +73,9 @@ class _Steps:
     config: Config
     image: str
     cloud: CloudOptions | None
-    source: str  # either of these may be the placeholder of a parameter
+    source: str  # each of these may be the placeholder of a parameter
     output: str
+    labels: str = ""
 
     def all(self) -> Any:
         dataset = self.convert()
@@ -122,7 +128,9 @@ class _Steps:
         # Kubeflow's cache sees only paths. Each step keeps its own, keyed by what is behind them.
         task = component(**arguments).set_caching_options(False)
         if cloud := self.cloud:
-            cpus, gigabytes = (cloud.step_cpus, cloud.step_memory_gb) if function in _HEAVY_STEPS else (2, 8)
+            cpus, gigabytes = (
+                (cloud.step_cpus, cloud.step_memory_gb) if function in _HEAVY_STEPS else light_machine(cloud)
+            )
             task.set_cpu_limit(str(cpus)).set_memory_limit(f"{gigabytes}G")
             if not (function is convert and self.config.convert.overwrite):  # a second try would start afresh
                 task.set_retry(STEP_RETRIES, backoff_duration="30s")
@@ -145,7 +153,9 @@ class _Steps:
         name = f"{command}-{paths[-1].rpartition('/')[2]}"
         image = getattr(self.cloud, image_option(self.cloud, backend_of(self.cloud, options.get("backend"))))
         record = self.place(".pipeline", "jobs", name)
-        job = json.dumps({"command": command, "paths": paths, "options": job_options, "image": image, "record": record})
+        described = {"command": command, "paths": paths, "options": job_options, "image": image, "record": record}
+        is_after_training = function is predict and not self.config.model
+        job = json.dumps(described | ({"models": self.model_folder} if is_after_training else {}))
         needed = self.step(check_job, before, job=job).outputs["Output"]
         launch = job_pipeline(self.cloud, pipeline_name(self.config), command, job_options, len(paths))
         places = dict(zip(("first", "second", "third"), paths, strict=False))
@@ -154,8 +164,13 @@ class _Steps:
 
     def convert(self) -> Any:
         config, options = self.config, given(self.config.convert) | {"refresh": True}
-        if (labels := config.convert.labels) and labels.startswith(f"{config.source}/"):  # it goes with its data
-            options["labels"] = self.source + labels.removeprefix(config.source)
+        labels = config.convert.labels
+        if labels and labels.startswith(f"{config.source}/"):  # it goes with its data
+            options["labels"], labels = self.source + labels.removeprefix(config.source), None
+        trains_all = not config.model and config.train.fold is None
+        folds = [f"fold{fold}" for fold in self.fold_folders] if trains_all else None
+        compiled = {"source": config.source, "labels": labels, "folds": folds}
+        template = {"source": self.source, "output": self.output, "labels": self.labels, "compiled": compiled}
         return self.step(
             convert,
             kind=config.kind,
@@ -163,6 +178,7 @@ class _Steps:
             destination=self.place("dataset"),
             options=json.dumps(options),
             **self.dataflow,
+            **({"template": json.dumps(template)} if self.cloud else {}),
         )
 
     def models(self, dataset: Any, verified: Any) -> Any:

@@ -21,12 +21,12 @@ from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders
 from scanshard.pipelines.stopping import stopping_steps
-from scanshard.prediction.ensemble import folds_among
+from scanshard.prediction.ensemble import retire_other_models
 from scanshard.sources import is_custom_kind, source_class
+from scanshard.storage.files import Files
 from scanshard.support.console import duration, is_verbose, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest, replaced
-from scanshard.training.folders import Folders
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 _STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
@@ -62,7 +62,9 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
             except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
                 written = error_file.read_text() if error_file.exists() else ""
                 raise output.failure(checked, written, stopped.is_set()) from error
-    _retire_other_models(checked)
+    if not checked.model:
+        models = storage.join(checked.output, "model")
+        retire_other_models(models, fold_folders(checked).values() or [models])
     log.info(
         "Finished in %s. The report is %s",
         duration(time.monotonic() - started),
@@ -71,23 +73,12 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     return metrics
 
 
-def _retire_other_models(config: Config) -> None:
-    """After `folds` has changed, the models of the earlier setting would still be found in the folder."""
-    if config.model:
-        return
-    folder = storage.join(config.output, "model")
-    folds = folds_among(file.path for file in storage.list_files(folder))
-    current = set(fold_folders(config).values()) or {folder}
-    for stale in sorted({folder, *(storage.join(folder, fold) for fold in folds)} - current):
-        Folders.of(stale).retire_model()
-
-
 def _require_labels(config: Config) -> None:
     """Or training would say so only after the whole conversion."""
     if config.model or config.convert.labels or config.convert.task == "class" or is_custom_kind(config.kind):
         return
     lacks_labels = getattr(source_class(config.kind), "lacks_labels", None)
-    if lacks_labels and (files := storage.list_files(config.source)) and lacks_labels(config.source, files):
+    if lacks_labels and (files := Files.of(storage.walk(config.source))) and lacks_labels(config.source, files):
         raise ScanshardError(
             f"{config.path} names no labels, so there is nothing to train on. Add `labels: TABLE` under convert, "
             "or `task: class` if its folders are classes, or `model: FOLDER` to predict with a trained model."

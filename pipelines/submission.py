@@ -38,6 +38,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     checked = read_config(config)
     spec, cloud = yaml.safe_load(compiled(checked)), checked.cloud
     assert cloud
+    _endpoint(cloud)  # so that a dry run refuses a wrong one too
     try:
         # The plain client: the SDK's PipelineJob would create a mistyped bucket, and edit its permissions.
         from google.cloud import aiplatform_v1 as vertex
@@ -80,9 +81,8 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     return request
 
 
-def _client(vertex: Any, cloud: CloudOptions) -> Any:
-    from google.auth.credentials import AnonymousCredentials
-
+def _endpoint(cloud: CloudOptions) -> tuple[str, bool]:
+    """The API's address, and whether that is on this machine."""
     endpoint = cloud.api_endpoint or f"{cloud.region}-aiplatform.googleapis.com"
     address = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
     is_local = address.hostname in ("127.0.0.1", "localhost")
@@ -90,6 +90,13 @@ def _client(vertex: Any, cloud: CloudOptions) -> Any:
         raise ScanshardError(
             f"cloud.api_endpoint is {endpoint}. Credentials go only to https hosts under googleapis.com."
         )
+    return endpoint, is_local
+
+
+def _client(vertex: Any, cloud: CloudOptions) -> Any:
+    from google.auth.credentials import AnonymousCredentials
+
+    endpoint, is_local = _endpoint(cloud)
     credentials = AnonymousCredentials() if is_local else None
     return vertex.PipelineServiceClient(
         credentials=credentials, transport="rest", client_options={"api_endpoint": endpoint}
@@ -143,7 +150,11 @@ def _explained(cloud: CloudOptions) -> Iterator[None]:
         ) from error
     except (exceptions.GoogleAPIError, requests.RequestException) as error:
         remedy = "Check the project and the region, and try again."
-        if isinstance(error, exceptions.Forbidden):
+        if "cloudkms" in str(error):
+            remedy = "Give Vertex AI's service agent roles/cloudkms.cryptoKeyEncrypterDecrypter on the key."
+        elif re.search("vpc.?service.?controls", str(error), re.IGNORECASE):
+            remedy = "Submit from inside the service perimeter, or ask its owner for an ingress rule."
+        elif isinstance(error, exceptions.Forbidden):
             remedy = (
                 f"Enable aiplatform.googleapis.com in {cloud.project}, and get roles/aiplatform.user there and "
                 f"roles/iam.serviceAccountUser on {cloud.service_account}."

@@ -5,6 +5,7 @@ import yaml
 import scanshard
 
 IMAGE = "registry.example/scanshard@sha256:" + "0" * 64
+DATAFLOW_IMAGE = IMAGE.replace("scanshard", "scanshard-dataflow")
 KEY = "projects/my-project/locations/us-central1/keyRings/ring/cryptoKeys/key"
 CLOUD = {
     "project": "my-project",

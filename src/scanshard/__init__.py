@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
     from scanshard.beam_jobs.verify import verify
     from scanshard.cloud.ledger import job_is_needed, record_job
+    from scanshard.cloud.template import checking_template
     from scanshard.commands.ending import reporting_errors
     from scanshard.commands.init import init
     from scanshard.commands.inspect import inspect
@@ -55,6 +56,7 @@ __all__ = [
     "ScanshardError",
     "Schema",
     "SkippedInput",
+    "checking_template",
     "compile",
     "convert",
     "demo",
@@ -93,6 +95,7 @@ _HOMES = {
     "Record": "sources.base",
     "Reject": "sources.base",
     "Schema": "fields.schema",
+    "checking_template": "cloud.template",
     "compile": "pipelines.compilation",
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",

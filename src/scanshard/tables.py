@@ -38,6 +38,8 @@ def column_key(name: str) -> str:
 
 def clean(cell: str) -> str:
     """An id or label without the padding, invisible marks and `="..."` guard that editors add."""
+    if cell.isascii() and '"' not in cell:
+        return cell.strip()
     text = cell.strip()
     if not text.isascii():
         text = unicodedata.normalize("NFC", re.sub("[\u200b\u200e\u200f\ufeff]", "", text)).strip()
@@ -78,7 +80,7 @@ class Table:
         for line, cells in self._body():
             if not (cells and cells[0].strip()) and not any(map(clean, cells)):
                 continue
-            if len(cells) < width or any(map(clean, cells[width:])):
+            if len(cells) != width and (len(cells) < width or any(map(clean, cells[width:]))):
                 raise ScanshardError(
                     f"{self.path}, line {line}: {len(cells)} cells under a header of {width}. "
                     "Complete or remove the line, and quote any cell that holds the separator."

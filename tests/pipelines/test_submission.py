@@ -13,11 +13,12 @@ from typer.testing import CliRunner
 import scanshard
 from scanshard import ScanshardError, storage
 from scanshard.cli.commands import app
-from tests.cloud_configs import CLOUD, IMAGE, KEY, compiled, write_config
+from tests.cloud_configs import CLOUD, DATAFLOW_IMAGE, IMAGE, KEY, compiled, write_config
 from tests.vertex_player import Player
 
 GPU = {"accelerator": "l4", "gpu_image": IMAGE.replace("scanshard", "scanshard-gpu")}
 JAX_IMAGE = IMAGE.replace("scanshard", "scanshard-tpu")
+WITH_MANY_WORKERS = {"kind": "rsna", "source": "gs://bucket/rsna", "beam_options": ["--max_num_workers", "500"]}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,13 @@ JAX_IMAGE = IMAGE.replace("scanshard", "scanshard-tpu")
         ({"spot": True, "flex_start": True}, {}, "Keep one"),
         ({"encryption_key": KEY.replace("us-central1", "us-east1")}, {}, "not in us-central1"),
         ({"network": "projects/my-project/global/networks/ward"}, {}, "projects/NUMBER"),
+        ({"subnetwork": "projects/p/regions/europe-west4/subnetworks/a"}, {}, "subnetwork is not in us-central1"),
+        ({"subnetwork": "projects/p/subnetworks/a"}, {}, "regions/REGION/subnetworks"),
+        ({"env": {"SCANSHARD_TIMEOUT_SECONDS": "0"}}, {}, "which the pipeline sets itself"),
+        ({"image": JAX_IMAGE}, {}, "cannot run the steps"),
+        ({"dataflow_image": CLOUD["image"]}, {}, "lacks Beam's boot program"),
+        ({}, {"convert": {"kind": "own:Kind", "source": "gs://bucket/rsna"}}, "lacks the module of own:Kind"),
+        ({"max_workers": 7}, {"convert": WITH_MANY_WORKERS}, "would override cloud.max_workers"),
         ({"timeout_hours": 200}, {}, "timeout_hours"),
         ({"regoin": "x"}, {}, "Did you mean 'region'"),
         ({}, {"output": "here"}, "which the cloud cannot reach"),
@@ -145,7 +153,7 @@ def test_a_failed_run_shows_the_steps_own_message_and_its_logs(service, tmp_path
 
 
 def test_a_dry_run_states_the_most_that_can_be_billed(tmp_path, said):
-    cloud = {"dataflow_image": IMAGE, "timeout_hours": 2, "max_workers": 10, "encryption_key": KEY}
+    cloud = {"dataflow_image": DATAFLOW_IMAGE, "timeout_hours": 2, "max_workers": 10, "encryption_key": KEY}
     convert = {"kind": "rsna", "source": "gs://bucket/rsna", "folds": 2}
     config = write_config(tmp_path, cloud | {"network": "projects/12/global/networks/ward"}, convert=convert)
     job = scanshard.submit(config, dry_run=True)["pipelineJob"]
@@ -154,3 +162,7 @@ def test_a_dry_run_states_the_most_that_can_be_billed(tmp_path, said):
     assert f"{2 * len(played.jobs)} hours of v5e-8 (ct5lp-hightpu-8t): 5 jobs" in said()
     assert f"{2 * 3 * len(played.steps)} hours of machines of up to 4 CPUs and 16 GB" in said()
     assert "240 hours of Dataflow workers: up to 10 in each job" in said()
+    scanshard.submit(
+        write_config(tmp_path, {"dataflow_image": DATAFLOW_IMAGE}, convert=WITH_MANY_WORKERS), dry_run=True
+    )
+    assert "144,000 hours of Dataflow workers: up to 500 in each job" in said()

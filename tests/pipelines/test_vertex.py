@@ -9,12 +9,13 @@ import pytest
 from google.cloud import aiplatform_v1 as vertex
 
 import scanshard
-from scanshard import storage
+from scanshard import ScanshardError, storage
 from scanshard.cloud.accelerators import ACCELERATORS
 from scanshard.cloud.jobs import worker_pool
 from scanshard.config.cloud import CloudOptions
-from tests.cloud_configs import CLOUD, IMAGE, KEY, compiled, write_config
-from tests.support import ROOT, without_network
+from tests.cloud_configs import CLOUD, DATAFLOW_IMAGE, IMAGE, KEY, compiled, write_config
+from tests.support import ROOT, without_network, write_photos
+from tests.support import convert as serially
 from tests.vertex_player import Player
 
 
@@ -63,15 +64,50 @@ def test_an_existing_model_only_predicts(tmp_path):
 
 def test_the_template_takes_another_source_and_output(tmp_path):
     convert = {"kind": "dicom", "source": "gs://bucket/scans", "labels": "gs://bucket/scans/labels.csv"}
-    spec = compiled(write_config(tmp_path, {"dataflow_image": IMAGE}, convert=convert))
+    spec = compiled(write_config(tmp_path, {"dataflow_image": DATAFLOW_IMAGE}, convert=convert))
     played = Player(spec, source="gs://other/in", output="gs://other/out")
     assert json.loads(played.steps["convert"]["options"])["labels"] == "gs://other/in/labels.csv"
+    assert json.loads(played.steps["convert"].pop("template"))["output"] == "gs://other/out"
     assert "gs://bucket" not in json.dumps([played.steps, played.jobs])
     assert "{{" not in json.dumps([played.steps, played.jobs])
 
 
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"source": "gs://bucket/b"}, "Name its table in the parameter `labels`"),
+        (
+            {"source": "gs://bucket/b", "labels": "gs://bucket/b.csv"},
+            "trains fold0, fold1, and .* has fold0, fold1, fold2",
+        ),
+        ({"output": "gs://bucket/run/"}, "no slash at the end"),
+        ({"output": "gs://bucket/a/run"}, "lies inside the source"),
+    ],
+)
+def test_a_template_refuses_parameters_that_it_was_not_compiled_for(gcs, tmp_path, parameters, message):
+    write_photos(tmp_path / "photos", each=2)
+    names = [file.path for file in storage.list_files(str(tmp_path / "photos"))]
+    for site, folds in (("a", 2), ("b", 3)):
+        storage.copy_folder(str(tmp_path / "photos"), f"gs://bucket/{site}")
+        rows = "".join(f"{name},{name[:3]},{number % folds}\n" for number, name in enumerate(names))
+        storage.write_text(f"gs://bucket/{site}.csv", "file,label,fold\n" + rows)
+    convert = {"kind": "images", "source": "gs://bucket/a", "labels": "gs://bucket/a.csv", "split_column": "fold"}
+    step = Player(compiled(write_config(tmp_path, convert=convert)), **parameters).steps["convert"]
+    with pytest.raises(ScanshardError, match=message), scanshard.checking_template(step["template"]) as more:
+        serially("images", step["source"], step["destination"], **json.loads(step["options"]) | more)
+
+
+def test_the_folds_of_an_earlier_run_are_moved_aside(gcs, rsna_model, tmp_path):
+    for folder in ("model", "model/fold0"):
+        storage.copy_folder(str(rsna_model), f"gs://bucket/refolded/{folder}")
+    played = Player(compiled(write_config(tmp_path, exams="off", output="gs://bucket/refolded")))
+    scanshard.job_is_needed(played.steps["check-job-2"]["job"])
+    models = [file.path for file in storage.list_files("gs://bucket/refolded/model") if "model.keras" in file.path]
+    assert models == ["fold0/previous/model.keras", "model.keras"]
+
+
 def test_a_hospitals_keys_reach_every_step_and_job(tmp_path):
-    cloud = {"dataflow_image": IMAGE, "network": "projects/12/global/networks/ward", "subnetwork": "research"}
+    cloud = {"dataflow_image": DATAFLOW_IMAGE, "network": "projects/12/global/networks/ward", "subnetwork": "research"}
     cloud |= {"encryption_key": KEY, "timeout_hours": 1.5, "max_workers": 7, "step_cpus": 32, "step_memory_gb": 128}
     cloud |= {"env": {"SCANSHARD_VERBOSE": "1"}, "billing_project": "payer", "flex_start": True}
     played = Player(compiled(write_config(tmp_path, cloud)))
@@ -116,7 +152,10 @@ def test_the_compiled_commands_run_and_a_rerun_starts_only_the_jobs_that_it_need
     train = {"epochs": 1, "augment": False, "balance": True, "window": "-600/1500", "replicas": 3}
 
     def played(predict=None, **more):
-        cloud, predict = {"accelerator": "cpu", "dataflow_image": IMAGE}, {"split": "validation"} | (predict or {})
+        cloud, predict = (
+            {"accelerator": "cpu", "dataflow_image": DATAFLOW_IMAGE},
+            {"split": "validation"} | (predict or {}),
+        )
         config = write_config(tmp_path, cloud, train=train | more, exams={"epochs": 1}, predict=predict)
         return Player(compiled(config), tmp_path, source="gs://bucket/played/in", output="gs://bucket/played/out")
 
@@ -152,7 +191,7 @@ def test_overwrite_clears_checkpoints_once_and_never_reaches_a_job(gcs, tmp_path
 def test_the_dataflow_job_builds_and_is_small(tmp_path):
     if not (isolated := without_network()):
         pytest.skip("Beam's Dataflow runner looks for Google, and no network namespace can be made here")
-    cloud = {"dataflow_image": IMAGE, "subnetwork": "research", "encryption_key": KEY}
+    cloud = {"dataflow_image": DATAFLOW_IMAGE, "subnetwork": "research", "encryption_key": KEY}
     options = Player(compiled(write_config(tmp_path, cloud))).steps["convert"]["dataflow"]
     done = subprocess.run(
         [*isolated, sys.executable, "-m", "tests.dataflow_dry_run", options],

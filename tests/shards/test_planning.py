@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scanshard.shards.layout import pack
 from scanshard.shards.plan import plan_batches, shuffled
 from scanshard.shards.splits import split_groups
-from scanshard.sources.base import Item
+from scanshard.sources.items import Item, Items
+from scanshard.support.hashing import seeded_order
 
 HOLD_OUT = {"train": 0.8, "validation": 0.2}
 
@@ -70,10 +71,18 @@ def test_the_seed_alone_decides_the_split():
 )
 def test_each_item_is_planned_once_whatever_the_listing_order(specs, shard_bytes):
     items = [Item(f"f{number}", "g", split=split, weight=weight) for number, (split, weight) in enumerate(specs)]
-    batches = plan_batches(shuffled(items, 0), 0.5, shard_bytes)
-    assert Counter(item.path for batch in batches for item in batch.items) == Counter(item.path for item in items)
-    assert all(item.split == batch.split for batch in batches for item in batch.items)
-    assert batches == plan_batches(shuffled(items[::-1], 0), 0.5, shard_bytes)
+
+    def planned(listed):
+        columns = Items.of(listed)
+        batches = plan_batches(columns, shuffled(columns, 0), 0.5, shard_bytes)
+        return [(batch.split, batch.number, list(columns.take(batch.rows))) for batch in batches]
+
+    batches = planned(items)
+    assert Counter(item.path for *_, own in batches for item in own) == Counter(item.path for item in items)
+    assert all(item.split == split for split, _, own in batches for item in own)
+    assert batches == planned(items[::-1])
+    tested = [item.path for split, _, own in batches for item in own if split == "test"]
+    assert tested == sorted(tested, key=lambda path: seeded_order(0, f"{path}\0"))
 
 
 @given(st.lists(st.integers(1, 3000), max_size=200), st.integers(100, 5000))

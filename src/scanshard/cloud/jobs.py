@@ -24,7 +24,7 @@ def stock_name(image: str | None) -> str | None:
     >>> stock_name("registry/scanshard-tpu@sha256:0"), stock_name("registry/mine@sha256:0")
     ('scanshard-tpu', None)
     """
-    found = re.search(r"(?:^|/)(scanshard(-tpu|-tpu-tensorflow|-gpu)?)[@:]", image or "")
+    found = re.search(r"(?:^|/)(scanshard(-tpu|-tpu-tensorflow|-gpu|-dataflow)?)[@:]", image or "")
     return found[1] if found else None
 
 
@@ -124,6 +124,14 @@ def dataflow_options(cloud: CloudOptions, output: str, name: str) -> list[str]:
         *["--no_use_public_ips"] * is_private,
         *(f"--labels={key}={value}" for key, value in cloud.labels.items()),
     ]
+
+
+def beam_values(arguments: Sequence[str]) -> dict[str, str]:
+    """
+    >>> beam_values(["--a=1", "--b", "2", "--c"])
+    {'a': '1', 'b': '2', 'c': ''}
+    """
+    return dict(re.findall(r"(?:^| )--(\w+)(?:[= ](?!--)(\S*))?", " ".join(arguments)))
 
 
 def is_larger(source: str, gigabytes: float) -> bool:

@@ -1,6 +1,7 @@
 """Remembers which cloud jobs have run, so that a pipeline with nothing to do queues for no accelerator.
 
 A job is described by JSON text: its `command`, `paths`, `options` and `image`, and the file of its `record`.
+A prediction that follows training also names the folder of the `models`.
 """
 
 import json
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from scanshard import storage
-from scanshard.prediction.ensemble import open_ensemble
+from scanshard.prediction.ensemble import open_ensemble, retire_other_models
 from scanshard.prediction.parts import FOLDER
 from scanshard.shards.dataset import Dataset
 from scanshard.support.console import log
@@ -27,6 +28,8 @@ def job_is_needed(job: str) -> bool:
     If the job's options say `overwrite`, the old checkpoints are deleted now, so that a restarted job keeps its own.
     """
     described = json.loads(job)
+    if "models" in described:  # all are trained by now
+        retire_other_models(described["models"], described["paths"][0].split(","))
     if described["options"].get("overwrite"):
         Checkpoints(Folders.of(described["paths"][1]).checkpoints).clear()
         return True

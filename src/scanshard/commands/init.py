@@ -30,6 +30,7 @@ _COMMENTS = {
     "labels": "a table with a column that names each file, and a column of labels",
     "task": "or class, multilabel, regression",
     "split_column": "your own splits or folds",
+    "encoding": "packed is lossless, and jpeg is lossy and far smaller",
     "split": "or validation, test or all",
     "by": "also gives a result and metrics for each",
 }
@@ -102,7 +103,7 @@ def _line(name: str, value: str | None, found: Suggestion, folder: str) -> str:
     )
     if value is None:
         return f"# {name}:  # {comment}"
-    is_word = name in ("task", "split", "by")
+    is_word = name in ("task", "split", "by", "encoding")
     spelled = (
         _spelled(value, folder) if name == "labels" else value if is_word else json.dumps(value, ensure_ascii=False)
     )

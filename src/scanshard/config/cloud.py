@@ -23,7 +23,7 @@ class CloudOptions:
     spot: bool = False
     flex_start: bool = False
     timeout_hours: Annotated[float, Gt(0), Le(168)] = 24.0  # of each step and each job
-    max_workers: Annotated[int, Gt(0)] = 50  # of Dataflow
+    max_workers: Annotated[int, Gt(0), Le(2000)] = 50  # of Dataflow
     step_cpus: Annotated[int, Gt(0), Le(96)] = 4
     step_memory_gb: Annotated[int, Gt(0), Le(624)] = 16
     network: str | None = None

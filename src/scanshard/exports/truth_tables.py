@@ -28,7 +28,7 @@ class TruthTable:
         inputs, root = {*files, *files.values()}, storage.parent(self.path)
         finders: list[Finder] = [
             ExactFinder(files),
-            FileFinder(set(files.values()), root),
+            FileFinder(sorted(set(files.values())), root),
             FolderFinder(set(files.values()), root),
         ]
         hints = Hints(task, tuple(names), label_column=column)

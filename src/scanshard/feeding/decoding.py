@@ -136,7 +136,7 @@ def _resized(values: tf.Tensor, target: ImagePreprocessing) -> tf.Tensor:
 def _with_planes(values: tf.Tensor, planes: int) -> tf.Tensor:
     """Grey is repeated to fill colour's three planes, and colour becomes luminance for a grey model."""
     present = tf.shape(values)[2]
-    if planes == 1:
+    if planes == 1 and values.shape[2] != 1:
         return tf.cond(present == 3, lambda: tf.tensordot(values, LUMINANCE, 1), lambda: values)
     return tf.tile(values, [1, 1, planes // present])
 

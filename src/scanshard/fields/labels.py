@@ -38,7 +38,7 @@ class Labels(Vector):
         return pooled
 
     def strata(self, labels: Sequence[Label | None]) -> Iterator[Sequence[Hashable]]:
-        for row in self.stacked(labels).tolist():
+        for row in map(np.ndarray.tolist, self.stacked(labels)):
             yield [(position, value) for position, value in enumerate(row) if value in (0, 1)]
 
     def contrasts(self, truth: Truth) -> dict[str, NDArray[np.int64]]:

@@ -68,7 +68,7 @@ class Numbers(Vector):
             if (known := ~np.isnan(values)).any():
                 edges = np.quantile(values[known], np.arange(1, _STRATA) / _STRATA)
                 fifths[known, position] = np.searchsorted(edges, values[known])
-        for row in fifths.tolist():
+        for row in map(np.ndarray.tolist, fifths):
             yield [(position, fifth) for position, fifth in enumerate(row) if fifth >= 0]
 
     def contrasts(self, truth: Truth) -> dict[str, NDArray[np.int64]]:

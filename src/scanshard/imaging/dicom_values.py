@@ -41,15 +41,16 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
 
 def rescale_of(attributes: Dataset) -> tuple[float, float]:
     """The slope and the intercept. A malformed rescale raises, since guessing one would misread every pixel."""
-    slope, intercept = (
-        (numbers(attributes, keyword) or [attributes.get(keyword)]) for keyword in ("RescaleSlope", "RescaleIntercept")
-    )
-    if len(slope) > 1 or len(intercept) > 1:
-        raise ValueError("its rescale has several values")
-    factor, offset = 1.0 if slope[0] in (None, "") else float(slope[0]), float(intercept[0] or 0)
-    if factor == 0 or not math.isfinite(factor + offset):
-        raise ValueError(f"a rescale slope of {factor} and intercept of {offset} make no sense")
-    return factor, offset
+    slope, intercept = _one_number(attributes, "RescaleSlope", 1.0), _one_number(attributes, "RescaleIntercept", 0.0)
+    if slope == 0 or not math.isfinite(slope + intercept):
+        raise ValueError(f"a rescale slope of {slope} and intercept of {intercept} make no sense")
+    return slope, intercept
+
+
+def _one_number(attributes: Dataset, keyword: str, default: float) -> float:
+    found = numbers(attributes, keyword)
+    value = found[0] if len(found) == 1 else attributes.get(keyword)  # pydicom is slower, and says what is wrong
+    return default if value in (None, "") else float(value)
 
 
 def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
 from scanshard.training.exam_card import ExamCard, read_exam_card
+from scanshard.training.folders import Folders
 from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
 
 _STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
@@ -59,6 +60,13 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
 def folds_among(paths: Iterable[str]) -> set[str]:
     """The names of the folds' folders in a listing of a model's folder."""
     return {match[1] for path in paths if (match := re.match(r"(fold\d+)/", path))}
+
+
+def retire_other_models(folder: str, current: Collection[str]) -> None:
+    """After `folds` has changed, the models of the earlier setting would still be found in the folder."""
+    folds = folds_among(file.path for file in storage.list_files(folder))
+    for stale in sorted({folder, *(storage.join(folder, fold) for fold in folds)} - set(current)):
+        Folders.of(stale).retire_model()
 
 
 def _member(folder: str) -> Member:

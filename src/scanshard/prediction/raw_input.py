@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from scanshard import storage
@@ -16,13 +17,14 @@ from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import Chunk, Stream
 from scanshard.prediction.results import is_result
 from scanshard.shards.encoding import as_columns, encoded_items, probed
-from scanshard.shards.identity import ItemKeys, side_files
+from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_reading
 from scanshard.sources import KINDS, check_kind, open_source, options_of_other_kinds
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
+from scanshard.sources.items import Items
 from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
 from scanshard.support.hashing import digests, fingerprint
@@ -90,19 +92,17 @@ class RawInput:
             self._source.use(catalog.attachments)
         self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
         self._items = self._chunked(
-            catalog.items, options.split or ("all" if options.labels or catalog.predicts_all else None)
+            list(catalog.columns), options.split or ("all" if options.labels or catalog.predicts_all else None)
         )
         self.chunks = [
             Chunk(name, name.partition("-")[0], sum(item.records for item in items))
             for name, items in self._items.items()
         ]
-        key_of = ItemKeys(
-            self.kind,
-            convert_options,
-            {file.path: file for file in listing.files},
-            [side_files(self.kind, catalog, listing.files), digests(catalog.attachments)],
-        )
-        self.key = fingerprint({name: list(map(key_of, items)) for name, items in self._items.items()})
+        sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
+        chosen = Items.of(item for items in self._items.values() for item in items)
+        load = Loader(self.kind, convert_options, chosen, listing.files, [sides, digests(catalog.attachments)])
+        rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
+        self.key = fingerprint({name: load(own).digest() for name, own in zip(self._items, rows, strict=False)})
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from scanshard import storage
 from scanshard.fields.base import Target
+from scanshard.shards.cargo import Cargo
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.layout import PlannedShard, lay_out
 from scanshard.shards.manifest import SHARD_NAME, Shard
@@ -42,14 +43,14 @@ def assemble(
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
     own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
     has_others = len(found) > len(receipts) or any(SHARD_NAME.fullmatch(name) for name in sizes.keys() - own)
-    staged, stock = bool(finished) or has_others, Stock(found.values(), sizes, finished)
+    # This plan's own receipts hold only items that are finished, so a plain resume has nothing to look up.
+    others = [receipt for name, receipt in found.items() if finished or name not in receipts]
+    staged, stock = bool(finished) or has_others, Stock(others, sizes, finished)
     copied: list[int] = []
 
     def write(tasks: Sequence[Task]) -> None:
         def more(task: Task) -> dict[str, Any]:
-            # An item that is not a file, such as a row of a table, is quicker to encode than to fetch.
-            copies = {key: stock.copies(key) for key in task.arguments["keys"]} if task.arguments["files"] else {}
-            copies = {key: each for key, each in copies.items() if each}
+            copies = stock.copies_for(Cargo.from_json(**task.bulk()["cargo"])) if stock else {}
             copied.extend(map(len, copies.values()))
             return {"stock": copies, "staged": staged}
 

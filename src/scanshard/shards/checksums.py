@@ -1,48 +1,68 @@
 """Tells a file that has changed from one that was only touched or copied."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.shards import plan
-from scanshard.shards.inputs import Listing
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.workspace import Workspace
-from scanshard.storage import ChecksummedFile, FileInfo
+from scanshard.storage.files import UNKNOWN, Files
 
 _NEARBY_BYTES = 2e10
 
 
 class Checksums:
-    """The checksums of inputs, as far as receipts and listings give them.
+    """The checksums of a listing's files, as far as receipts and the listing give them.
 
     A first conversion takes them while it reads its inputs anyway. So keys are made from versions, and a file whose
     content is known goes on under the version that it had then.
     """
 
-    def __init__(self, workspace: Workspace, receipts: Iterable[Receipt]) -> None:
-        self._workspace = workspace
-        self._known = {file: checksum for receipt in receipts for file, checksum in receipt.checksums.items()}
-        self._in_receipts = sorted(self._known)
+    def __init__(self, workspace: Workspace, listed: Files, receipts: Collection[Receipt]) -> None:
+        self._workspace, self.listed, self._receipts = workspace, listed, receipts
+        self.known = listed.checksums.copy()  # by row
 
-    def known(self, file: FileInfo) -> int | None:
-        return file.crc32c if isinstance(file, ChecksummedFile) else self._known.get(file)
+    def take(self, rows: NDArray[np.int64]) -> None:
+        """Reads those files in the sorted rows whose checksum is not known."""
+        rows = rows[(self.known[rows] == UNKNOWN) & (self.listed.sizes[rows] != storage.UNREADABLE)]
+        files = self.listed.take(rows)
+        chunks = plan.chunks(files)
+        tasks = [
+            self._workspace.task("checksum", len(files.paths[chunk]), files[chunk], partial(as_arguments, files, chunk))
+            for chunk in chunks
+        ]
+        results = self._workspace.results(tasks, nearby=bool(files.sizes.sum() < _NEARBY_BYTES))
+        for chunk, found in zip(chunks, results, strict=True):
+            self.known[rows[chunk]] = [UNKNOWN if checksum is None else checksum for checksum in found]
 
-    def take(self, files: Sequence[FileInfo]) -> None:
-        """Reads those of the files whose checksum is not known."""
-        unknown = [file for file in files if self.known(file) is None and file.size != storage.UNREADABLE]
-        chunks = plan.chunks(unknown)
-        tasks = [self._workspace.task("checksum", len(chunk), chunk, files=chunk) for chunk in chunks]
-        nearby = sum(file.size for file in unknown) < _NEARBY_BYTES
-        for chunk, found in zip(chunks, self._workspace.results(tasks, nearby=nearby), strict=True):
-            self._known |= {file: checksum for file, checksum in zip(chunk, found, strict=True) if checksum is not None}
-
-    def as_first_seen(self, listing: Listing) -> Listing:
+    def as_first_seen(self) -> Files:
         """The listing, in which each file that an earlier task has read has the version that it had then."""
-        alike = {file[:2] for file in self._in_receipts}
-        self.take([file for file in listing.files if file[:2] in alike])
-        first: dict[tuple[str, int, int | None], FileInfo] = {
-            (*file[:2], self._known[file]): file for file in self._in_receipts
-        }
-        files = [first.get((*file[:2], self.known(file)), file) for file in listing.files]
-        return dataclasses.replace(listing, files=files)
+        is_touched = np.zeros(len(self.listed), bool)
+        for row, version, checksum in self._read_before():
+            if version == self.listed[row].version:
+                self.known[row] = checksum
+            else:
+                is_touched[row] = True
+        self.take(np.flatnonzero(is_touched))
+        versions: dict[int, int] = {}
+        for row, version, checksum in self._read_before() if is_touched.any() else ():
+            if is_touched[row] and checksum == self.known[row]:
+                versions[row] = max(version, versions.get(row, version))
+        return self.listed.with_versions(versions)
+
+    def _read_before(self) -> Iterator[tuple[int, int, int]]:
+        """The row, version and checksum of each file in a receipt that is still there with the same size."""
+        for receipt in self._receipts:
+            for (path, size, version), checksum in receipt.checksums():
+                if (row := self.listed.row_of(path)) != UNKNOWN and self.listed.sizes[row] == size:
+                    yield row, version, checksum
+
+
+def as_arguments(files: Files, chunk: slice) -> dict[str, Any]:
+    """What a task is told of its files."""
+    return {"files": files[chunk]}

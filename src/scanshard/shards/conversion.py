@@ -13,25 +13,26 @@ from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Target
 from scanshard.fields.image import PACKED_FORMAT_VERSION
 from scanshard.shards.assembly import Assembly, assemble
-from scanshard.shards.checksums import Checksums
 from scanshard.shards.destination import Destination
 from scanshard.shards.identity import fingerprints
 from scanshard.shards.inputs import Listing, chosen_options, shaping_options
 from scanshard.shards.manifest import REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_dataset, report_rejects
-from scanshard.shards.survey import Estimate, Survey, survey
+from scanshard.shards.survey import Estimate, survey
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import LOCK, Workspace
 from scanshard.sources.base import Catalog, Reject
 from scanshard.support.console import byte_size, counted, duration, log
 from scanshard.support.errors import ScanshardError, some_of
 
+_ROWS_AT_ONCE = 2**16
+
 
 def estimate_conversion(kind: str, listing: Listing, options: ConvertOptions, executor: Executor) -> Estimate:
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor)
-        estimate = survey(workspace, listing, options, executor.workers, Checksums(workspace, ())).estimate
+        estimate = survey(workspace, listing, options, executor.workers).estimate
     log.info(
         "Expect about %s in %s, %s, taking %s here. Nothing was written.",
         counted(estimate.records, "record"),
@@ -57,10 +58,9 @@ def run_conversion(
         place.claim()
         found = {} if options.overwrite else workspace.receipts()
         # Planning reads every table, so a mistake in one costs nothing that is already there.
-        planned = survey(workspace, listing, options, executor.workers, Checksums(workspace, found.values()))
+        planned = survey(workspace, listing, options, executor.workers, found.values())
         place.make_way_for(planned.key)
         assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
-        _require_unchanged(workspace, listing, planned)
         inputs, rejects = _account(planned.catalog, assembly)
         listed = workspace.path(f"{WORK_FOLDER}/{REJECTS}" if place.old else REJECTS)  # an old dataset keeps its own
         try:
@@ -116,23 +116,11 @@ def _encodings(index: pa.Table, options: ConvertOptions) -> dict[str, int]:
     return counts
 
 
-def _require_unchanged(workspace: Workspace, listing: Listing, planned: Survey) -> None:
-    """An input that was replaced after planning may be stored under the old one's label and patient."""
-    inputs, before = {item.path for item in planned.catalog.items}, set(map(storage.as_modified, listing.files))
-    now = map(storage.as_modified, listing.again())  # some network disks number their files afresh at any time
-    if changed := {file.path for file in now if file.path in inputs and file not in before}:
-        misled = [task for task in planned.tasks if any(file.path in changed for file, _ in task.arguments["files"])]
-        workspace.discard(misled)
-        raise ScanshardError(
-            f"{some_of(sorted(changed))} changed in {listing.root} during the conversion. "
-            "Run the command again once nothing else is writing there."
-        )
-
-
 def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]]:
-    planned = {item.path for item in catalog.items}
-    written = set(pc.unique(assembly.index["input"]).to_pylist())
-    empty = planned - written - {reject.path for reject in assembly.rejects}
+    planned = pc.unique(pa.array(catalog.columns.path, pa.large_string()))
+    written = pc.unique(assembly.index["input"].cast(pa.large_string()))
+    unwritten = planned.filter(pc.invert(pc.is_in(planned, written))) if len(written) < len(planned) else planned[:0]
+    empty = set(unwritten.to_pylist()) - {reject.path for reject in assembly.rejects}
     rejects = [*catalog.rejects, *assembly.rejects, *(Reject(path, "skipped", "it gave no records") for path in empty)]
     counts = Counter(reject.status for reject in rejects)
     found = len(planned) + len(catalog.rejects)
@@ -163,9 +151,10 @@ def _require_unique_ids(index: pa.Table) -> None:
 
 def _split(name: str, assembly: Assembly, target: Target) -> Split:
     rows = assembly.index.select(["split", "group", "label"]).filter(pc.field("split") == name)
+    counts = [target.counts(target.stacked(part["label"].to_pylist())) for part in rows.to_batches(_ROWS_AT_ONCE)]
     return Split(
         records=len(rows),
         groups=pc.count_distinct(rows["group"]).as_py(),
-        class_counts=target.counts(target.stacked(rows["label"].to_pylist())),
+        class_counts=list(map(sum, zip(*counts, strict=True))),
         shards=assembly.shards[name],
     )

@@ -11,7 +11,7 @@ from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.shards.assembly import Assembly
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
-from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint, versions
+from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, read_manifest
 from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
@@ -21,7 +21,7 @@ from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
 from scanshard.support.errors import MissingFileError, ScanshardError, some_of
-from scanshard.support.hashing import fingerprint
+from scanshard.support.hashing import content_digest, fingerprint
 from scanshard.support.threads import map_ahead
 
 _ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
@@ -33,9 +33,8 @@ class Destination:
     def __init__(self, workspace: Workspace, listing: Listing, options: ConvertOptions) -> None:
         self._workspace, self._options = workspace, options
         self._source = source_fingerprint(workspace.job.kind, listing, options)
-        self._state = fingerprint(
-            [self._source, versions(listing.files), code_of_kind(workspace.job.kind), listing.passed_over]
-        )
+        marks = content_digest(listing.files.highs.tobytes())  # these tell a file that took another's place
+        self._state = fingerprint([self._source, marks, code_of_kind(workspace.job.kind), listing.passed_over])
         self.old = self._finished()
 
     def up_to_date(self) -> Manifest | None:

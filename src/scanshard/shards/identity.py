@@ -7,22 +7,22 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
+from numpy.typing import NDArray
 
 from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.fields.schema import Schema
-from scanshard.shards.checksums import Checksums
+from scanshard.shards.cargo import Cargo
 from scanshard.shards.inputs import chosen_options, options_by_content
 from scanshard.shards.receipts import CHECKSUM
-from scanshard.shards.tasks import Job
 from scanshard.sources import is_custom_kind
-from scanshard.sources.base import Catalog, Item, is_litter
-from scanshard.storage import FileInfo
+from scanshard.sources.base import Catalog, is_litter
+from scanshard.sources.items import Items
+from scanshard.storage.files import Files
 from scanshard.support import plugins
 from scanshard.support.hashing import digests, fingerprint
 
@@ -34,37 +34,30 @@ def code_of_kind(kind: str) -> str | None:
     return plugins.code_of(kind) if is_custom_kind(kind) else None
 
 
-def side_files(kind: str, catalog: Catalog, files: Sequence[FileInfo]) -> list[FileInfo]:
-    """The files that a `read` may open besides its item's own. A built-in kind puts all it needs into the item."""
+def side_files(kind: str, catalog: Catalog, files: Files) -> NDArray[np.int64]:
+    """The rows of the files that a `read` may open besides its item's own. A built-in kind opens none."""
     if not is_custom_kind(kind):
-        return []
-    own = {item.path for item in catalog.items} | {each.path for each in catalog.rejects if each.status == "rejected"}
-    return [file for file in files if not (file.path in own or is_litter(file.path) or _NOTE.search(file.path))]
+        return np.zeros(0, np.int64)
+    own = {*catalog.columns.path, *(each.path for each in catalog.rejects if each.status == "rejected")}
+    return np.flatnonzero([not (path in own or is_litter(path) or _NOTE.search(path)) for path in files.paths])
 
 
-class ItemKeys:
-    """Gives each item a key, which changes whenever its records could."""
+class Loader:
+    """Makes the cargo of any of a catalogue's items."""
 
-    def __init__(self, kind: str, options: ConvertOptions, files: Mapping[str, FileInfo], shared: Any) -> None:
+    def __init__(self, kind: str, options: ConvertOptions, items: Items, files: Files, shared: Any) -> None:
         """`shared` is whatever else every `read` is given: attachments and side files."""
-        self._files, self._is_custom = files, is_custom_kind(kind)
+        self._items, self._files, self._is_custom = items, files, is_custom_kind(kind)
+        self.file_rows = files.rows_of(items.path)  # by item
         unread = {field.name for field in dataclasses.fields(options) if declaration_of(field).plans_only}
         unread = {"shard_mb"} if self._is_custom else unread  # a user's kind may read with any other option
         read_with = {name: value for name, value in options_by_content(options).items() if name not in unread}
         self._common = fingerprint([kind, code_of_kind(kind), read_with, shared])
 
-    @classmethod
-    def of(
-        cls, job: Job, options: ConvertOptions, catalog: Catalog, files: Sequence[FileInfo], checksums: Checksums
-    ) -> "ItemKeys":
-        sides = side_files(job.kind, catalog, files)
-        checksums.take(sides)
-        shared = [job.attachments, [(*file[:2], checksums.known(file)) for file in sides]]
-        return cls(job.kind, options, {file.path: file for file in files}, shared)
-
-    def __call__(self, item: Item) -> str:
-        own = [item.path, self._files.get(item.path), item.part, item.group, item.label, item.records, item.details]
-        return xxhash.xxh3_128_hexdigest(json.dumps([self._common, own, self._is_custom and item.split]).encode())
+    def __call__(self, rows: NDArray[np.int64]) -> Cargo:
+        return Cargo.of(
+            self._common, self._is_custom, self._items.take(rows.tolist()), self._files, self.file_rows[rows]
+        )
 
 
 def fingerprints(

@@ -2,9 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions, affecting, declaration_of
@@ -13,11 +16,16 @@ from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import is_custom_kind, open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.storage import FileInfo
+from scanshard.storage.base import time_in
+from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 
 Prober = Callable[..., dict[str, Any]]
+ProbeRunner = Callable[[Prober, Files, int | None, dict[str, Any]], Iterable[dict[str, Any] | Reject]]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Listing:
     """The files below a source folder."""
 
     root: str
-    files: list[FileInfo]
+    files: Files
     passed_over: list[str] = dataclasses.field(default_factory=list)  # the user's files in the destination
 
     @classmethod
@@ -37,55 +45,54 @@ class Listing:
         if source == destination:
             raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
-            return cls(storage.parent(source), [single])
-        files, inside = storage.list_files(source), destination.removeprefix(source + "/") + "/"
-        in_destination = [file.path for file in files if file.path.startswith(inside)]
+            return cls(storage.parent(source), Files.of([single]))
+        files, inside = Files.of(storage.walk(source)), destination.removeprefix(source + "/") + "/"
+        in_destination = [path for path in files.paths if path.startswith(inside)]
         passed_over = [path for path in in_destination if not (is_output(path.removeprefix(inside)) or is_litter(path))]
         work = f"/{WORK_FOLDER}/"
-        datasets = {file.path.partition(work)[0] + "/" for file in files if work in file.path}
+        datasets = {path.partition(work)[0] + "/" for path in files.paths if work in path}
         outputs = (*datasets, f"{WORK_FOLDER}/", inside)
-        files = [file for file in files if not file.path.startswith(outputs)]
+        files = files.without([row for row, path in enumerate(files.paths) if path.startswith(outputs)])
         if not files:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
         return cls(source, files, passed_over)
 
-    def again(self) -> list[FileInfo]:
-        """The files as they are now."""
-        if len(self.files) == 1:  # the source may be this one file, among any number of others
-            now = storage.stat(storage.join(self.root, self.files[0].path))
-            return [now._replace(path=self.files[0].path)] if now else []
-        return storage.list_files(self.root)
 
+@dataclass(frozen=True)
+class _Probe:
+    """The `Probe` that a source is given."""
 
-def catalogued(
-    kind: str,
-    listing: Listing,
-    options: ConvertOptions,
-    probe_each: Callable[[Prober, Sequence[FileInfo], int | None, dict[str, Any]], Iterable[dict[str, Any] | Reject]],
-) -> Catalog:
-    """The source's catalogue. `probe_each` decides where its probes run."""
+    run: ProbeRunner
+    listed: Files
 
-    def probe(
-        function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None, **arguments: Any
+    def __call__(
+        self, function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None, **arguments: Any
     ) -> tuple[dict[str, dict[str, Any]], list[Reject]]:
-        files = [listed.get(file.path, file) for file in files] if listed else files
-        rejects = [Reject(file.path, "rejected", problem) for file in files if (problem := _unusable(file))]
-        usable = [file for file in files if not _unusable(file)]
-        results = {}
-        for file, outcome in zip(usable, probe_each(function, usable, files_per_task, arguments), strict=True):
-            if isinstance(outcome, Reject):
-                rejects.append(outcome)
-            else:
-                results[file.path] = outcome
-        return results, rejects
+        outcomes = dict(self.each(function, files, files_per_task, **arguments))
+        ordered = [(file.path, outcomes[file.path]) for file in files]
+        results = {path: outcome for path, outcome in ordered if not isinstance(outcome, Reject)}
+        return results, [outcome for _, outcome in ordered if isinstance(outcome, Reject)]
 
-    litter = [file for file in listing.files if is_litter(file.path)]
-    files = [file for file in listing.files if not is_litter(file.path)] if litter else listing.files
-    # A user's kind is given the plain times that the first release gave it.
-    listed = {file.path: file for file in files} if is_custom_kind(kind) else {}
-    files = list(map(storage.as_modified, files)) if listed else files
-    catalog = open_source(kind, listing.root, options).catalog(files, probe)
-    catalog.rejects += [Reject(file.path, "skipped", "a copy or note that another program left") for file in litter]
+    def each(
+        self, function: Prober, files: Sequence[FileInfo], files_per_task: int | None = None, **arguments: Any
+    ) -> Iterator[tuple[str, dict[str, Any] | Reject]]:
+        if not isinstance(files, Files):  # a user's kind was given plain times, and a result's key needs more
+            files = Files.of(file if (row := self.listed.row_of(file.path)) < 0 else self.listed[row] for file in files)
+        problems = _problems(files)
+        outcomes = iter(self.run(function, files.without(list(problems)), files_per_task, arguments))
+        for row, path in enumerate(files.paths):
+            yield path, Reject(path, "rejected", problems[row]) if row in problems else next(outcomes)
+
+
+def catalogued(kind: str, listing: Listing, options: ConvertOptions, run_probe: ProbeRunner) -> Catalog:
+    """The source's catalogue, with its items in columns. `run_probe` decides where its probes run."""
+    litter = {row: path for row, path in enumerate(listing.files.paths) if is_litter(path)}
+    files = listing.files.without(list(litter))
+    # A user's kind is given the list of plain times that the first release gave it.
+    given = list(map(storage.as_modified, files)) if is_custom_kind(kind) else files
+    catalog = open_source(kind, listing.root, options).catalog(given, _Probe(run_probe, files))
+    catalog.compact()
+    catalog.rejects += [Reject(path, "skipped", "a copy or note that another program left") for path in litter.values()]
     if listing.passed_over:
         log.warning(
             "Left out %s in the destination, which is never read: %s. To include them, write to another folder.",
@@ -95,7 +102,7 @@ def catalogued(
         catalog.rejects += [
             Reject(path, "skipped", "it lies in the destination folder") for path in listing.passed_over
         ]
-    if not catalog.items:
+    if not catalog.columns:
         first = min(catalog.rejects, key=lambda reject: reject.status, default=None)
         example = f" For example, {first.path}: {first.reason}." if first else ""
         raise ScanshardError(f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind.")
@@ -108,20 +115,20 @@ def catalogued(
     return catalog
 
 
-def _unusable(file: FileInfo) -> str | None:
-    if file.size == storage.UNREADABLE:
-        return "it is a broken link or not a regular file; restore or remove it"
-    try:
-        file.path.encode()
-    except UnicodeEncodeError:
-        return "its name is not valid UTF-8; rename it"
-    return None
+def _problems(files: Files) -> dict[int, str]:
+    """Why the files in some rows cannot be opened."""
+    misnamed = (row for row, path in enumerate(files.paths) if not path.isascii() and _SURROGATE.search(path))
+    broken = np.flatnonzero(files.sizes == storage.UNREADABLE).tolist()
+    return dict.fromkeys(misnamed, "its name is not valid UTF-8; rename it") | dict.fromkeys(
+        broken, "it is a broken link or not a regular file; restore or remove it"
+    )
 
 
-def versions(files: Iterable[FileInfo]) -> str:
+def _times(files: Files) -> str:
     digest = hashlib.sha256()
-    for path, size, version in files:
-        digest.update(f"{path}\0{size}\0{version}\n".encode(errors="backslashreplace"))
+    for part in files.in_parts():
+        lines = [f"{path}\0{size}\0{time_in(version)}\n" for path, size, version in zip(*part, strict=True)]
+        digest.update("".join(lines).encode(errors="backslashreplace"))
     return digest.hexdigest()[:32]
 
 
@@ -150,4 +157,4 @@ def source_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> 
 
     The first release knew datasets by this alone. Its models still do, so the recipe must stay as it is.
     """
-    return fingerprint([kind, options_by_content(options), versions(map(storage.as_modified, listing.files))])
+    return fingerprint([kind, options_by_content(options), _times(listing.files)])

@@ -1,13 +1,17 @@
 """Orders the items by a seeded hash and cuts them into tasks of about one shard each."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from scanshard.sources.base import Item
-from scanshard.storage import FileInfo
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.sources.items import Items
+from scanshard.storage.files import Files
 from scanshard.support.hashing import seeded_order
+
+Rows = NDArray[np.int64]  # positions among the items
 
 _SAMPLE_RECORDS = 64
 _SAMPLE_AT_LEAST_ITEMS = 4
@@ -24,62 +28,61 @@ _CHUNK_BYTES = 2**30
 class Batch:
     split: str
     number: int | None  # of the shard that it should fill; None if it is only part of one
-    items: list[Item]
+    rows: Rows
 
 
-def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
-    return sorted(items, key=lambda item: seeded_order(seed, f"{item.path}\0{item.part}"))
+def shuffled(items: Items, seed: int) -> Rows:
+    keys = (seeded_order(seed, f"{path}\0{part}") for path, part in zip(items.path, items.part, strict=True))
+    halves = np.fromiter(keys, "S12", len(items)).view([("first", ">u8"), ("second", ">u4")])
+    return np.lexsort((halves["second"], halves["first"]))
 
 
-def sample(ordered: Sequence[Item], *, thorough: bool) -> list[Item]:
+def sample(items: Items, order: Rows, *, thorough: bool) -> Rows:
     """The items to convert on trial, to learn how many bytes a unit of weight becomes."""
-    chosen = []
     records = _SAMPLE_RECORDS * (8 if thorough else 1)
-    for item in ordered:
-        chosen.append(item)
-        records -= item.records
-        if records <= 0 and len(chosen) >= _SAMPLE_AT_LEAST_ITEMS:
-            break
-    return chosen
+    for count, row in enumerate(order, 1):
+        records -= items.records[row]
+        if records <= 0 and count >= _SAMPLE_AT_LEAST_ITEMS:
+            return order[:count]
+    return order
 
 
-def plan_batches(ordered: Sequence[Item], bytes_per_weight: float, shard_bytes: float) -> list[Batch]:
+def plan_batches(items: Items, order: Rows, bytes_per_weight: float, shard_bytes: float) -> list[Batch]:
     """The plan depends on nothing about the machine or the runner, so neither do the shards."""
-    by_split = defaultdict(list)
-    for item in ordered:
-        by_split[str(item.split)].append(item)
+    splits = {
+        split: code for code, split in enumerate(sorted(set(items.split), key=lambda name: split_order(str(name))))
+    }
+    codes, weights = np.fromiter(map(splits.get, items.split), np.uint16)[order], np.array(items.weight, float)
     shard_weight = shard_bytes / bytes_per_weight
     batches = []
-    for split in sorted(by_split, key=split_order):
-        *full, tail = _cut(by_split[split], shard_weight)
-        batches += [Batch(split, number, items) for number, items in enumerate(full)]
+    for split, code in splits.items():
+        *full, tail = _cut(order[codes == code], weights, shard_weight)
+        batches += [Batch(str(split), number, rows) for number, rows in enumerate(full)]
         tail_weight = max(shard_weight / _TAIL_TASKS, _SMALLEST_TASK_BYTES / bytes_per_weight)
-        batches += [Batch(split, None, items) for items in _cut(tail, tail_weight) if items]
+        batches += [Batch(str(split), None, rows) for rows in _cut(tail, weights, tail_weight) if len(rows)]
     return [part for batch in batches for part in _divided(batch)]
 
 
 def _divided(batch: Batch) -> list[Batch]:
-    count = min(math.ceil(len(batch.items) / _MANY_ITEMS), _MOST_DIVISIONS)
+    count = min(math.ceil(len(batch.rows) / _MANY_ITEMS), _MOST_DIVISIONS)
     if count == 1:
         return [batch]
-    step = math.ceil(len(batch.items) / count)
-    return [Batch(batch.split, None, batch.items[start : start + step]) for start in range(0, len(batch.items), step)]
+    step = math.ceil(len(batch.rows) / count)
+    return [Batch(batch.split, None, batch.rows[start : start + step]) for start in range(0, len(batch.rows), step)]
 
 
-def chunks(files: Sequence[FileInfo], size: int | None = None) -> list[list[FileInfo]]:
+def chunks(files: Files, size: int | None = None) -> list[slice]:
     """Runs of about `size` files. Their names decide where a run ends, so one file more or less changes few runs."""
     least, most = _CHUNK_FILES
     size = size or min(max(2 ** (len(files) // FILE_CHUNKS).bit_length() // 2, least), most)
-    runs: list[list[FileInfo]] = [[]]
-    held = 0
-    for file in files:
-        runs[-1].append(file)
-        held += file.size
-        is_cut = int.from_bytes(seeded_order(0, file.path)) % size == 0
-        if is_cut or len(runs[-1]) >= 2 * size or held >= _CHUNK_BYTES:
-            runs.append([])
-            held = 0
-    return [run for run in runs if run]
+    runs, start, held = [], 0, 0
+    for stop, (path, file_size) in enumerate(zip(files.paths, files.sizes.data, strict=True), 1):
+        held += file_size
+        is_cut = int.from_bytes(seeded_order(0, path)) % size == 0
+        if is_cut or stop - start >= 2 * size or held >= _CHUNK_BYTES or stop == len(files.paths):
+            runs.append(slice(start, stop))
+            start, held = stop, 0
+    return runs
 
 
 def split_order(split: str) -> tuple[float, str]:
@@ -88,14 +91,12 @@ def split_order(split: str) -> tuple[float, str]:
     return {"train": -2, "validation": -1}.get(split, math.inf), split
 
 
-def _cut(items: list[Item], weight: float) -> Iterator[list[Item]]:
+def _cut(rows: Rows, weights: NDArray[np.float64], weight: float) -> Iterator[Rows]:
     """Runs as near `weight` as whole items allow, then what is left, which may be nothing."""
-    run: list[Item] = []
-    total = 0.0
-    for item in items:
-        if run and total + item.weight / 2 > weight:
-            yield run
-            run, total = [], 0.0
-        run.append(item)
-        total += item.weight
-    yield run
+    start, total = 0, 0.0
+    for position, own in enumerate(weights[rows].data):
+        if position > start and total + own / 2 > weight:
+            yield rows[start:position]
+            start, total = position, 0.0
+        total += own
+    yield rows[start:]

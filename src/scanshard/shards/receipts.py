@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 
 from scanshard import storage
 from scanshard.sources.base import Reject
-from scanshard.storage import FileInfo
 
 # Columns of a receipt's rows that the index leaves out.
 ITEM = "scanshard item"  # the key of the item that gave the record
@@ -40,16 +39,19 @@ class Receipt:
     pieces: list[Piece]
     rejects: list[Reject]
     rows: pa.Table  # for the index: one for each record of the pieces, in order, with the `input` it came from
-    checksums: dict[FileInfo, int] = dataclasses.field(default_factory=dict)  # of the files that were read
+    files: bytes = b"[]"  # JSON, which is far smaller than the objects that `checksums` makes of it
+
+    def checksums(self) -> list[tuple[tuple[str, int, int], int]]:
+        """The path, size and version of each file that was read, with its checksum."""
+        return json.loads(self.files)
 
 
 def write_receipt(path: str, receipt: Receipt) -> None:
     summary = {
         "pieces": [dataclasses.astuple(piece) for piece in receipt.pieces],
         "rejects": [dataclasses.astuple(reject) for reject in receipt.rejects],
-        "checksums": list(receipt.checksums.items()),
     }
-    write_parquet(path, receipt.rows.replace_schema_metadata({"receipt": json.dumps(summary)}))
+    write_parquet(path, receipt.rows.replace_schema_metadata({"receipt": json.dumps(summary), "files": receipt.files}))
 
 
 def read_receipt(path: str) -> Receipt | None:
@@ -64,7 +66,7 @@ def read_receipt(path: str) -> Receipt | None:
         [Piece(*piece) for piece in summary["pieces"]],
         [Reject(*reject) for reject in summary["rejects"]],
         rows.replace_schema_metadata(),
-        {FileInfo(*file): checksum for file, checksum in summary.get("checksums", ())},
+        rows.schema.metadata.get(b"files", b"[]"),
     )
 
 

@@ -1,12 +1,13 @@
 """Assigns whole groups to splits, keeping each stratum's share as even as the groups allow."""
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from itertools import combinations, compress
 
 from scanshard.config.options import ConvertOptions
 from scanshard.shards.plan import split_order
-from scanshard.sources.base import Catalog, Item, Reject
+from scanshard.sources.base import Catalog, Reject
+from scanshard.sources.items import Items
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import seeded_order
@@ -19,26 +20,22 @@ _REFINE_UP_TO_GROUPS = 150  # with more groups, dealing them in turn is already 
 
 def assign_splits(catalog: Catalog, options: ConvertOptions) -> None:
     """Gives every item a split. An item that would put its group on both sides is moved or set aside."""
-    linked = _clusters(catalog.items)
-
-    def cluster_of(item: Item) -> str:
-        return linked.get(item.group, item.group)
-
-    fixed = _given_splits(catalog, cluster_of)
-    unassigned = [item for item in catalog.items if item.split is None and cluster_of(item) not in fixed]
+    items, linked = catalog.columns, _clusters(catalog.columns)
+    fixed = _given_splits(catalog, linked)
+    clusters = _renamed(items.group, linked)
+    is_free = bytes(split is None and name not in fixed for split, name in zip(items.split, clusters, strict=True))
+    strata = catalog.target.strata(list(compress(items.label, is_free)))
     free: dict[str, dict[Hashable, int]] = defaultdict(dict)
-    for item, strata in zip(unassigned, catalog.target.strata([item.label for item in unassigned]), strict=True):
-        counts = free[cluster_of(item)]
-        for stratum in strata:
-            counts[stratum] = counts.get(stratum, 0) + item.records
+    for cluster, records, own in zip(
+        compress(clusters, is_free), compress(items.records, is_free), strata, strict=True
+    ):
+        counts = free[cluster]
+        for stratum in own:
+            counts[stratum] = counts.get(stratum, 0) + records
     split_of = fixed | split_groups(free, _shares(options, len(free)), options.seed)
 
-    leaking = set()
-    for item in catalog.items:
-        split = split_of.get(cluster_of(item), item.split)
-        if item.split == "test" and split != "test":
-            leaking.add(item.path)
-        item.split = split
+    given, items.split = items.split, list(map(split_of.get, clusters, items.split))
+    leaking = {path for path, old, new in zip(items.path, given, items.split, strict=True) if old == "test" != new}
     if leaking:
         _skip(
             catalog,
@@ -53,31 +50,38 @@ def assign_splits(catalog: Catalog, options: ConvertOptions) -> None:
     _note_splits(catalog, options, chosen=bool(free))
 
 
-def _given_splits(catalog: Catalog, cluster_of: Callable[[Item], str]) -> dict[str, str]:
+def _renamed(groups: list[str], linked: Mapping[str, str]) -> list[str]:
+    return list(map(linked.get, groups, groups)) if linked else groups
+
+
+def _given_splits(catalog: Catalog, linked: Mapping[str, str]) -> dict[str, str]:
     """The split of each group that came with one. A group that came with several stays on the held-out side."""
+    items, clusters = catalog.columns, _renamed(catalog.columns.group, linked)
     sides: dict[str, Counter[str]] = defaultdict(Counter)
-    for item in catalog.items:
-        if item.split is not None and (item.split != "test" or item.label is not None):
-            sides[cluster_of(item)][item.split] += item.records
+    for cluster, split, label, records in zip(clusters, items.split, items.label, items.records, strict=True):
+        if split is not None and (split != "test" or label is not None):
+            sides[cluster][split] += records
     fixed = {
         cluster: max(own, key=lambda split: (split == "test", split == "validation", own[split]))
         for cluster, own in sides.items()
     }
-    meant = [item for item in catalog.items if item.split != "test"]
-    ends = (fixed.get(cluster_of(item)) for item in meant)
-    crossing = [item for item, end in zip(meant, ends, strict=True) if end == "test" or item.split not in (None, end)]
+    crossing = [
+        (path, cluster)
+        for path, cluster, split in (zip(items.path, clusters, items.split, strict=True) if fixed else ())
+        if split != "test" and (fixed.get(cluster) == "test" or split not in (None, fixed.get(cluster)))
+    ]
     if not crossing:
         return fixed
-    groups = len({cluster_of(item) for item in crossing})
+    groups = len({cluster for _, cluster in crossing})
     named = "1 patient or group" if groups == 1 else f"{groups:,} patients or groups"
     problem = f"The given splits have {named} on both sides, which would flatter every score"
-    if len(crossing) > len(meant) / 2:
+    if len(crossing) > (len(items) - items.split.count("test")) / 2:
         raise ScanshardError(
-            f"{problem}: {some_of(sorted({item.path for item in crossing}))}. Too little is left without them. "
+            f"{problem}: {some_of(sorted(dict(crossing)))}. Too little is left without them. "
             "Correct the splits, or let Scanshard make them: leave out --split-column, or rename the folders."
         )
-    tested = {item.path for item in crossing if fixed[cluster_of(item)] == "test"}
-    moved = {item.path for item in crossing} - tested
+    tested = {path for path, cluster in crossing if fixed[cluster] == "test"}
+    moved = {path for path, _ in crossing} - tested
     outcomes = [f"Skipped, since their group is in the test split: {some_of(sorted(tested))}."] * bool(tested)
     outcomes += [f"Moved to the split that holds out their group: {some_of(sorted(moved))}."] * bool(moved)
     log.warning("%s. %s", problem, " ".join(outcomes))
@@ -87,14 +91,14 @@ def _given_splits(catalog: Catalog, cluster_of: Callable[[Item], str]) -> dict[s
 
 
 def _skip(catalog: Catalog, paths: set[str], reason: str) -> None:
-    catalog.items = [item for item in catalog.items if item.path not in paths]
+    catalog.columns.drop(paths)
     catalog.rejects += [Reject(path, "skipped", reason) for path in sorted(paths)]
 
 
 def _note_splits(catalog: Catalog, options: ConvertOptions, chosen: bool) -> None:
-    sizes = Counter(str(item.split) for item in catalog.items)
+    sizes = set(map(str, catalog.columns.split))
     how = [f"from {catalog.reading['Splits']}"] if "Splits" in catalog.reading else []
-    if chosen and len(sizes.keys() - {"test"}) > 1:
+    if chosen and len(sizes - {"test"}) > 1:
         how.append(f"{'folds' if options.folds else 'validation'} drawn by group, with seed {options.seed}")
     listed = some_of(sorted(sizes, key=split_order), 12)
     catalog.reading["Splits"] = f"{listed} ({'; '.join(how)})" if how else listed
@@ -118,7 +122,7 @@ def _shares(options: ConvertOptions, groups: int) -> dict[str, float]:
     return {"train": 1.0}
 
 
-def _clusters(items: Sequence[Item]) -> dict[str, str]:
+def _clusters(items: Items) -> dict[str, str]:
     """For each linked group, the name of all that it is linked to."""
     parent: dict[str, str] = {}
 
@@ -128,9 +132,9 @@ def _clusters(items: Sequence[Item]) -> dict[str, str]:
             node = parent[node]
         return node
 
-    for item in items:
-        for link in item.links:
-            first, second = sorted((root(item.group), root(link)))
+    for group, links in compress(zip(items.group, items.links, strict=True), items.links):
+        for link in links:
+            first, second = sorted((root(group), root(link)))
             parent[second] = first
     return {node: root(node) for node in list(parent)}
 
@@ -200,5 +204,5 @@ def _refine(groups: Mapping[str, Counts], split_of: dict[str, str], balance: _Ba
     improved = True
     while improved:
         moved = [attempt({group: split}) for group in split_of for split in balance.shares]
-        swapped = [attempt({a: split_of[b], b: split_of[a]}) for a, b in itertools.combinations(split_of, 2)]
+        swapped = [attempt({a: split_of[b], b: split_of[a]}) for a, b in combinations(split_of, 2)]
         improved = any(moved) or any(swapped)

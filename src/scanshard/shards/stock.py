@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from scanshard import storage
 from scanshard.records.framing import DamagedRecords, member_checksum, unpack_record
+from scanshard.shards.cargo import Cargo
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.encoding import Encoded
 from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt
@@ -28,7 +29,16 @@ class Stock:
         self._receipts = [receipt for receipt in receipts if ITEM in receipt.rows.column_names]
         self._sizes, self._finished = sizes, finished
 
-    def copies(self, item_key: str) -> list[Copy]:
+    def __bool__(self) -> bool:
+        return bool(self._receipts)
+
+    def copies_for(self, cargo: Cargo) -> dict[str, list[Copy]]:
+        """The records of each item that has any, by its key."""
+        # An item that is not a file, such as a row of a table, is quicker to encode than to fetch.
+        keys = cargo.item_keys() if any(size is not None for size in cargo.sizes) else []
+        return {key: copies for key in keys if (copies := self._copies(key))}
+
+    def _copies(self, item_key: str) -> list[Copy]:
         """All the item's records, or none if any of them is gone."""
         for receipt, first, count, places in self._items.get(item_key, ()):
             rows = receipt.rows.slice(first, count).to_pylist()

@@ -1,23 +1,28 @@
 """From a listing to a plan: catalogue the inputs, split them, and sample how large they become."""
 
+import dataclasses
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from scanshard.config.options import ConvertOptions
 from scanshard.shards import plan
-from scanshard.shards.checksums import Checksums
-from scanshard.shards.identity import ItemKeys
+from scanshard.shards.checksums import Checksums, as_arguments
+from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, Prober, catalogued
+from scanshard.shards.receipts import Receipt
 from scanshard.shards.splits import assign_splits
 from scanshard.shards.summary import describe_reading
-from scanshard.shards.tasks import item_as_json
 from scanshard.shards.workspace import Task, Workspace
 from scanshard.sources import open_source
-from scanshard.sources.base import Catalog, Item, Reject, SettlesAfterSplit, UsesAttachments
-from scanshard.storage import FileInfo
+from scanshard.sources.base import Catalog, Reject, SettlesAfterSplit, UsesAttachments
+from scanshard.sources.items import Items
+from scanshard.storage.files import Files
 from scanshard.support import plugins
 from scanshard.support.console import log
 from scanshard.support.hashing import digests, fingerprint
@@ -53,10 +58,34 @@ class Survey:
 
 
 def survey(
-    workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int, checksums: Checksums
+    workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int, receipts: Collection[Receipt] = ()
 ) -> Survey:
-    listing = checksums.as_first_seen(listing)
-    catalog = _catalog(workspace, listing, options)
+    """`receipts` are those of earlier conversions into the same folder."""
+    kind, checksums = workspace.job.kind, Checksums(workspace, listing.files, receipts)
+    files = checksums.as_first_seen()
+    catalog = _settled_catalog(workspace, dataclasses.replace(listing, files=files), options)
+    checksums.take(sides := side_files(kind, catalog, files))
+    shared = [workspace.job.attachments, [(*files[row][:2], int(checksums.known[row])) for row in sides]]
+    load = Loader(kind, options, catalog.columns, files, shared)
+    batches, estimate = _planned(workspace, catalog.columns, load, options, workers)
+    if not options.dry_run:  # a file that several tasks read would be checksummed by each of them
+        checksums.take(np.flatnonzero(np.bincount(load.file_rows[load.file_rows >= 0]) > 1))
+
+    def bulk(rows: plan.Rows) -> dict[str, Any]:
+        at = load.file_rows[rows]
+        listed = None if files is listing.files else listing.files.versions(at)
+        return {"cargo": load(rows).as_json(), "checksums": checksums.known[at].tolist(), "listed": listed}
+
+    def write(batch: plan.Batch) -> Task:
+        identity = [batch.split, batch.number, workspace.job.shard_bytes, load(batch.rows).digest()]
+        place = {"split": batch.split, "number": batch.number}
+        return workspace.task("write", len(batch.rows), identity, partial(bulk, batch.rows), **place)
+
+    return Survey(catalog, list(map(write, batches)), estimate)
+
+
+def _settled_catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) -> Catalog:
+    catalog = catalogued(workspace.job.kind, listing, options, partial(_probe, workspace))
     assign_splits(catalog, options)
     log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
     source = open_source(workspace.job.kind, listing.root, options)
@@ -64,69 +93,52 @@ def survey(
         source.settle(catalog)
     if isinstance(source, UsesAttachments):
         workspace.share(catalog.attachments)
-    ordered = plan.shuffled(catalog.items, options.seed)
-    files = {file.path: file for file in listing.files}
-    key_of = ItemKeys.of(workspace.job, options, catalog, listing.files, checksums)
+    return catalog
 
-    def trial(items: Sequence[Item]) -> Task:
-        identity = [(key_of(item), item.weight) for item in items]
-        return workspace.task("sample", len(items), identity, items=list(map(item_as_json, items)))
 
-    def write(batch: plan.Batch) -> Task:
-        keys = list(map(key_of, batch.items))
-        read = dict.fromkeys(files[item.path] for item in batch.items if item.path in files)
-        return workspace.task(
-            "write",
-            len(keys),
-            [batch.split, batch.number, workspace.job.shard_bytes, keys],
-            split=batch.split,
-            number=batch.number,
-            items=list(map(item_as_json, batch.items)),
-            keys=keys,
-            files=[(file, checksums.known(file)) for file in read],
-        )
+def _probe(
+    workspace: Workspace, function: Prober, files: Files, files_per_task: int | None, more: dict[str, Any]
+) -> Iterator[dict[str, Any] | Reject]:
+    name = plugins.name_of(function)
+    code = plugins.code_of(name)
 
-    chosen = plan.sample(ordered, thorough=options.dry_run)
-    trials = [trial(chosen[start::_SAMPLE_TASKS]) for start in range(min(len(chosen), _SAMPLE_TASKS))]
+    def task(chunk: slice) -> Task:
+        identity, bulk = [name, code, more, files[chunk]], partial(as_arguments, files, chunk)
+        return workspace.task("probe", chunk.stop - chunk.start, identity, bulk, function=name, more=more)
+
+    tasks = list(map(task, plan.chunks(files, files_per_task)))
+    nearby = len(tasks) < plan.FILE_CHUNKS if files_per_task else len(files) < _NEARBY_FILES
+    for outcomes in workspace.results(tasks, nearby=nearby):
+        yield from (outcome if isinstance(outcome, dict) else Reject(*outcome) for outcome in outcomes)
+
+
+def _planned(
+    workspace: Workspace, items: Items, load: Loader, options: ConvertOptions, workers: int
+) -> tuple[list[plan.Batch], Estimate]:
+    """Converts a few items on trial, and cuts all of them into batches by what those became."""
+    order, shard_bytes = plan.shuffled(items, options.seed), workspace.job.shard_bytes
+    chosen = plan.sample(items, order, thorough=options.dry_run)
+    cargoes = [load(chosen[start::_SAMPLE_TASKS]) for start in range(min(len(chosen), _SAMPLE_TASKS))]
+    trials = [workspace.task("sample", len(each.items), each.digest(), cargo=each.as_json()) for each in cargoes]
     results = list(workspace.results(trials, nearby=True))
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
-    weight = sum(item.weight for item in ordered)
+    weights = np.array(items.weight, float)
+    weight = float(weights.sum())
     if sampled["bytes"]:
         # A sample that was mostly background must not make the tasks so large that workers stand idle.
         kept = max(sampled["records"] / sampled["expected"], _LEAST_KEPT_SHARE)
         bytes_per_weight = sampled["bytes"] / sampled["weight"] * kept * sampled["expected"] / sampled["records"]
     else:  # nothing to learn from; the layout repairs whatever this gets wrong
-        bytes_per_weight = workspace.job.shard_bytes * len(ordered) / (weight * len(chosen) * 4)
+        bytes_per_weight = shard_bytes * len(items) / (weight * len(chosen) * 4)
 
-    batches = plan.plan_batches(ordered, bytes_per_weight, workspace.job.shard_bytes)
+    batches = plan.plan_batches(items, order, bytes_per_weight, shard_bytes)
     scale = weight / (sampled["weight"] or weight)
     by_split: dict[str, float] = defaultdict(float)
     for batch in batches:
-        by_split[batch.split] += sum(item.weight for item in batch.items)
-    estimate = Estimate(
-        records=round(sampled["records"] * sum(item.records for item in ordered) / max(sampled["expected"], 1)),
-        shards=sum(math.ceil(own * bytes_per_weight / workspace.job.shard_bytes) for own in by_split.values()),
+        by_split[batch.split] += weights[batch.rows].sum()
+    return batches, Estimate(
+        records=round(sampled["records"] * sum(items.records) / max(sampled["expected"], 1)),
+        shards=sum(math.ceil(own * bytes_per_weight / shard_bytes) for own in by_split.values()),
         bytes=round(sampled["bytes"] * scale),
         seconds=sampled["seconds"] * scale / min(workers, len(batches)),
     )
-    if not options.dry_run:  # a file that several tasks read would be checksummed by each of them
-        parts = Counter(item.path for item in ordered)
-        checksums.take([file for file in listing.files if parts[file.path] > 1])
-    return Survey(catalog, list(map(write, batches)), estimate)
-
-
-def _catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) -> Catalog:
-    def probe(
-        function: Prober, usable: Sequence[FileInfo], files_per_task: int | None, more: dict[str, Any]
-    ) -> Iterator[dict[str, Any] | Reject]:
-        name = plugins.name_of(function)
-        code = plugins.code_of(name)
-        tasks = [
-            workspace.task("probe", len(chunk), [name, code, more, chunk], function=name, files=chunk, more=more)
-            for chunk in plan.chunks(usable, files_per_task)
-        ]
-        nearby = len(tasks) < plan.FILE_CHUNKS if files_per_task else len(usable) < _NEARBY_FILES
-        for outcomes in workspace.results(tasks, nearby=nearby):
-            yield from (outcome if isinstance(outcome, dict) else Reject(*outcome) for outcome in outcomes)
-
-    return catalogued(workspace.job.kind, listing, options, probe)

@@ -9,7 +9,6 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -20,7 +19,9 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import options_of_kind
 from scanshard.records.framing import ENCODED_LEVEL, RAW_LEVEL, member_checksum, pack_record
+from scanshard.shards.cargo import Cargo
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
+from scanshard.shards.input_watch import InputWatch, checksum_of
 from scanshard.shards.manifest import shard_name
 from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt, write_receipt
 from scanshard.shards.shard_check import shard_problem
@@ -30,7 +31,7 @@ from scanshard.sources import open_source
 from scanshard.sources.base import Item, Reject, Source, UsesAttachments
 from scanshard.storage import FileInfo
 from scanshard.support import plugins
-from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, StorageError
+from scanshard.support.errors import RejectedInput, SkippedInput, StorageError
 from scanshard.support.host import as_guest
 from scanshard.support.threads import map_ahead
 
@@ -88,10 +89,6 @@ def run_task(task_file: str, announce: Announce = lambda _: None) -> Counts:
     return _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
 
 
-def item_as_json(item: Item) -> list[Any]:
-    return [item.path, item.group, item.label, item.split, item.part, item.weight, item.records, (), item.details]
-
-
 def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
     if not items:
         return
@@ -127,24 +124,16 @@ def _counted(records: int, rejects: Sequence[Reject]) -> Counts:
 
 
 def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]]) -> Counts:
-    storage.write_text(result, json.dumps([_checksum_of(job, FileInfo(*file)) for file in files]))
+    storage.write_text(result, json.dumps([checksum_of(job.root, FileInfo(*file)) for file in files]))
     return {"inputs_read": len(files)}
 
 
-def _checksum_of(job: Job, file: FileInfo) -> int | None:
-    """None if it is no longer the file that was listed."""
-    path = storage.join(job.root, file.path)
-    with suppress(MissingFileError):
-        checksum, now = storage.checksum(path), storage.stat(path)
-        return checksum if now and storage.as_modified(now)[1:] == storage.as_modified(file)[1:] else None
-    return None
-
-
-def _sample(job: Job, result: str, announce: Announce, items: list[list[Any]]) -> Counts:
+def _sample(job: Job, result: str, announce: Announce, cargo: dict[str, Any]) -> Counts:
+    items = list(Cargo.from_json(**cargo).items)
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
     job.source()  # its imports are not part of the pace
     started = time.perf_counter()
-    for item, records in _members(job, [Item(*fields) for fields in items], announce):
+    for item, records in _members(job, items, announce):
         try:
             lengths = [len(member) for _, member in records]
         except (RejectedInput, SkippedInput):
@@ -163,31 +152,31 @@ def _write(
     announce: Announce,
     split: str,
     number: int | None,
-    items: list[list[Any]],
-    keys: list[str],
-    files: list[tuple[list[Any], int | None]],
+    cargo: dict[str, Any],
+    checksums: list[int],
+    listed: list[int] | None,
     stock: dict[str, list[Copy]],
     staged: bool,
 ) -> Counts:
-    """`keys` are the items'. `files` are those behind them, each with its checksum if that is already known."""
+    """`stock` has the records that can be copied, by the key of their item."""
     target = job.shard_bytes
 
     def name(position: int, records: int, size: int) -> str | None:
         is_shard = position == 0 and is_near(size, target)
         return shard_name(split, number, records) if is_shard and number is not None else None
 
-    planned = [(key, Item(*fields)) for key, fields in zip(keys, items, strict=True)]
+    load = Cargo.from_json(**cargo)
+    planned = list(zip(load.item_keys(), load.items, strict=True))
     stocked = [item for key, item in planned if key in stock]
     fresh = _members(job, [item for key, item in planned if key not in stock], announce)
     copies = copied(
         job.folder,
-        [stock[key] for key in keys if key in stock],
+        [stock[key] for key, _ in planned if key in stock],
         lambda position: next(_members(job, [stocked[position]], announce))[1],
     )
-    checksums = {FileInfo(*file): checksum for file, checksum in files}
-    unknown = {file.path: file for file, checksum in checksums.items() if checksum is None}
+    watch = InputWatch(job.root, load, checksums, listed)
     rows, rejects = [], []
-    with PieceWriter(job.folder, _key_of(result), name, staged) as writer:
+    with watch.watching(), PieceWriter(job.folder, _key_of(result), name, staged) as writer:
         for key, item in planned:
             try:
                 for row, member in next(copies) if key in stock else next(fresh)[1]:
@@ -197,11 +186,11 @@ def _write(
                     rows.append(row | {"length": len(member), ITEM: key, CHECKSUM: member_checksum(member)})
             except (RejectedInput, SkippedInput) as error:
                 rejects.append(Reject.of(item.path, error))  # the layout drops what it had already given
-            if file := unknown.pop(item.path, None):  # now, while the system still has it in memory
-                checksums[file] = _checksum_of(job, file)
+            if key not in stock:
+                watch.check(item.path)
         writer.finish_piece()
-    known = {file: checksum for file, checksum in checksums.items() if checksum is not None}
-    write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows)), known))
+    files = json.dumps(list(watch.checksums.items())).encode()
+    write_receipt(result, Receipt(writer.pieces, rejects, pa.table(as_columns(rows)), files))
     return _counted(len(rows), rejects)
 
 

@@ -17,6 +17,7 @@ from scanshard.shards.writer import PARTS
 from scanshard.support.console import progress
 from scanshard.support.errors import ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
+from scanshard.support.spool import unspooled
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
@@ -45,6 +46,7 @@ class Task:
     arguments: dict[str, Any]
     size: int  # in inputs or shards, for progress
     key: str  # a fingerprint of all that decides its result
+    bulk: Callable[[], dict[str, Any]]  # its long arguments, which are made only when they are needed
 
     @property
     def result(self) -> str:
@@ -89,9 +91,11 @@ class Workspace:
             storage.update_bytes(self.path(path), attachments[name])
         self.job = dataclasses.replace(self.job, attachments=paths)
 
-    def task(self, stage: str, size: int, identity: Any, **arguments: Any) -> Task:
+    def task(
+        self, stage: str, size: int, identity: Any, bulk: Callable[[], dict[str, Any]] = dict, **arguments: Any
+    ) -> Task:
         """`identity` is all that decides the task's result."""
-        return Task(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]))
+        return Task(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]), bulk)
 
     def run(
         self, tasks: Sequence[Task], *, nearby: bool = False, more: Callable[[Task], dict[str, Any]] = lambda _: {}
@@ -132,12 +136,6 @@ class Workspace:
         receipts = map_ahead(read_receipt, map(self.path, names), storage.requests_ahead(self.job.folder))
         return {name: receipt for name, receipt in zip(names, receipts, strict=True) if receipt}
 
-    def discard(self, tasks: Iterable[Task]) -> None:
-        """Deletes the receipts and the parts of tasks whose results cannot be trusted."""
-        receipts = self.receipts(tasks)
-        storage.delete(map(self.path, receipts))
-        storage.delete(self.path(piece.path) for receipt in receipts.values() for piece in receipt.pieces)
-
     def forget_results(self) -> None:
         storage.delete_folder(self.path(_RESULTS))
 
@@ -163,8 +161,9 @@ class Workspace:
                     "billing_project": os.environ.get(storage.BILLING_VARIABLE),
                     "job": job,
                     "result": result,
-                    "arguments": task.arguments | more,
-                }
+                    "arguments": task.arguments | task.bulk() | more,
+                },
+                default=unspooled,
             ),
         )
         return path

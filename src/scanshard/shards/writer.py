@@ -9,6 +9,7 @@ import google_crc32c
 from scanshard import storage
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.shards.receipts import Piece
+from scanshard.support.errors import InputChanged
 
 SIZE_TOLERANCE = 0.07
 PARTS = f"{WORK_FOLDER}/parts"
@@ -47,7 +48,7 @@ class PieceWriter:
         part = f"{PARTS}/{self._key}-{len(self.pieces)}"
         shard = self._shard_name(len(self.pieces), self._records, self.size)
         # Whatever is already there came from this same task, and so has the same bytes.
-        self._draft.publish(storage.join(self._folder, shard if shard and not self._staged else part), replace=False)
+        self._draft.publish(storage.join(self._folder, self._place(part, shard)), replace=False)
         self.pieces.append(Piece(part, self._records, self.size, self._crc32c, shard))
         self._open.close()
         self._draft = None
@@ -56,5 +57,10 @@ class PieceWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._open.close()
+        if failure is InputChanged:  # the same task may run again on the restored file, and would trust these
+            storage.delete(storage.join(self._folder, self._place(piece.path, piece.shard)) for piece in self.pieces)
+
+    def _place(self, part: str, shard: str | None) -> str:
+        return shard if shard and not self._staged else part

@@ -1,7 +1,7 @@
 """What a kind of data must offer: a catalogue of references, and the records behind each one."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -13,27 +13,14 @@ from scanshard.fields.classes import Class
 from scanshard.fields.image import Image, Original
 from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.records.example import Feature
+from scanshard.sources.items import Item as Item
+from scanshard.sources.items import Items
 from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, SkippedInput
 
 _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
 PACKED = "encoding: packed  # lossless, and smaller than raw"  # a line for a `Starter`
 OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
-
-
-@dataclass(slots=True)
-class Item:
-    """A reference to a piece of work: a file, a table row or a region of a slide. It travels as JSON."""
-
-    path: str  # the input that it belongs to, as rejects.jsonl would name it
-    group: str  # items of one group stay in one split
-    label: Label | None = None  # a class's index, or a number for each label or measurement, with NaN for unknown
-    split: str | None = None  # None leaves it to the planner; unlabelled items say "test"
-    part: str = ""  # tells apart the items of one input
-    weight: float = 1.0  # in proportion to the bytes that it will become
-    records: int = 1  # how many it is expected to give
-    links: tuple[str, ...] = ()  # groups that share a link also share a split
-    details: Mapping[str, Any] = field(default_factory=dict)  # anything else that `read` needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +60,13 @@ class Catalog:
     schema: Schema | None = None  # without one, the target is one of `classes`
     reading: dict[str, str] = field(default_factory=dict)  # how the data was understood, as headed lines to show
     predicts_all: bool = False  # whether `predict` takes every raw input by default, and not only the test split
+    # The items, as planning holds them. A source with millions of them may fill this in place of `items`.
+    columns: Items = field(default_factory=Items)
+
+    def compact(self) -> None:
+        """Moves `items` into `columns`."""
+        if self.items:
+            self.columns, self.items = Items.of(self.items), []
 
     @property
     def target(self) -> AnyTarget:
@@ -93,6 +87,15 @@ class Probe(Protocol):
 
         Returns the JSON results by relative path, and the files for which it raised a skip or a reject.
         """
+
+    def each(
+        self,
+        function: Callable[..., dict[str, Any]],
+        files: Sequence[FileInfo],
+        files_per_task: int | None = None,
+        **arguments: Any,
+    ) -> Iterator[tuple[str, dict[str, Any] | Reject]]:
+        """The same for more results than fit in memory. Yields each path with its outcome, sorted by path."""
 
 
 class Source(Protocol):
@@ -137,7 +140,8 @@ class UsesAttachments(Protocol):
 
 def is_litter(path: str) -> bool:
     """Whether it is one of the hidden twins that Jupyter, macOS and Office leave beside real files."""
-    return bool(_LITTER.search(f"/{path}"))
+    may_be = "._" in path or "~$" in path or "_checkpoints/" in path or "__MACOSX" in path  # quicker than the search
+    return may_be and bool(_LITTER.search(f"/{path}"))
 
 
 def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Record:

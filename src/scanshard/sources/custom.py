@@ -9,6 +9,7 @@ from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
 from scanshard.imaging.resize import resize_area
 from scanshard.sources.base import Catalog, Item, Probe, Record, SettlesAfterSplit, Source, UsesAttachments
+from scanshard.sources.items import Items
 from scanshard.sources.labelling.files import label_files
 from scanshard.sources.labelling.labelling import label_unit, units_in
 from scanshard.storage import FileInfo
@@ -28,13 +29,14 @@ class CustomSource:
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         catalog = self._own.catalog(files, probe)
+        catalog.items = catalog.items or list(catalog.columns)
         if not self._options.labels or "labels" in self._read_options or not catalog.items:
             return catalog
         paths: dict[str, dict[str, Any]] = {item.path: {} for item in catalog.items}
         found = label_files(self._options, self._root, paths, catalog.rejects)
-        splits = found.kept_splits(paths, self._options)
+        split_of = found.split_keeper(self._options)
         for item in catalog.items:
-            item.label, item.split = found.label.get(item.path), splits[item.path]
+            item.label, item.split = found.label.get(item.path), split_of(item.path)
             if (group := found.group.get(item.path) or found.folder.get(item.path)) and group != item.group:
                 item.links, item.group = (*item.links, item.group), group
         labelled = [dataclasses.replace(item, details=found.units_of(item.path)) for item in catalog.items]
@@ -51,7 +53,9 @@ class CustomSource:
 
     def settle(self, catalog: Catalog) -> None:
         if isinstance(self._own, SettlesAfterSplit):
+            catalog.items, catalog.columns = list(catalog.columns), Items()
             self._own.settle(catalog)
+            catalog.compact()
 
     def use(self, attachments: Mapping[str, bytes]) -> None:
         if isinstance(self._own, UsesAttachments):

@@ -1,24 +1,22 @@
 """Any folder of DICOM images."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from functools import lru_cache
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
 from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.dicom_header import frame_count, is_hounsfield, numbers, text
-from scanshard.imaging.dicom_rules import parse_rule
-from scanshard.imaging.faults import rejecting
+from scanshard.imaging.dicom_header import text
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_folders import are_class_folders
-from scanshard.sources.dicom_records import dicom_records, open_dicom, open_header
+from scanshard.sources.dicom_headers import Headers, read_header
+from scanshard.sources.dicom_records import dicom_records, open_dicom
 from scanshard.sources.dicom_sampling import sampled_headers
-from scanshard.sources.dicom_series import count_series, describe_choice, description_of
+from scanshard.sources.dicom_series import count_series, describe_choice
+from scanshard.sources.items import Items
 from scanshard.sources.labelling.files import label_files, read_folders
-from scanshard.sources.labelling.groups import person
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
@@ -27,34 +25,7 @@ from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
 
-Headers = Mapping[str, Mapping[str, Any]]  # what `read_header` returned for each file
-
-_IDENTIFIERS = {
-    "patient": "PatientID",
-    "study": "StudyInstanceUID",
-    "series": "SeriesInstanceUID",
-    "instance": "SOPInstanceUID",
-}
-
-
-def read_header(path: str, where: str | None = None) -> dict[str, Any]:
-    """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
-    dataset = open_header(path)
-    identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
-    bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
-    with rejecting("its header cannot be read"):
-        is_chosen = not where or all(condition.holds(dataset) for condition in parse_rule(where))
-    return {
-        "chosen": is_chosen,
-        "hounsfield": is_hounsfield(dataset),
-        "modality": text(dataset, "Modality"),
-        "description": description_of(dataset),
-        **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
-        "person": person(identifiers["patient"]) if identifiers["patient"] else None,
-        "frames": frame_count(dataset),
-        "pixels": int(dataset.Rows) * int(dataset.Columns),
-        "pixel_bytes": max(bits / 8, 1),
-    }
+_SERIES_REMEMBERED = 4096
 
 
 class DicomSource:
@@ -88,8 +59,17 @@ class DicomSource:
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
         require_table(options)
-        found, rejects = probe(read_header, files, where=options.where)
-        headers, series = {path: header for path, header in found.items() if header["chosen"]}, count_series(found)
+        found, rejects = Headers(), []
+        for path, outcome in probe.each(read_header, files, where=options.where):
+            if isinstance(outcome, Reject):
+                rejects.append(outcome)
+            else:
+                found.add(path, outcome)
+        headers, series = found.chosen(), count_series(found.common)
+        if options.encoding == "jpeg" and headers and all(each["pixel_bytes"] not in (1, 3) for each in headers.common):
+            raise ScanshardError(
+                f"JPEG holds only 8 bits, and the images in {self._root} have more. Use --encoding packed."
+            )
         if found and not headers:
             listed = some_of([f"{row['modality']} '{row['description']}'" for row in series], 8)
             raise ScanshardError(
@@ -100,20 +80,23 @@ class DicomSource:
             self._root,
             found,
             rejects,
-            wanted=headers.keys(),
+            wanted=headers,
             are_classes=lambda folders: self._are_classes(folders, headers),
             has_patients=_tell_patients_apart(headers),
         )
-        left_out = [Reject(path, "skipped", "it does not fit --where") for path in found if path not in headers]
+        left_out = [
+            Reject(path, "skipped", "it does not fit --where")
+            for path, header in zip(found.paths, found.common, strict=True)
+            if not header["chosen"]
+        ]
         shared, not_slices = _shared_instances(headers), _not_slices(headers)
-        items = list(self._items(headers, labels, shared))
+        items = Items.of(self._items(headers, labels, shared))
         reading = {
             "Groups": "folders" if labels.folder and not _tell_patients_apart(headers) else "patients, or else studies"
         }
         reading |= describe_choice(options.where, series)
         return Catalog(
-            items,
-            [*labels.with_rejects(rejects), *left_out],
+            rejects=[*labels.with_rejects(rejects), *left_out],
             facts={
                 **labels.facts,
                 "files_sharing_a_uid": len(shared),
@@ -128,6 +111,7 @@ class DicomSource:
             ),
             reading=reading | labels.reading,
             predicts_all=True,
+            columns=items,
         )
 
     def _are_classes(self, folders: Mapping[str, str], headers: Headers) -> bool:
@@ -136,56 +120,79 @@ class DicomSource:
         return self._options.task == "class" or are_class_folders(folders, headers)
 
     def _items(self, headers: Headers, labels: Labelling, shared: set[str]) -> Iterator[Item]:
-        options, splits = self._options, labels.kept_splits(headers, self._options)
+        options, split_of = self._options, labels.split_keeper(self._options)
         # An anonymiser that calls everybody the same must not undo the table's groups, or the user's own splits.
         trust_headers = _tell_patients_apart(headers)
-        by_study = not trust_headers and len({splits[path] for path in labels.label}) > 1
-        if by_study and not labels.group and not labels.folder and any("patient" in each for each in headers.values()):
+        by_study = not trust_headers and len(set(map(split_of, labels.label))) > 1
+        if by_study and not labels.group and not labels.folder and any("patient" in each for each in headers.common):
             log.warning(
                 "Every file has the same PatientID, so only studies can be kept to one split. "
                 "Name the real patients with --group-column."
             )
-        for path, header in headers.items():
-            own_group = (None if by_study else header.get("patient")) or header.get("study") or pseudonym("file", path)
-            folder = labels.folder.get(path)
-            group = labels.group.get(path) or (None if trust_headers else folder) or own_group
-            links = [header["instance"]] if path in shared else []
-            links += [own_group] if group != own_group and trust_headers and not options.group_column else []
+
+        @lru_cache(_SERIES_REMEMBERED)
+        def described(series: int, *from_labels: str | None) -> Item:
+            """All that the files of a series have in common, if their labels say the same."""
+            header, (file, named, folder, patient, person) = by_identity[series], from_labels
+            own_group = (
+                (None if by_study else header.get("patient")) or header.get("study") or pseudonym("file", file or "")
+            )
+            group = named or (None if trust_headers else folder) or own_group
+            links = [own_group] if group != own_group and trust_headers and not options.group_column else []
             links += [folder] if folder and folder != group else []
             # A --group-column may name sites, each of which has many patients.
             within_group = pseudonym("patient", f"{group} {header.get('patient')}") if options.group_column else group
-            patient = labels.units["patient"].get(path) or within_group
             pixels = options.size**2 if options.size else header["pixels"]
-            yield Item(
-                path,
+            return Item(
+                "",
                 group,
-                label=labels.label.get(path),
-                split=splits[path],
                 weight=header["frames"] * (pixels * header["pixel_bytes"] + 600),  # the rest of an Example
                 records=header["frames"],
                 links=tuple(links),
                 details={
                     "study": header.get("study"),
                     "series": header.get("series"),
-                    "patient": patient,
-                    "person": labels.person.get(path) or (header["person"] if trust_headers else None),
-                    "origin": None if path in shared else header.get("instance"),
+                    "patient": patient or within_group,
+                    "person": person or (header["person"] if trust_headers else None),
                 },
             )
 
+        by_identity, patients = {id(header): header for header in headers.common}, labels.units["patient"]
+        for path, header in zip(headers.paths, headers.common, strict=True):
+            is_alone = not (header.get("study") or (header.get("patient") and not by_study))
+            said = labels.group.get(path), labels.folder.get(path), patients.get(path), labels.person.get(path)
+            like = described(id(header), path if is_alone else None, *said)
+            item = Item(
+                path,
+                like.group,
+                labels.label.get(path),
+                split_of(path),
+                "",
+                like.weight,
+                like.records,
+                like.links,
+                like.details,
+            )
+            if path in shared:  # then its UID does not tell it from other images
+                item.links, item.details = (headers[path]["instance"], *item.links), {**item.details, "origin": None}
+            yield item
+
     def read(self, item: Item) -> Iterator[Record]:
         dataset = open_dicom(storage.join(self._root, item.path))
+        instance = text(dataset, "SOPInstanceUID")
+        columns = {"origin": pseudonym("instance", instance) if instance else None, **item.details}
         for record in dicom_records(dataset, item.path, self._options.size):
-            record.columns |= item.details
+            record.columns |= columns
             yield record
 
 
 def _tell_patients_apart(headers: Headers) -> bool:
-    return len({header.get("patient") for header in headers.values()}) > 1
+    return len({header.get("patient") for header in headers.common}) > 1
 
 
 def _not_slices(headers: Headers) -> int:
-    paths = [path for path, header in headers.items() if header["modality"] == "CT" and not header["hounsfield"]]
+    pairs = zip(headers.paths, headers.common, strict=True)
+    paths = [path for path, header in pairs if header["modality"] == "CT" and not header["hounsfield"]]
     if paths:
         log.warning(
             "Not in Hounsfield units, such as a localiser or a dose screen: %s of CT (%s). They keep their own window "
@@ -196,12 +203,7 @@ def _not_slices(headers: Headers) -> int:
 
 
 def _shared_instances(headers: Headers) -> set[str]:
-    """The files whose SOPInstanceUID is not theirs alone."""
-    paths = defaultdict(list)
-    for path, header in headers.items():
-        if "instance" in header:
-            paths[header["instance"]].append(path)
-    shared = [path for sharers in paths.values() if len(sharers) > 1 for path in sharers]
+    shared = headers.sharing_an_instance()
     if shared:
         log.warning(
             "%s share a SOPInstanceUID with another: %s. They may be copies, so all are kept and "

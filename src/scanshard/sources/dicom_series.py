@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydicom.dataset import Dataset
@@ -29,10 +29,10 @@ def description_of(dataset: Dataset) -> str:
     return description
 
 
-def count_series(headers: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
+def count_series(headers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """A row for each modality and description, with the commonest first."""
     members = defaultdict(list)
-    for header in headers.values():
+    for header in headers:
         members[header["modality"], header["description"]].append(header)
     rows = [
         {

@@ -1,5 +1,6 @@
 """Whole slides with their masks: the HuBMAP kidney folder as downloaded, or any folder of slides."""
 
+import io
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -19,11 +20,13 @@ from scanshard.imaging.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
-from scanshard.sources.slide_files import find_slides
+from scanshard.sources.labelling.suggestions import Suggestion
+from scanshard.sources.slide_files import are_lossy, find_slides
 from scanshard.storage import FileInfo
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.spool import Spool, unspooled
 
 _BLOCKS_PER_SHARD = 4
 _BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
@@ -47,6 +50,10 @@ class HubmapSource:
         self._root, self._options = root, options
         self._grid = Grid(options.tile, options.overlap, options.downscale)
 
+    @staticmethod
+    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        return Suggestion({"encoding": "jpeg" if are_lossy(root, files) else "packed"})
+
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         by_path = {file.path: file for file in files}
         found = find_slides(self._root, by_path, probe)
@@ -63,6 +70,7 @@ class HubmapSource:
         donors = annotations.read_donors(information) if information else {}
         slides: dict[str, dict[str, Any]] = {}
         classes: dict[str, set[str]] = {}
+        spool = Spool()
         for path, layout in found.layouts.items():
             id, stem, size = slide_id(path), SLIDE_SUFFIX.sub("", path), (layout["height"], layout["width"])
             if id in slides:
@@ -76,7 +84,7 @@ class HubmapSource:
                 "path": path,
                 "height": size[0],
                 "width": size[1],
-                "rle": None if mask is None else mask.text(),
+                "rle": None if mask is None else spool.put(mask.text()),
             }
             region = None
             try:
@@ -89,7 +97,7 @@ class HubmapSource:
             # A test slide must be predicted whoever its donor is, so it is a group of its own.
             is_test = _is_test(slides[id])
             group = pseudonym("patient", donors[id]) if id in donors and not is_test else pseudonym("slide", id)
-            blocks = list(self._blocks(by_path[path], group, layout, mask, region))
+            blocks = list(self._blocks(by_path[path], group, layout, mask, region, spool))
             catalog.items += blocks
             catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
 
@@ -110,11 +118,11 @@ class HubmapSource:
             "test_slides": list(dict.fromkeys(test)),
             "tiles": self._options.tiles,
         }
-        catalog.attachments[SLIDES] = json.dumps(slides).encode()
+        catalog.attachments[SLIDES] = _as_json(slides)
         return catalog
 
     def _blocks(
-        self, file: FileInfo, group: str, layout: dict[str, Any], mask: Runs | None, region: Runs | None
+        self, file: FileInfo, group: str, layout: dict[str, Any], mask: Runs | None, region: Runs | None, spool: Spool
     ) -> Iterator[Item]:
         """The slide in blocks of tiles, so that it spreads over many workers and many shards."""
         grid, height = self._grid, layout["height"]
@@ -134,7 +142,8 @@ class HubmapSource:
                 if crops.get("region") == "" or (self._options.tiles == "positive" and crops.get("mask") == ""):
                     continue
                 tiles = block[2] * block[3]
-                details = {"block": block, "version": file[1:], "origin": layout["origin"], **crops}
+                details = {"block": block, "version": file[1:], "origin": layout["origin"]}
+                details |= {name: spool.put(crop) for name, crop in crops.items()}
                 split = "test" if is_test else None
                 yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, details=details)
 
@@ -161,7 +170,7 @@ class HubmapSource:
         grid, details = self._grid, item.details
         slide = _open_slide(storage.join(self._root, item.path), tuple(details["version"]))
         first_column, first_row, _, rows = details["block"]
-        masks = {name: Runs.parse(details[name]) for name in ("mask", "region") if name in details}
+        masks = {name: Runs.parse(str(details[name])) for name in ("mask", "region") if name in details}
         step, side = grid.stride * grid.downscale, grid.tile * grid.downscale
         for column, row, pixels, jpeg in self._tiles(slide, details["block"]):
             box = (column - first_column) * step, (row - first_row) * step, side, side
@@ -194,6 +203,13 @@ class HubmapSource:
         if wanted == "tissue" or mask_pixels is None:  # a slide without a mask has no positives or negatives
             return touches_mask or has_tissue(pixels)
         return bool(mask_pixels) if wanted == "positive" else not mask_pixels and (touches_mask or has_tissue(pixels))
+
+
+def _as_json(slides: dict[str, dict[str, Any]]) -> bytes:
+    """Written piece by piece, so that the masks are in memory only once."""
+    content = io.BytesIO()
+    content.writelines(piece.encode() for piece in json.JSONEncoder(default=unspooled).iterencode(slides))
+    return content.getvalue()
 
 
 def _is_test(slide: dict[str, Any]) -> bool:

@@ -1,8 +1,10 @@
 """The tables and outlines that come with slides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from scanshard import storage
 from scanshard.imaging.mask_images import read_mask_image
@@ -13,6 +15,7 @@ from scanshard.sources.base import Probe
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
+from scanshard.support.spool import Spool, Spooled
 from scanshard.tables import clean, read_table
 
 _NEARLY_ALL = 0.75
@@ -28,11 +31,34 @@ def slide_id(path: str) -> str:
     return SLIDE_SUFFIX.sub("", path.rpartition("/")[2])
 
 
-def read_masks(path: str) -> dict[str, Runs]:
+class SpooledMasks(Mapping[str, Runs]):
+    """Masks by slide. They wait in a temporary file, so that only one at a time is in memory."""
+
+    def __init__(self) -> None:
+        self._spool = Spool()
+        self._runs: dict[str, Spooled] = {}
+
+    def __setitem__(self, id: str, mask: Runs) -> None:
+        self._runs[id] = self._spool.put(np.stack([mask.starts, mask.ends]).tobytes())
+
+    def __getitem__(self, id: str) -> Runs:
+        return Runs(*np.frombuffer(bytes(self._runs[id]), np.int64).reshape(2, -1))
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._runs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+
+def read_masks(path: str) -> Mapping[str, Runs]:
     """A table of slide ids and RLE: train.csv or a submission."""
     table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
     id_at, rle_at = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
-    masks: dict[str, Runs] = {}
+    masks = SpooledMasks()
     for line, cells in table.rows():
         id = slide_id(clean(cells[id_at]))
         try:

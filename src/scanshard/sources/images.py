@@ -83,7 +83,10 @@ class ImagesSource:
         paths = [file.path for file in files]
         _refuse_masks(root, paths)
         has_classes = len(set(read_folders(paths)[1].values())) > 1
-        return suggest_for_files(root, {path: {} for path in paths}, has_classes)
+        found = suggest_for_files(root, {path: {} for path in paths}, has_classes)
+        if not any(path.lower().endswith((".jpg", ".jpeg")) for path in paths):  # a JPEG is smallest as it is
+            found.convert["encoding"] = "packed"
+        return found
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
@@ -94,7 +97,7 @@ class ImagesSource:
         labels = label_files(options, self._root, photos, rejects)
         if options.task is None and not options.labels and not options.hints:
             _warn_of_drawn_classes(self._root, labels)
-        splits, items = labels.kept_splits(photos, options), []
+        split_of, items = labels.split_keeper(options), []
         for path, photo in photos.items():
             label, units = labels.label.get(path), labels.units_of(path)
             # Copies of one file stay together. A photo without a label is always predicted, so it is linked to none.
@@ -102,7 +105,7 @@ class ImagesSource:
             group = labels.group.get(path) or labels.units["study"].get(path) or labels.folder.get(path)
             weight = photo["bytes"] * (options.size**2 / photo["pixels"] if options.size else 1) + 200
             links = (copies,) if group else ()
-            items.append(Item(path, group or copies, label, splits[path], weight=weight, links=links, details=units))
+            items.append(Item(path, group or copies, label, split_of(path), weight=weight, links=links, details=units))
         # In a mirror, a finding on the left would be on the right.
         image = Image(flips="none" if any(map(_SIDE.search, labels.target.names)) else "mirror")
         known = units_in(items)

@@ -1,8 +1,7 @@
 """A slice with those before and after it, as the channels of one image."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Sequence
+import itertools
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from scanshard.imaging.faults import rejecting
 from scanshard.imaging.stacks import order_stacks
 from scanshard.sources.base import Item, Probe
 from scanshard.sources.dicom_records import open_dicom, open_header, place_of
-from scanshard.storage import FileInfo
+from scanshard.sources.items import Items
+from scanshard.storage.files import Files
 from scanshard.support.errors import RejectedInput, SkippedInput
 
 
@@ -23,21 +23,21 @@ def read_place(path: str) -> dict[str, Any]:
         return place_of(dataset)
 
 
-def link_neighbors(items: Sequence[Item], files: Sequence[FileInfo], probe: Probe, count: int) -> None:
-    """Note each item's neighbours in its details. At the end of a stack the last slice stands in."""
-    by_path = {file.path: file for file in files}
-    places, _ = probe(read_place, [by_path[item.path] for item in items])  # reading rejects the rest by name
-    series = defaultdict(list)
-    for item in sorted(items, key=lambda item: item.path):
-        if item.path in places:
-            series[storage.parent(item.path)].append(item)
-    for members in series.values():
-        for stack in order_stacks([places[item.path] for item in members]):
-            for position, row in enumerate(stack):
-                around = np.clip(np.arange(position - count, position + count + 1), 0, len(stack) - 1)
-                # With their versions, so that a changed neighbour changes this item's task too.
-                neighbors = [by_path[members[stack[each]].path] for each in around]
-                members[row].details = {**members[row].details, "neighbors": neighbors}
+def link_neighbors(items: Items, files: Files, probe: Probe, count: int) -> None:
+    """Notes each item's neighbours in its details. At the end of a stack the last slice stands in."""
+    file_rows = files.rows_of(items.path)
+    order = np.argsort(file_rows)
+    own = files.take(file_rows[order])
+    # A file that has no place is left alone here, and reading rejects it by name.
+    placed = ((row, place) for row, (_, place) in enumerate(probe.each(read_place, own)) if isinstance(place, dict))
+    for _, series in itertools.groupby(placed, lambda each: storage.parent(own.paths[each[0]])):
+        rows, places = zip(*series, strict=True)
+        for stack in order_stacks(places):
+            # With their versions, so that a changed neighbour changes this item's task too.
+            members = [own[rows[each]] for each in stack]
+            padded = [members[0]] * count + members + [members[-1]] * count
+            for position, item in enumerate(order[rows[each]] for each in stack):
+                items.details[item] = {**items.details[item], "neighbors": padded[position : position + 2 * count + 1]}
 
 
 def with_neighbors(centre: Frame, item: Item, root: str, count: int, size: int | None) -> Frame:

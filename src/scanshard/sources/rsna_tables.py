@@ -1,6 +1,7 @@
 """The tables of the RSNA-STR pulmonary embolism competition."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from scanshard.fields.cells import number_in
@@ -51,26 +52,26 @@ class SliceRow(NamedTuple):
 
 def read_slices(path: str, *, labelled: bool) -> Iterator[SliceRow]:
     table = read_table(path, ID_COLUMNS)
-    id_at = [table.require(name) for name in ID_COLUMNS]
+    study_at, series_at, image_at = map(table.require, ID_COLUMNS)
     label_names = (SLICE_LABEL, *EXAM_LABELS) if labelled else ()
-    label_at = [table.require(name) for name in label_names]
+    label_cells = itemgetter(*map(table.require, label_names)) if labelled else None
     parsed: dict[tuple[str, ...], tuple[int | None, tuple[int, ...]]] = {(): (None, ())}
-    exams: dict[str, SliceRow] = {}
+    exams: dict[str, tuple[int, tuple[int, ...]]] = {}
     for line, cells in table.rows():
-        study, series, image = (clean(cells[position]) for position in id_at)
+        study, series, image = clean(cells[study_at]), clean(cells[series_at]), clean(cells[image_at])
         if not (study and series and image):
             raise ScanshardError(f"{path}, line {line}: an id is blank. Fill it in, or remove the row.")
-        spelled = tuple(cells[position] for position in label_at)
+        spelled = label_cells(cells) if label_cells else ()
         if spelled not in parsed:  # 1.8 million rows hold a few hundred combinations
             flags = [_flag(path, line, name, cell) for name, cell in zip(label_names, spelled, strict=True)]
             parsed[spelled] = (flags[0], tuple(flags[1:]))
-        row = SliceRow(line, study, series, image, *parsed[spelled])
-        first = exams.setdefault(study, row)
-        if first.exam_labels != row.exam_labels:
+        label, exam_labels = parsed[spelled]
+        first_line, first_labels = exams.setdefault(study, (line, exam_labels))
+        if first_labels != exam_labels:
             raise ScanshardError(
-                f"{path}: lines {first.line} and {line} give exam {study} different exam labels. Make them agree."
+                f"{path}: lines {first_line} and {line} give exam {study} different exam labels. Make them agree."
             )
-        yield row
+        yield SliceRow(line, study, series, image, label, exam_labels)
 
 
 def _flag(path: str, line: int, column: str, cell: str) -> int:

@@ -1,23 +1,26 @@
 """Sorts a folder's files into slides and the pictures that are their masks, and reads what planning needs of each."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from scanshard import storage
 from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Slide
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.hubmap_annotations import masks_from_images
 from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
 from scanshard.storage import FileInfo
 from scanshard.support.console import log
-from scanshard.support.errors import some_of
+from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.hashing import content_digest
 
 _SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _SAMPLES, _SAMPLE_BYTES = 16, 2**17
+_SLIDES_TRIED = 32
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,16 @@ def find_slides(root: str, files: Mapping[str, FileInfo], probe: Probe) -> Slide
     paired = {path: files[pairs[path]] for path in layouts if path in pairs}
     reading = {"Labels": f"mask images, such as {next(iter(paired.values())).path}"} if paired else {}
     return SlideFiles(layouts, masks_from_images(root, paired, layouts, probe), rejects, reading)
+
+
+def are_lossy(root: str, files: Sequence[FileInfo]) -> bool:
+    """Whether the scanner has already compressed the slides with loss, as far as a sample of them shows."""
+    paths = [file.path for file in files if SLIDE_SUFFIX.search(file.path) and not is_named_like_a_mask(file.path)]
+    found = []
+    for path in paths[:: max(len(paths) // _SLIDES_TRIED, 1)]:
+        with suppress(RejectedInput, SkippedInput):
+            found.append(Slide(storage.join(root, path)).levels[0].is_lossy_colour)
+    return bool(found) and all(found)
 
 
 def _origin(path: str) -> str:

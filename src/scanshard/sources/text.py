@@ -22,6 +22,7 @@ from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest, pseudonym, seeded_order
+from scanshard.support.spool import Spool
 from scanshard.tables import TABLE_NAME, cleaned_rows, read_table
 
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
@@ -56,7 +57,8 @@ class TextSource:
         options = self._options
         paths = [file.path for file in files if len(files) == 1 or self._holds_texts(file.path)]
         given = _splits_by_name(paths)
-        tables = {path: read_texts(self._root, path, options, is_test=given[path] == "test") for path in paths}
+        spool = Spool()
+        tables = {path: read_texts(self._root, path, options, spool, is_test=given[path] == "test") for path in paths}
         items = [item for table in tables.values() for item in table.items]
         labels = self._from_other_table(items) if options.labels and items else self._from_own_columns(tables)
         _make_ids_unique(sorted(tables.items(), key=lambda pair: given[pair[0]] != "test"))
@@ -65,9 +67,9 @@ class TextSource:
             labels.reading["Splits"] = "the names of the tables"
         labels.split = named | labels.split
 
-        splits = labels.kept_splits((item.path for item in items), options)
+        split_of = labels.split_keeper(options)
         for item in items:
-            item.label, item.split = labels.label.get(item.path), splits[item.path]
+            item.label, item.split = labels.label.get(item.path), split_of(item.path)
             if item.label is None:
                 item.group = pseudonym("row", item.path)  # it is predicted even if its text is known
         _link_near_copies([item for item in items if item.label is not None])
@@ -139,14 +141,15 @@ class TextSource:
 
     def settle(self, catalog: Catalog) -> None:
         if self._options.tokenizer == "fit":
-            training = [item for item in catalog.items if item.split not in ("validation", "test")]
+            pairs = zip(catalog.columns.details, catalog.columns.split, strict=True)
+            training = [details for details, split in pairs if split not in ("validation", "test")]
             if not training:
                 raise ScanshardError(
                     f"{self._root} has no labelled text to fit a tokenizer on. "
                     f"Give the model's with --tokenizer MODEL_DIR/{TOKENIZER}."
                 )
-            training.sort(key=lambda item: seeded_order(self._options.seed, item.details["id"]))
-            content = fit_tokenizer(item.details["text"] for item in itertools.islice(training, _TEXTS_TO_FIT))
+            training.sort(key=lambda details: seeded_order(self._options.seed, details["id"]))
+            content = fit_tokenizer(str(details["text"]) for details in itertools.islice(training, _TEXTS_TO_FIT))
         else:
             content = load_tokenizer(self._options.tokenizer or MULTILINGUAL)
         catalog.attachments[TOKENIZER] = content
@@ -156,11 +159,11 @@ class TextSource:
         self._encoder = Encoder(attachments[TOKENIZER])
 
     def read(self, item: Item) -> Iterator[Record]:
-        details = item.details
-        features, columns = self._tokens.encode(details["text"], self._encoder.encode(details["text"]))
+        details, text = item.details, str(item.details["text"])
+        features, columns = self._tokens.encode(text, self._encoder.encode(text))
         language = {"language": details["language"]} if "language" in details else {}
         units = {unit: details[unit] for unit in (*UNITS, "person") if unit in details}
-        columns["plain_digest"] = _plain_digest(details["text"])
+        columns["plain_digest"] = _plain_digest(text)
         yield Record(details["id"], features | language, columns | language | units)
 
 
@@ -173,7 +176,7 @@ def _link_near_copies(items: Sequence[Item]) -> None:
     first: dict[str, Item] = {}
     for item in items:
         if "person" not in item.details:
-            earlier = first.setdefault(_plain_digest(item.details["text"]), item)
+            earlier = first.setdefault(_plain_digest(str(item.details["text"])), item)
             item.links = (earlier.group,) if earlier.group != item.group else ()
 
 

@@ -1,6 +1,7 @@
 """Reads the texts of one table, with the cells that label, group and split them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
@@ -12,10 +13,13 @@ from scanshard.sources.labelling.targets import LabelRow
 from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Table, clean, cleaned_rows, read_table
+from scanshard.support.spool import Spool, Spooled
+from scanshard.tables import Row, Table, clean, read_table
 
 TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
 LABEL_COLUMNS = ("toxic", *columns.LABEL_COLUMNS)
+
+_LONG_TEXT = 24
 
 
 @dataclass
@@ -30,15 +34,15 @@ class TextTable:
     group_name: str | None = None
 
 
-def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) -> TextTable:
+def read_texts(root: str, path: str, options: ConvertOptions, spool: Spool, *, is_test: bool) -> TextTable:
     """A test table may lack the columns that label and group the others."""
     table = read_table(storage.join(root, path), [*columns.expected_names(options), *TEXT_COLUMNS, *LABEL_COLUMNS])
-    rows = list(table.rows())
     text_at, id_at, language_at = (
         _text_column(table, options),
         _id_column(table, options),
         table.find("lang", "language"),
     )
+    rows, texts = _without_texts(table, text_at, spool)
     labels_at, split_at, group_at = [], None, None
     if not options.labels:  # or that table has these columns
         is_bare = (
@@ -57,7 +61,7 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
     keys = [cells[text_at] if id_at is None else cells[id_at] for _, cells in rows]
     has_row_for_each_finding = False
     if options.task == "multilabel" and not options.labels and (labels_at or not is_test):
-        values = ValueColumns(table, cleaned_rows(table), keys, taken)
+        values = ValueColumns(table, [(line, list(map(clean, cells))) for line, cells in rows], keys, taken)
         labels_at = _several_labels(values, labels_at, is_named=bool(options.label_column))
         has_row_for_each_finding = not set(labels_at) <= set(values.flags) and len(labels_at) <= 2
     groups = {} if group_at is None else group_names(table, group_at, rows)
@@ -68,13 +72,14 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
     found.group_name = None if group_at is None else table.columns[group_at]
     items: dict[str, Item] = {}
     first_lines: dict[str, int] = {}
-    for line, cells in rows:
-        text, place = cells[text_at], f"{path}:{line}"
-        own_line = first_lines.setdefault(text, line) if has_row_for_each_finding else line
-        id = str(own_line) if id_at is None else clean(cells[id_at])
+    for (line, cells), spooled in zip(rows, texts, strict=True):
+        text, place = str(spooled), f"{path}:{line}"
+        own_line = first_lines.setdefault(cells[text_at], line) if has_row_for_each_finding else line
+        id = str(own_line) if id_at is None else clean(text if id_at == text_at else cells[id_at])
         if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
             raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
-        details = {"id": id, "text": text} | ({} if language_at is None else {"language": clean(cells[language_at])})
+        details: dict[str, Any] = {"id": id, "text": spooled}
+        details |= {} if language_at is None else {"language": clean(cells[language_at])}
         group = "" if group_at is None else groups.get(clean(cells[group_at]), "")
         names = {unit: group if at == group_at else clean(cells[at]) for unit, at in units_at.items()}
         details |= {unit: pseudonym(unit, name) for unit, name in names.items() if name}
@@ -98,6 +103,16 @@ def read_texts(root: str, path: str, options: ConvertOptions, *, is_test: bool) 
         )
     found.items = list(items.values())
     return found
+
+
+def _without_texts(table: Table, text_at: int, spool: Spool) -> tuple[list[Row], list[Spooled]]:
+    """The texts go to the spool. In the rows, a long one is replaced by a digest, which still shows equal texts."""
+    rows, texts = [], []
+    for line, cells in table.rows():
+        texts.append(spool.put(text := cells[text_at]))
+        is_long = len(text) > _LONG_TEXT and not text.isspace()
+        rows.append((line, [*cells[:text_at], pseudonym("text", text), *cells[text_at + 1 :]] if is_long else cells))
+    return rows, texts
 
 
 def _several_labels(values: ValueColumns, labels_at: list[int], is_named: bool) -> list[int]:

@@ -22,6 +22,7 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 REMOTE_REQUESTS = 16  # how many requests one task keeps in flight to hide a bucket's latency
 _PREFETCH_BYTES = 4 * 2**20
 _CHECKSUM_BYTES = 2**20  # fits a processor's cache
+_NOTED: dict[int, dict[str, int | None]] = {}
 
 
 def is_remote(path: str) -> bool:
@@ -65,10 +66,15 @@ def list_files(folder: str) -> list[FileInfo]:
     return sorted(_store(folder).list_files(folder))
 
 
+def walk(folder: str) -> Iterator[FileInfo]:
+    """As `list_files`, but one file at a time and in any order."""
+    return _store(folder).list_files(folder)
+
+
 def total_bytes(path: AnyPath) -> int:
     """Returns the size of a file, or of all the files below a folder, on disk or on GCS."""
     single = stat(absolute(path))
-    return sum(file.size for file in ([single] if single else list_files(absolute(path))))
+    return sum(file.size for file in ([single] if single else walk(absolute(path))))
 
 
 def stat(path: str) -> FileInfo | None:
@@ -85,7 +91,22 @@ def holds_anything(path: str) -> bool:
 
 
 def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
-    return _store(path).read_bytes(path, start, length)
+    content = _store(path).read_bytes(path, start, length)
+    if not start and length is None:
+        for noted in [noted for noted in list(_NOTED.values()) if path in noted]:
+            noted[path] = google_crc32c.value(content)
+    return content
+
+
+@contextmanager
+def noting_checksums(paths: Iterable[str]) -> Iterator[dict[str, int | None]]:
+    """Gives the checksum of each of these files that any thread reads whole, so that none is read again for it."""
+    noted: dict[str, int | None] = dict.fromkeys(paths)
+    _NOTED[id(noted)] = noted
+    try:
+        yield noted
+    finally:
+        del _NOTED[id(noted)]
 
 
 def checksum(path: str) -> int:

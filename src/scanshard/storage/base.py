@@ -1,5 +1,6 @@
 """What a place that holds files must offer."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -21,7 +22,11 @@ class FileInfo(NamedTuple):
 
 def as_modified(file: FileInfo) -> FileInfo:
     """Without the mark that a listing of a disk keeps in the bits above `TIME_BITS` of a version."""
-    return file._replace(version=(file.version + _HALF) % (1 << TIME_BITS) - _HALF)
+    return FileInfo(file.path, file.size, time_in(file.version))
+
+
+def time_in(version: int) -> int:
+    return (version + _HALF) % (1 << TIME_BITS) - _HALF
 
 
 class ChecksummedFile(FileInfo):
@@ -31,7 +36,7 @@ class ChecksummedFile(FileInfo):
 
 
 class Store(Protocol):
-    def list_files(self, folder: str) -> list[FileInfo]: ...
+    def list_files(self, folder: str) -> Iterator[FileInfo]: ...
 
     def holds_anything(self, folder: str) -> bool: ...
 

@@ -98,16 +98,14 @@ class GcsStore:
         bucket, name = _split(path)
         return self._bucket(bucket).blob(name)
 
-    def list_files(self, folder: str) -> list[FileInfo]:
+    def list_files(self, folder: str) -> Iterator[FileInfo]:
         bucket, name = _split(folder)
         prefix = f"{name}/" if name else ""
         fields = "items(name,size,generation,crc32c),nextPageToken"
         with _explained("list", folder):
-            return [
-                _described(blob.name.removeprefix(prefix), blob)
-                for blob in self._bucket(bucket).list_blobs(prefix=prefix, fields=fields, retry=_RETRY)
-                if not blob.name.endswith("/")  # the console's stand-ins for folders
-            ]
+            for blob in self._bucket(bucket).list_blobs(prefix=prefix, fields=fields, retry=_RETRY):
+                if not blob.name.endswith("/"):  # the console's stand-ins for folders
+                    yield _described(blob.name.removeprefix(prefix), blob)
 
     def holds_anything(self, folder: str) -> bool:
         bucket, name = _split(folder)

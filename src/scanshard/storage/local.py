@@ -41,8 +41,8 @@ def explained(action: str, path: str) -> Iterator[None]:
 
 
 class LocalStore:
-    def list_files(self, folder: str) -> list[FileInfo]:
-        return list(_walk(folder, "", ())) if os.path.isdir(folder) else []
+    def list_files(self, folder: str) -> Iterator[FileInfo]:
+        return _walk(folder, "", ()) if os.path.isdir(folder) else iter(())
 
     def holds_anything(self, folder: str) -> bool:
         return os.path.isdir(folder) and any(_walk(folder, "", ()))
@@ -55,9 +55,13 @@ class LocalStore:
         return None
 
     def read_bytes(self, path: str, start: int, length: int | None) -> bytes:
-        with explained("read", path), open(path, "rb") as file:
-            file.seek(start)
-            return file.read(length)
+        with explained("read", path):
+            if not start and length is None:
+                with open(path, "rb", 0) as whole:
+                    return whole.readall()
+            with open(path, "rb") as file:
+                file.seek(start)
+                return file.read(length)
 
     def open_read(self, path: str, read_ahead: int) -> BinaryIO:
         with explained("read", path):
@@ -109,10 +113,18 @@ def _take_lock(descriptor: int) -> bool:
     return True
 
 
+def _place_in_order(entry: os.DirEntry[str]) -> str:
+    """With this the whole walk comes out sorted by path, and need not be sorted again."""
+    try:
+        return entry.name + "/" if entry.is_dir() else entry.name
+    except OSError:
+        return entry.name
+
+
 def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[FileInfo]:
     with explained("list", folder):
         status = os.stat(folder)
-        entries = list(os.scandir(folder))
+        entries = sorted(os.scandir(folder), key=_place_in_order)
     identity = (status.st_dev, status.st_ino)
     if identity in ancestors:  # a link back up the tree
         return

@@ -50,10 +50,20 @@ def text_encoding(path: str, content: bytes) -> str:
     elif content[:2].count(0) == 1:
         encoding = "utf-16-le" if content[0] else "utf-16-be"
     else:
-        encoding = "utf-8-sig" if _decoded(content, "utf-8-sig") is not None else _code_page(path, content)
-    if encoding is None or _decoded(content, encoding) is None:
+        encoding = "utf-8-sig" if _is_text(content, "utf-8-sig") else _code_page(path, content)
+    if encoding is None or not _is_text(content, encoding):
         raise ScanshardError(f"{path} is not text in one known encoding. Save it as UTF-8.")
     return encoding
+
+
+def _is_text(content: bytes, encoding: str) -> bool:
+    """Decodes a piece at a time, since a whole corpus as one string can take four times its bytes."""
+    pieces = (content[start : start + _SAMPLE_BYTES] for start in range(0, len(content), _SAMPLE_BYTES))
+    texts = codecs.iterdecode(pieces, encoding)
+    try:
+        return "\0" not in next(texts, "")[:4096] and all(texts)
+    except UnicodeError:
+        return False
 
 
 def _decoded(content: bytes, encoding: str) -> str | None:

@@ -9,6 +9,10 @@ class ScanshardError(Exception):
     """A fault that the user can act on. The command line prints it without a traceback."""
 
 
+class InputChanged(ScanshardError):
+    """A file was replaced between planning and reading."""
+
+
 class StorageError(ScanshardError):
     """A disk or bucket failed. It says nothing about the input, so it never becomes a reject."""
 

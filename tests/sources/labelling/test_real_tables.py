@@ -121,4 +121,6 @@ def test_init_guesses_the_likely_columns_or_none(table, tmp_path, name, file, ex
     for each in path.parent.iterdir():
         (source / each.name).write_bytes(each.read_bytes())
     scanshard.init(source, tmp_path / "c.yaml")
-    assert given(read_config(tmp_path / "c.yaml").convert) == {"labels": str(source / path.name), **(expected or {})}
+    found = given(read_config(tmp_path / "c.yaml").convert)
+    assert found.pop("encoding", None) in (None, "packed")
+    assert found == {"labels": str(source / path.name), **(expected or {})}

@@ -33,11 +33,12 @@ def label_files(
     `are_classes` is given each file's folder, and says whether those folders are classes. Unless the files
     `has_patients` of their own, a folder that is named like a patient groups them.
     """
-    wanted = headers.keys() if wanted is None else wanted
+    wanted = headers if wanted is None else wanted
     if options.task == "none" or not wanted:
         return Labelling()
     splits, folders = read_folders(wanted)
     if options.labels:
+        folders = {}  # they are not needed, and there may be millions
         table = LabelTable(options, root, headers, file_finders(root, headers))
         # Where train/ and test/ both count their files from 0, train.csv is about those in train/.
         split = split_in(options.labels.rpartition("/")[2])
@@ -75,23 +76,31 @@ def read_folders(paths: Collection[str]) -> tuple[dict[str, str], dict[str, str]
     >>> read_folders(["x/train/cat/1.jpg", "x/test/2.jpg"])
     ({'x/train/cat/1.jpg': 'train', 'x/test/2.jpg': 'test'}, {'x/train/cat/1.jpg': 'cat'})
     """
-    names = {path: path.split("/")[:-1] for path in paths}
+    names = {parent: parent.split("/")[:-1] for parent in set(map(_parent, paths))}
     depth, split_of = _split_folders(list(names.values()))
     start = depth if len({tuple(own[:depth]) for own in names.values()}) == 1 else 0  # or the classes come first
-    splits: dict[str, str] = {}
+    splits: dict[str, str] = {}  # by parent, like the folders
     folders: dict[str, str] = {}
-    for path, own in names.items():
+    for parent, own in names.items():
         split = split_of.get(own[depth]) if len(own) > depth else None
-        splits |= {path: split} if split else {}
+        splits |= {parent: split} if split else {}
         others = [name for at, name in enumerate(own) if at >= start and not (split and at == depth)]
-        folders |= {path: others[0]} if others else {}
+        folders |= {parent: others[0]} if others else {}
 
     # Some downloads keep their unlabelled test files in a folder of any name, such as test/unknown.
-    tested = {name for path, name in folders.items() if splits.get(path) == "test"}
-    known = {name.casefold() for path, name in folders.items() if splits.get(path) != "test"}
+    tested = {name for parent, name in folders.items() if splits.get(parent) == "test"}
+    known = {name.casefold() for parent, name in folders.items() if splits.get(parent) != "test"}
     if not (known & {name.casefold() for name in tested}) and (known or len(tested) < 2):
-        folders = {path: name for path, name in folders.items() if splits.get(path) != "test"}
-    return splits, folders
+        folders = {parent: name for parent, name in folders.items() if splits.get(parent) != "test"}
+    return _by_path(paths, splits), _by_path(paths, folders)
+
+
+def _parent(path: str) -> str:
+    return path[: path.rfind("/") + 1]
+
+
+def _by_path(paths: Collection[str], by_parent: Mapping[str, str]) -> dict[str, str]:
+    return {path: value for path in paths if (value := by_parent.get(_parent(path)))} if by_parent else {}
 
 
 def _split_folders(paths: Sequence[list[str]]) -> tuple[int, dict[str, str]]:

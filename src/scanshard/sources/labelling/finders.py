@@ -1,13 +1,15 @@
 """The ways in which a table's cell can name inputs: by file, by folder, by header, or by several cells together."""
 
+import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Protocol
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 from scanshard.support.hashing import pseudonym
+from scanshard.support.lookup import NamesByKey
 
 Matches = dict[str, Sequence[str]]  # from a cell to what it names
 PARTS_JOINED_BY = "\x1f"
@@ -45,23 +47,23 @@ class ExactFinder:
 class HeaderFinder:
     """Finds files by a UID or a patient id, of which planning knows only the pseudonym."""
 
-    def __init__(self, key: str, headers: Mapping[str, Mapping[str, object]]) -> None:
-        self.by = key
-        self._paths = defaultdict(list)
-        for path, header in headers.items():
-            if header.get(key):
-                self._paths[header[key]].append(path)
+    def __init__(self, key: str, paths: Sequence[str], headers: Mapping[str, Mapping[str, Any]]) -> None:
+        self.by, self._paths, self._headers = key, paths, headers
 
     def match(self, cells: Collection[str]) -> Matches:
         found: Matches = {}
-        for cell in cells if self._paths else ():
+        for cell in cells if self._by_id.has_keys else ():
             # A spreadsheet drops the zeros in front of a patient's number.
             widths = range(len(cell) + 1, _LONGEST_PADDING + 1) if self.by == "patient" and cell.isdecimal() else ()
             padded = [spelling for width in widths if (spelling := cell.zfill(width)) not in cells]
-            known = [paths for each in (cell, *padded) if (paths := self._paths.get(pseudonym(self.by, each)))]
-            if len(known) == 1 or pseudonym(self.by, cell) in self._paths:
-                found[cell] = known[0]
+            exact, *others = (self._by_id[pseudonym(self.by, each)] for each in (cell, *padded))
+            if exact or sum(map(bool, others)) == 1:
+                found[cell] = exact or max(others)
         return found
+
+    @cached_property
+    def _by_id(self) -> NamesByKey:
+        return NamesByKey(self._paths, lambda path: self._headers[path].get(self.by) or None)
 
     def inputs(self, found: Sequence[str]) -> Sequence[str]:
         return found
@@ -72,18 +74,9 @@ class FileFinder:
 
     by = "file"
 
-    def __init__(self, paths: Iterable[str], root: str) -> None:
-        self._paths, self._folder = list(paths), f"/{root.rpartition('/')[2]}/"
-        self._spellings: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(4)]
-        for path in self._paths:
-            whole = unicodedata.normalize("NFC", path)  # macOS stores accents apart from their letters
-            bare = self._bare(whole)
-            # A file at the top is found by its name, so that a namesake in a folder shows up as a doubt.
-            forms = (whole, bare) if "/" in whole else ("", "")
-            names = (each.rpartition("/")[2] for each in (whole, bare))
-            for spellings, form in zip(self._spellings, (*forms, *names), strict=True):
-                if form:
-                    spellings[form].append(path)
+    def __init__(self, paths: Sequence[str], root: str) -> None:
+        self._paths, self._folder = paths, f"/{root.rpartition('/')[2]}/"
+        self._indexes: dict[Hashable, NamesByKey] = {}  # each is made when a cell first needs it
 
     def match(self, cells: Collection[str]) -> Matches:
         found = {cell: paths for cell in cells if (paths := self._exactly(cell))}
@@ -99,7 +92,7 @@ class FileFinder:
         return found if len(found) == 1 else None
 
     def _bare(self, path: str) -> str:
-        return re.sub(r"\.[A-Za-z]\w*$", "", path)  # a UID's last number is no extension
+        return _without_extension(path)
 
     def _exactly(self, cell: str) -> Sequence[str]:
         name = cell.replace("\\", "/").removesuffix("/")
@@ -109,29 +102,39 @@ class FileFinder:
         return found
 
     def _find(self, name: str, from_top: bool) -> Sequence[str]:
-        for spellings in self._spellings:
-            if name in spellings:
-                paths = spellings[name]
-                return [path for path in paths if "/" not in path] if from_top and "/" not in name else paths
+        is_path = "/" in name
+        for is_bare in (False, True) if name else ():
+            if paths := self._index((is_path, is_bare), partial(self._spelling, is_path, is_bare))[name]:
+                return [path for path in paths if "/" not in path] if from_top and not is_path else paths
         return ()
 
     def _loosely(self, cell: str) -> Sequence[str]:
         """Overlooks case, another picture's extension, lost zeros, and folders that only one of the two paths has."""
         parts = _loose_parts(_PICTURE_EXTENSION.sub("", cell))
-        for start in range(len(parts)):
-            if paths := self._by_ending.get(parts[start:]):
-                whole = [path for path in paths if path.count("/") == len(parts) - start - 1]
-                return whole if start else paths
+        for count in range(min(len(parts), self._most_parts), 0, -1) if parts[-1:] in self._by_ending(1) else ():
+            if paths := self._by_ending(count)[parts[-count:]]:
+                return paths if count == len(parts) else [path for path in paths if path.count("/") == count - 1]
         return ()
 
+    def _spelling(self, is_path: bool, is_bare: bool, path: str) -> str:
+        name = path if is_path else path.rpartition("/")[2]
+        name = name if name.isascii() else unicodedata.normalize("NFC", name)  # macOS stores accents apart from letters
+        return self._bare(name) if is_bare else name
+
+    def _by_ending(self, count: int) -> NamesByKey:
+        def ending(path: str) -> tuple[str, ...]:
+            return _loose_parts(self._spelling(count > 1, True, path))[-count:]
+
+        return self._index(count, ending)
+
+    def _index(self, name: Hashable, key_of: Callable[[str], Hashable]) -> NamesByKey:
+        if name not in self._indexes:
+            self._indexes[name] = NamesByKey(self._paths, key_of)
+        return self._indexes[name]
+
     @cached_property
-    def _by_ending(self) -> dict[tuple[str, ...], list[str]]:
-        endings = defaultdict(list)
-        for path in self._paths:
-            parts = _loose_parts(self._bare(unicodedata.normalize("NFC", path)))
-            for start in range(len(parts)):
-                endings[parts[start:]].append(path)
-        return endings
+    def _most_parts(self) -> int:
+        return max(path.count("/") + path.count("\\") for path in self._paths) + 1
 
 
 class FolderFinder(FileFinder):
@@ -140,13 +143,13 @@ class FolderFinder(FileFinder):
     by = "folder"
 
     def __init__(self, paths: Iterable[str], root: str) -> None:
-        self._files = defaultdict(list)
-        for path in paths:
-            names = path.split("/")[:-1]
+        self._files: dict[str, list[str]] = defaultdict(list)
+        for parent, own in itertools.groupby(paths, lambda path: path[: path.rfind("/") + 1]):
+            names, files = parent.split("/")[:-1], list(own)
             for depth, name in enumerate(names):
                 if name not in names[:depth]:  # unpacking an archive often gives a folder inside its namesake
-                    self._files["/".join(names[: depth + 1])].append(path)
-        super().__init__(self._files, root)
+                    self._files["/".join(names[: depth + 1])] += files
+        super().__init__(list(self._files), root)
 
     def inputs(self, found: Sequence[str]) -> Sequence[str] | None:
         return self._files[found[0]] if len(found) == 1 else None
@@ -163,7 +166,7 @@ class PartsFinder:
     def __init__(self, paths: Iterable[str]) -> None:
         self._by_ends = defaultdict(list)
         for path in paths:
-            words = _words(re.sub(r"\.[A-Za-z]\w*$", "", path))
+            words = _words(_without_extension(path))
             for first in set(words[:-1]):
                 self._by_ends[first, words[-1]].append((path, words))
 
@@ -182,11 +185,18 @@ class PartsFinder:
 
 
 _PICTURE_EXTENSION = re.compile(r"\.(dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)$", re.IGNORECASE)
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")  # a UID's last number is none
+_NUMBER = re.compile(r"0*(\d+)(\.0)?")
+
+
+def _without_extension(path: str) -> str:
+    dot = path.rfind(".")
+    return path[:dot] if dot >= 0 and _EXTENSION.match(path, dot) else path
 
 
 def loose(name: str) -> str:
     """A name without what a spreadsheet or a typist changes: case, leading zeros and `.0`."""
-    number = re.fullmatch(r"0*(\d+)(\.0)?", name)
+    number = _NUMBER.fullmatch(name)
     return number[1] if number else name.casefold()
 
 

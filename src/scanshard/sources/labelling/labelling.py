@@ -1,7 +1,7 @@
 """What is known about each input from its table or its folders, whichever kind of data it is."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from scanshard.config.options import ConvertOptions
@@ -40,13 +40,11 @@ class Labelling:
             for each in rejects
         ]
 
-    def kept_splits(self, paths: Iterable[str], options: ConvertOptions) -> dict[str, str | None]:
-        """The split of each input's items. An input without a label can only be predicted."""
+    def split_keeper(self, options: ConvertOptions) -> Callable[[str], str | None]:
+        """Gives the split of an input's items. An input without a label can only be predicted."""
         given = set(self.split.values())
-        return {
-            path: split_to_keep(self.split.get(path), given, options) if path in self.label else "test"
-            for path in paths
-        }
+        kept = {split: split_to_keep(split, given, options) for split in (None, *given)}
+        return lambda path: kept[self.split.get(path)] if path in self.label else "test"
 
     def units_of(self, path: str) -> dict[str, str]:
         """The input's patient, study and series. A folder that its row names stands in for those that are unknown."""
@@ -59,15 +57,20 @@ class Labelling:
         return {unit: value for unit, value in found.items() if value}
 
 
-def label_unit(items: Sequence[Item], units: Iterable[str]) -> str:
+def label_unit(items: Iterable[Item], units: Iterable[str]) -> str:
     """The largest unit whose records always share their label, if there is one. Items have their units as details."""
-    labelled = [item for item in items if item.label is not None]
     for unit in (unit for unit in UNITS if unit in units):
-        labels: dict[tuple[str, str], str] = {}
-        pairs = (((item.group, item.details.get(unit) or item.path), str(item.label)) for item in labelled)
-        is_shared = all(labels.setdefault(key, label) == label for key, label in pairs)
-        if labels and is_shared and sum(item.records for item in labelled) >= _RECORDS_PER_UNIT * len(labels):
-            return unit
+        labels: dict[tuple[str, str], Label] = {}
+        records = 0
+        for item in items:
+            if item.label is not None:
+                first = labels.setdefault((item.group, item.details.get(unit) or item.path), item.label)
+                if first is not item.label and str(first) != str(item.label):
+                    break
+                records += item.records
+        else:
+            if labels and records >= _RECORDS_PER_UNIT * len(labels):
+                return unit
     return "record"
 
 

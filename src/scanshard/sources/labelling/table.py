@@ -42,8 +42,9 @@ def require_table(options: ConvertOptions) -> None:
 
 def file_finders(root: str, headers: Mapping[str, Mapping[str, Any]]) -> list[Finder]:
     """`headers` holds each file, with the pseudonyms of any ids that its header has."""
-    by_header = [HeaderFinder(key, headers) for key in _HEADER_KEYS]
-    return [FileFinder(headers, root), *by_header, FolderFinder(headers, root)]
+    paths = list(headers)
+    by_header = [HeaderFinder(key, paths, headers) for key in _HEADER_KEYS]
+    return [FileFinder(paths, root), *by_header, FolderFinder(paths, root)]
 
 
 class LabelTable:
@@ -98,14 +99,17 @@ class LabelTable:
             key, cells = self.join.keys[number], self.rows[number][1]
             label, split = read.labels.get(key), None if self._split_at is None else splits.get(cells[self._split_at])
             group = "" if self._group_at is None else groups.get(cells[self._group_at], "")
+            own, first_named = (number, (str(label), group, split)), []
             for path in inputs.get(key, ()):
-                earlier, statement = said.setdefault(path, (number, (str(label), group, split)))
-                if statement != (str(label), group, split):
+                earlier, statement = said.setdefault(path, own)
+                if statement != own[1]:
                     raise disagreement(self._label_row(earlier), self._label_row(number), path)
                 if earlier == number:
-                    self._note(found, path, key, cells, group)
-                    found.label |= {} if label is None else {path: label}
-                    found.split |= {path: split} if split else {}
+                    first_named.append(path)
+            if first_named:
+                self._note(found, first_named, key, cells, group)
+                found.label |= {} if label is None else dict.fromkeys(first_named, label)
+                found.split |= dict.fromkeys(first_named, split) if split else {}
         if not found.label:
             raise ScanshardError(
                 f"{self.table.path} has no label for any file in column '{', '.join(self._label_names)}'. "
@@ -185,7 +189,7 @@ class LabelTable:
         return found
 
     def _unusable(self, paths: Collection[str]) -> Mapping[str, Sequence[str]]:
-        finder = PartsFinder(paths) if len(self.join.columns) > 1 else FileFinder(paths, self._root)
+        finder = PartsFinder(paths) if len(self.join.columns) > 1 else FileFinder(list(paths), self._root)
         return finder.match(set(self.join.keys) - self.join.matches.keys() - {""})
 
     def _splits(self, rows: Sequence[Row]) -> dict[str, str]:
@@ -194,14 +198,14 @@ class LabelTable:
         places = {cells[self._split_at]: f"{self.table.path}, line {line}" for line, cells in reversed(rows)}
         return read_splits(Column(self.table.columns[self._split_at], places), self._options)
 
-    def _note(self, found: Labelling, path: str, key: str, cells: Sequence[str], group: str) -> None:
-        found.group |= {path: pseudonym("patient", group)} if group else {}
-        found.person |= {path: person(group)} if group else {}
+    def _note(self, found: Labelling, paths: Sequence[str], key: str, cells: Sequence[str], group: str) -> None:
+        found.group |= dict.fromkeys(paths, pseudonym("patient", group)) if group else {}
+        found.person |= dict.fromkeys(paths, person(group)) if group else {}
         for unit, at in self._units_at.items():
             name = group if at == self._group_at else cells[at]
-            found.units[unit] |= {path: pseudonym(unit, name)} if name else {}
+            found.units[unit] |= dict.fromkeys(paths, pseudonym(unit, name)) if name else {}
         if self.join.finder.by == "folder":
-            found.folder[path] = pseudonym("folder", self.join.matches[key][0])
+            found.folder |= dict.fromkeys(paths, pseudonym("folder", self.join.matches[key][0]))
 
     def _reading(self, read: Labelled) -> dict[str, str]:
         table, join = self.table, self.join

@@ -1,0 +1,57 @@
+"""Items on their way to a worker, in columns, with the files behind them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from scanshard.sources.items import Items
+from scanshard.storage.files import Files
+from scanshard.support.spool import unspooled
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """All that decides the records of some items."""
+
+    common: str  # a fingerprint of what every `read` is given
+    reads_split: bool  # a user's kind may look at an item's split
+    items: Items
+    sizes: list[int | None]  # of each item's file; None if the item is no file, such as a row of a table
+    versions: list[int]
+
+    @classmethod
+    def of(cls, common: str, reads_split: bool, items: Items, files: Files, rows: NDArray[np.int64]) -> Self:
+        """`rows` says where each item's file is among the files."""
+        sizes = [None if row < 0 else size for row, size in zip(rows.tolist(), files.sizes[rows].tolist(), strict=True)]
+        versions = [0 if size is None else version for size, version in zip(sizes, files.versions(rows), strict=True)]
+        return cls(common, reads_split, items, sizes, versions)
+
+    @classmethod
+    def from_json(cls, items: dict[str, Any], **others: Any) -> Self:
+        return cls(items=Items(**items, links=[()] * len(items["path"])), **others)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"items": {name: column for name, column in vars(self.items).items() if name != "links"}}
+
+    def digest(self) -> str:
+        return _digest(self.as_json())
+
+    def item_keys(self) -> list[str]:
+        """A key for each item, which changes whenever its records could."""
+        keys = []
+        for item, size, version in zip(self.items, self.sizes, self.versions, strict=True):
+            file = None if size is None else (size, version)
+            own = [item.path, file, item.part, item.group, item.label, item.records, item.details]
+            keys.append(_digest([self.common, own, self.reads_split and item.split]))
+        return keys
+
+
+_as_text = json.JSONEncoder(default=unspooled, check_circular=False).encode
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(_as_text(value).encode())

@@ -1,0 +1,56 @@
+"""Takes the checksum of each input that a task reads, and notices one that changed after it was planned."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from scanshard import storage
+from scanshard.shards.cargo import Cargo
+from scanshard.storage import FileInfo
+from scanshard.storage.files import UNKNOWN
+from scanshard.support.errors import InputChanged, MissingFileError
+
+
+def checksum_of(root: str, file: FileInfo, noted: int | None = None) -> int | None:
+    """Returns None if it is no longer the file that was listed. `noted` is its checksum, if it has just been read."""
+    path = storage.join(root, file.path)
+    with suppress(MissingFileError):
+        checksum, now = storage.checksum(path) if noted is None else noted, storage.stat(path)
+        # Only the time is compared, since some network disks number their files afresh at any time.
+        return checksum if now and storage.as_modified(now)[1:] == storage.as_modified(file)[1:] else None
+    return None
+
+
+class InputWatch:
+    """Watches over the files of one cargo."""
+
+    def __init__(self, root: str, cargo: Cargo, checksums: list[int], listed: list[int] | None) -> None:
+        """`listed` are the versions that the files have now, if those differ from the versions in the cargo."""
+        self._root, self._noted = root, dict[str, int | None]()
+        columns = cargo.items.path, cargo.sizes, cargo.versions, listed or cargo.versions, checksums
+        self._unchecked: dict[str, tuple[FileInfo, FileInfo]] = {}
+        self.checksums: dict[FileInfo, int] = {}  # for the receipt
+        for path, size, version, listed_version, checksum in zip(*columns, strict=True):
+            if size is not None and size != storage.UNREADABLE:
+                self._unchecked[path] = FileInfo(path, size, version), FileInfo(path, size, listed_version)
+                self.checksums |= {} if checksum == UNKNOWN else {self._unchecked[path][0]: checksum}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with storage.noting_checksums(storage.join(self._root, path) for path in self._unchecked) as self._noted:
+            yield
+
+    def check(self, path: str) -> None:
+        """Call it when an item has been read. A new file could be stored under the old one's label and patient."""
+        if path not in self._unchecked:
+            return
+        (first_seen, listed), whole = self._unchecked[path], storage.join(self._root, path)
+        expected, noted = self.checksums.get(first_seen), self._noted[whole]
+        if noted is None or expected is None:
+            noted = checksum_of(self._root, listed, expected if noted is None else noted)
+        if noted is not None and expected in (None, noted):
+            self.checksums[first_seen] = noted
+        elif storage.exists(whole):  # a missing file is rejected by name
+            raise InputChanged(
+                f"{path} changed in {self._root} during the conversion. "
+                "Run the command again once nothing else is writing there."
+            )

@@ -1,0 +1,77 @@
+"""The compact structures of planning behave as the lists and dicts that they stand for."""
+
+import os
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.full_size import plan_dicom, plan_rsna
+from scanshard import storage
+from scanshard.storage import FileInfo
+from scanshard.storage.files import Files
+from scanshard.storage.local import LocalStore
+from scanshard.support.lookup import NamesByKey
+from tests.support import SerialExecutor, convert, write_csv
+
+NAMES = st.text("ab/.\xe9\udce9", max_size=5)
+
+
+@given(st.dictionaries(NAMES, st.tuples(st.integers(-1, 2**62), st.integers(-(2**71), 2**104))), NAMES)
+def test_a_listing_in_columns_holds_the_same_files(described, asked):
+    listed = [FileInfo(path, *rest) for path, rest in described.items()]
+    files, expected = Files.of(listed), sorted(listed)
+    assert list(files) == files[:] == [files[row] for row in range(len(files))] == expected
+    assert files.rows_of([*described, asked]).tolist() == [
+        sorted(described).index(path) if path in described else -1 for path in (*described, asked)
+    ]
+
+
+@given(st.lists(NAMES), st.integers(-3, 3))
+def test_names_are_found_by_key_even_if_hashes_collide(names, key):
+    found = NamesByKey(names, lambda name: -len(name))  # -1 and -2 have one hash
+    assert found[key] == [name for name in names if -len(name) == key]
+    assert (key in found) == bool(found[key])
+
+
+def test_the_source_is_listed_once_and_each_input_is_read_once(rsna_folder, tmp_path, monkeypatch):
+    listings, list_files, checksummed = [], LocalStore.list_files, []
+    monkeypatch.setattr(LocalStore, "list_files", lambda self, path: listings.append(path) or list_files(self, path))
+    monkeypatch.setattr(storage, "checksum", checksummed.append)
+    convert("rsna", rsna_folder, tmp_path)
+    assert (listings.count(str(rsna_folder)), checksummed) == (1, [])
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_planning_takes_a_few_hundred_bytes_for_each_input(tmp_path):
+    for plan, most in ((plan_rsna, 450), (plan_dicom, 500)):
+        plan(str(tmp_path / f"{plan.__name__}-imports"), 500)
+        few, many = (peak_bytes(lambda: plan(str(tmp_path / f"{plan.__name__}-{n}"), n)) for n in (20_000, 40_000))  # noqa: B023
+        assert (many - few) / 20_000 < most
+
+
+def test_a_corpus_is_not_in_memory_while_it_is_converted(tmp_path):
+    class Measuring(SerialExecutor):
+        def run(self, stage, task_files, *, nearby=False):
+            held[stage] = tracemalloc.get_traced_memory()[0]
+            super().run(stage, task_files)
+
+    held, texts = {}, [f"{os.urandom(50).hex()} " * 500 for _ in range(200)]
+    write_csv(
+        tmp_path / "in/notes.csv", [("text", "label"), *((text, number % 2) for number, text in enumerate(texts))]
+    )
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    options = {"tokenizer": tmp_path / "vocab.txt", "max_tokens": 4}
+    convert("text", tmp_path / "in", tmp_path / "imports", **options)
+    peak_bytes(lambda: convert("text", tmp_path / "in", tmp_path / "out", Measuring(), **options))
+    assert held["write"] < sum(map(len, texts)) / 5
