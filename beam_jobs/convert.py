@@ -8,7 +8,7 @@ from scanshard.config.keywords import ConvertKeywords
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
-from scanshard.shards.manifest import Manifest
+from scanshard.shards.manifest import MANIFEST, Manifest
 from scanshard.shards.survey import Estimate
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
@@ -49,6 +49,8 @@ def convert(
     is_small = listing.files.sizes.sum() < checked.beam_above_gb * 1e9
     beam_options = () if checked.dry_run or is_small else checked.beam_options
     with BeamExecutor(beam_options, checked.workers, paths=(source, destination)) as executor:
+        if not storage.exists(storage.join(destination, MANIFEST)):  # or there is probably nothing to do
+            executor.warm_up()
         if checked.dry_run:
             return estimate_conversion(kind, listing, checked, executor)
         return run_conversion(kind, listing, destination, checked, executor)

@@ -17,17 +17,27 @@ class BeamExecutor:
         self._beam_options, self._paths = beam_options, paths
         self._pool = WorkerPool(self.workers)
 
-    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
-        if nearby:
-            with self._pool.running(task_files):
-                self._options()  # Beam loads meanwhile, and a wrong option is found early
-            return
+    def warm_up(self) -> None:
+        """Starts the local workers, so that their imports overlap the planning."""
         if not self._beam_options:
-            self._pool.start(len(task_files))
+            self._pool.start(self.workers)
+
+    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+        is_plain = not self._beam_options
+        if nearby or is_plain:
+            self._pool.submit(task_files)  # Beam takes seconds to load, and the workers need not wait for that
+        if nearby:
+            if not is_plain:
+                self._options()  # so that a wrong one is found early
+            for task_file in task_files:
+                self._pool.result(task_file)
+            return
         options = self._options()
         from scanshard.beam_jobs import pipeline, runner_options
 
         pool = self._pool if runner_options.is_in_process(options) else None
+        if pool and not is_plain:
+            pool.submit(task_files)
         try:
             pipeline.run_stage(stage, task_files, options, pool)
         except Exception as error:

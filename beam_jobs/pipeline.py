@@ -21,9 +21,6 @@ from scanshard.support.errors import Terminated, terminate
 from scanshard.support.host import replaced
 
 COUNTERS = "scanshard"  # their namespace
-# Beam deals tasks out in advance. Spare threads, each waiting for a free worker, keep the last round even;
-# but each takes Beam 30 ms to start.
-_THREADS_PER_WORKER, _SPARE_THREADS = 2, 12
 
 
 class RunTasks(beam.PTransform):
@@ -49,13 +46,11 @@ def _counted(task_file: str, run: Any) -> int:
 
 
 def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None) -> Any:
-    """Returns Beam's result. With a pool, Beam's threads hand each task to one of its processes."""
+    """Returns Beam's result. With a pool, which has been given the tasks, the stage waits for each there."""
     transform = RunTasks(run_task)
     if pool:
         transform = RunTasks(partial(run_in_pool, pool=pool.name))
-        pool.expect(task_files)
-        threads = pool.size * _THREADS_PER_WORKER + _SPARE_THREADS
-        options.view_as(DirectOptions).direct_num_workers = min(len(task_files), threads)
+        options.view_as(DirectOptions).direct_num_workers = 1
     if not is_verbose():
         logging.getLogger("apache_beam").setLevel(logging.CRITICAL if pool else logging.ERROR)
     naming = options.view_as(GoogleCloudOptions)  # each stage is a job, and Dataflow wants their names unique

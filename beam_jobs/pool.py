@@ -6,14 +6,14 @@ These start in a fraction of the time, talk over pipes, and name the input that 
 
 import json
 import os
+import queue
 import secrets
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from scanshard.support.errors import ScanshardError
 
@@ -22,7 +22,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_N
 
 
 def run_in_pool(task_file: str, pool: str) -> dict[str, int]:
-    return _POOLS[pool].run(task_file)
+    return _POOLS[pool].result(task_file)
 
 
 class _Worker:
@@ -66,63 +66,45 @@ class _Worker:
 
 
 class WorkerPool:
+    """Gives each task to the first worker that is free."""
+
     def __init__(self, size: int) -> None:
         self.size, self.name = size, secrets.token_hex(8)
         self.failure: ScanshardError | None = None  # the first one
         self._workers: list[_Worker] = []
-        self._idle: list[_Worker] = []
-        self._rank: dict[str, int] = {}
-        self._waiting: set[int] = set()
-        self._changed = threading.Condition()
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._threads = ThreadPoolExecutor(size)
+        self._results: dict[str, Future[dict[str, int]]] = {}
         _POOLS[self.name] = self
 
-    def start(self, tasks: int) -> None:
-        with self._changed:
-            while len(self._workers) < min(self.size, tasks):
-                self._workers.append(_Worker())
-                self._idle.append(self._workers[-1])
+    def start(self, workers: int) -> None:
+        while len(self._workers) < min(self.size, workers):
+            self._workers.append(_Worker())
+            self._idle.put(self._workers[-1])
 
-    def expect(self, task_files: Sequence[str]) -> None:
-        """Among tasks that wait for a worker, those earlier in this list go first."""
-        self._rank = {task_file: rank for rank, task_file in enumerate(task_files)}
+    def submit(self, task_files: Sequence[str]) -> None:
+        """Begins on the tasks, in their order, and returns at once."""
         self.start(len(task_files))
+        self._results = {task_file: self._threads.submit(self._run, task_file) for task_file in task_files}
 
-    @contextmanager
-    def running(self, task_files: Sequence[str]) -> Iterator[None]:
-        """Run tasks without Beam, beside the block, and wait for them at its end."""
-        self.expect(task_files)
-        threads = ThreadPoolExecutor(self.size)
-        try:
-            outcomes = threads.map(self.run, task_files)
-            yield
-            list(outcomes)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # after an error, `close` ends those that run
+    def result(self, task_file: str) -> dict[str, int]:
+        return self._results[task_file].result()
 
-    def run(self, task_file: str) -> dict[str, int]:
-        rank = self._rank[task_file]
-        with self._changed:
-            self._waiting.add(rank)
-            self._changed.wait_for(lambda: self.failure or (self._idle and rank == min(self._waiting)))
-            self._waiting.discard(rank)
-            self._changed.notify_all()
-            if self.failure:
-                raise self.failure
-            worker = self._idle.pop()
+    def close(self) -> None:
+        self.failure = self.failure or ScanshardError("The conversion was stopped.")
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+        del _POOLS[self.name]
+
+    def _run(self, task_file: str) -> dict[str, int]:
+        if self.failure:
+            raise self.failure
+        worker = self._idle.get()
         try:
             return worker.run(task_file)
         except ScanshardError as error:
             self.failure = self.failure or error
-            raise
+            raise self.failure from None
         finally:
-            with self._changed:
-                self._idle.append(worker)
-                self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self.failure = self.failure or ScanshardError("The conversion was stopped.")
-            self._changed.notify_all()
-        for worker in self._workers:
-            worker.stop()
-        del _POOLS[self.name]
+            self._idle.put(worker)

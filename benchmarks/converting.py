@@ -18,7 +18,7 @@ TUNED = "tuned script"
 def compare(
     suite: str, kind: str, source: Path, ours: Mapping[str, Sequence[str]], against: str, settings: argparse.Namespace
 ) -> None:
-    """`ours` gives the flags of each of Scanshard's rows. The others are the baselines that are named after the suite."""
+    """`ours` gives the flags of each of Scanshard's rows. The other rows are the suite's baselines."""
     out = settings.folder / "out"
     commands = {name: [*SCANSHARD, "convert", kind, source, out, *flags] for name, flags in ours.items()}
     for name in BASELINES:

@@ -21,7 +21,7 @@ if __name__ == "__main__":
             {
                 "name": job.proto.name,
                 "bytes": len(graph),
-                "has_image": b"registry.example/scanshard@" in graph,
+                "has_image": b"registry.example/scanshard-dataflow@" in graph,
                 "max_workers": job.options.get_all_options()["max_num_workers"],
             }
         )

@@ -13,7 +13,8 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import scanshard
 from scanshard.imaging.dicom_frames import read_frames, resized
-from scanshard.imaging.dicom_header import read_dicom
+from scanshard.imaging.dicom_header import read_dicom, read_quickly
+from scanshard.imaging.dicom_samples import stored_frames
 from scanshard.imaging.dicom_sifting import sifted
 from scanshard.imaging.dicom_values import modality_values
 from scanshard.imaging.resize import resize_area
@@ -42,7 +43,9 @@ def as_bytes(dataset):
 
 def frames(dataset):
     content = dataset if isinstance(dataset, bytes) else as_bytes(dataset)
-    return list(read_frames(read_dicom(io.BytesIO(sifted(content)), "scan.dcm", pixels=True)))
+    return list(
+        read_frames(read_quickly(content, pixels=True) or read_dicom(io.BytesIO(content), "scan.dcm", pixels=True))
+    )
 
 
 def item(**attributes):
@@ -119,14 +122,23 @@ def test_a_file_cut_anywhere_is_rejected_not_skipped(syntax, share):
 @given(st.sampled_from([uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian]), st.lists(st.booleans(), max_size=6))
 def test_sifting_drops_only_what_is_not_read(syntax, undefined_lengths):
     dataset = inner = in_syntax(syntax)
-    dataset.PatientName, dataset.InstanceNumber = "Dropped", 7
+    dataset.StationName, dataset.InstanceNumber = "Dropped", 7
     for is_undefined in undefined_lengths:  # nested, with a decoy at each depth
         inner.ReferencedImageSequence = [item(Rows=1), item(Rows=2, PixelData=b"\xfe\xff\xdd\xe0", BitsAllocated=16)]
         inner["ReferencedImageSequence"].is_undefined_length = is_undefined
         inner = inner.ReferencedImageSequence[0]
         inner.is_undefined_length_sequence_item = not is_undefined or len(undefined_lengths) % 2
-    whole, kept = (pydicom.dcmread(io.BytesIO(each)) for each in (as_bytes(dataset), sifted(as_bytes(dataset))))
-    assert list(kept) == [each for each in whole if each.keyword not in ("PatientName", "ReferencedImageSequence")]
+    whole, kept = pydicom.dcmread(io.BytesIO(as_bytes(dataset))), sifted(as_bytes(dataset), pixels=True)
+    assert list(kept) == [each for each in whole if each.keyword not in ("StationName", "ReferencedImageSequence")]
+
+
+@given(st.integers(1, 16), st.sampled_from([np.int16, np.uint16]), st.integers(0, 99))
+def test_a_plain_slice_is_read_as_pydicom_reads_it(bits, dtype, seed):
+    dataset = dicom(noise((3, 5), seed, high=2**16).view(dtype))
+    dataset.BitsStored, dataset.HighBit = bits, bits - 1  # which leaves junk in the spare bits
+    content = as_bytes(dataset)
+    ((stored, _),) = stored_frames(sifted(content, pixels=True), uid.ExplicitVRLittleEndian)
+    np.testing.assert_array_equal(stored, pydicom.dcmread(io.BytesIO(content)).pixel_array, strict=True)
 
 
 def test_jpeg_2000_whose_stream_and_header_disagree_on_sign():

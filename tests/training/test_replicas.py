@@ -197,3 +197,12 @@ def test_jax_joins_the_hosts_of_a_tpu_slice(monkeypatch, variables, joins):
         backend.start("tpu", DeviceOptions())
     assert jax.distributed.initialize.call_count == joins
     jax.devices.assert_called_once_with("tpu")
+
+
+@needs_jax
+def test_jax_trains_shared_batch_statistics_alike_on_one_and_eight_replicas(rsna_dataset, tmp_path):
+    flags = ["--backend=jax", "--model=tests.custom_model:with_batch_norm", "--epochs=1", "--batch-size=8"]
+    for replicas in (1, 8):
+        cli("train", rsna_dataset, tmp_path / str(replicas), *flags, f"--replicas={replicas}", cwd=ROOT)
+    for one, eight in zip(weights(tmp_path / "1"), weights(tmp_path / "8"), strict=True):
+        np.testing.assert_allclose(one, eight, atol=1e-4)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.dataset import Dataset
 
-from scanshard.imaging.dicom_header import frame_attributes, frame_count, is_hounsfield, numbers, text
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, has, is_hounsfield, numbers, text
 from scanshard.imaging.dicom_samples import stored_frames
 from scanshard.imaging.dicom_tables import palette_colours
 from scanshard.imaging.dicom_values import (
@@ -47,7 +47,7 @@ class Frame:
 
 
 def read_frames(dataset: Dataset) -> Iterator[Frame]:
-    if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+    if not any(has(dataset, keyword) for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise RejectedInput("its pixel data is missing or cut short; export or download the file again")
     with rejecting("its pixels cannot be decoded"):
         syntax = dataset.file_meta.get("TransferSyntaxUID")

@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import zlib
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, BinaryIO, cast
 
 import pydicom
@@ -15,6 +15,7 @@ from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
 
+from scanshard.imaging.dicom_sifting import shared_tag, sifted
 from scanshard.imaging.faults import rejecting
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -25,6 +26,15 @@ _LARGE_ELEMENT = 2**20
 _HOUNSFIELD_TYPES = ("", "HU", "US")  # the last is "unspecified"
 _NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE REPORT", "CT_SOM5 PROT", "DOSE_INFO"}  # values of Image Type
 _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
+_as_uid = lru_cache(maxsize=64)(uid.UID)
+
+
+def read_quickly(content: bytes, *, pixels: bool) -> Dataset | None:
+    """As `read_dicom`, but with only the attributes that `dicom_sifting` keeps. Returns None for an unusual file."""
+    if (dataset := sifted(content, pixels=pixels)) is not None:
+        with rejecting("its header cannot be read"):
+            _require_image(dataset)
+    return dataset
 
 
 def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
@@ -93,14 +103,14 @@ def _require_image(dataset: Dataset) -> None:
     modality = text(dataset, "Modality")
     if modality in _NOT_PICTURES:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
-    classes = [uid.UID(text(dataset.file_meta, "MediaStorageSOPClassUID")), uid.UID(text(dataset, "SOPClassUID"))]
+    classes = [_as_uid(text(dataset.file_meta, "MediaStorageSOPClassUID")), _as_uid(text(dataset, "SOPClassUID"))]
     if uid.VLWholeSlideMicroscopyImageStorage in classes:  # one of its images shows the label, which can name a patient
         raise SkippedInput("part of a whole slide, not a scan; export it as a TIFF for `convert hubmap`")
     is_empty_object = not _value(dataset, "Rows") and any(each and "Image Storage" not in each.name for each in classes)
     if (
-        "Rows" not in dataset
+        not has(dataset, "Rows")
         or is_empty_object
-        or "SpectroscopyData" in dataset
+        or has(dataset, "SpectroscopyData")
         or uid.MRSpectroscopyStorage in classes
     ):
         if "SOPClassUID" not in dataset and any(tag > _SOP_CLASS_TAG for tag in dataset.keys()):  # noqa: SIM118
@@ -126,21 +136,25 @@ def is_hounsfield(dataset: Dataset, frame: int = 0) -> bool:
 
 
 def frame_count(dataset: Dataset) -> int:
-    return int(dataset.NumberOfFrames or 1) if _tag_and_vr("NumberOfFrames")[0] in dataset else 1
+    return int(dataset.NumberOfFrames or 1) if has(dataset, "NumberOfFrames") else 1
+
+
+def has(dataset: Dataset, keyword: str) -> bool:
+    return _tag_and_vr(keyword)[0] in dataset.keys()  # noqa: SIM118 - several times quicker than asking the dataset
 
 
 @cache
 def _tag_and_vr(keyword: str) -> tuple[BaseTag, str]:
-    return Tag(keyword), dictionary_VR(keyword)
+    return shared_tag(int(Tag(keyword))), dictionary_VR(keyword)
 
 
 def _value(dataset: Dataset, keyword: str) -> Any:
     """Numbers and codes are plain ASCII, and reading them directly is ten times faster than pydicom's checks."""
     tag, vr = _tag_and_vr(keyword)
-    if tag not in dataset.keys():  # noqa: SIM118 - several times quicker than asking the dataset
-        return None
-    element = dataset.get_item(tag)
-    if isinstance(element, RawDataElement) and element.value and vr in ("DS", "IS", "CS"):
+    element = dataset._dict.get(tag)  # as stored, without pydicom's slow lookup
+    if not isinstance(element, RawDataElement):
+        return None if element is None else element.value
+    if element.value and vr in ("DS", "IS", "CS"):
         spelled = element.value.decode("ascii").strip(" \0")
         return spelled if vr == "CS" else spelled.split("\\")
     return dataset[tag].value
@@ -160,7 +174,8 @@ def text(dataset: Dataset, keyword: str) -> str:
 def numbers(dataset: Dataset, keyword: str) -> list[float]:
     """The values of a descriptive numeric attribute; none if absent or malformed."""
     try:
-        value = _value(dataset, keyword)
+        if (value := _value(dataset, keyword)) is None:
+            return []
         values = [float(each) for each in (value if isinstance(value, MultiValue | list) else [value])]
     except Exception:
         return []

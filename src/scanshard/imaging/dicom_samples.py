@@ -10,19 +10,53 @@ from pydicom.dataset import Dataset
 from pydicom.pixels.utils import as_pixel_options
 
 from scanshard.imaging.dicom_codecs import decoder_for
-from scanshard.imaging.dicom_header import numbers
+from scanshard.imaging.dicom_header import frame_count, has, numbers, text
 from scanshard.support.errors import RejectedInput
 
 Decoded = Iterator[tuple[NDArray[Any], dict[str, Any]]]  # each frame, and pydicom's description of it
 
+_PLAIN_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
+_PLAIN_KEYWORDS = (
+    "Rows",
+    "Columns",
+    "SamplesPerPixel",
+    "BitsAllocated",
+    "BitsStored",
+    "HighBit",
+    "PixelRepresentation",
+)
+_GREY = ("MONOCHROME1", "MONOCHROME2")
+
 
 def stored_frames(dataset: Dataset, syntax: uid.UID) -> Decoded:
+    if (plain := _plain_slice(dataset, syntax)) is not None:
+        yield plain, {"photometric_interpretation": text(dataset, "PhotometricInterpretation")}
+        return
     options = as_pixel_options(dataset)
     bits, top = options.get("bits_stored") or 0, int(max(numbers(dataset, "HighBit"), default=0)) + 1
     may_be_raised = 0 < bits < top <= options["bits_allocated"] and options["samples_per_pixel"] == 1
     for stored, properties in _decoded(dataset, syntax, options | ({"bits_stored": top} if may_be_raised else {})):
         stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
         yield _lowered(stored, bits, top - bits) if may_be_raised else stored, properties
+
+
+def _plain_slice(dataset: Dataset, syntax: uid.UID) -> NDArray[Any] | None:
+    """One uncompressed grey frame of 16 bits, as most files are. pydicom gives the same, but far more slowly."""
+    if syntax not in _PLAIN_SYNTAXES or not has(dataset, "PixelData") or frame_count(dataset) != 1:
+        return None
+    found = [numbers(dataset, keyword) for keyword in _PLAIN_KEYWORDS]
+    if any(len(each) != 1 for each in found) or text(dataset, "PhotometricInterpretation") not in _GREY:
+        return None
+    rows, columns, samples, allocated, bits, high_bit, is_signed = (int(each[0]) for each in found)
+    content = dataset.PixelData or b""
+    is_plain = (samples, allocated, high_bit, len(content)) == (1, 16, bits - 1, 2 * rows * columns)
+    if not (is_plain and 0 < bits <= 16 and is_signed in (0, 1)):
+        return None
+    stored = np.frombuffer(content, "<i2" if is_signed else "<u2").reshape(rows, columns)
+    if bits < 16:  # the spare bits may hold anything
+        stored = stored << 16 - bits
+        stored >>= 16 - bits
+    return stored
 
 
 def _lowered(stored: NDArray[Any], bits: int, shift: int) -> NDArray[Any]:

@@ -1,83 +1,140 @@
-"""Cuts a DICOM file down to the elements that we read, before pydicom sees it.
+"""Picks the elements that we read out of an ordinary DICOM file, and gives pydicom only those.
 
-A scanner writes hundreds of others, and parsing them costs as much as compressing the pixels.
+A scanner writes hundreds of others, and parsing them all costs more than compressing the pixels.
 """
 
 import struct
+from functools import lru_cache
+from typing import Any
 
-from pydicom.datadict import tag_for_keyword
+from pydicom import uid
+from pydicom.datadict import dictionary_has_tag, dictionary_VR, tag_for_keyword
+from pydicom.dataelem import DataElement, RawDataElement, convert_raw_data_element
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.tag import BaseTag
 
 _KEPT_GROUPS = (0x0028, 0x5200)  # all that describes the pixels, and an enhanced image's functional groups
 _KEPT_KEYWORDS = (
-    *("SpecificCharacterSet", "SOPClassUID", "SOPInstanceUID", "Modality", "Manufacturer", "PatientID"),
-    *(
-        "SliceThickness",
-        "ImagerPixelSpacing",
-        "ImageType",
-        "PresentationLUTShape",
-        "StudyInstanceUID",
-        "SeriesInstanceUID",
-        "InstanceNumber",
-    ),
-    *("ImagePositionPatient", "ImageOrientationPatient"),
+    *("SpecificCharacterSet", "SOPClassUID", "SOPInstanceUID", "Modality", "Manufacturer", "ImageType"),
+    *("PatientID", "PatientName", "PatientBirthDate", "StudyInstanceUID", "SeriesInstanceUID", "SeriesDescription"),
+    *("SliceThickness", "ImagerPixelSpacing", "PresentationLUTShape"),
+    *("InstanceNumber", "ImagePositionPatient", "ImageOrientationPatient"),
 )
 _KEPT_TAGS = frozenset(map(tag_for_keyword, _KEPT_KEYWORDS))
 _PIXEL_GROUP, _ITEM_GROUP, _ITEM, _UNDEFINED = 0x7FE0, 0xFFFE, 0xE000, 0xFFFFFFFF
+_PIXEL_DATA, _SOP_CLASS, _COLOUR_MODEL = 0x7FE00010, 0x00080016, 0x00280004
+_LONGEST_SHARED = 96  # bytes of an element
 _LONG_VRS = frozenset(b"OB OD OF OL OV OW SQ SV UC UR UT UV".split())
 _SHORT_VRS = frozenset(b"AE AS AT CS DA DS DT FD FL IS LO LT PN SH SL SS ST TM UI UL US".split())
 _IMPLICIT, _EXPLICIT, _LENGTH = struct.Struct("<HHI"), struct.Struct("<HH2sH"), struct.Struct("<I")
 _META_START = b"DICM\x02\x00\x00\x00UL\x04\x00"
 
 
-def sifted(content: bytes) -> bytes:
-    """The smaller file; or the same one, if anything about it is unusual."""
+@lru_cache(maxsize=1024)
+def shared_tag(number: int) -> BaseTag:
+    """Tags compare slowly unless they are one object."""
+    return BaseTag(number)
+
+
+def sifted(content: bytes, *, pixels: bool) -> Dataset | None:
+    """Returns None if anything about the file is unusual. Without `pixels`, the start of the file is enough.
+
+    Datasets share their commonest elements, so none may be changed.
+    """
     if content[128:140] != _META_START:
-        return content
+        return None
     try:
         start = 144 + _LENGTH.unpack_from(content, 140)[0]
-        meta = content[144:start]
-        if b"1.2.840.10008.1.2.2" in meta or b"1.2.840.10008.1.2.1.99" in meta:  # big endian, and deflated
-            return content
-        return b"".join(
-            [
-                content[:140],
-                _kept_meta(content, start),
-                *_kept(content, start, explicit=b"1.2.840.10008.1.2\0" not in meta),
-            ]
-        )
-    except (struct.error, ValueError, RecursionError):
-        return content
+        meta, is_explicit = _file_meta(_kept_meta(content, start))
+        elements, position = _kept(content, start, is_explicit)
+        if pixels:
+            elements[shared_tag(_PIXEL_DATA)] = _pixel_data(content, position, is_explicit)
+    except Exception:  # pydicom then reads the whole file, and says what is wrong with it
+        return None
+    dataset = Dataset(elements)
+    dataset.file_meta = meta
+    dataset.set_original_encoding(not is_explicit, True)
+    return dataset
 
 
-def _kept_meta(content: bytes, end: int) -> bytes:
-    """The SOP class and the transfer syntax, after their new length."""
-    kept, position = b"", 144
+def _kept_meta(content: bytes, end: int) -> tuple[bytes, ...]:
+    """The SOP class and the transfer syntax."""
+    kept, position = [], 144
     while position < end:
         group, element, _ = _IMPLICIT.unpack_from(content, position)
         start, position = position, _end_of_element(content, position, explicit=True)
         if group != 2 or position > end:
             raise ValueError
-        kept += content[start:position] if element in (0x0002, 0x0010) else b""
-    return _LENGTH.pack(len(kept)) + kept
+        if element in (0x0002, 0x0010):
+            kept.append(content[start:position])
+    return tuple(kept)
 
 
-def _kept(content: bytes, position: int, explicit: bool) -> list[bytes | memoryview]:
-    kept: list[bytes | memoryview] = []
+@lru_cache(maxsize=64)
+def _file_meta(kept: tuple[bytes, ...]) -> tuple[FileMetaDataset, bool]:
+    """Also returns whether the file states each element's VR."""
+    meta = FileMetaDataset()
+    for stored in kept:
+        meta.add(convert_raw_data_element(_raw(stored, explicit=True)))
+    syntax = meta.TransferSyntaxUID
+    if syntax not in uid.AllTransferSyntaxes or not syntax.is_little_endian or syntax.is_deflated:
+        raise ValueError
+    return meta, not syntax.is_implicit_VR
+
+
+def _kept(content: bytes, position: int, explicit: bool) -> tuple[dict[BaseTag, Any], int]:
+    """The elements before the pixels, and where those begin."""
+    kept: dict[BaseTag, Any] = {}
     previous = 0x0007FFFF
     while True:
-        group, element, vr, length = _EXPLICIT.unpack_from(content, position)
-        if group == _PIXEL_GROUP:
-            return [*kept, memoryview(content)[position:]]
+        group, number, vr, length = _EXPLICIT.unpack_from(content, position)
+        if group == _PIXEL_GROUP and number:  # element 0 is only the length of the group
+            return kept, position
         is_short = explicit and vr in _SHORT_VRS  # as nearly all are, which saves a call
         tag, end = (
-            group << 16 | element,
+            group << 16 | number,
             position + 8 + length if is_short else _end_of_element(content, position, explicit),
         )
         if tag <= previous or group == 0x5600:  # out of step with the file, or spectroscopy
             raise ValueError
         if group in _KEPT_GROUPS or tag in _KEPT_TAGS:
-            kept.append(content[position:end])
+            element = (_shared if end - position <= _LONGEST_SHARED else _raw)(content[position:end], explicit)
+            kept[element.tag] = element
         previous, position = tag, end
+
+
+@lru_cache(maxsize=1024)
+def _shared(stored: bytes, explicit: bool) -> RawDataElement | DataElement:
+    """Most elements are the same in every slice of a series. Those that pydicom itself reads are parsed once."""
+    raw = _raw(stored, explicit)
+    is_count = dictionary_has_tag(raw.tag) and dictionary_VR(raw.tag) == "US" and raw.VR in (None, "US")
+    return convert_raw_data_element(raw) if is_count or raw.tag in (_SOP_CLASS, _COLOUR_MODEL) else raw
+
+
+def _raw(stored: bytes, explicit: bool) -> RawDataElement:
+    group, number, vr, _ = _EXPLICIT.unpack_from(stored)
+    start = 12 if explicit and vr not in _SHORT_VRS else 8
+    if (start == 12 or not explicit) and _LENGTH.unpack_from(stored, start - 4)[0] == _UNDEFINED:
+        raise ValueError  # pydicom can parse such a sequence only from a file
+    value, name = stored[start:], vr.decode() if explicit else None
+    return RawDataElement(shared_tag(group << 16 | number), name, len(value), value, 0, not explicit, True)
+
+
+def _pixel_data(content: bytes, position: int, explicit: bool) -> DataElement:
+    group, number, vr, _ = _EXPLICIT.unpack_from(content, position)
+    start, end = position + (12 if explicit else 8), _end_of_element(content, position, explicit)
+    if (
+        group << 16 | number != _PIXEL_DATA
+        or not start < end <= len(content)
+        or (explicit and vr not in (b"OB", b"OW"))
+    ):
+        raise ValueError
+    is_encapsulated = _LENGTH.unpack_from(content, start - 4)[0] == _UNDEFINED
+    value = content[start : end - 8 * is_encapsulated]  # without the delimiter
+    name = vr.decode() if explicit else "OW"
+    return DataElement(
+        shared_tag(_PIXEL_DATA), name, value, is_undefined_length=is_encapsulated, already_converted=True
+    )
 
 
 def _end_of_element(content: bytes, position: int, explicit: bool) -> int:

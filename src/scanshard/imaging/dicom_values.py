@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
-from scanshard.imaging.dicom_header import numbers, text
+from scanshard.imaging.dicom_header import has, numbers, text
 from scanshard.imaging.dicom_tables import looked_up, lookup_table
 
 _SIGMOID_WIDTHS = 3  # three widths from its centre the curve is within 1e-5 of its ends
@@ -25,7 +25,7 @@ class Display:
 
 def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: bool) -> NDArray[Any]:
     """Apply the Modality LUT or the rescale (C.11.1), in a type that holds every result exactly."""
-    if attributes.get("ModalityLUTSequence"):
+    if _has_table(attributes, "ModalityLUTSequence"):
         first, table = lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
         return looked_up(stored, first, table.astype(np.uint16))
 
@@ -37,6 +37,10 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
     exact = stored.astype(np.float64) * slope + intercept
     narrow = exact.astype(np.float32)
     return narrow if np.array_equal(narrow, exact, equal_nan=stored.dtype.kind == "f") else exact
+
+
+def _has_table(attributes: Dataset, keyword: str) -> bool:
+    return has(attributes, keyword) and bool(attributes.get(keyword))
 
 
 def rescale_of(attributes: Dataset) -> tuple[float, float]:
@@ -82,7 +86,7 @@ def stored_padding(dataset: Dataset, dtype: np.dtype[Any]) -> NDArray[Any] | Non
 
 def may_be_negative(dtype: np.dtype[Any], attributes: Dataset) -> bool:
     """Whether modality values can be below zero, which decides the sign of a VOI LUT's start (C.11.2.1.1)."""
-    if attributes.get("ModalityLUTSequence") or dtype.kind == "f":
+    if _has_table(attributes, "ModalityLUTSequence") or dtype.kind == "f":
         return dtype.kind == "f"
     slope, intercept = (
         (numbers(attributes, "RescaleSlope") or [1])[0],
@@ -93,7 +97,7 @@ def may_be_negative(dtype: np.dtype[Any], attributes: Dataset) -> bool:
 
 def display_of(attributes: Dataset, *, signed: bool, whole: bool) -> Display | None:
     """The file's first VOI LUT, else its first window (C.11.2)."""
-    if attributes.get("VOILUTSequence"):
+    if _has_table(attributes, "VOILUTSequence"):
         item = attributes.VOILUTSequence[0]
         try:
             first, table = lookup_table(item, signed)

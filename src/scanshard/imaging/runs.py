@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from scanshard.support import limits
 
 Integers = NDArray[np.int64]
+
+_AS_ZEROS_AND_SPACES = bytes.maketrans(b"123456789\t\n\r\f\v", b"0" * 9 + b" " * 5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +51,11 @@ class Runs:
         """
         if len(text) > limits.MAX_RLE_RUNS * 24 or text.count(" ") > limits.MAX_RLE_RUNS * 2:
             raise ValueError(f"it is over the limit of {limits.MAX_RLE_RUNS:,} runs")
-        if stray := re.search(r"[^0-9\s]\S{0,9}|[0-9]{16}", text, re.ASCII):
+        kinds = text.encode(errors="replace").translate(_AS_ZEROS_AND_SPACES)  # far quicker than the search
+        may_be_wrong = kinds.translate(None, b"0 ") or b"0" * 16 in kinds
+        if may_be_wrong and (stray := re.search(r"[^0-9\s]\S{0,9}|[0-9]{16}", text, re.ASCII)):
             raise ValueError(f"'{stray[0]}' is not a pixel number")
-        numbers = np.array(text.split(), np.int64)
+        numbers = np.fromstring(text, np.int64, sep=" ") if b"0" in kinds else np.zeros(0, np.int64)
         if len(numbers) % 2:
             cut = "; Excel cuts a cell at this length" if 32_750 <= len(text) <= 32_767 else ""
             raise ValueError(f"it has an odd count of numbers, so it may be cut short{cut}")
@@ -69,7 +74,8 @@ class Runs:
         return cls(edges[0::2], edges[1::2])
 
     def text(self) -> str:
-        return " ".join(map(str, np.stack([self.starts + 1, self.ends - self.starts], axis=1).ravel().tolist()))
+        numbers = np.stack([self.starts + 1, self.ends - self.starts], axis=1).ravel().tolist()
+        return str(numbers)[1:-1].replace(",", "")  # twice as quick as joining them
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -108,7 +114,8 @@ class Runs:
         if downscale == 1:
             edges = np.stack([self.starts, self.ends], axis=1).ravel().clip(max=height * width)
             stretches = np.diff(edges, prepend=0, append=height * width)
-            return np.repeat(np.arange(len(stretches), dtype=np.uint8) % 2, stretches).reshape(width, height).T
+            sideways = np.repeat(np.arange(len(stretches), dtype=np.uint8) % 2, stretches).reshape(width, height)
+            return np.asarray(Image.fromarray(sideways).transpose(Image.Transpose.TRANSPOSE))  # quicker than NumPy
         columns, tops, bottoms = self.segments(height, 0, 0, width, height)
         steps = np.zeros((height + 1, width // downscale), np.int16)
         np.add.at(steps, (tops, columns // downscale), 1)

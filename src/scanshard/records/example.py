@@ -1,7 +1,7 @@
 """`tf.train.Example`, described to protobuf directly so that conversion never imports TensorFlow."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,18 +39,49 @@ def _example_type() -> Any:
 
 
 def encode_example(features: Mapping[str, Feature]) -> bytes:
-    example = _example_type()()
-    add = example.features.feature.add
+    parts: list[bytes] = []
     for name, value in features.items():
-        feature = add(key=name).value
-        if isinstance(value, bytes | str):
-            feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)
-        elif isinstance(value, int):
-            feature.int64_list.value.append(int(value))
+        if isinstance(value, bytes):  # protobuf would copy an image three times
+            parts += (_bytes_heading(name, len(value)), value)
+        elif isinstance(value, str | int):
+            parts.append(_repeated_entry(name, value))
         else:
-            values = np.ravel(value)
-            (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(values.tolist())
-    return example.SerializeToString()
+            parts.append(_entry(name, value))
+    return b"".join([_opening(1, sum(map(len, parts))), *parts]) if parts else b""
+
+
+def _entry(name: str, value: Feature) -> bytes:
+    """One feature, as it stands among an Example's."""
+    features = _example_type()().features
+    feature = features.feature.add(key=name).value
+    if isinstance(value, str):
+        feature.bytes_list.value.append(value.encode())
+    elif isinstance(value, int):
+        feature.int64_list.value.append(int(value))
+    else:
+        values = np.ravel(value)
+        (feature.float_list if values.dtype.kind == "f" else feature.int64_list).value.extend(values.tolist())
+    return features.SerializeToString()
+
+
+_repeated_entry = lru_cache(maxsize=256)(_entry)  # most features are the same in one record after another
+
+
+def _bytes_heading(name: str, length: int) -> bytes:
+    """What comes before the value in an entry that holds bytes. It is built from the innermost field outwards."""
+    heading = _opening(1, length)  # BytesList.value
+    heading = _opening(1, len(heading) + length) + heading  # Feature.bytes_list
+    heading = _opening(1, len(name.encode())) + name.encode() + _opening(2, len(heading) + length) + heading  # Entry
+    return _opening(1, len(heading) + length) + heading  # Features.feature
+
+
+def _opening(field: int, length: int) -> bytes:
+    """The tag and the length that open a field of bytes or a message, in protobuf's wire format."""
+    opening = [field << 3 | 2]
+    while length > 0x7F:
+        opening.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*opening, length])
 
 
 def decode_example(payload: bytes) -> dict[str, list[Any]]:

@@ -29,7 +29,7 @@ _IDENTIFIERS = {
 
 def read_header(path: str, where: str | None = None) -> dict[str, Any]:
     """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
-    dataset = open_header(path)
+    dataset = open_header(path, whole=bool(where))
     identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
     bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
     with rejecting("its header cannot be read"):

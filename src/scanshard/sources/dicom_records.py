@@ -9,26 +9,31 @@ from pydicom.dataset import Dataset
 from scanshard import storage
 from scanshard.fields.image import Image
 from scanshard.imaging.dicom_frames import Frame, read_frames, resized
-from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, text
-from scanshard.imaging.dicom_sifting import sifted
+from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, read_quickly, text
 from scanshard.imaging.faults import rejecting
 from scanshard.sources.base import Record, image_record
 from scanshard.storage.local import explained
 from scanshard.support.errors import MissingFileError, RejectedInput
 from scanshard.support.hashing import content_digest
 
+_HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
+
 
 def open_dicom(path: str) -> Dataset:
-    """With only the attributes that `dicom_sifting` keeps."""
+    """It may have only the attributes that `dicom_sifting` keeps."""
     try:
         content = storage.read_bytes(path)
     except MissingFileError as error:
         raise RejectedInput("the file is missing; download it again") from error
-    return read_dicom(io.BytesIO(sifted(content)), path, pixels=True)
+    return read_quickly(content, pixels=True) or read_dicom(io.BytesIO(content), path, pixels=True)
 
 
-def open_header(path: str) -> Dataset:
+def open_header(path: str, *, whole: bool = False) -> Dataset:
+    """Unless it is `whole`, it may have only the attributes that `dicom_sifting` keeps."""
     with explained("read", path), storage.open_read(path) as file:
+        if not whole and (dataset := read_quickly(file.read(_HEADER_BYTES), pixels=False)):
+            return dataset
+        file.seek(0)
         return read_dicom(file, path, pixels=False)
 
 
