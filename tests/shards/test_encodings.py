@@ -60,8 +60,9 @@ def test_packing_loses_nothing_and_is_the_documented_format(pixels, is_flipped):
     pixels = pixels[..., ::-1, :] if is_flipped else pixels
     content = pack(pixels)
     np.testing.assert_array_equal(unpack(content, pixels.dtype, pixels.shape), pixels)
-    exact = np.diff(np.diff(pixels.astype(object), axis=-3, prepend=0), axis=-2, prepend=0) + 128
-    assert content == bytes(value >> 8 * plane & 255 for plane in range(pixels.itemsize) for value in exact.ravel())
+    planes = np.frombuffer(content, np.int8).reshape(-1, *pixels.shape).astype(object)
+    sums = sum(plane * 256**number for number, plane in enumerate(planes)).cumsum(axis=-3)
+    assert not ((sums - pixels.astype(object)) % 256**pixels.itemsize).any()
 
 
 def test_packed_equals_raw_on_every_conformance_file(real, tmp_path):

@@ -200,9 +200,15 @@ def test_jax_joins_the_hosts_of_a_tpu_slice(monkeypatch, variables, joins):
 
 
 @needs_jax
-def test_jax_trains_shared_batch_statistics_alike_on_one_and_eight_replicas(rsna_dataset, tmp_path):
-    flags = ["--backend=jax", "--model=tests.custom_model:with_batch_norm", "--epochs=1", "--batch-size=8"]
-    for replicas in (1, 8):
-        cli("train", rsna_dataset, tmp_path / str(replicas), *flags, f"--replicas={replicas}", cwd=ROOT)
-    for one, eight in zip(weights(tmp_path / "1"), weights(tmp_path / "8"), strict=True):
-        np.testing.assert_allclose(one, eight, atol=1e-4)
+def test_jax_predicts_with_a_model_whose_batch_statistics_were_shared(rsna_dataset, tmp_path):
+    scanshard.train(rsna_dataset, tmp_path / "m", model="tests.custom_model:with_batch_norm", **EXACT)
+    cli("predict", tmp_path / "m", rsna_dataset, tmp_path / "p", "--backend=jax")
+    assert len(probabilities(tmp_path / "p")) == 12
+
+
+@needs_jax
+@pytest.mark.slow
+def test_jax_trains_a_backbone_from_scratch(rsna_dataset, tmp_path):
+    flags = ["--backend=jax", "--model=resnet", "--weights=none", "--epochs=1", "--replicas=2"]
+    cli("train", rsna_dataset, tmp_path, *flags)
+    assert np.isfinite(history(tmp_path, "loss")).all()

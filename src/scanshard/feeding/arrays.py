@@ -19,28 +19,35 @@ _IMAGE, _MASK = Image(), Mask()
 def presented_image(record: Parsed, target: ImagePreprocessing, stored: Stored) -> Floats:
     """The record's image as a network sees it, in 0..1."""
     dtype = record["dtype"][0].decode()
-    pixels = _IMAGE.decode(record).astype(stored.device_dtype, copy=False)
+    pixels = _IMAGE.decode(record)
+    if dtype != "int16" or stored.curves:  # int16 gives the same numbers as float32 would, sooner
+        pixels = pixels.astype(stored.device_dtype, copy=False)
     if dtype.startswith("float") and not (finite := np.isfinite(pixels)).all():
         pixels = np.where(finite, pixels, pixels[finite].min() if finite.any() else np.float32(0))
     is_hounsfield, is_inverted = (record.get(name) == [1] for name in ("hounsfield", "inverted"))
-    pixels = _without_padding(pixels, record.get("padding"), is_hounsfield, is_inverted)
-
     is_ct, is_whole = is_hounsfield and bool(target.windows), not dtype.startswith("float")
+    is_sized = pixels.shape == (target.height, target.width, target.planes)
+    pixels = _without_padding(pixels, record.get("padding"), is_hounsfield, is_inverted)
+    hides_air = is_ct and is_sized and target.ct_window.min() >= AIR
+    if is_hounsfield and pixels.dtype in (np.int16, np.float32) and not hides_air:
+        pixels = np.maximum(pixels, AIR)
+
     window = target.ct_window if is_ct else _own_window(pixels, record)
     if record.get("window_curve"):
         pixels = _along_curve(pixels, window, np.array(record["window_curve"], np.float32))
         window, is_whole = np.array([0, 1], np.float32), False
-    if pixels.shape != (target.height, target.width, target.planes):
+    if not is_sized:
         values = _with_planes(_resized(pixels, target), target.planes)
         pixels = np.rint(values) if is_whole else values
 
     low, high = np.broadcast_to(window, (target.channels, 2)).T[:: -1 if is_inverted else 1]
-    image = np.empty((target.height, target.width, target.channels), np.float32)
+    shown = []
     for channel in range(target.channels):  # NumPy is slow to broadcast along a short last axis
-        plane = np.subtract(pixels[..., channel * target.planes // target.channels], low[channel], dtype=np.float32)
+        plane = pixels[..., channel * target.planes // target.channels].astype(np.float32)
+        plane -= low[channel]
         plane /= high[channel] - low[channel]
-        np.clip(plane, 0, 1, out=image[..., channel])
-    return image
+        shown.append(np.clip(plane, 0, 1, out=plane))
+    return np.stack(shown, axis=2) if shown[1:] else shown[0][..., None]
 
 
 def presented_mask(record: Parsed, target: ImagePreprocessing) -> NDArray[np.uint8]:
@@ -55,7 +62,7 @@ def _without_padding(pixels: NDArray[Any], padding: list[float] | None, is_ct: b
         inside = pixels[~outside] if not is_ct else pixels[:0]
         black = (inside.max() if is_inverted else inside.min()) if inside.size else padding[0]
         pixels = np.where(outside, np.float32(AIR if is_ct else black), pixels).astype(pixels.dtype)
-    return np.maximum(pixels, AIR) if is_ct and pixels.dtype in (np.int16, np.float32) else pixels
+    return pixels
 
 
 def _own_window(pixels: NDArray[Any], record: Parsed) -> Floats:

@@ -18,6 +18,7 @@ from scanshard.fields.tokens import Tokens
 from scanshard.records.example import decode_example
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.places import Places
+from scanshard.support.memory import encourage_reuse
 from scanshard.support.threads import map_ahead
 
 Example = dict[str, Any]
@@ -36,6 +37,7 @@ class Examples(Sequence[Example]):
         self._stored, self._schema = Stored.of(dataset), dataset.schema
         self._places = Places.of(dataset, split)
         self._rows = range(len(self._places))
+        encourage_reuse()
 
     @property
     def classes(self) -> list[str]:
@@ -65,6 +67,10 @@ class Examples(Sequence[Example]):
         that all ranks get the same number.
         """
         return ExampleStream(self._places[self._rows], self._decoded, shuffle, seed, rank, world_size, even)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        encourage_reuse()  # in a worker that was spawned
 
     def __len__(self) -> int:
         return len(self._rows)

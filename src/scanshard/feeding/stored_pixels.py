@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard.feeding.preprocessing import Stored
-from scanshard.imaging.packing import BIAS, ROWS_AT_ONCE
+from scanshard.imaging.packing import ROWS_AT_ONCE
 
 
 def stored_pixels(features: dict[str, Any], stored: Stored) -> tf.Tensor:
@@ -40,13 +40,11 @@ def stored_pixels(features: dict[str, Any], stored: Stored) -> tf.Tensor:
 
 def _unpacked(content: tf.Tensor, dtype: str, shape: tuple[Any, ...]) -> tf.Tensor:
     size = np.dtype(dtype).itemsize
-    planes = tf.reshape(tf.io.decode_raw(content, tf.uint8), [size, *shape])
-    *lower, values = tf.unstack(tf.bitcast(planes, dtype) if size == 1 else tf.cast(planes, dtype), size)
+    planes = tf.reshape(tf.io.decode_raw(content, tf.int8), [size, *shape])
+    *lower, values = tf.unstack(tf.cast(planes, dtype), size)
     for plane in reversed(lower):
         values = values * 256 + plane
-    height, width, channels = shape
-    values = _summed_down(values + -BIAS, height, width, channels)
-    return tf.transpose(_summed_down(tf.transpose(values, [1, 0, 2]), width, height, channels), [1, 0, 2])
+    return _summed_down(values, *shape)
 
 
 def _summed_down(values: tf.Tensor, height: Any, width: Any, channels: Any) -> tf.Tensor:

@@ -95,7 +95,8 @@ def _set_trainable(encoder: keras.Model, spec: ModelSpec) -> None:
         if isinstance(layer, layers.BatchNormalization):
             # Pretrained statistics beat those of a small batch. New ones are shared, to equal one replica's.
             layer.trainable = spec.weights == "none" and not spec.freeze
-            layer.synchronized = layer.trainable
+            # JAX always shares them, and Keras refuses the flag there.
+            layer.synchronized = layer.trainable and keras.backend.backend() == "tensorflow"
 
 
 def _last_at_each_scale(encoder: keras.Model, side: int) -> list[Any]:

@@ -12,3 +12,8 @@ def reuse_freed_memory() -> None:
         set_option = ctypes.CDLL(None).mallopt
         set_option(_MMAP_THRESHOLD, 2**25)  # the most that it allows
         set_option(_TRIM_THRESHOLD, 2**27)
+
+
+def encourage_reuse() -> None:
+    """Has the same effect in a user's process, and changes no setting: glibc reuses blocks up to the largest freed."""
+    bytes(2**25 - 2**16)  # never touched, so it takes no memory

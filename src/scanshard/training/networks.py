@@ -30,6 +30,9 @@ def set_precision(network: keras.Model, policy: str) -> None:
 def save_network(network: keras.Model, folder: str) -> int:
     """Returns the file's checksum. It is saved as float32, so that it runs well anywhere."""
     set_precision(network, "float32")
+    for layer in network._flatten_layers():
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.synchronized = False  # it matters only in training, and JAX could not load it
     with tempfile.TemporaryDirectory() as scratch:
         network.save(os.path.join(scratch, NETWORK))
         content = storage.read_bytes(os.path.join(scratch, NETWORK))

@@ -29,10 +29,6 @@ class Learner(_Around):
     def __init__(self, network: keras.Model, task: Task, drawn: Sequence[float]) -> None:
         super().__init__(network, task)
         self._shift = task.logit_shift(drawn)
-        if keras.backend.backend() == "jax":  # it always takes statistics over all devices, and Keras refuses the flag
-            for layer in network._flatten_layers():
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    layer.synchronized = False
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         return self.logits(present(inputs, ops), training) + self._shift
