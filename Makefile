@@ -28,7 +28,10 @@ demo: $(READY) ## Run the whole pipeline on synthetic data
 test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-slow: $(READY) ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
+$(VENV)/torch: | $(READY)
+	$(BIN)/python -m pip install --quiet --target $@ torch==2.13.0
+
+test-slow: $(READY) $(VENV)/torch ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
 	$(BIN)/pytest -n 2 -m 'slow and not containers and not tpu_compile' $(ARGS)
 
 test-containers: $(READY) ## Build the images with podman, and run the pipeline in them

@@ -39,7 +39,7 @@ class Simulated:
             if stage == "probe":
                 result: Any = [header(path) for path, *_ in task["arguments"]["files"]]
             else:
-                weight = task["arguments"]["cargo"]["items"]["weight"][0]
+                weight = json.loads(task["arguments"]["cargo"])["items"]["weight"][0]
                 result = {"weight": weight, "expected": 1, "records": 1, "bytes": RECORD_BYTES, "seconds": 0.005}
             storage.write_text(task["result"], json.dumps(result))
         self.seconds += time.perf_counter() - started

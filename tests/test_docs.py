@@ -3,12 +3,15 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import scanshard
 from scanshard.cli.commands import app
 from scanshard.config.file import read_config
-from tests.support import ROOT, write_scans
+from scanshard.shards.dataset import Dataset
+from tests.support import ROOT, index, write_scans
 
 # Later pages use the dataset and the model that "Your own data" makes.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem != "your-data", page))]
@@ -29,6 +32,10 @@ def test_commands_and_snippets_run(tmp_path, monkeypatch):
     for snippet in blocks("python"):
         exec(snippet, names)
     assert names["images"].shape[1:] == (64, 64, 1)
+    packed, raw = Dataset.open("packed"), scanshard.read("packed", raw=True)[0]["image"]
+    (image,) = packed.record(index(tmp_path / "packed")[0])["image"]
+    for library in ("tensorflow", "numpy"):
+        np.testing.assert_array_equal(names[f"unpack_with_{library}"](image, raw.shape), raw, strict=True)
     assert -24 <= next(iter(names["slices"]))[0].numpy().min() < 226
 
 

@@ -16,6 +16,7 @@ from scanshard.fields.tokens import TOKENIZER
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import Chunk, Stream
 from scanshard.prediction.results import is_result
+from scanshard.shards.cargo import digest
 from scanshard.shards.encoding import as_columns, encoded_items, probed
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
@@ -102,7 +103,9 @@ class RawInput:
         chosen = Items.of(item for items in self._items.values() for item in items)
         load = Loader(self.kind, convert_options, chosen, listing.files, [sides, digests(catalog.attachments)])
         rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
-        self.key = fingerprint({name: load(own).digest() for name, own in zip(self._items, rows, strict=False)})
+        self.key = fingerprint(
+            {name: digest(load(own).as_json()) for name, own in zip(self._items, rows, strict=False)}
+        )
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

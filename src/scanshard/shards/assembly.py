@@ -50,7 +50,7 @@ def assemble(
 
     def write(tasks: Sequence[Task]) -> None:
         def more(task: Task) -> dict[str, Any]:
-            copies = stock.copies_for(Cargo.from_json(**task.bulk()["cargo"])) if stock else {}
+            copies = stock.copies_for(Cargo.from_json(task.bulk()["cargo"])) if stock else {}
             copied.extend(map(len, copies.values()))
             return {"stock": copies, "staged": staged}
 

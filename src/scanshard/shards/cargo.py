@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -31,14 +31,13 @@ class Cargo:
         return cls(common, reads_split, items, sizes, versions)
 
     @classmethod
-    def from_json(cls, items: dict[str, Any], **others: Any) -> Self:
-        return cls(items=Items(**items, links=[()] * len(items["path"])), **others)
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"items": Items(**fields["items"], links=[()] * len(fields["sizes"]))})
 
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"items": {name: column for name, column in vars(self.items).items() if name != "links"}}
-
-    def digest(self) -> str:
-        return _digest(self.as_json())
+    def as_json(self) -> str:
+        columns = {name: column for name, column in vars(self.items).items() if name != "links"}
+        return _as_text(vars(self) | {"items": columns})
 
     def item_keys(self) -> list[str]:
         """A key for each item, which changes whenever its records could."""
@@ -46,12 +45,12 @@ class Cargo:
         for item, size, version in zip(self.items, self.sizes, self.versions, strict=True):
             file = None if size is None else (size, version)
             own = [item.path, file, item.part, item.group, item.label, item.records, item.details]
-            keys.append(_digest([self.common, own, self.reads_split and item.split]))
+            keys.append(digest(_as_text([self.common, own, self.reads_split and item.split])))
         return keys
 
 
 _as_text = json.JSONEncoder(default=unspooled, check_circular=False).encode
 
 
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(_as_text(value).encode())
+def digest(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())

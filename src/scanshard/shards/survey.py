@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from scanshard.config.options import ConvertOptions
 from scanshard.shards import plan
+from scanshard.shards.cargo import digest
 from scanshard.shards.checksums import Checksums, as_arguments
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, Prober, catalogued
@@ -26,6 +28,7 @@ from scanshard.storage.files import Files
 from scanshard.support import plugins
 from scanshard.support.console import log
 from scanshard.support.hashing import digests, fingerprint
+from scanshard.support.spool import Spool, Spooled
 
 _NEARBY_FILES = 4096  # probing fewer is not worth a job
 _SAMPLE_TASKS = 4
@@ -71,15 +74,18 @@ def survey(
     if not options.dry_run:  # a file that several tasks read would be checksummed by each of them
         checksums.take(np.flatnonzero(np.bincount(load.file_rows[load.file_rows >= 0]) > 1))
 
-    def bulk(rows: plan.Rows) -> dict[str, Any]:
-        at = load.file_rows[rows]
+    spool = Spool()  # gathering a batch's items is slow, so each is gathered once and then waits here
+
+    def bulk(rows: plan.Rows, cargo: Spooled) -> dict[str, Any]:
+        at, text = load.file_rows[rows], isal_zlib.decompress(bytes(cargo)).decode()
         listed = None if files is listing.files else listing.files.versions(at)
-        return {"cargo": load(rows).as_json(), "checksums": checksums.known[at].tolist(), "listed": listed}
+        return {"cargo": text, "checksums": checksums.known[at].tolist(), "listed": listed}
 
     def write(batch: plan.Batch) -> Task:
-        identity = [batch.split, batch.number, workspace.job.shard_bytes, load(batch.rows).digest()]
-        place = {"split": batch.split, "number": batch.number}
-        return workspace.task("write", len(batch.rows), identity, partial(bulk, batch.rows), **place)
+        cargo = load(batch.rows).as_json()
+        identity = [batch.split, batch.number, workspace.job.shard_bytes, digest(cargo)]
+        arguments = partial(bulk, batch.rows, spool.put(isal_zlib.compress(cargo.encode(), 1)))
+        return workspace.task("write", len(batch.rows), identity, arguments, split=batch.split, number=batch.number)
 
     return Survey(catalog, list(map(write, batches)), estimate)
 
@@ -118,8 +124,9 @@ def _planned(
     """Converts a few items on trial, and cuts all of them into batches by what those became."""
     order, shard_bytes = plan.shuffled(items, options.seed), workspace.job.shard_bytes
     chosen = plan.sample(items, order, thorough=options.dry_run)
-    cargoes = [load(chosen[start::_SAMPLE_TASKS]) for start in range(min(len(chosen), _SAMPLE_TASKS))]
-    trials = [workspace.task("sample", len(each.items), each.digest(), cargo=each.as_json()) for each in cargoes]
+    shares = [chosen[start::_SAMPLE_TASKS] for start in range(min(len(chosen), _SAMPLE_TASKS))]
+    cargoes = {load(rows).as_json(): len(rows) for rows in shares}
+    trials = [workspace.task("sample", count, digest(cargo), cargo=cargo) for cargo, count in cargoes.items()]
     results = list(workspace.results(trials, nearby=True))
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
     weights = np.array(items.weight, float)

@@ -128,8 +128,8 @@ def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]])
     return {"inputs_read": len(files)}
 
 
-def _sample(job: Job, result: str, announce: Announce, cargo: dict[str, Any]) -> Counts:
-    items = list(Cargo.from_json(**cargo).items)
+def _sample(job: Job, result: str, announce: Announce, cargo: str) -> Counts:
+    items = list(Cargo.from_json(cargo).items)
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
     job.source()  # its imports are not part of the pace
     started = time.perf_counter()
@@ -152,7 +152,7 @@ def _write(
     announce: Announce,
     split: str,
     number: int | None,
-    cargo: dict[str, Any],
+    cargo: str,
     checksums: list[int],
     listed: list[int] | None,
     stock: dict[str, list[Copy]],
@@ -165,7 +165,7 @@ def _write(
         is_shard = position == 0 and is_near(size, target)
         return shard_name(split, number, records) if is_shard and number is not None else None
 
-    load = Cargo.from_json(**cargo)
+    load = Cargo.from_json(cargo)
     planned = list(zip(load.item_keys(), load.items, strict=True))
     stocked = [item for key, item in planned if key in stock]
     fresh = _members(job, [item for key, item in planned if key not in stock], announce)

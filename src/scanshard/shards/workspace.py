@@ -17,7 +17,6 @@ from scanshard.shards.writer import PARTS
 from scanshard.support.console import progress
 from scanshard.support.errors import ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
-from scanshard.support.spool import unspooled
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
@@ -163,7 +162,6 @@ class Workspace:
                     "result": result,
                     "arguments": task.arguments | task.bulk() | more,
                 },
-                default=unspooled,
             ),
         )
         return path
