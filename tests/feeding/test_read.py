@@ -19,13 +19,13 @@ from scanshard.feeding.preprocessing import ImagePreprocessing, Stored
 from scanshard.fields.image import Image
 from scanshard.fields.mask import Mask
 from scanshard.records.example import decode_example, encode_example
-from tests.support import ROOT, assert_read_equals_load
+from tests.support import ROOT, assert_read_equals_load, convert
 
 
 @pytest.fixture(scope="module")
 def packed(rsna_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
-    scanshard.convert("rsna", rsna_folder, folder, encoding="packed", shard_mb=0.03, validation=0.25)
+    convert("rsna", rsna_folder, folder, encoding="packed", shard_mb=0.03, validation=0.25)
     return folder
 
 
@@ -119,6 +119,14 @@ def test_a_damaged_record_is_named_and_the_others_are_read(packed, tmp_path):
     assert len(ids(data[1:])) == len(data) - 1
 
 
+def test_a_dataset_that_was_converted_again_is_not_called_damaged(rsna_folder, tmp_path):
+    convert("rsna", rsna_folder, tmp_path)
+    data = scanshard.read(tmp_path)
+    convert("rsna", rsna_folder, tmp_path, encoding="packed", refresh=True)
+    with pytest.raises(scanshard.ScanshardError, match="Open it again"):
+        data[3]
+
+
 @settings(max_examples=15)
 @given(st.integers(1, 7), st.integers(0, 99), st.booleans(), st.booleans())
 def test_ranks_share_each_pass(packed, ranks, seed, shuffle, even):
@@ -131,6 +139,7 @@ def test_ranks_share_each_pass(packed, ranks, seed, shuffle, even):
     assert len(seen) == len(data) - even * (len(data) % ranks)
     assert max(map(len, first)) - min(map(len, first)) <= (not even)
     assert (first != second) == shuffle
+    assert list(map(set, first)) == list(map(set, second))  # so ranks in different epochs lose nothing
     streams[0].set_epoch(0)
     assert ids(streams[0]) == first[0]
 

@@ -4,7 +4,9 @@ import io
 
 import imagecodecs
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import tifffile
 from hypothesis import given
@@ -127,6 +129,33 @@ def test_an_encoding_that_cannot_apply_is_refused(rsna_folder, tmp_path, kind, o
         convert(kind, rsna_folder, tmp_path, **options)
 
 
+def test_a_jpeg_that_is_turned_or_resized_loses_only_what_was_asked_for(tmp_path):
+    picture, exif = PIL.Image.fromarray(tissue_field(np.random.default_rng(0), 64, 80, margin=0)[0]), PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    (tmp_path / "in").mkdir()
+    picture.save(tmp_path / "in/turned.jpg", exif=exif)
+    PIL.ImageOps.exif_transpose(PIL.Image.open(tmp_path / "in/turned.jpg")).save(tmp_path / "in/same.png")
+    for number, options in enumerate(
+        [{"encoding": "packed"}, {"encoding": "raw", "size": 32}, {"encoding": "jpeg", "quality": 20}]
+    ):
+        convert("images", tmp_path / "in", tmp_path / str(number), **options)
+        found = stored(tmp_path / str(number))
+        np.testing.assert_array_equal(found["turned.jpg"]["image"], found["same.png"]["image"])
+
+
+LOSSLESS_JPEG = {
+    "compression": "jpeg",
+    "compressionargs": {"lossless": True, "outcolorspace": "rgb"},
+    "subsampling": (1, 1),
+}
+
+
+def test_lossless_jpeg_tiles_are_not_copied_since_tensorflow_cannot_read_them(tmp_path):
+    write_slide(tmp_path / "in", **LOSSLESS_JPEG)
+    convert("hubmap", tmp_path / "in", tmp_path / "out", tile=64, encoding="jpeg", quality=98)
+    assert_read_equals_load(tmp_path / "out", "train")
+
+
 def write_slide(folder, **how):
     pixels, mask = tissue_field(np.random.default_rng(0), 200, 280, margin=0)
     folder.mkdir(exist_ok=True)
@@ -174,10 +203,12 @@ def test_aperios_tiles_are_copied_with_their_shared_tables(real, tmp_path):
 def test_init_chooses_jpeg_only_for_what_is_lossy_already(rsna_folder, tmp_path):
     write_slide(tmp_path / "lossy", compression="jpeg")
     write_slide(tmp_path / "lossless", compression="zlib")
+    write_slide(tmp_path / "lossless-jpeg", **LOSSLESS_JPEG)
     write_photos(tmp_path / "photos")
     expected = {
         tmp_path / "lossy": "jpeg",
         tmp_path / "lossless": "packed",
+        tmp_path / "lossless-jpeg": "packed",
         rsna_folder: "packed",
         tmp_path / "photos": None,
     }

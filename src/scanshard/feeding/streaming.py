@@ -13,7 +13,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import map_ahead
 
 _RUN_BYTES = 4 * 2**20  # of one request
-_LEAST_RUNS = 256  # so that even a small split is dealt out differently in each pass
+_LEAST_RUNS = 256  # so that even a small split is well mixed among the ranks
 _SHUFFLED_BYTES = 128 * 2**20  # of compressed records, which each worker holds and shuffles together
 _REQUESTS_AHEAD = 4
 
@@ -64,9 +64,11 @@ class ExampleStream:
     def _examples(self, own: range, epoch: int) -> Iterator[dict[str, Any]]:
         if not own:
             return
-        places, runs = self._places, self._runs(own, epoch)
+        places, runs = self._places, self._runs(own)
         ahead = min(storage.requests_ahead(places.paths[0]), _REQUESTS_AHEAD)
         random = np.random.default_rng([self._seed, epoch, own.start + 1])
+        if self._shuffle:
+            runs = [runs[at] for at in random.permutation(len(runs))]
         held: list[tuple[int, bytes]] = []
         size = 0
         for run, members in zip(runs, map_ahead(lambda run: places.members(*run), runs, ahead), strict=True):
@@ -82,12 +84,15 @@ class ExampleStream:
                 size -= len(member)
                 yield self._decode(places.payload(row, member))
 
-    def _runs(self, own: range, epoch: int) -> list[tuple[int, int]]:
-        """All ranks and workers put the runs of records in one order, and each takes its own stretch of that order."""
+    def _runs(self, own: range) -> list[tuple[int, int]]:
+        """All ranks and workers put the runs of records in one order, and each takes its own stretch of that order.
+
+        The epoch has no part in it. So workers that disagree about the epoch still lose and repeat nothing.
+        """
         starts = self._places.run_starts(min(_RUN_BYTES, self._places.lengths.sum() / _LEAST_RUNS))
         counts = np.diff(starts, append=len(self._places))
         if self._shuffle:
-            order = np.random.default_rng([self._seed, epoch, 0]).permutation(len(starts))
+            order = np.random.default_rng(self._seed).permutation(len(starts))
             starts, counts = starts[order], counts[order]
         before = np.cumsum(counts) - counts
         firsts, stops = (starts + np.clip(edge - before, 0, counts) for edge in (own.start, own.stop))

@@ -11,10 +11,12 @@ from scanshard.imaging.packing import Rescaled, pack, unpack
 
 # A patient's left and right differ, a photo may be mirrored, and tissue on a slide has no up or left at all.
 Flips: TypeAlias = Literal["none", "mirror", "any"]
-Original: TypeAlias = bytes | Rescaled  # the JPEG that pixels were decoded from, or the integers behind fractions
+# The JPEG that pixels were decoded from, the integers behind fractions, or the exact pixels behind a new JPEG.
+Original: TypeAlias = bytes | Rescaled | NDArray[Any]
 
 PACKED_FORMAT_VERSION = 2
 _LONGEST_JPEG_SIDE = 65_500
+_FULL_COLOUR_QUALITY = 95  # from here up, halving the resolution of colour would be most of the loss
 
 
 class Image(Field):
@@ -47,12 +49,12 @@ class Image(Field):
 
         JPEG holds only 8-bit pictures, so other pixels are packed instead. Floats with no integers behind them are raw.
         """
-        if features["encoding"] == encoding:
+        if features["encoding"] == encoding and not isinstance(original, np.ndarray):
             return {}
-        pixels = cls.pixels_in(features)
+        pixels = original if isinstance(original, np.ndarray) else cls.pixels_in(features)
         if encoding == "jpeg" and _suits_jpeg(pixels, features):
             own = original if isinstance(original, bytes) else None
-            return {"image": own or bytes(imagecodecs.jpeg8_encode(pixels, quality)), "encoding": "jpeg"}
+            return {"image": own or _as_jpeg(pixels, quality), "encoding": "jpeg"}
         if encoding != "raw" and pixels.dtype.kind in "iu":
             return {"image": pack(pixels), "encoding": "packed"}
         if encoding != "raw" and isinstance(original, Rescaled) and pixels.dtype.kind == "f":
@@ -86,6 +88,13 @@ def _pixels(layout: dict[str, Any]) -> NDArray[Any]:
         return unpack(content, dtype, shape)
     slope, intercept = np.frombuffer(layout["rescale"], "<f8")
     return (unpack(content, np.dtype(np.int16), shape) * slope + intercept).astype(dtype, copy=False)
+
+
+def _as_jpeg(pixels: NDArray[Any], quality: int) -> bytes:
+    keeps_colour = quality >= _FULL_COLOUR_QUALITY and pixels.shape[2] == 3
+    return bytes(
+        imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), quality, subsampling="444" if keeps_colour else None)
+    )
 
 
 def _suits_jpeg(pixels: NDArray[Any], features: Features) -> bool:

@@ -47,6 +47,7 @@ class Photo:
     pixels: NDArray[Any]  # height x width x channels
     jpeg: bytes | None  # how to store it, if it came as one
     full_size: NDArray[Any]  # the pixels before any resizing
+    is_encoded_again: bool = False  # whether `jpeg` is a new one, which only comes near the pixels
 
 
 class _OtherTiff(ImageFile.ImageFile):
@@ -118,7 +119,7 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
         encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0
     )
-    return Photo(pixels, encoded.getvalue(), full_size)
+    return Photo(pixels, encoded.getvalue(), full_size, is_encoded_again=True)
 
 
 def _require_whole(image: Image.Image, content: bytes) -> None:

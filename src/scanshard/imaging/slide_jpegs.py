@@ -7,10 +7,13 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS
 from scanshard.imaging.slide_reader import Pixels, Slide, stored_range
+from scanshard.imaging.streams import jpeg_header
 from scanshard.imaging.tiling import Grid
 
 _NEW_STYLE_JPEG, _RGB = 7, 2  # values of TIFF tags
+_APERIO_JPEG_2000 = (33003, 33005)
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _HOLDS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"  # without this marker, decoders assume YCbCr
 
@@ -45,6 +48,16 @@ def tiles_with_jpegs(
             yield at, down, usual, None if pixels is None else jpeg
 
 
+def is_lossy_colour(slide: Slide) -> bool:
+    """Whether it is in colour, and its scanner has compressed it with loss."""
+    page = slide.levels[0].pages[0]
+    if page.samplesperpixel < 3 or page.compression not in (*JPEG_COMPRESSIONS, *_APERIO_JPEG_2000):
+        return False
+    (largest,) = slide.fetch([stored_range(page, int(np.argmax(page.databytecounts)))])
+    header = jpeg_header(bytes(page.jpegheader or largest)) if page.compression in JPEG_COMPRESSIONS else None
+    return not (header and header.is_lossless)
+
+
 def _page_on(grid: Grid, slide: Slide) -> Any:
     level = slide.level_for(grid.downscale)
     page = level.pages[0]
@@ -56,6 +69,8 @@ def _page_on(grid: Grid, slide: Slide) -> Any:
 def _standing_alone(page: Any, content: bytes) -> bytes | None:
     """A TIFF keeps the tables that its tiles share, and their colour model, outside the tiles."""
     if not content.startswith(_START) or _END not in content[-4096:]:
+        return None
+    if not (header := jpeg_header(content)) or header.is_lossless:  # TensorFlow cannot decode a lossless JPEG
         return None
     tables = bytes(page.jpegtables or b"").removeprefix(_START).rpartition(_END)[0]
     return b"".join([_START, _HOLDS_RGB * (page.photometric == _RGB), tables, content[2:]])

@@ -24,7 +24,6 @@ _NOT_A_LEVEL = re.compile(
 _STACK = re.compile(r'Size[ZT]="3"|^(slices|frames)=3$|"axes": "[^"]*[ZT][^"]*"', re.MULTILINE)
 _COLOURS = re.compile(r'SizeC="3"|^channels=3$|"axes": "[^"]*[CS][^"]*"', re.MULTILINE)
 JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
-_LOSSY_COMPRESSIONS = (*JPEG_COMPRESSIONS, 33003, 33005)  # the last two are Aperio's JPEG 2000
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ class Level:
     def segment(self) -> tuple[int, int]:
         """The height and width of the least that can be read."""
         return max(map(segment_shape, self.pages))
-
-    @property
-    def is_lossy_colour(self) -> bool:
-        return self.pages[0].compression in _LOSSY_COMPRESSIONS and self.pages[0].samplesperpixel >= 3
 
     @property
     def colour_is_guessed(self) -> bool:

@@ -14,13 +14,14 @@ from scanshard import storage
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import MissingFileError, ScanshardError
 
 
 @dataclass(frozen=True)
 class Places:
     """Arrays with a row for each record. Unlike Python's objects, they stay shared with a forked worker."""
 
+    dataset: Dataset
     paths: list[str]
     shards: NDArray[np.int32]  # positions among the paths
     offsets: NDArray[np.int64]
@@ -33,7 +34,7 @@ class Places:
         if shards.null_count or np.bincount(shards.to_numpy()).tolist() != [shard.records for shard in listed]:
             raise ScanshardError(f"{dataset.path(INDEX)} does not list the manifest's records. {REPAIR}")
         paths = [dataset.path(shard.path) for shard in listed]
-        return cls(paths, shards.to_numpy(), index["offset"].to_numpy(), index["length"].to_numpy())
+        return cls(dataset, paths, shards.to_numpy(), index["offset"].to_numpy(), index["length"].to_numpy())
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -51,12 +52,21 @@ class Places:
     def members(self, first: int, stop: int) -> list[bytes]:
         """The gzip members of a run, fetched in one request."""
         ends = np.cumsum(self.lengths[first:stop]).tolist()
-        content = storage.read_bytes(self.paths[self.shards[first]], int(self.offsets[first]), ends[-1])
+        try:
+            content = storage.read_bytes(self.paths[self.shards[first]], int(self.offsets[first]), ends[-1])
+        except MissingFileError:
+            self._require_same_dataset()
+            raise
         return [content[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def payload(self, row: int, member: bytes) -> bytes:
         try:
             return unpack_record(member)
         except DamagedRecords as error:
+            self._require_same_dataset()
             path = self.paths[self.shards[row]]
             raise ScanshardError(f"{path} is damaged at byte {self.offsets[row]:,}: {error}. {REPAIR}") from error
+
+    def _require_same_dataset(self) -> None:
+        if Dataset.open(self.dataset.folder).manifest.shards != self.dataset.manifest.shards:
+            raise ScanshardError(f"{self.dataset.folder} has been converted again since it was opened. Open it again.")

@@ -45,7 +45,7 @@ class Record:
     columns: dict[str, Any] = field(default_factory=dict)  # stored in the index
     label: Label | None = None  # for a label that is known only after reading; else the item's
     payload: bytes | None = None  # stored as it is, in place of an Example
-    original: Original | None = None  # a smaller form of its image, which `--encoding` may store instead
+    original: Original | None = None  # what its image was made from, for `--encoding`
 
 
 @dataclass

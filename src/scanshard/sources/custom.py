@@ -89,3 +89,4 @@ def _resize(record: Record, size: int) -> None:
     features, columns = Image.encode(resize_area(Image.pixels_in(record.features), size, size))
     record.features |= features
     record.columns |= columns
+    record.original = None

@@ -118,6 +118,7 @@ class ImagesSource:
         content = storage.read_bytes(storage.join(self._root, item.path))
         photo = read_photo(content, item.path, self._options.size)
         record = image_record(item.path, photo.pixels, photo.jpeg)
+        record.original = photo.pixels if photo.is_encoded_again else None
         record.columns |= {**item.details, "origin": xxhash.xxh3_128_hexdigest(content)}
         if photo.jpeg or self._options.size:  # the same pixels may come back without their notes, or as a PNG
             record.columns["plain_digest"] = content_digest(Image.raw_bytes(photo.full_size))

@@ -92,9 +92,9 @@ def tile_group(path: str) -> str:
 def _flowers(features: Features, path: str, number: int) -> Record:
     id = features["id"][0].decode() if "id" in features else f"{path}#{number}"
     photo = read_photo(features["image"][0], "record.jpg", None)
-    return _grouped(
-        image_record(id, photo.pixels, photo.jpeg), pseudonym("record", id), features.get("class", [None])[0]
-    )
+    record = image_record(id, photo.pixels, photo.jpeg)
+    record.original = photo.pixels if photo.is_encoded_again else None
+    return _grouped(record, pseudonym("record", id), features.get("class", [None])[0])
 
 
 TRANSLATIONS: dict[str, Translation] = {"rsna": _rsna, "hubmap": _hubmap, "flowers": _flowers}

@@ -8,6 +8,7 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.imaging.runs import Runs
+from scanshard.imaging.slide_jpegs import is_lossy_colour
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
 from scanshard.imaging.slide_reader import Slide
 from scanshard.sources.base import Probe, Reject
@@ -59,7 +60,7 @@ def are_lossy(root: str, files: Sequence[FileInfo]) -> bool:
     found = []
     for path in paths[:: max(len(paths) // _SLIDES_TRIED, 1)]:
         with suppress(RejectedInput, SkippedInput):
-            found.append(Slide(storage.join(root, path)).levels[0].is_lossy_colour)
+            found.append(is_lossy_colour(Slide(storage.join(root, path))))
     return bool(found) and all(found)
 
 
