@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from scanshard import storage
 from scanshard.cloud.accelerators import find_accelerator
-from scanshard.cloud.jobs import JAX_IMAGE, backend_of, beam_values, image_option, stock_name
+from scanshard.cloud.jobs import JAX_IMAGE, backend_of, beam_values, image_option, is_larger, stock_name
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
 from scanshard.config.validation import given
@@ -138,13 +138,12 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
 def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
     """Only the name of a stock image tells what it holds. Any other is taken on trust, with a warning."""
     model = config.train.model or ""
-    if stock_name(cloud.image) not in (None, "scanshard"):
+    if stock_name(cloud.image) not in (None, "scanshard", "scanshard-dataflow"):
         yield f"cloud.image is the {stock_name(cloud.image)} image, which cannot run the steps. Give the default one."
-    if stock_name(cloud.dataflow_image) not in (None, "scanshard-dataflow"):
-        yield "cloud.dataflow_image lacks Beam's boot program. Give the image of the `dataflow` target."
-    for option in ("image", "dataflow_image") if is_custom_kind(config.kind) else ():
-        if stock_name(getattr(cloud, option)):
-            yield f"cloud.{option} lacks the module of {config.kind}. Extend that image, under another name."
+    if is_custom_kind(config.kind) and stock_name(cloud.image):
+        yield f"cloud.image lacks the module of {config.kind}. Extend that image, under another name."
+    if problem := _dataflow_image_problem(config, cloud):  # a smaller source never uses it, and runs well
+        log.warning("A source over %g GB will fail: %s", cloud.dataflow_above_gb, problem)
     for backend in backends_of(config, cloud):
         option = image_option(cloud, backend)
         stock, needs = stock_name(getattr(cloud, option)), []
@@ -156,6 +155,15 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
             yield f"{model} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
         elif needs:
             log.warning("The job fails at once unless cloud.%s holds %s.", option, " and ".join(needs))
+
+
+def _dataflow_image_problem(config: Config, cloud: CloudOptions) -> str | None:
+    stock = stock_name(cloud.dataflow_image)
+    if stock not in (None, "scanshard-dataflow"):
+        return "cloud.dataflow_image lacks Beam's boot program. Give the image of the `dataflow` target."
+    if stock and is_custom_kind(config.kind):
+        return f"cloud.dataflow_image lacks the module of {config.kind}. Extend that image, under another name."
+    return None
 
 
 def _conflicts(config: Config, cloud: CloudOptions) -> Iterator[str]:
@@ -201,3 +209,6 @@ def check_storage(config: Config) -> None:
             open_ensemble(path)
         elif not storage.holds_anything(path) and name != "output":
             raise ScanshardError(f"{config.path}: {name} {path} does not exist. Check the path, or copy it there.")
+    problem = config.cloud and _dataflow_image_problem(config, config.cloud)
+    if config.cloud and problem and is_larger(config.source, config.cloud.dataflow_above_gb):
+        raise ScanshardError(f"{config.path}: {config.source} is large enough for Dataflow, but {problem}")

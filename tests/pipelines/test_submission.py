@@ -45,7 +45,7 @@ WITH_MANY_WORKERS = {"kind": "rsna", "source": "gs://bucket/rsna", "beam_options
         ({"subnetwork": "projects/p/subnetworks/a"}, {}, "regions/REGION/subnetworks"),
         ({"env": {"SCANSHARD_TIMEOUT_SECONDS": "0"}}, {}, "which the pipeline sets itself"),
         ({"image": JAX_IMAGE}, {}, "cannot run the steps"),
-        ({"dataflow_image": CLOUD["image"]}, {}, "lacks Beam's boot program"),
+        ({"dataflow_image": CLOUD["image"], "dataflow_above_gb": 0}, {}, "lacks Beam's boot program"),
         ({}, {"convert": {"kind": "own:Kind", "source": "gs://bucket/rsna"}}, "lacks the module of own:Kind"),
         ({"max_workers": 7}, {"convert": WITH_MANY_WORKERS}, "would override cloud.max_workers"),
         ({"timeout_hours": 200}, {}, "timeout_hours"),
@@ -63,6 +63,12 @@ def test_submit_fails_before_creating_anything(service, tmp_path, cloud, section
     with pytest.raises(ScanshardError, match=message):
         scanshard.submit(write_config(tmp_path, service.cloud | cloud, **sections))
     assert not service.created
+
+
+def test_a_wrong_dataflow_image_that_the_source_is_too_small_to_use_is_only_a_warning(service, tmp_path, said):
+    scanshard.submit(write_config(tmp_path, service.cloud | {"image": DATAFLOW_IMAGE, "dataflow_image": IMAGE}))
+    assert len(service.created) == 1
+    assert "A source over 20 GB will fail: cloud.dataflow_image lacks Beam's boot program" in said()
 
 
 @pytest.fixture
@@ -91,7 +97,7 @@ def service(gcs, monkeypatch):
             self.end_headers()
             self.wfile.write(json.dumps(content).encode())
 
-    storage.write_text("gs://bucket/rsna/README", "")
+    storage.write_text("gs://bucket/rsna/README", "Not empty.")
     monkeypatch.setattr("scanshard.pipelines.submission.POLL_SECONDS", 0)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.created, server.status, server.states = [], 200, ["RUNNING", "SUCCEEDED"]
