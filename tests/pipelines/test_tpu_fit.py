@@ -27,7 +27,8 @@ MODELS = {  # the task, and the shape of an input
 
 
 def with_libtpu(*command, env=None):
-    if not LIBTPU.is_dir() or not (isolated := without_network()):
+    # An install that failed leaves the folder, but no package in it.
+    if not (LIBTPU / "libtpu").is_dir() or not (isolated := without_network()):
         pytest.skip("needs libtpu, which `make setup` installs on x86 Linux, and a network namespace")
     environment = os.environ | {"PYTHONPATH": f"{LIBTPU}:{ROOT}"} | (env or {})
     return subprocess.run([*isolated, *map(str, command)], cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Feature: TypeAlias = bytes | str | int | float | Sequence[int] | Sequence[float] | NDArray[Any]
 
+_LONGEST_REMEMBERED = 256  # characters; a longer text is a document, which would only fill the cache
 _SCHEMA = """
 name: "example.proto" package: "scanshard" syntax: "proto3"
 message_type { name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
@@ -43,7 +44,7 @@ def encode_example(features: Mapping[str, Feature]) -> bytes:
     for name, value in features.items():
         if isinstance(value, bytes):  # protobuf would copy an image three times
             parts += (_bytes_heading(name, len(value)), value)
-        elif isinstance(value, str | int):
+        elif isinstance(value, int) or (isinstance(value, str) and len(value) <= _LONGEST_REMEMBERED):
             parts.append(_repeated_entry(name, value))
         else:
             parts.append(_entry(name, value))
