@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -243,6 +244,16 @@ def play(folder, seed, events, *, trains):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 30))])
 def test_conversions(tmp_path, seed):
     play(tmp_path, seed, [*HARMLESS, *CHANGES, *OTHERS] * 2, trains=False)
+
+
+def test_a_kill_between_the_rejects_and_the_manifest_is_no_damage(tmp_path, said):
+    study = Study(tmp_path, 0, trains=False)
+    study.run(study.out)
+    study.add_stray()
+    with mock.patch("scanshard.shards.destination.write_document", side_effect=Killed), pytest.raises(Killed):
+        study.run(study.out)
+    assert scanshard.verify(study.out / "dataset").inputs.skipped == len(rejects(study.out / "dataset")) - 1
+    assert "rejects.jsonl is newer than the manifest" in said()
 
 
 def test_a_short_study(tmp_path):

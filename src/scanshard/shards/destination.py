@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 from scanshard import storage
@@ -12,19 +11,17 @@ from scanshard.shards.assembly import Assembly
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
 from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
-from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, read_manifest
+from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, Manifest, read_manifest
 from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
 from scanshard.shards.survey import Survey
-from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, Workspace
+from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, ORIGIN, Workspace, read_origin
 from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
-from scanshard.support.errors import MissingFileError, ScanshardError, some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest, fingerprint
 from scanshard.support.threads import map_ahead
-
-_ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
 
 
 class Destination:
@@ -56,7 +53,7 @@ class Destination:
         """Refuses a plan that would replace the old dataset, unless an option allows that."""
         if self._options.overwrite:
             self._workspace.forget_receipts()
-        elif self.old and not self._is_untouched(self.old) and self._origin().get("plan") != plan:
+        elif self.old and not self._is_untouched(self.old) and read_origin(self.old.folder).get("plan") != plan:
             if not self._options.refresh:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
@@ -79,11 +76,11 @@ class Destination:
             storage.delete([workspace.path(MANIFEST)])
             storage.delete(map(workspace.path, set(_attachments(old)) - set(_attachments(manifest))))
         # Until the manifest is written, no state of the source may pass for the one that it describes.
-        storage.write_text(workspace.path(_ORIGIN), json.dumps({"plan": planned.key}))
+        storage.write_text(workspace.path(ORIGIN), json.dumps({"plan": planned.key}))
 
         in_place = assembly.places.keys() - moves.values()
         workspace.keep_only(
-            [MANIFEST, INDEX, REJECTS, _ORIGIN, *assembly.receipts, *workspace.used_results, *moves, *in_place]
+            [MANIFEST, INDEX, REJECTS, ORIGIN, *assembly.receipts, *workspace.used_results, *moves, *in_place]
         )
         ahead = storage.requests_ahead(workspace.job.folder)
         list(map_ahead(lambda move: storage.move(*map(workspace.path, move)), moves.items(), ahead))
@@ -92,7 +89,7 @@ class Destination:
         write_parquet(workspace.path(INDEX), assembly.index.drop_columns(["input", ITEM, CHECKSUM]))
         report_rejects(workspace.path(REJECTS), rejects)
         write_document(workspace.path(MANIFEST), manifest)
-        storage.write_text(workspace.path(_ORIGIN), json.dumps({"source": self._state, "plan": planned.key}))
+        storage.write_text(workspace.path(ORIGIN), json.dumps({"source": self._state, "plan": planned.key}))
         return is_new
 
     def _finished(self) -> Dataset | None:
@@ -112,14 +109,8 @@ class Destination:
                 return None
             raise
 
-    def _origin(self) -> dict[str, str]:
-        """It is empty for a dataset of the first release, and for one that has lost its work folder."""
-        with suppress(MissingFileError, ValueError, TypeError):
-            return dict(json.loads(storage.read_bytes(self._workspace.path(_ORIGIN))))
-        return {}
-
     def _is_untouched(self, old: Dataset) -> bool:
-        if origin := self._origin():
+        if origin := read_origin(old.folder):
             return origin.get("source") == self._state
         return self._source == (
             old.manifest.source_fingerprint or old.manifest.fingerprint

@@ -15,7 +15,7 @@ from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, WORK_FOLDER, Manifest, Shard
 from scanshard.shards.shard_check import shard_problem
 from scanshard.shards.tasks import Executor, Job
-from scanshard.shards.workspace import VERIFIED, Workspace
+from scanshard.shards.workspace import VERIFIED, Workspace, read_origin
 from scanshard.sources.base import OPAQUE
 from scanshard.support.console import byte_size, counted, log, progress
 from scanshard.support.errors import MissingFileError, ScanshardError, some_of
@@ -118,5 +118,8 @@ def _bookkeeping_problems(data: Dataset, index: pa.Table) -> dict[str, str]:
     if not storage.exists(data.path(REJECTS)):
         problems[REJECTS] = "is missing"
     elif storage.read_bytes(data.path(REJECTS)).count(b"\n") != inputs.skipped + inputs.rejected:
-        problems[REJECTS] = "does not have a line for each input that was not written"
+        if read_origin(data.folder).keys() == {"plan"}:  # stopped between this file and the manifest
+            log.warning("%s is newer than the manifest, as a conversion was cut short. Run it again.", REJECTS)
+        else:
+            problems[REJECTS] = "does not have a line for each input that was not written"
     return problems

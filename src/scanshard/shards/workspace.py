@@ -15,13 +15,14 @@ from scanshard.shards.receipts import Receipt, read_receipt
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.writer import PARTS
 from scanshard.support.console import progress
-from scanshard.support.errors import ScanshardError, StorageError
+from scanshard.support.errors import MissingFileError, ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
 MARKER = f"{WORK_FOLDER}/README"
 VERIFIED = f"{WORK_FOLDER}/verified.json"
+ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
 RECORD_LAYOUT = 3  # raise it when the same input gives other bytes, so that no old receipt is trusted
 
@@ -52,6 +53,16 @@ class Task:
         if self.stage in ("write", "join"):
             return f"{_RECEIPTS}/{self.key}.parquet"
         return f"{_RESULTS}/{self.key}.json"
+
+
+def read_origin(folder: str) -> dict[str, str]:
+    """It is empty for a dataset of the first release, and for one that has lost its work folder.
+
+    It has a plan but no source while a conversion puts its files in place.
+    """
+    with suppress(MissingFileError, ValueError, TypeError):
+        return dict(json.loads(storage.read_bytes(storage.join(folder, ORIGIN))))
+    return {}
 
 
 def is_ours(path: str) -> bool:
