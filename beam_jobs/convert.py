@@ -45,7 +45,7 @@ def convert(
     check_kind(kind, checked)
     source, destination = storage.absolute(source), storage.absolute(destination)
     storage.require_utf8(destination)
-    listing = Listing.of(source, destination, is_output)
+    listing = Listing.of(source, destination, is_output, checked.masks)
     is_small = listing.files.sizes.sum() < checked.beam_above_gb * 1e9
     beam_options = () if checked.dry_run or is_small else checked.beam_options
     with BeamExecutor(beam_options, checked.workers, paths=(source, destination)) as executor:

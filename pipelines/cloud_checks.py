@@ -188,7 +188,13 @@ def _conflicts(config: Config, cloud: CloudOptions) -> Iterator[str]:
 
 
 def _paths(config: Config) -> dict[str, str]:
-    paths = {"output": config.output, "source": config.source, "model": config.model, "labels": config.convert.labels}
+    paths = {
+        "output": config.output,
+        "source": config.source,
+        "model": config.model,
+        "labels": config.convert.labels,
+        "masks": config.convert.masks,
+    }
     paths |= {"weights": config.train.weights, "tokenizer": config.convert.tokenizer}
     return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
 

@@ -37,7 +37,14 @@ def container_runner(config: Config, image: str, error_file: str) -> Any:
                 f"Cannot pull {image} ({one_line(error)[-120:]}). Build it with `make image`."
             ) from error
 
-    inputs = (config.source, config.model, config.convert.labels, config.convert.tokenizer, config.train.weights)
+    inputs = (
+        config.source,
+        config.model,
+        config.convert.labels,
+        config.convert.masks,
+        config.convert.tokenizer,
+        config.train.weights,
+    )
     mounts = {
         path: True
         for path in (*inputs, os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"))

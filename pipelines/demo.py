@@ -19,6 +19,10 @@ _DEMOS = {
         "convert: {kind: hubmap, source: synthetic-hubmap, tile: 64, overlap: 16, downscale: 2}\n"
         "train: {model: unet, epochs: 10}\n",
     ),
+    "volumes": (
+        "scanshard.synthetic.volumes:write_volumes",
+        "convert: {kind: volumes, source: synthetic-volumes, validation: 0.25}\ntrain: {model: unet3d, epochs: 4}\n",
+    ),
 }
 
 

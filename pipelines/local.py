@@ -75,7 +75,14 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
 
 def _require_labels(config: Config) -> None:
     """Or training would say so only after the whole conversion."""
-    if config.model or config.convert.labels or config.convert.task == "class" or is_custom_kind(config.kind):
+    convert = config.convert
+    if (
+        config.model
+        or convert.labels
+        or convert.masks
+        or convert.task in ("class", "mask")
+        or is_custom_kind(config.kind)
+    ):
         return
     lacks_labels = getattr(source_class(config.kind), "lacks_labels", None)
     if lacks_labels and (files := Files.of(storage.walk(config.source))) and lacks_labels(config.source, files):

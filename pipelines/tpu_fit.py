@@ -11,8 +11,10 @@ from typing import Any
 from scanshard import storage
 from scanshard.cloud.accelerators import find_accelerator
 from scanshard.config.file import Config
+from scanshard.config.validation import sides_in
 from scanshard.fields.base import Target
 from scanshard.fields.classes import BINARY_CLASSES
+from scanshard.fields.label_map import LabelMap
 from scanshard.fields.schema import TARGETS
 from scanshard.models import DEFAULTS, ModelSpec, find_recipe
 from scanshard.shards.dataset import Dataset
@@ -20,10 +22,11 @@ from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import KINDS, options_of_other_kinds
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
-from scanshard.training.plan import make_plan
+from scanshard.training.plan import make_plan, width_on
 from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
 _USUAL_SIDE = 512
+_USUAL_PATCH = "128"
 _USUAL_VOCABULARY = 120_000
 
 
@@ -46,8 +49,9 @@ def check_fit(config: Config) -> str:
     needed = compiled_bytes(generation, devices, batch, target, spec, precision)["training"]
     shape = " x ".join(map(str, spec.input_shape)) + " (assumed, as there is no dataset yet)" * is_guess
     what = f"{spec.name} on inputs of {shape}, with a batch of {batch} on each {generation} device"
+    side = "patch" if spec.spacing else "size"
     if needed is None or needed > chip.memory * 2**30:
-        raise ScanshardError(f"{what}, does not fit its {chip.memory} GiB. Lower `batch_size` or `size`.")
+        raise ScanshardError(f"{what}, does not fit its {chip.memory} GiB. Lower `batch_size` or `{side}`.")
     return f"{what}, needs {needed / 2**30:.2f} of its {chip.memory} GiB"
 
 
@@ -71,12 +75,18 @@ def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
         dataset = Dataset.open(folder)
         if all(
             dataset.manifest.options.get(name) == getattr(convert, name)
-            for name in ("size", "tile", "neighbors", "max_tokens")
+            for name in ("size", "tile", "neighbors", "max_tokens", "spacing")
         ):
-            plan = make_plan(dataset, train)
+            plan = make_plan(dataset, train).on("tpu")
             return plan.task.target, dataclasses.replace(plan.spec, weights="none"), False
     unused = options_of_other_kinds(config.kind)
-    is_text, is_tiled = (config.kind in KINDS and name not in unused for name in ("max_tokens", "tile"))
+    is_text, is_tiled, is_volume = (
+        config.kind in KINDS and name not in unused for name in ("max_tokens", "tile", "spacing")
+    )
+    if is_volume:
+        labels, patch = LabelMap(names=BINARY_CLASSES), map(int, sides_in(train.patch or _USUAL_PATCH, "patch"))
+        name = train.model or DEFAULTS["volume", "pyramid"]
+        return labels, ModelSpec(name, "segment", (*patch, 1), 2, spacing=(1, 1, 1), width=width_on("tpu")), True
     side = train.size or convert.size or (convert.tile if is_tiled else None)
     target = TARGETS["mask" if is_tiled else "class"].model_validate({"names": BINARY_CLASSES})
     task, shape = task_for(target), (convert.max_tokens,) if is_text else (side or _USUAL_SIDE, side or _USUAL_SIDE, 3)

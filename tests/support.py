@@ -65,7 +65,7 @@ def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
     destination, executor = storage.absolute(destination), executor or SerialExecutor()
-    listing = Listing.of(storage.absolute(source), destination, is_output)
+    listing = Listing.of(storage.absolute(source), destination, is_output, checked.masks)
     if checked.dry_run:
         return estimate_conversion(kind, listing, checked, executor)
     return run_conversion(kind, listing, destination, checked, executor)

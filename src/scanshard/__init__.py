@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from scanshard.cloud.ledger import job_is_needed, record_job
     from scanshard.cloud.template import checking_template
     from scanshard.commands.ending import reporting_errors
+    from scanshard.commands.export import export
     from scanshard.commands.init import init
     from scanshard.commands.inspect import inspect
     from scanshard.commands.load import load
@@ -61,6 +62,7 @@ __all__ = [
     "convert",
     "demo",
     "doctor",
+    "export",
     "image_record",
     "init",
     "inspect",
@@ -100,6 +102,7 @@ _HOMES = {
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
     "doctor": "pipelines.diagnosis",
+    "export": "commands.export",
     "image_record": "sources.base",
     "init": "commands.init",
     "inspect": "commands.inspect",

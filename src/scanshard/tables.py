@@ -74,6 +74,11 @@ class Table:
             raise ScanshardError(f"{self.path} has no column '{names[0]}'. {did_you_mean(names[0], self.columns)}")
         return position
 
+    def under_header(self, columns: list[str]) -> "Table":
+        """For a table that has no header, so that what was taken for one is its first row."""
+        first = (1, [*self.columns, *[""] * (len(columns) - len(self.columns))])
+        return Table(self.path, columns, lambda: itertools.chain([first], self._body()))
+
     def rows(self) -> Iterator[Row]:
         """Each row that holds anything, with one cell for each column."""
         width = len(self.columns)

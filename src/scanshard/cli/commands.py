@@ -50,7 +50,7 @@ def _options(
 
 @app.command(epilog=_example("demo rsna --out demo"))
 def demo(
-    kind: Annotated[str, typer.Argument(help="rsna or hubmap.")] = "rsna",
+    kind: Annotated[str, typer.Argument(help="rsna, hubmap or volumes.")] = "rsna",
     out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "scanshard-demo",
     verbose: Verbose = False,
 ) -> None:
@@ -87,7 +87,8 @@ def doctor(config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = N
 def convert(
     context: typer.Context,
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="dicom, rsna, hubmap, images, text, tfrecords, or module:class.")
+        str,
+        typer.Argument(metavar="KIND", help="dicom, volumes, rsna, hubmap, images, text, tfrecords, or module:class."),
     ],
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
@@ -125,6 +126,18 @@ def inspect(
     if not (as_json or id or html):
         sys.stdout.flush()
         _suggest("inspect", dataset, "--html", "dataset.html")
+
+
+@app.command(epilog=_example("export dataset cases"))
+def export(
+    dataset: DatasetPath,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder for the files.")],
+    split: Annotated[str | None, typer.Option(metavar="TEXT", help="Only this split.  [default: all]")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write the stored images and masks, to check in a viewer."""
+    scanshard.export(dataset, out, split=split)
+    log.info("Next: open an image and its mask in your viewer.")
 
 
 @app.command(epilog=_example("verify dataset"), context_settings={"allow_extra_args": True})

@@ -78,7 +78,7 @@ def _flag(field: dataclasses.Field[Any], annotation: Any) -> inspect.Parameter:
     elif get_origin(kind) is Literal:
         kind, option = str, typer.Option(name, help=text, metavar="|".join(get_args(kind)))
     else:
-        metavar = "PATH" if declared.path is True else {int: "N", float: "X"}.get(kind, "TEXT")
+        metavar = "PATH" if declared.path in (True, "folder") else {int: "N", float: "X"}.get(kind, "TEXT")
         option = typer.Option(name, help=text, metavar=metavar)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

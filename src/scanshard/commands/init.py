@@ -28,7 +28,7 @@ convert:
 {predict}"""
 _COMMENTS = {
     "labels": "a table with a column that names each file, and a column of labels",
-    "task": "or class, multilabel, regression",
+    "task": "one of class, multilabel, regression and mask",
     "split_column": "your own splits or folds",
     "encoding": "packed is lossless, and jpeg is lossy and far smaller",
     "split": "or validation, test or all",
@@ -54,7 +54,9 @@ def init(
     files = [file for file in files if not is_litter(file.path)]
     kind = kind or recognise(root, files)
     if kind is None:
-        raise ScanshardError(f"{source} holds no DICOM, slides, photos, TFRecords or tables of text. Check the path.")
+        raise ScanshardError(
+            f"{source} holds no DICOM, volumes, slides, photos, TFRecords or tables of text. Check the path."
+        )
 
     folder, _, file_name = path.rpartition("/")
     name = re.sub(r"\W+", "-", source.rpartition("/")[2].partition(".")[0]).strip("-") or "scanshard"
@@ -76,7 +78,7 @@ def init(
         kind=kind,
         source=_spelled(source, folder),
         convert=_indented(convert),
-        train=_indented(starter.train),
+        train=_indented(found.train or starter.train),
         predict=_indented(predict),
     )
     storage.write_text(path, text)

@@ -1,5 +1,6 @@
 """`inspect`: a dataset's summary, or one of its records."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from scanshard.fields.image import Image
 from scanshard.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
-from scanshard.shards.summary import describe_dataset, describe_series
+from scanshard.shards.summary import describe_dataset, describe_series, describe_structures
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
 
 _VALUES_SHOWN = 16
+_BULKY = ("quantiles", "source_files")  # columns of the index
 
 
 @as_guest()
@@ -39,22 +41,24 @@ def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.An
         raise ScanshardError(f"{data.folder} has no record '{id}'. Its ids look like '{index['id'][0]}'.")
     features = data.record(rows[0])
     shown = {name: _summarised(name, features) for name in features}
-    return shown | {name: value for name, value in rows[0].items() if value is not None}
+    return shown | {name: value for name, value in rows[0].items() if value is not None and name not in _BULKY}
 
 
 def as_text(found: dict[str, Any]) -> str:
     if "format_version" in found:
         warnings = "".join(f"\nWarning: {each}" for each in found["warnings"])
         manifest = Manifest.model_validate(found)
-        series = describe_series(manifest)
-        widths = [max(map(len, column)) for column in zip(*series, strict=True)]
-        listed = "".join("\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in series)
+        tables = _listed("Series", describe_series(manifest)) + _listed("Structures", describe_structures(manifest))
         heading = f"A {manifest.kind} dataset, fingerprint {manifest.fingerprint}"
-        return (
-            heading + "\n" + describe_dataset(manifest) + "\nSeries in its source:" * bool(series) + listed + warnings
-        )
+        return heading + "\n" + describe_dataset(manifest) + tables + warnings
     width = max(map(len, found))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in found.items())
+
+
+def _listed(title: str, table: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = "".join("\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return f"\n{title} in its source:{lines}" if table else ""
 
 
 def _summarised(name: str, features: dict[str, list[Any]]) -> Any:
@@ -63,6 +67,8 @@ def _summarised(name: str, features: dict[str, list[Any]]) -> Any:
         pixels = np.frombuffer(values[0], np.uint8) if name == "mask" else Image().decode(features)
         pixels = pixels[np.isfinite(pixels)] if np.isfinite(pixels).any() else np.zeros(1)
         return {"min": pixels.min().item(), "mean": round(float(pixels.mean()), 4), "max": pixels.max().item()}
+    if name == "source_mask":
+        return f"{len(values[0]):,} bytes"
     if name == "rescale" and features.get("encoding") == [b"packed"]:
         return np.frombuffer(values[0], "<f8").tolist()
     if len(values) > _VALUES_SHOWN:

@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from scanshard import storage
+from scanshard.feeding.examples import Examples
 from scanshard.feeding.preprocessing import Stored, choose_preprocessing
+from scanshard.fields.volume import Volume
 from scanshard.shards.dataset import Dataset
 from scanshard.support.host import as_guest
 from scanshard.support.quiet import import_tensorflow
@@ -23,8 +25,8 @@ def load(
 ) -> "tf.data.Dataset":
     """One pass over a split, unbatched and preprocessed just as `train` does it.
 
-    Each element holds `id`, `label`, and `image` (float32 in 0..1) or `tokens`; tiles also have `mask`. A class is its
-    index, or -1 if there is none. Several labels or numbers are a float vector, with NaN for unknown.
+    Each element holds `id`, `label`, and `image` (float32 in 0..1) or `tokens`, and `mask` if it has one. A class is
+    its index, or -1 if there is none. Several labels or numbers are a float vector, with NaN for unknown.
 
     With `shuffle`, each pass has a new order. tf.data's autotuner is off, since closing an
     iterator can wait minutes for it; `AUTOTUNE` then means every core.
@@ -34,6 +36,10 @@ def load(
     # Chosen over the whole dataset, so that all its splits have one shape.
     preprocessing = choose_preprocessing(data, list(data.manifest.splits), size, window)
     tf = import_tensorflow()
+    if isinstance(data.schema.input, Volume):
+        from scanshard.feeding.volume_batches import whole_cases
+
+        return whole_cases(Examples(data, split, preprocessing), shuffle)
     from scanshard.feeding.batches import Feed, untuned
     from scanshard.feeding.presentation import present
 

@@ -12,10 +12,9 @@ from scanshard.config.keywords import PredictKeywords
 from scanshard.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
 from scanshard.config.validation import flag, given, parse_options
 from scanshard.exports.base import Exporter, Request
-from scanshard.fields.image import Image
 from scanshard.prediction import results
 from scanshard.prediction.cautions import cautions
-from scanshard.prediction.ensemble import Member, open_ensemble
+from scanshard.prediction.ensemble import Member, open_ensemble, require_same_windows
 from scanshard.prediction.inputs import DatasetInput, Input, require_fit
 from scanshard.prediction.parts import FOLDER, Parts
 from scanshard.prediction.raw_input import RawInput
@@ -53,10 +52,11 @@ def predict(
     for member in members:
         require_intact(member.folder, member.card.network_crc32c)
         require_fit(member, input)
+        require_same_windows(member, members[0])
     request, schema = Request(members, input, checked, out), schema_of(members[0].card)
     exporter = exporter_for(input.kind, schema)
     exporter.check(request)
-    if checked.flips and isinstance(schema.input, Image) and schema.input.flips == "none":
+    if checked.flips and schema.input.type != "text" and getattr(schema.input, "flips", "none") == "none":
         log.warning("--flips changes nothing here: the left and right of these images differ, so none is mirrored.")
     embed, networks = exporter.needs_embeddings(request), [each.card.model_dump() for each in members]
     key = fingerprint([networks, input.key, affecting(checked, "outputs"), embed])
@@ -96,10 +96,8 @@ def _write_from_outputs(request: Request, exporter: Exporter, parts: Parts) -> d
 
 def _results_in(out: str) -> list[str]:
     """The files that have the names of a prediction's. The report is first, since it says that the rest are whole."""
-    slides = (
-        f"{results.SLIDES_FOLDER}/{file.path}" for file in storage.list_files(storage.join(out, results.SLIDES_FOLDER))
-    )
-    drawn = list(filter(results.is_result, slides))
+    paths = (f"{name}/{file.path}" for name in results.DRAWINGS for file in storage.list_files(storage.join(out, name)))
+    drawn = list(filter(results.is_result, paths))
     return [name for name in (*reversed(results.FILES), REJECTS) if storage.exists(storage.join(out, name))] + drawn
 
 
@@ -162,7 +160,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     written = {name: storage.checksum(storage.join(out, name)) for name in _results_in(out)}
     storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
-    _log_metrics("slide" if found.slides else "record", found.metrics)
+    _log_metrics("slide" if found.slides else "case" if found.cases else "record", found.metrics)
     _log_metrics(str(request.options.by), found.metrics.get("units", {}))
     for warning in found.warnings:
         log.warning("%s", warning)
@@ -187,6 +185,11 @@ def _log_metrics(unit: str, metrics: dict[str, Any]) -> None:
     ]
     if scores:
         log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in decided))
+    if len(by_class := metrics.get("dice_by_class", {})) > 1:
+        log.info(
+            "  dice of %s",
+            some_of([f"{name}: {value:.4f}" for name, value in by_class.items() if value is not None], 12),
+        )
     if decided:
         where = f"a threshold of {metrics['threshold']:.3g}" if "threshold" in metrics else "each label's threshold"
         shown = "  ".join(f"{name} {scores[name]:.4f}" for name in decided)

@@ -4,6 +4,7 @@ from scanshard import storage
 from scanshard.feeding.examples import Examples
 from scanshard.feeding.preprocessing import choose_preprocessing
 from scanshard.fields.image import Image
+from scanshard.fields.volume import Volume
 from scanshard.shards.dataset import Dataset
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
@@ -19,14 +20,15 @@ def read(
 ) -> Examples:
     """A split as a sequence of dicts, with the values that `load` gives. It imports no TensorFlow.
 
-    Each dict holds `id`, `label`, and `image` (float32 in 0..1, channels last) or `tokens`; tiles also have `mask`.
+    Each dict holds `id`, `label`, and `image` (float32 in 0..1, channels last) or `tokens`, and any `mask`.
+    A volume's `image` is the whole case, normalised as for training.
     With `raw`, `image` is the stored values at their stored size, such as Hounsfield units, whatever the encoding.
     """
     data = Dataset.open(dataset)
     data.require_whole([split])
     if raw and (size or window):
         raise ScanshardError("raw=True gives the stored values, so it takes no size or window. Leave those out.")
-    if raw and isinstance(data.schema.input, Image):
+    if raw and isinstance(data.schema.input, Image | Volume):
         return Examples(data, split, None)
     # Chosen over the whole dataset, so that all its splits have one shape.
     return Examples(data, split, choose_preprocessing(data, list(data.manifest.splits), size, window))

@@ -33,12 +33,17 @@ def train(
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
     from scanshard.feeding.reading import naming_damage
+    from scanshard.feeding.volume_batches import naming_faults
     from scanshard.reports.training import write_training_report
     from scanshard.training.fitting import fit
 
     lock = storage.exclusive(folders.lock, folders.model)
-    with lock if backend.host == 0 else nullcontext(), naming_damage(plan.dataset, plan.dataset.manifest.shards):
-        card, progress, is_new = fit(plan, backend, folders)
+    with (
+        lock if backend.host == 0 else nullcontext(),
+        naming_damage(plan.dataset, plan.dataset.manifest.shards),
+        naming_faults(),
+    ):
+        card, progress, is_new = fit(plan.on(backend.accelerator), backend, folders)
         if card is None:
             return read_card(folders.model)
         write_training_report(storage.join(folders.model, REPORT), card, progress.history)

@@ -2,6 +2,7 @@
 
 from scanshard.competitions.rsna.exporter import RsnaExporter
 from scanshard.exports.base import Exporter
+from scanshard.exports.masks import MaskExporter
 from scanshard.exports.slides import SlideExporter
 from scanshard.exports.tables import TableExporter
 from scanshard.fields.schema import Schema
@@ -12,7 +13,7 @@ _OF_KIND: dict[str, Exporter] = {
     "dicom": TableExporter(probability_column="label"),
     "text": TableExporter(probability_column="toxic", shares=True),
 }
-_PLAIN: tuple[Exporter, ...] = (TableExporter(), SlideExporter())
+_PLAIN: tuple[Exporter, ...] = (TableExporter(), SlideExporter(), MaskExporter())
 
 
 def exporter_for(kind: str, schema: Schema) -> Exporter:

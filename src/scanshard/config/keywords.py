@@ -21,6 +21,10 @@ class ConvertKeywords(TypedDict, total=False):
     id_column: str | Sequence[str] | None
     group_column: str | None
     split_column: str | None
+    masks: AnyPath | None
+    classes: str | Sequence[str] | None
+    rle: Literal["absolute", "relative"] | None
+    spacing: float | str | Sequence[float] | None
     where: str | None
     text_column: str | None
     tokenizer: AnyPath | None
@@ -56,6 +60,8 @@ class TrainKeywords(DeviceKeywords, total=False):
     model: str | None
     epochs: int
     size: int | None
+    patch: int | str | Sequence[int] | None
+    normalize: Literal["dataset", "case"] | None
     window: str | Sequence[str | tuple[float, float]] | None
     learning_rate: float | None
     schedule: Literal["constant", "cosine", "ramp"] | None
@@ -86,6 +92,7 @@ class PredictKeywords(DeviceKeywords, total=False):
     threshold: float | None
     positive: str | None
     labels: AnyPath | None
+    masks: AnyPath | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
     group_column: str | None

@@ -14,8 +14,9 @@ UnitName = Literal["series", "study", "patient", "slide"]
 # Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
 Affects = Literal["shards", "run", "outputs", "nothing"]
 
-_LABELLED = ("dicom", "images", "text")
-_PICTURED = ("dicom", "rsna", "hubmap", "images", "tfrecords")
+_MASKED = ("dicom", "images", "volumes")
+_LABELLED = (*_MASKED, "text")
+_PICTURED = ("dicom", "rsna", "hubmap", "images", "volumes", "tfrecords")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Declaration:
     kinds: tuple[str, ...] = ()  # the built-in kinds that use it, if not all do
     remembered: bool | tuple[str, ...] = False  # whether a model applies it to raw input, or which values it applies
     plans_only: bool = False  # whether it only chooses, labels or arranges items, and no built-in kind reads with it
-    path: bool | Literal["or name"] = False
+    path: bool | Literal["or name", "folder"] = False
     is_flag: bool = True
 
 
@@ -56,6 +57,7 @@ class Hints:
     label_column: str | None = None
     id_column: str | None = None
     group_column: str | None = None
+    channels: tuple[str, ...] = ()  # of the model's volumes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,11 +113,41 @@ class ConvertOptions:
     split_column: str | None = option(
         None, "shards", "Column that says train, val or test, or holds fold numbers.", kinds=_LABELLED, plans_only=True
     )
+    masks: str | None = option(
+        None,
+        "shards",
+        "Folder of masks, if the layout does not show it.",
+        kinds=_MASKED,
+        path="folder",
+        plans_only=True,
+    )
+    classes: str | None = option(
+        None,
+        "shards",
+        "The masks' classes to keep, in order, as in 'liver,kidney=left*+right*'.  [default: all]",
+        kinds=_MASKED,
+        plans_only=True,
+        remembered=True,
+    )
+    rle: Literal["absolute", "relative"] | None = option(
+        None,
+        "shards",
+        "Whether a run's start counts from the first pixel or from the run before.  [default: the one that fits]",
+        kinds=("dicom", "images"),
+        plans_only=True,
+    )
+    spacing: str | None = option(
+        None,
+        "shards",
+        "Millimetres between stored voxels: MM, X,Y,Z or native.  [default: the training cases' median]",
+        kinds=("volumes",),
+        plans_only=True,
+    )
     where: str | None = option(
         None,
         "shards",
         "Keep files whose header fits, as in 'Modality=MR,SeriesDescription~t2'.",
-        kinds=("dicom",),
+        kinds=("dicom", "volumes"),
         plans_only=True,
         remembered=True,
     )
@@ -188,6 +220,14 @@ class TrainOptions(DeviceOptions):
     model: str | None = option(None, "run", "A model's name, or module:function.  [default: suits the dataset]")
     epochs: Count = option(10, "nothing", "Passes over the training data.")
     size: Side | None = option(None, "run", "Side of the model's input.  [default: as stored]")
+    patch: str | None = option(
+        None,
+        "run",
+        "For volumes: the voxels that the model sees at once, N or X,Y,Z.  [default: suits data and device]",
+    )
+    normalize: Literal["dataset", "case"] | None = option(
+        None, "run", "For volumes: whose intensities set the scale.  [default: dataset for CT, else case]"
+    )
     window: str | None = option(None, "run", "CT windows, one a channel: names or LEVEL/WIDTH, joined by commas.")
     learning_rate: Annotated[float, Gt(0), Le(10)] | None = option(None, "run", "Peak rate.  [default: the model's]")
     schedule: Literal["constant", "cosine", "ramp"] | None = option(
@@ -237,13 +277,14 @@ class PredictOptions(DeviceOptions):
     )
     positive: str | None = option(None, "nothing", "Of two classes, the one that sensitivity is about.")
     labels: str | None = option(None, "nothing", "For raw input: a table of labels to score against.", path=True)
+    masks: str | None = option(None, "nothing", "For raw input: a folder of masks to score against.", path="folder")
     label_column: str | None = option(None, "nothing", "For raw input: its labels.  [default: as in training]")
     id_column: str | None = option(None, "nothing", "For raw input: the column that names each file.")
     group_column: str | None = option(None, "nothing", "For raw input: the column that names each patient.")
     where: str | None = option(None, "nothing", "For raw DICOM: the files to keep, or all.  [default: as in training]")
 
 
-RAW_OPTIONS = ("labels", "label_column", "id_column", "group_column", "where")  # of `predict`
+RAW_OPTIONS = ("labels", "masks", "label_column", "id_column", "group_column", "where")  # of `predict`
 
 
 @dataclass(frozen=True, kw_only=True)

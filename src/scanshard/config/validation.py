@@ -51,7 +51,7 @@ def parse_options(
         label = f"{where}{name}" if where else flag(name)
         checked[name] = _checked_value(types[name], value, label)
         path = declaration_of(fields[name]).path
-        if path is True or (path and checked[name].lower().endswith(_FILE_ENDINGS)):
+        if path in (True, "folder") or (path and checked[name].lower().endswith(_FILE_ENDINGS)):
             checked[name] = storage.absolute(checked[name], start)
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
@@ -63,6 +63,21 @@ def parse_options(
         if name not in checked and field.default is field.default_factory:  # both are MISSING
             raise ScanshardError(f"{where}'{name}' is missing. Add it.")
     return declaration(**checked)
+
+
+def sides_in(text: str, name: str) -> tuple[float, float, float]:
+    """Reads `N` or `X,Y,Z`, and returns them in the order of a stored volume's axes, which is Z, Y, X.
+
+    >>> sides_in("1, 2, 5", "spacing"), sides_in("2", "spacing")
+    ((5.0, 2.0, 1.0), (2.0, 2.0, 2.0))
+    """
+    try:
+        x, y, z = map(float, text.split(",") if "," in text else [text] * 3)
+    except ValueError:
+        x = y = z = 0
+    if not all(0 < side < math.inf for side in (x, y, z)):
+        raise ScanshardError(f"{flag(name)} cannot be '{text}'. Give one number above 0, or three as X,Y,Z.")
+    return z, y, x
 
 
 def given(options: Any) -> dict[str, Any]:

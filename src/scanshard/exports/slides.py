@@ -17,7 +17,7 @@ from scanshard.config.validation import flag, given
 from scanshard.exports.base import Request
 from scanshard.exports.stitching import Tile, stitch
 from scanshard.exports.submissions import require_same_ids
-from scanshard.fields.mask import SLIDES
+from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
 from scanshard.imaging.drawing import PREDICTED, TRUE, encoded, outlined
 from scanshard.imaging.polygons import as_geojson
@@ -41,7 +41,7 @@ class SlideExporter:
     """Each slide's mask as RLE, outlines and an overlay."""
 
     def takes(self, schema: Schema) -> bool:
-        return schema.target.feature == "mask"
+        return isinstance(schema.target, Mask)
 
     def check(self, request: Request) -> None:
         asked = given(request.options)

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image
-from scanshard.fields.mask import Mask
+from scanshard.fields.mask import stored_mask
 from scanshard.imaging.hounsfield import AIR
+from scanshard.imaging.resize import resize_labels
 
 Floats = NDArray[np.float32]
 
-_IMAGE, _MASK = Image(), Mask()
+_IMAGE = Image()
 
 
 def presented_image(record: Parsed, target: ImagePreprocessing, stored: Stored) -> Floats:
@@ -50,8 +51,10 @@ def presented_image(record: Parsed, target: ImagePreprocessing, stored: Stored) 
     return np.stack(shown, axis=2) if shown[1:] else shown[0][..., None]
 
 
-def presented_mask(record: Parsed, target: ImagePreprocessing) -> NDArray[np.uint8]:
-    mask = _MASK.decode(record)
+def presented_mask(record: Parsed, target: ImagePreprocessing, stored: Stored) -> NDArray[np.uint8]:
+    mask = stored_mask(record)
+    if stored.label_maps:
+        return resize_labels(mask, target.height, target.width).copy()
     is_sized = mask.shape[:2] == (target.height, target.width)
     return mask.copy() if is_sized else (_resized(mask, target) >= 0.5).astype(np.uint8)
 

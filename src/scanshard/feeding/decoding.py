@@ -34,6 +34,7 @@ def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> E
         features = tf.io.parse_single_example(record, common | _TOKEN_FEATURES)
         example = {"inputs": {"tokens": _tokens(features, preprocessing.max_tokens)}}
     else:
+        assert isinstance(preprocessing, ImagePreprocessing)  # volumes are read in NumPy
         features = tf.io.parse_single_example(record, common | _image_features())
         example = {"inputs": _image_inputs(features, preprocessing, stored)}
         example |= {"mask": _mask(features, preprocessing, stored)} if stored.masks else {}
@@ -148,6 +149,10 @@ def _mask(features: Example, target: ImagePreprocessing, stored: Stored) -> tf.T
         lambda: tf.zeros(shape, tf.uint8),
         lambda: tf.reshape(tf.io.decode_raw(features["mask"], tf.uint8), shape),
     )
-    if not stored.are_all((target.height, target.width, target.planes)):
+    is_sized = stored.are_all((target.height, target.width, target.planes))
+    if not is_sized and stored.label_maps:
+        for axis, side in enumerate(target.shape[:2]):  # the label under each new pixel's centre
+            mask = tf.gather(mask, (2 * tf.range(side, dtype=tf.int64) + 1) * shape[axis] // (2 * side), axis=axis)
+    elif not is_sized:
         mask = tf.cast(_resized(mask, target) >= 0.5, tf.uint8)
     return tf.ensure_shape(mask, (target.height, target.width, 1))

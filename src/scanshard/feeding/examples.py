@@ -13,11 +13,17 @@ from scanshard import storage
 from scanshard.feeding.arrays import presented_image, presented_mask
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
 from scanshard.feeding.streaming import ExampleStream
+from scanshard.feeding.volume_examples import CaseReader
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.classes import UNLABELLED
+from scanshard.fields.mask import stored_mask
 from scanshard.fields.tokens import Tokens
+from scanshard.fields.volume import Volume
 from scanshard.records.example import decode_example
+from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.places import Places
+from scanshard.support.errors import ScanshardError
 from scanshard.support.memory import encourage_reuse
 from scanshard.support.threads import map_ahead
 
@@ -28,7 +34,7 @@ class Examples(Sequence[Example]):
     """The records of a split, in the order of the index. Each is read from its shard when it is asked for.
 
     It can be pickled and forked, so it works as it is in PyTorch's `DataLoader` and in Grain. A slice of it is another
-    `Examples`.
+    `Examples`. A volume is one example, however many records it takes.
     """
 
     def __init__(self, dataset: Dataset, split: str, preprocessing: Preprocessing | None) -> None:
@@ -36,7 +42,11 @@ class Examples(Sequence[Example]):
         self._dataset, self._split, self._preprocessing = dataset, split, preprocessing
         self._stored, self._schema = Stored.of(dataset), dataset.schema
         self._places = Places.of(dataset, split)
-        self._rows = range(len(self._places))
+        self._cases = None
+        if isinstance(self._schema.input, Volume):
+            assert preprocessing is None or isinstance(preprocessing, VolumePreprocessing)
+            self._cases = CaseReader(stored_cases(dataset, [split]), self._schema.target, preprocessing)
+        self._rows = range(len(self._cases.cases if self._cases else self._places))
         encourage_reuse()
 
     @property
@@ -66,6 +76,8 @@ class Examples(Sequence[Example]):
         default those of `torch.distributed` or `torchrun`. With `even`, a few examples are left out of each pass so
         that all ranks get the same number.
         """
+        if self._cases:
+            raise ScanshardError("A volume is large enough to be read by itself. Index these examples instead.")
         return ExampleStream(self._places[self._rows], self._decoded, shuffle, seed, rank, world_size, even)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,6 +99,8 @@ class Examples(Sequence[Example]):
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no example {position} among {len(self):,}.")
         row = self._rows[position]
+        if self._cases:
+            return self._cases(row)
         (member,) = self._places.members(row, row + 1)
         return self._decoded(self._places.payload(row, member))
 
@@ -106,7 +120,9 @@ class Examples(Sequence[Example]):
             return example | {"tokens": field.decode(record)}
         if isinstance(self._preprocessing, ImagePreprocessing):
             example["image"] = presented_image(record, self._preprocessing, self._stored)
-            return example | ({"mask": presented_mask(record, self._preprocessing)} if self._stored.masks else {})
+            return example | (
+                {"mask": presented_mask(record, self._preprocessing, self._stored)} if self._stored.masks else {}
+            )
         # PyTorch warns of an array that cannot be written to.
         example["image"] = np.require(field.decode(record), requirements="W")
-        return example | ({"mask": np.require(target.decode(record), requirements="W")} if self._stored.masks else {})
+        return example | ({"mask": np.require(stored_mask(record), requirements="W")} if self._stored.masks else {})

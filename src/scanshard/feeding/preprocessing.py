@@ -12,9 +12,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing, choose_volume_preprocessing
 from scanshard.fields.base import Target
 from scanshard.fields.image import Image
+from scanshard.fields.label_map import LabelMap
 from scanshard.fields.tokens import TOKENIZER, Tokens
+from scanshard.fields.volume import Volume
 from scanshard.imaging.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
 from scanshard.support.console import log
@@ -64,7 +67,7 @@ class TextPreprocessing(BaseModel):
         return (self.max_tokens,)
 
 
-Preprocessing = ImagePreprocessing | TextPreprocessing
+Preprocessing = ImagePreprocessing | TextPreprocessing | VolumePreprocessing
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,11 @@ class Stored:
         return self.target is not None and self.target.feature == "mask"
 
     @property
+    def label_maps(self) -> bool:
+        """Whether a mask holds classes, which cannot be averaged when it is resized."""
+        return isinstance(self.target, LabelMap)
+
+    @property
     def only_shape(self) -> tuple[int, int, int] | None:
         return next(iter(self.shapes)) if self.shapes and len(self.shapes) == 1 else None
 
@@ -123,9 +131,25 @@ def modalities_in(rows: pa.Table) -> list[str]:
 
 
 def choose_preprocessing(
-    dataset: Dataset, splits: Sequence[str], size: int | None, window: str | None
+    dataset: Dataset,
+    splits: Sequence[str],
+    size: int | None,
+    window: str | None,
+    *,
+    patch: str | None = None,
+    normalize: str | None = None,
+    accelerator: str = "cpu",
 ) -> Preprocessing:
     manifest, field = dataset.manifest, dataset.schema.input
+    if isinstance(field, Volume):
+        if size or window:
+            raise ScanshardError(
+                f"--size and --window are for 2-D images, and {dataset.folder} holds volumes. "
+                "Use --patch and --normalize, or convert with --spacing."
+            )
+        return choose_volume_preprocessing(dataset, splits, patch, normalize, accelerator)
+    if patch or normalize:
+        raise ScanshardError(f"--patch and --normalize are for volumes, and {dataset.folder} has none. Leave them out.")
     if size is not None and not (isinstance(size, Integral) and int(size) > 0):
         raise ScanshardError(f"The size {size!r} is not one side of a square. Give a whole number, such as 224.")
     if isinstance(field, Tokens):

@@ -32,10 +32,15 @@ class Field(BaseModel):
 class Target(Field):
     """The field that is learnt. A record's `label` feature and the index's `label` column belong to it."""
 
-    task: str  # as `--task` takes it
+    task: str  # tells the targets apart in a manifest
     names: list[str]  # of the classes, the labels or the numbers
 
     feature: ClassVar[str] = "label"  # what a model's output is compared with
+
+    @property
+    def option(self) -> str:
+        """What `--task` calls it."""
+        return self.task
 
     @property
     def label_shape(self) -> tuple[int, ...]:

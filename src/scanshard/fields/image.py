@@ -74,11 +74,12 @@ class Image(Field):
         return _pixels(layout | {name: layout[name].decode() for name in ("encoding", "dtype")})
 
 
-_LAYOUT = ("image", "encoding", "dtype", "height", "width", "channels", "rescale")
+_LAYOUT = ("image", "encoding", "dtype", "depth", "height", "width", "channels", "rescale")
 
 
 def _pixels(layout: dict[str, Any]) -> NDArray[Any]:
-    content, shape = layout["image"], (layout["height"], layout["width"], layout["channels"])
+    content = layout["image"]
+    shape = tuple(layout[name] for name in ("depth", "height", "width", "channels") if name in layout)
     if layout["encoding"] == "jpeg":
         return np.atleast_3d(imagecodecs.jpeg8_decode(content))
     dtype = np.dtype(layout["dtype"])

@@ -27,8 +27,13 @@ class Mask(Indexed):
         return {"mask": mask.astype(np.uint8, copy=False).tobytes()}, {"mask_pixels": int(np.count_nonzero(mask))}
 
     def decode(self, record: Parsed) -> NDArray[np.uint8]:
-        shape = record["height"][0], record["width"][0], 1
-        return np.frombuffer(record["mask"][0], np.uint8).reshape(shape) if "mask" in record else np.zeros(shape, "u1")
+        return stored_mask(record)
 
     def describe(self) -> str:
         return "a mask"
+
+
+def stored_mask(record: Parsed) -> NDArray[np.uint8]:
+    """With one channel. A record that has no mask gives zeros."""
+    shape = [*(record[name][0] for name in ("depth", "height", "width") if name in record), 1]
+    return np.frombuffer(record["mask"][0], np.uint8).reshape(shape) if "mask" in record else np.zeros(shape, "u1")

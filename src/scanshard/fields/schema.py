@@ -7,12 +7,14 @@ import pydantic
 from scanshard.fields.base import Field, Target
 from scanshard.fields.classes import Class
 from scanshard.fields.image import Image
+from scanshard.fields.label_map import LabelMap
 from scanshard.fields.labels import Labels
 from scanshard.fields.mask import Mask
 from scanshard.fields.numbers import Numbers
 from scanshard.fields.tokens import Tokens
+from scanshard.fields.volume import Volume
 
-AnyTarget = Class | Labels | Numbers | Mask
+AnyTarget = Class | Labels | Numbers | Mask | LabelMap
 TARGETS: dict[str, type[Target]] = {each.model_fields["task"].default: each for each in get_args(AnyTarget)}
 
 
@@ -31,7 +33,7 @@ class Schema(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True)
 
-    input: Annotated[Image | Tokens | Opaque, pydantic.Discriminator("type")] = Opaque()
+    input: Annotated[Image | Volume | Tokens | Opaque, pydantic.Discriminator("type")] = Opaque()
     target: Annotated[AnyTarget, pydantic.Discriminator("task")]
     label_unit: str = "record"  # what a label belongs to: the record itself, or one of `units`
     units: dict[str, str] = {}  # the index's column for each unit that `predict --by` can take

@@ -33,12 +33,20 @@ def read_quickly(content: bytes, *, pixels: bool) -> Dataset | None:
     """As `read_dicom`, but with only the attributes that `dicom_sifting` keeps. Returns None for an unusual file."""
     if (dataset := sifted(content, pixels=pixels)) is not None:
         with rejecting("its header cannot be read"):
-            _require_image(dataset)
+            require_image(dataset)
     return dataset
 
 
 def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
     """Parse a DICOM image, or raise the reason to skip or reject the file."""
+    dataset = parse_dicom(file, name, pixels=pixels)
+    with rejecting("its header cannot be read"):
+        require_image(dataset)
+    return dataset
+
+
+def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
+    """The same for any DICOM object, such as a structure set."""
     head = file.read(132)
     if not looks_like_dicom(head):
         base = name.rpartition("/")[2].lower()
@@ -49,13 +57,11 @@ def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
     file.seek(0)
     with rejecting("its header cannot be read"):
         _limit_inflation(file)
-        dataset = pydicom.dcmread(
+        return pydicom.dcmread(
             file if isinstance(file, io.BytesIO) else cast(BinaryIO, _Modest(file)),
             force=True,
             stop_before_pixels=not pixels,
         )
-        _require_image(dataset)
-    return dataset
 
 
 class _Modest:
@@ -99,7 +105,7 @@ def looks_like_dicom(head: bytes) -> bool:
     return False
 
 
-def _require_image(dataset: Dataset) -> None:
+def require_image(dataset: Dataset) -> None:
     modality = text(dataset, "Modality")
     if modality in _NOT_PICTURES:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")

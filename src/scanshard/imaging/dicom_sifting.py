@@ -36,17 +36,17 @@ def shared_tag(number: int) -> BaseTag:
     return BaseTag(number)
 
 
-def sifted(content: bytes, *, pixels: bool) -> Dataset | None:
+def sifted(content: bytes, *, pixels: bool, also: frozenset[int] = frozenset()) -> Dataset | None:
     """Returns None if anything about the file is unusual. Without `pixels`, the start of the file is enough.
 
-    Datasets share their commonest elements, so none may be changed.
+    `also` are more tags to keep. Datasets share their commonest elements, so none may be changed.
     """
     if content[128:140] != _META_START:
         return None
     try:
         start = 144 + _LENGTH.unpack_from(content, 140)[0]
         meta, is_explicit = _file_meta(_kept_meta(content, start))
-        elements, position = _kept(content, start, is_explicit)
+        elements, position = _kept(content, start, is_explicit, _KEPT_TAGS | also if also else _KEPT_TAGS)
         if pixels:
             elements[shared_tag(_PIXEL_DATA)] = _pixel_data(content, position, is_explicit)
     except Exception:  # pydicom then reads the whole file, and says what is wrong with it
@@ -82,7 +82,7 @@ def _file_meta(kept: tuple[bytes, ...]) -> tuple[FileMetaDataset, bool]:
     return meta, not syntax.is_implicit_VR
 
 
-def _kept(content: bytes, position: int, explicit: bool) -> tuple[dict[BaseTag, Any], int]:
+def _kept(content: bytes, position: int, explicit: bool, tags: frozenset[Any]) -> tuple[dict[BaseTag, Any], int]:
     """The elements before the pixels, and where those begin."""
     kept: dict[BaseTag, Any] = {}
     previous = 0x0007FFFF
@@ -97,7 +97,7 @@ def _kept(content: bytes, position: int, explicit: bool) -> tuple[dict[BaseTag, 
         )
         if tag <= previous or group == 0x5600:  # out of step with the file, or spectroscopy
             raise ValueError
-        if group in _KEPT_GROUPS or tag in _KEPT_TAGS:
+        if group in _KEPT_GROUPS or tag in tags:
             element = (_shared if end - position <= _LONGEST_SHARED else _raw)(content[position:end], explicit)
             kept[element.tag] = element
         previous, position = tag, end

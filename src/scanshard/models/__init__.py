@@ -18,12 +18,15 @@ class ModelSpec:
 
     name: str
     task: ModelTask
-    input_shape: tuple[int, ...]  # images: height, width, channels, with values in 0..1; text: tokens
-    outputs: int  # logits for each example, or each pixel; 1 for two classes, else 1 for each class, label or number
+    # Images are height, width, channels, with values in 0..1. Volumes have a depth first, and values around 0.
+    input_shape: tuple[int, ...]
+    outputs: int  # logits for each example or pixel: one for each class, label or number, or one for a yes or no
     vocabulary: int = 0  # text only; token 0 is padding
     dropout: float | None = None
     weights: str | None = None
     freeze: bool = False
+    spacing: tuple[float, ...] = ()  # volumes only: the millimetres along each axis
+    width: int = 0  # volumes only: as many filters at full size as suit the device
 
     def dropout_or(self, default: float) -> float:
         return default if self.dropout is None else self.dropout
@@ -64,6 +67,7 @@ RECIPES = {
         f"{_HERE}.classifiers:rsna_cnn", learning_rate=5e-5, schedule="constant", batch_size=128, beta_1=0.1
     ),
     "unet": Recipe(f"{_HERE}.unet:unet", gives=("pyramid",), learning_rate=2e-3),
+    "unet3d": Recipe(f"{_HERE}.unet3d:unet3d", "volume", ("pooled", "pyramid"), learning_rate=5e-3, batch_size=2),
     "bilstm": Recipe(f"{_HERE}.text:bilstm", "text", learning_rate=1e-4, schedule="constant"),
     "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", "text", learning_rate=5e-3, batch_size=32),
     **{
@@ -71,8 +75,14 @@ RECIPES = {
         for name in APPLICATIONS
     },
 }
-DEFAULTS = {("image", "pooled"): "cnn", ("image", "pyramid"): "unet", ("text", "pooled"): "bilstm-small"}
-_DATA = {"cnn": "labelled images", "unet": "tiles with masks", "bilstm-small": "text"}
+DEFAULTS = {
+    ("image", "pooled"): "cnn",
+    ("image", "pyramid"): "unet",
+    ("text", "pooled"): "bilstm-small",
+    ("volume", "pooled"): "unet3d",
+    ("volume", "pyramid"): "unet3d",
+}
+_DATA = {"cnn": "labelled images", "unet": "images with masks", "unet3d": "volumes", "bilstm-small": "text"}
 
 
 def recipe_for(name: str, input_type: str, feature: FeatureName) -> Recipe:

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scanshard.feeding.preprocessing import PICTURE, ImagePreprocessing, modalities_in
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.prediction.ensemble import Exposure, Member, exposures, telling_columns, were_validated_on
 from scanshard.prediction.inputs import Input
 from scanshard.support.console import counted
@@ -52,7 +53,24 @@ def _known_records(members: Sequence[Member], input: Input, rows: pa.Table) -> I
         yield "The model's best epoch was chosen on these records, which flatters it. Report a test split's metrics."
 
 
+def _other_volumes(card: ModelCard, form: VolumePreprocessing, input: Input, rows: pa.Table) -> Iterator[str]:
+    known, given = (set(own) - {PICTURE} for own in (card.modalities, modalities_in(rows)))  # NIfTI names none
+    if known and (strange := sorted(given - known)):
+        yield (
+            f"The model was trained on the modality {some_of(sorted(known))}, and {input.name} has {some_of(strange)}. "
+            "Its answers about those mean nothing, however sure they are."
+        )
+    unsigned = [row["id"] for row in rows.select(["id", "lowest"]).to_pylist() if row["lowest"][0] >= 0]
+    if unsigned and not given and (scale := form.scales[0]) and scale.is_ct:
+        yield (
+            f"The model knows CT in Hounsfield units, and these have no value under 0: {some_of(unsigned, 3)}. "
+            "If they are MR, or were rescaled, its answers about them mean nothing."
+        )
+
+
 def _other_input(card: ModelCard, input: Input, rows: pa.Table) -> Iterator[str]:
+    if isinstance(card.preprocessing, VolumePreprocessing):
+        yield from _other_volumes(card, card.preprocessing, input, rows)
     if not isinstance(card.preprocessing, ImagePreprocessing):
         return
     given = modalities_in(rows)

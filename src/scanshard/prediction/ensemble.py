@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
@@ -55,6 +56,25 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
     ):
         log.warning("The folds in %s were trained on different data. Remove any that an earlier run left.", names[0])
     return members
+
+
+def require_same_windows(member: Member, first: Member) -> None:
+    """Models of volumes vote window by window."""
+    forms = [each.card.preprocessing for each in (member, first)]
+    if (
+        len(
+            {
+                (form.patch, form.spacing)
+                for form in forms
+                if isinstance(form, VolumePreprocessing) and not form.is_whole
+            }
+        )
+        > 1
+    ):
+        raise ScanshardError(
+            f"{first.folder} and {member.folder} differ in their patch or spacing, so they cannot be averaged. "
+            "Leave one out."
+        )
 
 
 def folds_among(paths: Iterable[str]) -> set[str]:

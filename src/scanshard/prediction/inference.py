@@ -13,9 +13,12 @@ from scanshard.config.options import PredictOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.fields.image import Image
+from scanshard.fields.label_map import LabelMap
+from scanshard.fields.volume import Volume
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.models import HUB_PREFIX
 from scanshard.models.hub import import_hub
+from scanshard.prediction.case_inference import CaseRunner
 from scanshard.prediction.ensemble import Member, candidates, exposures
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.parts import Output, Parts
@@ -30,7 +33,7 @@ from scanshard.training.networks import load_network, precision_policy, set_prec
 from scanshard.training.objectives import Predictor
 from scanshard.training.plan import fitted_batch_size
 
-_BATCH_FOR_EACH_REPLICA = 16
+_BATCH_FOR_EACH_REPLICA, _PATCHES_FOR_EACH_REPLICA = 16, 2
 _FLIPPED_AXES: dict[str, list[tuple[int, ...]]] = {"none": [], "mirror": [(2,)], "any": [(2,), (1,), (1, 2)]}
 _TILE_FEATURES = ("width", "downscale", "slide_height", "slide_width")
 
@@ -51,7 +54,11 @@ def infer(
         log.info("Resuming: %d of %s are finished.", len(finished), counted(len(input.chunks), "shard"))
     if not pending:
         return
-    wanted = options.batch_size or _BATCH_FOR_EACH_REPLICA * backend.replicas
+    schema = schema_of(members[0].card)
+    are_volumes = isinstance(schema.input, Volume)
+    wanted = (
+        options.batch_size or (_PATCHES_FOR_EACH_REPLICA if are_volumes else _BATCH_FOR_EACH_REPLICA) * backend.replicas
+    )
     batch_size = fitted_batch_size(wanted, backend.replicas, wanted)
     if batch_size != wanted:
         log.warning(
@@ -63,10 +70,14 @@ def infer(
     with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
         for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
             chosen, chunks = candidates(members, input.fingerprints, split), list(group)
-            for start in range(0, len(chunks), input.chunks_at_once):
-                together = chunks[start : start + input.chunks_at_once]
+            by_case = are_volumes or isinstance(schema.target, LabelMap)
+            for start in range(0, len(chunks), at_once := 1 if by_case else input.chunks_at_once):
+                together = chunks[start : start + at_once]
                 combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
-                _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
+                if by_case:
+                    CaseRunner(chosen, forwards, input, batch_size // backend.hosts).run(together[0], parts)
+                else:
+                    _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
                 show(done := done + sum(chunk.records for chunk in together))
 
 

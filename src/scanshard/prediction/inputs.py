@@ -1,7 +1,7 @@
 """What is predicted, in named chunks: the protocol, and a dataset's shards behind it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,16 +14,20 @@ from scanshard.feeding.preprocessing import Stored, TextPreprocessing
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
+from scanshard.fields.volume import Volume
 from scanshard.prediction.ensemble import Member, telling_columns
+from scanshard.shards.cases import StoredCase, stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt
 from scanshard.sources.base import Reject
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 from scanshard.support.threads import usable_cores
 from scanshard.training.card import schema_of
 from scanshard.training.seen import Rows
+
+VOLUMES_A_CHUNK = 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ class Input(Protocol):
 
     def read(self, chunks: Sequence[Chunk]) -> Stream: ...
 
+    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
+        """Yields each image or volume whole, in NumPy, and adds to `rejects` those that cannot be read."""
+
     def attachment(self, name: str) -> bytes: ...
 
 
@@ -80,8 +87,13 @@ def require_fit(member: Member, input: Input) -> None:
             f"{input.name} was tokenised otherwise than the model's training data. "
             f"Convert it with --tokenizer {storage.join(member.folder, TOKENIZER)}, or predict on the table itself."
         )
+    if isinstance(wanted, Volume) and isinstance(given, Volume) and not wanted.has_the_channels_of(given):
+        raise ScanshardError(
+            f"{member.folder} takes the channels {some_of(wanted.channels, 8)}, and {input.name} has "
+            f"{some_of(given.channels, 8)}. Name each case's files as in the training data."
+        )
     if isinstance(wanted, Image) and isinstance(given, Image):
-        if schema_of(member.card).target.feature == "mask" and not given.tiled:
+        if schema_of(member.card).target.task == "mask" and not given.tiled:
             raise ScanshardError(
                 f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
             )
@@ -100,7 +112,7 @@ def require_fit(member: Member, input: Input) -> None:
 
 
 class DatasetInput:
-    """Some splits of a dataset, with a chunk for each shard."""
+    """Some splits of a dataset, with a chunk for each shard, or for every few volumes."""
 
     def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
         dataset.require_whole(splits)
@@ -115,6 +127,19 @@ class DatasetInput:
         self._index, self._shards = dataset.index(None, splits), {shard.path: shard for shard in manifest.shards}
         counts = [chunk.records for chunk in self.chunks]
         self._first_rows = dict(zip(self.chunks, itertools.accumulate(counts, initial=0), strict=False))
+        self._volumes: dict[Chunk, list[StoredCase]] = {}
+        if isinstance(self.schema.input, Volume):  # a case's slabs lie in several shards
+            for name, cases in ((name, stored_cases(dataset, [name])) for name in splits):
+                for start in range(0, len(cases), VOLUMES_A_CHUNK):
+                    own = cases[start : start + VOLUMES_A_CHUNK]
+                    self._volumes[Chunk(f"{name}-{start:05d}", name, len(own))] = own
+            self.chunks = list(self._volumes)
+
+    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
+        if chunk in self._volumes:
+            return iter(self._volumes[chunk])
+        rows = self._index.slice(self._first_rows[chunk], chunk.records).to_pylist()
+        return (StoredCase([row], self.dataset.record) for row in rows)
 
     def attachment(self, name: str) -> bytes:
         return self.dataset.attachment(name)

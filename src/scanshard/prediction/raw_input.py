@@ -1,6 +1,7 @@
 """Raw files as the input of a prediction, converted on the way."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -13,11 +14,14 @@ from scanshard.config.options import RAW_OPTIONS, ConvertOptions, Hints, Predict
 from scanshard.config.validation import options_of_kind
 from scanshard.feeding.preprocessing import Stored
 from scanshard.fields.tokens import TOKENIZER
+from scanshard.fields.volume import Volume
 from scanshard.prediction.ensemble import Member
-from scanshard.prediction.inputs import Chunk, Stream
+from scanshard.prediction.inputs import VOLUMES_A_CHUNK, Chunk, Stream
 from scanshard.prediction.results import is_result
+from scanshard.records.example import decode_example
 from scanshard.shards.cargo import digest
-from scanshard.shards.encoding import as_columns, encoded_items, probed
+from scanshard.shards.cases import StoredCase
+from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.receipts import Receipt
@@ -53,7 +57,19 @@ def _convert_options(kind: str, member: Member, options: PredictOptions) -> Conv
     if schema.input.type == "text":
         values["tokenizer"] = storage.join(member.folder, TOKENIZER)
     columns = {name: before.get(name) for name in ("label_column", "id_column", "group_column")}
-    return declared(**values, hints=Hints(schema.target.task, tuple(schema.target.names), **columns))
+    channels = schema.input.channels if isinstance(schema.input, Volume) else ()
+    if isinstance(schema.input, Volume):
+        values["spacing"] = ",".join(map(str, reversed(schema.input.spacing or ["native"])))
+    return declared(**values, hints=Hints(schema.target.task, tuple(schema.target.names), channels=channels, **columns))
+
+
+def _by_case(items: Sequence[Item]) -> Iterator[list[Item]]:
+    return (list(own) for _, own in itertools.groupby(items, lambda item: item.path))
+
+
+def _in_memory(records: Sequence[Encoded]) -> StoredCase:
+    payloads = {row["id"]: payload for row, payload in records}
+    return StoredCase([row for row, _ in records], lambda row: decode_example(payloads[row["id"]]))
 
 
 class RawInput:
@@ -67,7 +83,7 @@ class RawInput:
         if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
             raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
         self._options = convert_options = _convert_options(self.kind, member, options)
-        listing = Listing.of(path, out, is_result)
+        listing = Listing.of(path, out, is_result, options.masks)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
         catalog = catalogued(
             self.kind,
@@ -83,7 +99,7 @@ class RawInput:
         self.schema = completed_schema(
             catalog.schema, self.kind, catalog.classes, self.options, catalog.facts, catalog.attachments, None
         )
-        if options.labels or convert_options.where or "Labels" in catalog.reading:
+        if options.labels or convert_options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases"}:
             catalog.reading.pop("Splits", None)
             log.info("%s", describe_reading(self.kind, path, catalog))
         self._source = open_source(self.kind, listing.root, convert_options)
@@ -96,8 +112,7 @@ class RawInput:
             list(catalog.columns), options.split or ("all" if options.labels or catalog.predicts_all else None)
         )
         self.chunks = [
-            Chunk(name, name.partition("-")[0], sum(item.records for item in items))
-            for name, items in self._items.items()
+            Chunk(name, name.partition("-")[0], self._examples_in(items)) for name, items in self._items.items()
         ]
         sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
         chosen = Items.of(item for items in self._items.values() for item in items)
@@ -123,12 +138,29 @@ class RawInput:
                 counted(len(left_out), "input"),
             )
         chunks: dict[str, list[Item]] = {}
-        records = 0
-        for item in items:
-            if (name := item.split or "train") in wanted:
-                chunks.setdefault(f"{name}-{records // _RAW_CHUNK_RECORDS:05d}", []).append(item)
-                records += item.records
+        records, are_volumes = 0, isinstance(self.schema.input, Volume)
+        for own in _by_case(items) if are_volumes else ([item] for item in items):
+            if (name := own[0].split or "train") in wanted:
+                number = records // (VOLUMES_A_CHUNK if are_volumes else _RAW_CHUNK_RECORDS)
+                chunks.setdefault(f"{name}-{number:05d}", []).extend(own)
+                records += self._examples_in(own)
         return chunks
+
+    def _examples_in(self, items: Sequence[Item]) -> int:
+        if isinstance(self.schema.input, Volume):
+            return len({item.path for item in items})
+        return sum(item.records for item in items)
+
+    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
+        encoded = encoded_items(self._source, self._items[chunk.name], self._options, self._ahead)
+        for path, parts in itertools.groupby(encoded, lambda pair: pair[0].path):
+            try:
+                records = [(row | {"split": chunk.split}, payload) for _, own in parts for row, payload in own]
+            except (RejectedInput, SkippedInput) as error:
+                rejects.append(Reject.of(path, error))
+                continue
+            for own in [records] if isinstance(self.schema.input, Volume) else zip(records):
+                yield _in_memory(own)
 
     def read(self, chunks: Sequence[Chunk]) -> Stream:
         import tensorflow as tf

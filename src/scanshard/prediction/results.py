@@ -20,13 +20,16 @@ UNITS = "units.csv"
 SUBMISSION = "submission.csv"
 METRICS = "metrics.json"
 REPORT = "report.html"
+STRUCTURES = "structures.csv"
 SLIDES_FOLDER = "slides"
-FILES = (PREDICTIONS, PROBABILITIES, UNITS, SUBMISSION, METRICS, REPORT)
+MASKS_FOLDER = "masks"
+DRAWINGS = {SLIDES_FOLDER: (".png", ".geojson"), MASKS_FOLDER: (".png", ".nii.gz", ".seg.dcm")}  # their endings
+FILES = (PREDICTIONS, PROBABILITIES, UNITS, STRUCTURES, SUBMISSION, METRICS, REPORT)
 
 
 def is_result(path: str) -> bool:
     """Whether a file in a prediction's folder has a name that Scanshard gives."""
-    is_drawing = path.startswith(f"{SLIDES_FOLDER}/") and path.endswith((".png", ".geojson"))
+    is_drawing = "/" in path and path.endswith(DRAWINGS.get(path.partition("/")[0], ()))
     return path in (*FILES, REJECTS) or is_drawing or path.startswith(f"{FOLDER}/")
 
 
@@ -42,6 +45,15 @@ class SlideResult:
 
 
 @dataclass(frozen=True)
+class CaseResult:
+    """One mask's mean Dice, which is NaN without a truth, and its picture."""
+
+    id: str
+    dice: float
+    picture: bytes
+
+
+@dataclass(frozen=True)
 class Results:
     """What an exporter found, for `metrics.json` and the report."""
 
@@ -52,6 +64,7 @@ class Results:
     known: NDArray[Any] | None = None  # whether each record has a truth
     evaluations: Sequence[Evaluation] = ()  # of the records, and then of the units of `--by`
     slides: Sequence[SlideResult] = ()
+    cases: Sequence[CaseResult] = ()
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
 
 

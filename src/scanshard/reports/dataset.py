@@ -13,12 +13,14 @@ from scanshard.feeding.preprocessing import choose_preprocessing
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Opaque
 from scanshard.fields.tokens import Tokens
+from scanshard.fields.volume import Volume
+from scanshard.imaging.mask_views import colour_key
 from scanshard.reports.charts import COLOURS, GREY, chart, drawn
 from scanshard.reports.examples import example_section, in_turn, short
 from scanshard.reports.page import Page, Picture, Section, settings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
-from scanshard.shards.summary import describe_series, group_rejects
+from scanshard.shards.summary import describe_series, describe_structures, group_rejects
 from scanshard.sources import options_of_other_kinds
 from scanshard.support.console import byte_size, counted
 from scanshard.support.errors import some_of
@@ -37,7 +39,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
         (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
         for g in group_rejects(dataset.rejects())
     ]
-    rows = _sample(dataset, index)
+    rows = _sample(dataset, dataset.examples())
     charts = [*_label_charts(dataset), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
     Page(
         f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
@@ -50,6 +52,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
                 table=[("What", "Reading"), *manifest.reading.items()] if manifest.reading else (),
             ),
             Section("Series in the source", table=describe_series(manifest)),
+            Section("Structures in the source", table=describe_structures(manifest)),
             *_examples(dataset, rows),
             Section(
                 "Kept tiles",
@@ -86,7 +89,9 @@ def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Sect
     note = "From the shards, preprocessed as training does by default."
     for window in getattr(preprocessing, "windows", [])[:1]:
         note += " CT is shown at level {:g} and width {:g}.".format(*window)
-    note += " Masks are outlined in blue." * (schema.target.feature == "mask")
+    note = "From the shards: axial, coronal and sagittal planes." if isinstance(schema.input, Volume) else note
+    if schema.target.feature == "mask":
+        note += f" {colour_key(schema.target.names)}" if schema.target.label_shape else " Masks are outlined in blue."
     facts = [
         {"split": row["split"], "label": "none" if row["label"] is None else schema.target.spell(row["label"])}
         for row in rows
@@ -125,7 +130,7 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
         with chart("Length of the texts", "tokens kept", "records") as drawing:
             drawing.axes.hist(index["token_count"].to_numpy(), 40)
         yield drawing.picture
-    elif isinstance(field, Image):
+    elif isinstance(field, Image | Volume):
         by_kind: dict[str, list[Any]] = {}
         for row in rows:
             values = field.decode(dataset.record(row)).ravel()

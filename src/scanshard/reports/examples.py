@@ -1,16 +1,22 @@
 """Single records as the model sees them, fetched from the shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.label_map import LabelMap
 from scanshard.imaging.drawing import TRUE, encoded, outlined
+from scanshard.imaging.mask_views import image_view, volume_view
 from scanshard.reports.page import Picture, Section
+from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.support.quiet import import_tensorflow
+
+_VOLUMES_SHOWN = 8
 
 
 class Viewer:
@@ -44,6 +50,8 @@ def example_section(
 ) -> Section:
     """Shows images in a gallery and texts in a table, each with the `facts` about it."""
     pairs = list(zip(rows, facts, strict=True))
+    if isinstance(preprocessing, VolumePreprocessing):
+        return Section(heading, note, pictures=list(_volume_pictures(dataset, pairs[:_VOLUMES_SHOWN])), layout="wide")
     if not isinstance(preprocessing, ImagePreprocessing):
         header = ("Id", *map(str.capitalize, facts[0]), "Text")
         return Section(
@@ -53,9 +61,20 @@ def example_section(
     for row, own in pairs:
         picture, mask = viewer.view(row)
         caption = "\n".join([short(row["id"]), *(f"{name}: {value}" for name, value in own.items())])
-        content = encoded(picture if mask is None else outlined(picture, mask, TRUE), longest_side=320)
+        if mask is not None and isinstance(dataset.schema.target, LabelMap):
+            content = image_view(picture / 255, mask, None, row["width"] / row["height"])
+        else:
+            content = encoded(picture if mask is None else outlined(picture, mask, TRUE), longest_side=320)
         pictures.append(Picture(content, row["id"], caption))
     return Section(heading, note, pictures=pictures, layout="gallery")
+
+
+def _volume_pictures(dataset: Dataset, pairs: Sequence[tuple[dict[str, Any], Mapping[str, str]]]) -> Iterator[Picture]:
+    cases = {case.id: case for case in stored_cases(dataset, list(dataset.manifest.splits))}
+    for row, facts in pairs:
+        case = cases[row["id"]]
+        whole, caption = case.whole(), "; ".join([case.id, *(f"{name}: {value}" for name, value in facts.items())])
+        yield Picture(volume_view(whole.values[..., 0], case.grid.spacing, whole.mask, None), case.id, caption)
 
 
 def in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:

@@ -27,7 +27,7 @@ def _copies(index: pa.Table) -> Iterator[str]:
     if "digest" not in index.column_names:
         return
     if "blank" in index.column_names:  # blanks are alike by nature, and have their own warning
-        index = index.filter(~pc.field("blank"))
+        index = index.filter(~pc.field("blank") & pc.field("digest").is_valid())
     spread = (
         index.group_by("digest").aggregate([("split", "count_distinct")]).filter(pc.field("split_count_distinct") > 1)
     )

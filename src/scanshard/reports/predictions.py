@@ -7,6 +7,7 @@ import numpy as np
 from scanshard.prediction.results import Results
 from scanshard.reports.charts import drawn
 from scanshard.reports.examples import example_section, in_turn
+from scanshard.reports.masks import mask_sections
 from scanshard.reports.metric_tables import label_table, overall_table
 from scanshard.reports.page import Page, Section
 from scanshard.reports.slides import slide_sections
@@ -32,6 +33,8 @@ def write_prediction_report(
     sections = (
         _record_sections(task, results, card, dataset)
         if isinstance(task, RecordTask)
+        else mask_sections(results, card)
+        if results.cases
         else slide_sections(results, card, dataset)
     )
     Page(

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.fields.base import Target
 from scanshard.fields.image import PACKED_FORMAT_VERSION
+from scanshard.fields.schema import Schema
 from scanshard.shards.assembly import Assembly, assemble
+from scanshard.shards.dataset import FIRST_SLICE, leading_rows
 from scanshard.shards.destination import Destination
 from scanshard.shards.identity import fingerprints
 from scanshard.shards.inputs import Listing, chosen_options, shaping_options
@@ -96,7 +97,7 @@ def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: As
             name: Attachment(bytes=len(content), crc32c=google_crc32c.value(content))
             for name, content in catalog.attachments.items()
         },
-        splits={name: _split(name, assembly, schema.target) for name in assembly.shards},
+        splits={name: _split(name, assembly, schema) for name in assembly.shards},
         schema=schema,
         reading=catalog.reading,
         training_fingerprint=training,
@@ -149,9 +150,11 @@ def _require_unique_ids(index: pa.Table) -> None:
         )
 
 
-def _split(name: str, assembly: Assembly, target: Target) -> Split:
-    rows = assembly.index.select(["split", "group", "label"]).filter(pc.field("split") == name)
-    counts = [target.counts(target.stacked(part["label"].to_pylist())) for part in rows.to_batches(_ROWS_AT_ONCE)]
+def _split(name: str, assembly: Assembly, schema: Schema) -> Split:
+    wanted = [each for each in ("split", "group", "label", FIRST_SLICE) if each in assembly.index.column_names]
+    rows, target = assembly.index.select(wanted).filter(pc.field("split") == name), schema.target
+    parts = leading_rows(rows, schema).to_batches(_ROWS_AT_ONCE)
+    counts = [target.counts(target.stacked(part["label"].to_pylist())) for part in parts]
     return Split(
         records=len(rows),
         groups=pc.count_distinct(rows["group"]).as_py(),

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from scanshard import storage
 from scanshard.fields.base import Truth
 from scanshard.fields.schema import Schema
+from scanshard.fields.volume import Volume
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
@@ -23,6 +24,12 @@ from scanshard.sources.base import Reject
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 REPAIR = "Delete what is damaged and run the same `scanshard convert` again: it rewrites only what is missing."
+FIRST_SLICE = "first_slice"
+
+
+def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
+    """A row for each example. That is every row, except that a volume of several slabs has only its first."""
+    return index.filter(pc.field(FIRST_SLICE) == 0) if isinstance(schema.input, Volume) else index
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,15 @@ class Dataset:
         )
 
     def truth(self, splits: Sequence[str]) -> Truth:
-        """The labels of the splits' records, in the order of the index."""
-        return self.schema.target.stacked(self.index(["label"], splits)["label"].to_pylist())
+        """The labels of the splits' examples, in the order of the index."""
+        return self.schema.target.stacked(self.examples(["label"], splits)["label"].to_pylist())
+
+    def examples(self, columns: Sequence[str] | None = None, splits: Sequence[str] | None = None) -> pa.Table:
+        """As `index`, with one row for each volume however many records it takes."""
+        if not isinstance(self.schema.input, Volume):
+            return self.index(columns, splits)
+        rows = leading_rows(self.index(None if columns is None else [FIRST_SLICE, *columns], splits), self.schema)
+        return rows if columns is None else rows.drop_columns(FIRST_SLICE)
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -104,7 +118,7 @@ class Dataset:
         return table.select(wanted)
 
     def column(self, name: str, split: str) -> pa.ChunkedArray:
-        found = self.index([name], [split])
+        found = self.examples([name], [split])
         if name not in found.column_names:
             known = did_you_mean(name, self.index().column_names)
             raise ScanshardError(f"The index of {self.folder} has no column '{name}'. {known}")

@@ -1,10 +1,12 @@
 """Takes the checksum of each input that a task reads, and notices one that changed after it was planned."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from scanshard import storage
 from scanshard.shards.cargo import Cargo
+from scanshard.sources.base import COMPANIONS
 from scanshard.storage import FileInfo
 from scanshard.storage.files import UNKNOWN
 from scanshard.support.errors import InputChanged, MissingFileError
@@ -33,11 +35,18 @@ class InputWatch:
             if size is not None and size != storage.UNREADABLE:
                 self._unchecked[path] = FileInfo(path, size, version), FileInfo(path, size, listed_version)
                 self.checksums |= {} if checksum == UNKNOWN else {self._unchecked[path][0]: checksum}
+        listings = (details[COMPANIONS] for details in cargo.items.details if COMPANIONS in details)
+        self._companions = {FileInfo(*file) for listing in listings for file in json.loads(listing)}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with storage.noting_checksums(storage.join(self._root, path) for path in self._unchecked) as self._noted:
+        paths = [*self._unchecked, *(file.path for file in self._companions)]
+        with storage.noting_checksums(storage.join(self._root, path) for path in paths) as self._noted:
             yield
+        for file in sorted(self._companions):
+            with suppress(MissingFileError):
+                path = storage.join(self._root, file.path)
+                self.checksums[file] = self._noted[path] or storage.checksum(path)
 
     def check(self, path: str) -> None:
         """Call it when an item has been read. A new file could be stored under the old one's label and patient."""

@@ -37,11 +37,24 @@ class Listing:
     passed_over: list[str] = dataclasses.field(default_factory=list)  # the user's files in the destination
 
     @classmethod
-    def of(cls, source: str, destination: str, is_output: Callable[[str], bool]) -> Self:
+    def of(cls, source: str, destination: str, is_output: Callable[[str], bool], masks: str | None = None) -> Self:
         """A folder's files, less the destination and any dataset that is kept among them; or one file.
 
-        `is_output` tells whether a path inside the destination is one that the command writes.
+        `is_output` tells whether a path inside the destination is one that the command writes. The files in a
+        folder of `masks` that lies elsewhere are listed too, by their whole paths.
         """
+        found = cls._of_source(source, destination, is_output)
+        if masks and not (drawn := list(storage.walk(masks))):
+            raise ScanshardError(f"--masks {masks} does not exist or holds no files. Check the path.")
+        if masks and f"{found.root}/".startswith(f"{masks}/"):
+            raise ScanshardError(f"--masks {masks} also holds the images. Name the folder that has only masks.")
+        if not masks or (masks.startswith(f"{found.root}/") and found.root == source):
+            return found
+        others = (FileInfo(storage.join(masks, path), size, version) for path, size, version in drawn)
+        return dataclasses.replace(found, files=Files.of([*found.files, *others]))
+
+    @classmethod
+    def _of_source(cls, source: str, destination: str, is_output: Callable[[str], bool]) -> Self:
         if source == destination:
             raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
@@ -107,7 +120,7 @@ def catalogued(kind: str, listing: Listing, options: ConvertOptions, run_probe: 
         example = f" For example, {first.path}: {first.reason}." if first else ""
         raise ScanshardError(f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind.")
     target = catalog.target
-    if options.task not in (None, target.task if target.names else "none"):
+    if options.task not in (None, target.option if target.names else "none"):
         raise ScanshardError(
             f"--task {options.task} does not fit the {kind} data in {listing.root}, whose target is "
             f"{target.describe()}. Leave it out, or name the labels with --labels and --label-column."
@@ -147,7 +160,8 @@ def options_by_content(options: ConvertOptions) -> dict[str, Any]:
     """The chosen options, with a digest of each file in place of its path."""
     chosen = chosen_options(options)
     for field in dataclasses.fields(options):
-        if declaration_of(field).path and chosen.get(field.name, "").startswith(("/", "gs://")):
+        is_file = declaration_of(field).path not in (False, "folder")  # a folder's files are in the listing
+        if is_file and chosen.get(field.name, "").startswith(("/", "gs://")):
             chosen[field.name] = hashlib.sha256(storage.read_bytes(chosen[field.name])).hexdigest()
     return chosen
 

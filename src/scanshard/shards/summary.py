@@ -12,7 +12,7 @@ from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import some_of
 
 _REASONS_SHOWN = 6
-_HEADINGS = ("Series", "Table", "Labels", "Task", "Groups", "Splits")
+_HEADINGS = ("Cases", "Series", "Table", "Labels", "Masks", "Task", "Groups", "Splits")
 
 
 def describe_reading(kind: str, root: str, catalog: Catalog) -> str:
@@ -34,6 +34,14 @@ def describe_series(manifest: Manifest) -> list[tuple[str, ...]]:
         for row in manifest.facts.get("series", ())
     ]
     return [("Modality", "Description", "Series", "Files", "Kept"), *rows] if rows else []
+
+
+def describe_structures(manifest: Manifest) -> list[tuple[str, ...]]:
+    """The same for the structures that the source's masks hold."""
+    rows = [
+        (row["name"], f"{row['cases']:,}", row["class"] or "(left out)") for row in manifest.facts.get("structures", ())
+    ]
+    return [("Structure", "Cases", "Class"), *rows] if rows else []
 
 
 def describe_dataset(manifest: Manifest) -> str:

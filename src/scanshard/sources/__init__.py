@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from scanshard.config.options import ConvertOptions, declaration_of
-from scanshard.config.validation import flag, given
+from scanshard.config.validation import flag, given, sides_in
 from scanshard.sources.base import Source
 from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError, did_you_mean
@@ -14,6 +14,7 @@ KINDS = {
     "rsna": "scanshard.sources.rsna:RsnaSource",
     "hubmap": "scanshard.sources.hubmap:HubmapSource",
     "images": "scanshard.sources.images:ImagesSource",
+    "volumes": "scanshard.sources.volumes.source:VolumesSource",
     "text": "scanshard.sources.text:TextSource",
     "tfrecords": "scanshard.sources.tfrecords:TFRecordsSource",
 }
@@ -35,6 +36,8 @@ def check_kind(kind: str, options: ConvertOptions) -> None:
     for name, kinds in options_of_other_kinds(kind).items():
         if name in used:
             raise ScanshardError(f"{flag(name)} is for {' and '.join(kinds)} data, not {kind}. Leave it out.")
+    if options.spacing not in (None, "native"):
+        sides_in(str(options.spacing), "spacing")
     if options.where:
         from scanshard.imaging.dicom_rules import parse_rule
 

@@ -19,6 +19,9 @@ from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, SkippedInput
 
 _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
+# Among an item's details: JSON that lists the path, size and version of other files that it is read from. Their
+# checksums are then taken too, so that touching one makes nothing stale.
+COMPANIONS = "companion files"
 PACKED = "encoding: packed  # lossless, and smaller than raw"  # a line for a `Starter`
 OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
 

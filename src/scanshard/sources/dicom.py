@@ -20,7 +20,10 @@ from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
+from scanshard.sources.masks.pictures import add_mask, label_by_masks, mask_pictures, without_masks
+from scanshard.sources.masks.suggestions import suggest_masks
 from scanshard.storage import FileInfo
+from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
@@ -42,6 +45,8 @@ class DicomSource:
 
     @staticmethod
     def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        if masked := suggest_masks(root, [file.path for file in files]):
+            return masked
         headers = sampled_headers(root, files, read_header)
         has_classes = are_class_folders(read_folders(headers)[1], headers)
         found = suggest_for_files(root, {file.path: headers.get(file.path, {}) for file in files}, has_classes)
@@ -53,6 +58,8 @@ class DicomSource:
     @staticmethod
     def lacks_labels(root: str, files: Sequence[FileInfo]) -> bool:
         """Whether nothing would have a label without a table."""
+        if mask_pictures([file.path for file in files], ConvertOptions(), root):
+            return False
         headers = sampled_headers(root, files, read_header)
         return not are_class_folders(read_folders(headers)[1], headers)
 
@@ -60,7 +67,8 @@ class DicomSource:
         options = self._options
         require_table(options)
         found, rejects = Headers(), []
-        for path, outcome in probe.each(read_header, files, where=options.where):
+        pairing = mask_pictures(Files.of(files).paths, options, self._root)
+        for path, outcome in probe.each(read_header, without_masks(files, pairing), where=options.where):
             if isinstance(outcome, Reject):
                 rejects.append(outcome)
             else:
@@ -75,25 +83,19 @@ class DicomSource:
             raise ScanshardError(
                 f"No file in {self._root} fits --where '{options.where}'. It holds {listed}. Change the rule."
             )
-        labels = label_files(
-            options,
-            self._root,
-            found,
-            rejects,
-            wanted=headers,
-            are_classes=lambda folders: self._are_classes(folders, headers),
-            has_patients=_tell_patients_apart(headers),
-        )
+        has_patients = _tell_patients_apart(headers)
+        masked = label_by_masks(options, self._root, found, headers, pairing, files, probe, has_patients=has_patients)
+        rejects += masked.rejects if masked else []
+        labels = masked.labels if masked else self._label_files(found, headers, rejects)
         left_out = [
             Reject(path, "skipped", "it does not fit --where")
             for path, header in zip(found.paths, found.common, strict=True)
             if not header["chosen"]
         ]
         shared, not_slices = _shared_instances(headers), _not_slices(headers)
-        items = Items.of(self._items(headers, labels, shared))
-        reading = {
-            "Groups": "folders" if labels.folder and not _tell_patients_apart(headers) else "patients, or else studies"
-        }
+        planned = self._items(headers, labels, shared)
+        items = Items.of(masked.with_details(planned) if masked else planned)
+        reading = {"Groups": "folders" if labels.folder and not has_patients else "patients, or else studies"}
         reading |= describe_choice(options.where, series)
         return Catalog(
             rejects=[*labels.with_rejects(rejects), *left_out],
@@ -106,12 +108,23 @@ class DicomSource:
             schema=Schema(
                 input=Image(flips="none"),
                 target=labels.target,
-                label_unit=label_unit(items, UNITS),
+                label_unit="record" if masked else label_unit(items, UNITS),
                 units={unit: unit for unit in UNITS},
             ),
             reading=reading | labels.reading,
             predicts_all=True,
             columns=items,
+        )
+
+    def _label_files(self, found: Headers, headers: Headers, rejects: Sequence[Reject]) -> Labelling:
+        return label_files(
+            self._options,
+            self._root,
+            found,
+            rejects,
+            wanted=headers,
+            are_classes=lambda folders: self._are_classes(folders, headers),
+            has_patients=_tell_patients_apart(headers),
         )
 
     def _are_classes(self, folders: Mapping[str, str], headers: Headers) -> bool:
@@ -183,6 +196,7 @@ class DicomSource:
         columns = {"origin": pseudonym("instance", instance) if instance else None, **item.details}
         for record in dicom_records(dataset, item.path, self._options.size):
             record.columns |= columns
+            add_mask(record, self._root, (dataset.Rows, dataset.Columns))
             yield record
 
 

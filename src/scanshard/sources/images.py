@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,13 +19,13 @@ from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import Labelling, label_unit, units_in
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import require_table
-from scanshard.sources.mask_pairs import mask_pairs
+from scanshard.sources.masks.pictures import add_mask, label_by_masks, mask_pictures, without_masks
+from scanshard.sources.masks.suggestions import suggest_masks
 from scanshard.storage import FileInfo
 from scanshard.support.console import log
-from scanshard.support.errors import RejectedInput, ScanshardError
+from scanshard.support.errors import RejectedInput
 from scanshard.support.hashing import content_digest, pseudonym
 
-_PAIRED_AT_LEAST = 10  # one file in so many
 _VALUES_OF_A_MASK = 4
 _FOLDERS_TRIED = 6
 _SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
@@ -35,18 +35,6 @@ def read_size(path: str) -> dict[str, Any]:
     content = storage.read_bytes(path)
     image = open_photo(content, path)
     return {"bytes": len(content), "pixels": image.height * image.width, "content": xxhash.xxh3_128_hexdigest(content)}
-
-
-def _refuse_masks(root: str, paths: Collection[str]) -> None:
-    """A model would learn to tell the pictures from their masks, and score perfectly."""
-    pairs = mask_pairs(paths)
-    if len(pairs) * _PAIRED_AT_LEAST > len(paths):
-        picture, mask = next(iter(pairs.items()))
-        raise ScanshardError(
-            f"{root} holds pictures with their masks, such as {picture} and {mask}, and `convert images` would take "
-            "the masks for pictures. To segment them, save the pictures as TIFF and use `convert hubmap`. "
-            "To classify them, move the masks away, or add --task class if they are meant as pictures."
-        )
 
 
 def _warn_of_drawn_classes(root: str, labels: Labelling) -> None:
@@ -81,9 +69,8 @@ class ImagesSource:
     @staticmethod
     def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
         paths = [file.path for file in files]
-        _refuse_masks(root, paths)
         has_classes = len(set(read_folders(paths)[1].values())) > 1
-        found = suggest_for_files(root, {path: {} for path in paths}, has_classes)
+        found = suggest_masks(root, paths) or suggest_for_files(root, {path: {} for path in paths}, has_classes)
         if not any(path.lower().endswith((".jpg", ".jpeg")) for path in paths):  # a JPEG is smallest as it is
             found.convert["encoding"] = "packed"
         return found
@@ -91,11 +78,13 @@ class ImagesSource:
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         options = self._options
         require_table(options)
-        photos, rejects = probe(read_size, files)
-        if options.task is None and not options.labels and not options.hints:
-            _refuse_masks(self._root, photos)
-        labels = label_files(options, self._root, photos, rejects)
-        if options.task is None and not options.labels and not options.hints:
+        pairing = mask_pictures([file.path for file in files], options, self._root)
+        photos, rejects = probe(read_size, without_masks(files, pairing))
+        masked = label_by_masks(options, self._root, photos, photos, pairing, files, probe)
+        labels = masked.labels if masked else label_files(options, self._root, photos, rejects)
+        if masked:
+            rejects += masked.rejects
+        elif options.task is None and not options.labels and not options.hints:
             _warn_of_drawn_classes(self._root, labels)
         split_of, items = labels.split_keeper(options), []
         for path, photo in photos.items():
@@ -106,13 +95,17 @@ class ImagesSource:
             weight = photo["bytes"] * (options.size**2 / photo["pixels"] if options.size else 1) + 200
             links = (copies,) if group else ()
             items.append(Item(path, group or copies, label, split_of(path), weight=weight, links=links, details=units))
-        # In a mirror, a finding on the left would be on the right.
-        image = Image(flips="none" if any(map(_SIDE.search, labels.target.names)) else "mirror")
+        items = list(masked.with_details(items)) if masked else items
+        # In a mirror, a finding on the left would be on the right. Two classes of a mask may be sides by any name.
+        has_sides = any(map(_SIDE.search, labels.target.names)) or (masked and labels.target.names[2:])
+        image = Image(flips="none" if has_sides else "mirror")
         known = units_in(items)
-        schema = Schema(input=image, target=labels.target, label_unit=label_unit(items, known), units=dict(known))
+        unit = "record" if masked else label_unit(items, known)
+        schema = Schema(input=image, target=labels.target, label_unit=unit, units=dict(known))
         groups = "studies" if labels.units["study"] else "folders" if labels.folder else "identical files"
         reading = {"Groups": groups} | labels.reading
-        return Catalog(items, labels.with_rejects(rejects), facts=dict(labels.facts), schema=schema, reading=reading)
+        rejects, facts = labels.with_rejects(rejects), dict(labels.facts)
+        return Catalog(items, rejects, facts=facts, schema=schema, reading=reading, predicts_all=bool(masked))
 
     def read(self, item: Item) -> Iterator[Record]:
         content = storage.read_bytes(storage.join(self._root, item.path))
@@ -120,6 +113,7 @@ class ImagesSource:
         record = image_record(item.path, photo.pixels, photo.jpeg)
         record.original = photo.pixels if photo.is_encoded_again else None
         record.columns |= {**item.details, "origin": xxhash.xxh3_128_hexdigest(content)}
+        add_mask(record, self._root, photo.full_size.shape[:2])
         if photo.jpeg or self._options.size:  # the same pixels may come back without their notes, or as a PNG
             record.columns["plain_digest"] = content_digest(Image.raw_bytes(photo.full_size))
         yield record

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from scanshard import storage
 from scanshard.imaging.dicom_header import looks_like_dicom
 from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.records.framing import is_record_header
 from scanshard.sources.mask_pairs import mask_pairs
+from scanshard.sources.masks.pairing import pair
+from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
 from scanshard.tables import TABLE_NAME
 
@@ -20,6 +23,10 @@ _RSNA_SLICE = re.compile(r"(train|test)/\w+/\w+/\w+\.dcm")
 def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     files = [file for file in files if file.size > 0]
     paths = {file.path for file in files}
+    volumes = sum(file.size for file in files if VOLUME_SUFFIX.search(file.path))
+    has_label_images = volumes and pair(paths, root, None, suffix=VOLUME_SUFFIX).masks
+    if has_label_images or volumes > sum(file.size for file in files) / 2:
+        return "volumes"
     pairs = mask_pairs(paths)
     masks = set(pairs.values())
     files = [file for file in files if file.path not in masks]
@@ -32,6 +39,8 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
         and any(_RSNA_SLICE.fullmatch(file.path) for file in tried)
     ):
         return "rsna"
+    if kind == "dicom" and dicom_drawings(root, files):
+        return "volumes"
     return kind or ("text" if any(map(TABLE_NAME.search, paths)) else None)
 
 

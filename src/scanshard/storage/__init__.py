@@ -53,7 +53,11 @@ def require_utf8(path: str) -> None:
         raise ScanshardError(f"The name of {shown} is not valid UTF-8. Rename the folder.") from None
 
 
-join = posixpath.join
+def join(folder: str, *names: str) -> str:
+    """A last name that is a whole path, on disk or in a bucket, is returned as it is."""
+    return names[-1] if names and is_remote(names[-1]) else posixpath.join(folder, *names)
+
+
 parent = posixpath.dirname
 
 

@@ -2,6 +2,7 @@
 
 MAX_IMAGE_PIXELS = 2**28  # 16,384 x 16,384; the largest mammograms have a tenth of that
 MAX_FRAMES = 100_000
+MAX_VOXELS = 2**32  # of a volume; a whole-body CT has a tenth of that
 MAX_RECORD_BYTES = 2**30  # protobuf itself stops at 2 GiB
 MAX_INFLATED_BYTES = 2**29  # of a deflated DICOM file, which is inflated whole
 MAX_TABLE_BYTES = 2**30  # of a gzipped table, inflated

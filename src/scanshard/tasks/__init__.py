@@ -6,6 +6,7 @@ Plans are made before Keras is loaded, so these modules import it only inside th
 from scanshard.fields.base import Target
 from scanshard.tasks.base import Statistics, Task
 from scanshard.tasks.classification import Classification
+from scanshard.tasks.label_maps import LabelMaps
 from scanshard.tasks.multilabel import MultiLabel
 from scanshard.tasks.regression import Regression
 from scanshard.tasks.segmentation import Segmentation
@@ -15,6 +16,7 @@ TASKS: dict[str, type[Task]] = {
     "multilabel": MultiLabel,
     "regression": Regression,
     "mask": Segmentation,
+    "labelmap": LabelMaps,
 }
 
 

@@ -9,19 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard import storage
-from scanshard.feeding.augmentation import Variation
-from scanshard.feeding.batches import Feed, WaitClock, training_examples
+from scanshard.feeding.batches import WaitClock
 from scanshard.feeding.preprocessing import modalities_in
-from scanshard.fields.image import Image
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.storage.documents import write_document
 from scanshard.support.console import counted, log
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import ScanshardError
 from scanshard.training import loops
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
+from scanshard.training.examples import examples_to_learn
 from scanshard.training.folders import Folders
 from scanshard.training.logs import write_history
 from scanshard.training.monitor import Monitor
@@ -32,7 +31,7 @@ from scanshard.training.schedules import Schedule
 from scanshard.training.seeding import seed_generators
 from scanshard.training.seen import Seen
 from scanshard.training.steps import restore, take_steps
-from scanshard.training.validation import Validator, host_shards
+from scanshard.training.validation import Validator
 
 
 def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | None, Progress, bool]:
@@ -41,7 +40,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     if plan.records < backend.hosts:
         raise ScanshardError(f"{plan.dataset.folder} has fewer training records than hosts. Use a smaller machine.")
     batch_size = plan.batch_size(backend.replicas, backend.accelerator)
-    per_epoch = math.ceil(plan.records / batch_size)
+    per_epoch = math.ceil(plan.epoch_length / batch_size)
     loop = loops.choose_loop(options, backend, per_epoch)
     schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs)
     identity = plan.identity(batch_size)
@@ -56,7 +55,9 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity | {"run": secrets.token_hex(8)})
     best = checkpoint.best if checkpoint else []
-    monitor = Monitor(options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock)
+    monitor = Monitor(
+        options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock, plan.examples_are
+    )
     if backend.host == 0:
         if monitor.steps_left:
             folders.keep_finished_model()
@@ -68,7 +69,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
             "Training %s (%s weights) on %s: %s of %s, batch %d.",
             plan.spec.name,
             f"{model.network.count_params():,}",
-            counted(plan.records, "record"),
+            plan.describe_examples(),
             counted(options.epochs, "epoch"),
             counted(per_epoch, "step"),
             batch_size,
@@ -98,23 +99,9 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
 
 
 def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.data.Dataset:
-    shards = plan.dataset.shards(plan.training)
-    are_few = len(shards) < backend.hosts  # then every host reads them all, and keeps its share of the records
-    own, share = (shards, (backend.host, backend.hosts)) if are_few else (host_shards(shards, backend), (0, 1))
-    if backend.hosts > 1:
-        log.info("Host %d reads its shards: %s.", backend.host, some_of([shard.path for shard in own]))
-    feed = Feed(plan.dataset, own, plan.preprocessing, plan.stored, not remote_tpu(plan.options), share)
-    per_step, field = monitor.batch_size // backend.hosts, plan.dataset.schema.input
-    examples = training_examples(
-        feed,
-        per_epoch=monitor.schedule.steps_per_epoch * per_step,
-        first=monitor.progress.step * per_step,
-        seed=plan.options.seed + backend.host,
-        copies=plan.copies,
-        variation=Variation(field.flips, plan.task.moves_image)
-        if plan.options.augment and isinstance(field, Image)
-        else None,
-    )
+    per_step = monitor.batch_size // backend.hosts
+    per_epoch, first = monitor.schedule.steps_per_epoch * per_step, monitor.progress.step * per_step
+    examples = examples_to_learn(plan, backend, per_epoch, first)
     # `repeat` never happens, but tells TensorFlow that no batch can be short, which keeps shapes static.
     batches = examples.batch(size, drop_remainder=True).repeat().prefetch(2 * per_step // size)
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches

@@ -1,5 +1,6 @@
 """What a run will do, settled from the dataset and the options before anything heavy is imported."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,22 @@ import google_crc32c
 from scanshard import storage
 from scanshard.config.options import TrainOptions, affecting
 from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.volume import Volume
 from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
-from scanshard.support.console import log
+from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import TASKS, task_for
 from scanshard.tasks.base import Task
+from scanshard.training.devices import remote_tpu
 
 _RAMP_RATE = 5e-5  # for each replica
+_DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
+_PREPROCESSING = ("size", "window", "patch", "normalize")  # options whose outcome counts, and not their spelling
+_WIDTHS = {"cpu": 8, "other": 32}  # a 3-D network's filters at full size
+_PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Plan:
     task: Task
     recipe: Recipe
     spec: ModelSpec
+    accelerator: str = "cpu"  # for which a volume's patch and the length of its training were chosen
 
     @property
     def class_counts(self) -> list[int]:
@@ -40,7 +49,45 @@ class Plan:
 
     @property
     def records(self) -> int:
+        """A volume counts once, however many records it takes."""
+        if self.cuts_volumes:
+            return len(self.dataset.examples(["id"], self.training))
         return sum(self.dataset.manifest.splits[name].records for name in self.training)
+
+    @property
+    def cuts_volumes(self) -> bool:
+        return isinstance(self.preprocessing, VolumePreprocessing)
+
+    @property
+    def epoch_length(self) -> int:
+        """The examples in an epoch. Patches never run out, so their count makes ten epochs a good length."""
+        if not isinstance(self.preprocessing, VolumePreprocessing):
+            return self.records
+        each, least, most = _PATCHES_AN_EPOCH["cpu" if self.accelerator == "cpu" else "other"]
+        if self.preprocessing.is_whole:
+            return max(self.records, least)
+        return min(max(each * self.records, least), most)
+
+    @property
+    def examples_are(self) -> str:
+        return "patches" if self.cuts_volumes else "images"
+
+    def describe_examples(self) -> str:
+        if not isinstance(form := self.preprocessing, VolumePreprocessing):
+            return counted(self.records, "record")
+        patch, spacing = (" x ".join(f"{side:.4g}" for side in reversed(own)) for own in (form.patch, form.spacing))
+        scales = " and ".join(sorted({"the dataset" if scale else "the case" for scale in form.scales}))
+        size = f"{patch} voxels of {spacing} mm, normalised by {scales}"
+        return f"{counted(self.records, 'case')}, {'whole' if form.is_whole else 'in patches'} ({size})"
+
+    def on(self, accelerator: str) -> "Plan":
+        """The plan for the device that the run has found."""
+        is_same = accelerator == self.accelerator or not self.cuts_volumes
+        return (
+            self
+            if is_same
+            else _for_device(self.dataset, self.options, self.training, self.validation, self.task, accelerator)
+        )
 
     @property
     def study_shares(self) -> dict[str, float]:
@@ -79,13 +126,13 @@ class Plan:
     def learning_rate(self, replicas: int) -> float:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
-        return self.options.learning_rate or (
-            self.task.frozen_rate if self.options.freeze else self.recipe.learning_rate
-        )
+        usual = self.task.frozen_rate if self.options.freeze else self.recipe.learning_rate
+        is_delicate = self.cuts_volumes and (self.spec.width > _WIDTHS["cpu"] or self.task.feature == "pooled")
+        return self.options.learning_rate or (min(usual, _DELICATE_RATE) if is_delicate else usual)
 
     def batch_size(self, replicas: int, accelerator: str) -> int:
         wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
-        size = fitted_batch_size(wanted, replicas, self.records)
+        size = fitted_batch_size(wanted, replicas, self.epoch_length)
         if size != wanted and self.options.batch_size:
             log.warning(
                 "Using a batch size of %d, not %d: it must divide among %d replicas and fit the %d training records.",
@@ -113,7 +160,7 @@ class Plan:
             "size or window": self.preprocessing.model_dump(mode="json"),
             "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
             "weights file": _checksum_of_weights(options.weights),
-            **{name.replace("_", " "): value for name, value in settled.items() if name not in ("size", "window")},
+            **{name.replace("_", " "): value for name, value in settled.items() if name not in _PREPROCESSING},
         }
 
 
@@ -140,9 +187,29 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
             f"--patience and --keep best need a validation split, and {dataset.folder} has none. "
             "Convert with --validation 0.2."
         )
-    stored = Stored.of(dataset)
-    preprocessing = choose_preprocessing(dataset, training, options.size, options.window)
-    task = _task(dataset, training, options)
+    if isinstance(dataset.schema.input, Volume) and remote_tpu(options):
+        raise ScanshardError("Patches are cut on the TPU's own host. Run the command on the TPU VM, without --tpu.")
+    return _for_device(dataset, options, training, validation, None, "cpu")
+
+
+def _for_device(
+    dataset: Dataset,
+    options: TrainOptions,
+    training: list[str],
+    validation: str | None,
+    task: Task | None,
+    accelerator: str,
+) -> Plan:
+    preprocessing = choose_preprocessing(
+        dataset,
+        training,
+        options.size,
+        options.window,
+        patch=options.patch,
+        normalize=options.normalize,
+        accelerator=accelerator,
+    )
+    task = task or _task(dataset, training, options)
     name = options.model or DEFAULTS[preprocessing.input, task.feature]
     recipe = recipe_for(name, preprocessing.input, task.feature)
     if not recipe.pretrained and not is_custom(name) and (options.freeze or options.weights not in (None, "none")):
@@ -154,7 +221,15 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
     spec = ModelSpec(
         name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, options.freeze
     )
-    return Plan(dataset, options, training, validation, stored, preprocessing, task, recipe, spec)
+    if isinstance(preprocessing, VolumePreprocessing):
+        spec = dataclasses.replace(spec, spacing=preprocessing.spacing, width=width_on(accelerator))
+    return Plan(
+        dataset, options, training, validation, Stored.of(dataset), preprocessing, task, recipe, spec, accelerator
+    )
+
+
+def width_on(accelerator: str) -> int:
+    return _WIDTHS["cpu" if accelerator == "cpu" else "other"]
 
 
 def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
@@ -165,7 +240,9 @@ def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
     task = task_for(target, statistics)
     task.check(truth, dataset.folder)
     if options.balance and task.balances is None:
-        raise ScanshardError(f"--balance draws classes equally often, and a {target.task} task has none. Leave it out.")
+        raise ScanshardError(
+            f"--balance draws classes equally often, and a {target.option} task has none. Leave it out."
+        )
     return task
 
 

@@ -92,6 +92,8 @@ def needed_bytes(
     ]
     if checked.vocabulary:
         inputs = {"tokens": divided(shape, "int32")}
+    elif checked.spacing:
+        inputs = {"seen": divided(shape, "float32")}
     else:
         inputs = {"pixels": divided(shape, "int16"), "window": divided((shape[-1], 2), "float32")}
     if task.feature == "pyramid":

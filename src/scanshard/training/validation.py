@@ -1,23 +1,17 @@
 """Scores the held-out split, exactly: every record counts once, and padding not at all."""
 
-from collections.abc import Sequence
-
 import keras
 import numpy as np
 
-from scanshard.feeding.batches import Feed, padded_batches, target_of
+from scanshard.feeding.batches import padded_batches, target_of
 from scanshard.shards.dataset import REPAIR
-from scanshard.shards.manifest import Shard
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import Outputs, RecordTask
 from scanshard.tasks.units import Units
 from scanshard.training.backends import Backend
+from scanshard.training.examples import examples_to_score
 from scanshard.training.objectives import Scorer
 from scanshard.training.plan import Plan
-
-
-def host_shards(shards: Sequence[Shard], backend: Backend) -> Sequence[Shard]:
-    return shards[backend.host :: backend.hosts]
 
 
 class Validator:
@@ -26,12 +20,13 @@ class Validator:
     def __init__(self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int) -> None:
         assert plan.validation
         self._plan, self._backend, self._batch_size = plan, backend, batch_size // backend.hosts
-        self._index = plan.dataset.index(["id", *dict.fromkeys(plan.dataset.schema.units.values())], [plan.validation])
+        self._index = plan.dataset.examples(
+            ["id", *dict.fromkeys(plan.dataset.schema.units.values())], [plan.validation]
+        )
         self._row_of = {id: row for row, id in enumerate(self._index["id"].to_pylist())}
         self._truth = plan.dataset.truth([plan.validation])
         self._values: Outputs | None = None  # from the latest call
-        shards = host_shards(plan.dataset.shards([plan.validation]), backend)
-        self._examples = Feed(plan.dataset, shards, plan.preprocessing, plan.stored).in_order() if shards else None
+        self._examples, self._repeats = examples_to_score(plan, backend)
         self._score = backend.forward(Scorer(network, plan.task))
 
     def __call__(self) -> dict[str, float]:
@@ -39,9 +34,9 @@ class Validator:
         table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
         for ids, batch in padded_batches(self._examples, self._batch_size) if self._examples is not None else ():
             rows = [self._row_of[id] for id in ids]
-            table[rows, 0] += 1
-            table[rows, 1:] = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
-        table = self._backend.sum_over_hosts(table)
+            scores = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
+            np.add.at(table, rows, np.column_stack([np.ones(len(ids), np.float32), scores]))
+        table = self._backend.sum_over_hosts(table) / self._repeats
         if not np.allclose(table[:, 0], 1):
             raise ScanshardError(f"The shards of {self._plan.dataset.folder} do not match its index. {REPAIR}")
 

@@ -57,17 +57,37 @@ def label_files(
     else:
         is_labelled = folders and (options.hints is None or options.hints.task == "class") and are_classes(folders)
         found = _by_folder(folders) if is_labelled else Labelling()
+    has_folders = _add_layout(found, wanted, splits, options, has_patients)
+    if found.label and not (has_patients or has_folders or options.labels or options.hints):
+        warn_of_subfolders(folders)
+    return found
+
+
+def group_files(
+    found: Labelling, table: LabelTable | None, wanted: Collection[str], options: ConvertOptions, *, has_patients: bool
+) -> None:
+    """Adds groups and splits to labels that are masks, from the table if there is one and from the folders."""
+    if table:
+        table.add_groups(found, wanted)
+        if not has_patients:
+            table.warn_of_unused_groups()
+    _add_layout(found, wanted, read_folders(wanted)[0], options, has_patients)
+
+
+def _add_layout(
+    found: Labelling, wanted: Collection[str], splits: dict[str, str], options: ConvertOptions, has_patients: bool
+) -> bool:
+    """Takes groups and splits from the folders' names. Returns whether those named any patient."""
+    named = {}
     if not has_patients and not found.group and (found.label or options.hints):
         named = patient_folders(wanted, splits, found.target.names)
         found.group = {path: pseudonym("folder", name) for path, name in named.items()}
         found.person = {path: person(name.partition(" ")[2]) for path, name in named.items()}
         found.reading |= {"Groups": "the folders that are named like patients"} if named else {}
-        if found.label and not (named or options.labels or options.hints):
-            warn_of_subfolders(folders)
     if splits and not options.split_column:
         found.split = splits
         found.reading["Splits"] = "the names of the folders"
-    return found
+    return bool(named)
 
 
 def read_folders(paths: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:

@@ -184,13 +184,13 @@ class PartsFinder:
                 yield path
 
 
-_PICTURE_EXTENSION = re.compile(r"\.(dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)$", re.IGNORECASE)
-_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")  # a UID's last number is none
+_PICTURE_EXTENSION = re.compile(r"\.(nii(\.gz)?|nrrd|dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)$", re.IGNORECASE)
+_EXTENSION = re.compile(r"(\.nii)?\.[A-Za-z]\w*$")  # a UID's last number is none
 _NUMBER = re.compile(r"0*(\d+)(\.0)?")
 
 
 def _without_extension(path: str) -> str:
-    dot = path.rfind(".")
+    dot = len(path) - 7 if path.endswith(".nii.gz") else path.rfind(".")
     return path[:dot] if dot >= 0 and _EXTENSION.match(path, dot) else path
 
 

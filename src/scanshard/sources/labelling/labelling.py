@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Label
@@ -29,7 +30,7 @@ class Labelling:
     split: dict[str, str] = field(default_factory=dict)
     unusable: set[str] = field(default_factory=set)  # files that have a label and are not images
     reading: dict[str, str] = field(default_factory=dict)  # as `Catalog.reading`
-    facts: dict[str, int] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
 
     def with_rejects(self, rejects: Sequence[Reject]) -> list[Reject]:
         """A file that has a label was meant as input, so it cannot be merely skipped."""

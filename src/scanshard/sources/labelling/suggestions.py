@@ -33,6 +33,7 @@ class Suggestion:
 
     convert: dict[str, str | None] = field(default_factory=dict)
     predict: dict[str, str] = field(default_factory=dict)
+    train: Sequence[str] = ()  # lines of YAML, in place of the kind's own
     columns: Sequence[str] = ()  # all that the table has
 
 

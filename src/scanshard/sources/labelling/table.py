@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from scanshard.config.options import ConvertOptions
+from scanshard.fields.base import Label
 from scanshard.fields.cells import Column
 from scanshard.sources.labelling import columns
 from scanshard.sources.labelling.finders import (
@@ -23,7 +24,7 @@ from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Row, cleaned_rows, read_table
+from scanshard.tables import Row, Table, cleaned_rows, read_table
 
 _HEADER_KEYS = ("instance", "series", "study", "patient")
 _NAMED_BY = {
@@ -50,13 +51,23 @@ def file_finders(root: str, headers: Mapping[str, Mapping[str, Any]]) -> list[Fi
 class LabelTable:
     """The table of `--labels`, joined to the inputs below `root`."""
 
-    def __init__(self, options: ConvertOptions, root: str, paths: Collection[str], finders: Sequence[Finder]) -> None:
+    def __init__(
+        self,
+        options: ConvertOptions,
+        root: str,
+        paths: Collection[str],
+        finders: Sequence[Finder],
+        *,
+        opened: Table | None = None,
+        others: list[int] | None = None,
+    ) -> None:
+        """Where the labels are masks, `others` are the columns that hold them, and no other label is looked for."""
         assert options.labels
         self._options, self._root = options, root
-        self.table = table = read_table(options.labels, columns.expected_names(options))
+        self.table = table = opened or read_table(options.labels, columns.expected_names(options))
         self.rows = cleaned_rows(table)
         self._split_at = split_column(table, self.rows, options)
-        labels_at = columns.label_columns(table, options)
+        labels_at = columns.label_columns(table, options) if others is None else others
         self._units_at = columns.unit_columns(table, labels_at)
         group_at = columns.group_column(table, options)
         self._group_at = self._units_at.get("patient") if group_at is None else group_at
@@ -65,10 +76,13 @@ class LabelTable:
         if self._group_at is None and len(self.join.columns) > 1:  # the first part of a key is its patient or case
             self._group_at = self.join.columns[0]
         self._taken = {*taken, *self.join.columns, self._group_at, *self._units_at.values()}
-        values = ValueColumns(table, self.rows, self.join.keys, self._taken)
-        self._labels_at = labels_at or values.unnamed(self._task)
-        if self._task not in (None, "class") and len(self._labels_at) == 1 and not self.join.findings:
-            self._labels_at = values.completed(self._labels_at[0])
+        self._labels_at = self._value_columns(labels_at) if others is None else others
+
+    def _value_columns(self, named: list[int]) -> list[int]:
+        values = ValueColumns(self.table, self.rows, self.join.keys, self._taken)
+        found = named or values.unnamed(self._task)
+        is_open = self._task not in (None, "class") and len(found) == 1 and not self.join.findings
+        return values.completed(found[0]) if is_open else found
 
     def warn_of_unused_groups(self) -> None:
         """For inputs that have no patient of their own."""
@@ -88,16 +102,36 @@ class LabelTable:
         # A row that names no input, such as a total, must not add a class.
         used = [number for number, key in enumerate(self.join.keys) if inputs.get(key) or key in broken]
         read = self.read(used, shares=shares)
-        found = Labelling(read.target, reading=self._reading(read))
+        found = Labelling(read.target, reading={"Labels": read.describe(self._label_names)})
         found.unusable = {path for key, paths in broken.items() if key in read.labels for path in paths}
-        splits = self._splits([self.rows[number] for number in used if self.join.keys[number] in read.labels])
+        self._fill(found, inputs, used, read.labels)
+        if not found.label:
+            raise ScanshardError(
+                f"{self.table.path} has no label for any file in column '{', '.join(self._label_names)}'. "
+                "Fill it, or choose another with --label-column."
+            )
+        self._warn_of_unmatched(found, broken)
+        return found
+
+    def add_groups(self, found: Labelling, wanted: Collection[str]) -> None:
+        """Gives inputs whose labels come from elsewhere their groups and splits."""
+        inputs = self.inputs(wanted)
+        self._fill(found, inputs, [number for number, key in enumerate(self.join.keys) if inputs[key]], None)
+        self._warn_of_unmatched(found, ())
+
+    def _fill(
+        self, found: Labelling, inputs: Mapping[str, list[str]], used: list[int], labels: Mapping[str, Label] | None
+    ) -> None:
+        found.reading |= self._reading()
+        splits = self._splits([self.rows[at] for at in used if labels is None or self.join.keys[at] in labels])
         groups = (
             {} if self._group_at is None else group_names(self.table, self._group_at, [self.rows[at] for at in used])
         )
         said: dict[str, tuple[int, Any]] = {}
         for number in used:
             key, cells = self.join.keys[number], self.rows[number][1]
-            label, split = read.labels.get(key), None if self._split_at is None else splits.get(cells[self._split_at])
+            label = labels.get(key) if labels else None
+            split = None if self._split_at is None else splits.get(cells[self._split_at])
             group = "" if self._group_at is None else groups.get(cells[self._group_at], "")
             own, first_named = (number, (str(label), group, split)), []
             for path in inputs.get(key, ()):
@@ -110,11 +144,8 @@ class LabelTable:
                 self._note(found, first_named, key, cells, group)
                 found.label |= {} if label is None else dict.fromkeys(first_named, label)
                 found.split |= dict.fromkeys(first_named, split) if split else {}
-        if not found.label:
-            raise ScanshardError(
-                f"{self.table.path} has no label for any file in column '{', '.join(self._label_names)}'. "
-                "Fill it, or choose another with --label-column."
-            )
+
+    def _warn_of_unmatched(self, found: Labelling, broken: Collection[str]) -> None:
         unmatched = {
             key: f"'{_shown(key)}' (line {line})"
             for key, (line, _) in reversed(list(zip(self.join.keys, self.rows, strict=True)))
@@ -124,7 +155,6 @@ class LabelTable:
             shown = some_of(list(reversed(unmatched.values())))
             log.warning("%s of %s matched no file: %s.", counted(len(unmatched), "row"), self.table.path, shown)
         found.facts["unmatched_rows"] = len(unmatched)
-        return found
 
     def read(self, numbers: Sequence[int], *, shares: bool = False) -> Labelled:
         """The labels of some rows, by their keys."""
@@ -207,14 +237,11 @@ class LabelTable:
         if self.join.finder.by == "folder":
             found.folder |= dict.fromkeys(paths, pseudonym("folder", self.join.matches[key][0]))
 
-    def _reading(self, read: Labelled) -> dict[str, str]:
+    def _reading(self) -> dict[str, str]:
         table, join = self.table, self.join
         ids = " and ".join(f"'{table.columns[at]}'" for at in join.columns)
         named = _NAMED_BY.get(join.finder.by, join.finder.by) + " and a finding" * bool(join.findings)
-        reading = {
-            "Table": f"{table.path}, whose rows name each {named} in {ids}",
-            "Labels": read.describe(self._label_names),
-        }
+        reading = {"Table": f"{table.path}, whose rows name each {named} in {ids}"}
         if self._group_at is not None:
             reading["Groups"] = f"column '{table.columns[self._group_at]}'"
         if self._split_at is not None:

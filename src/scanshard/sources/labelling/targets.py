@@ -119,7 +119,7 @@ def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares
     if not is_declared and (runs := next(filter(_RUN_LENGTHS.fullmatch, column.filled), None)):
         raise ScanshardError(
             f"{column.places[runs]}: column '{column.name}' holds lists of numbers, like the RLE of a mask, and each "
-            "would become a class. Masks are learnt by `convert hubmap`. If they list findings, add --task multilabel."
+            "would become a class. For masks add --task mask, and for lists of findings --task multilabel."
         )
     if shares and (rounded := _shares(column)):
         names, class_of = BINARY_CLASSES, {cell: int(value) for cell, value in rounded.items()}

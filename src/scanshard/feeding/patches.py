@@ -1,0 +1,135 @@
+"""Training examples cut from volumes, in NumPy. Each is decided by its number and the seed, so resuming is exact."""
+
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.random import Generator, default_rng
+from numpy.typing import NDArray
+
+from scanshard.feeding.volume_augmentation import random_warp, vary_intensities, warped
+from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.base import Truth
+from scanshard.shards.cases import Slab, StoredCase
+from scanshard.shards.dataset import FIRST_SLICE
+
+Example = tuple[NDArray[np.float32], NDArray[Any]]  # what the network sees, and its target
+T = TypeVar("T")
+
+_POOL_BYTES = 2**31  # of the cases that patches are drawn from at one time
+_PATCHES_A_VISIT = 16  # taken from a case before it leaves the pool, which repays reading it
+_MEMORY_SHARE = 0.25
+
+
+class _Cache:
+    """Keeps what was used last, up to a share of the machine's memory. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._room, self._lock = min(memory * _MEMORY_SHARE, 4 * _POOL_BYTES), threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T], size: int) -> T:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                return self._entries[key][0]
+        value = make()
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = value, size
+                self._room -= size
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1][1]
+        return value
+
+
+def _bytes_of(row: dict[str, Any]) -> int:
+    return row["depth"] * row["height"] * row["width"] * (row["channels"] * np.dtype(row["dtype"]).itemsize + 1)
+
+
+@dataclass
+class Patches:
+    """Draws from some cases: patches with their masks, or whole cases with their `labels`."""
+
+    cases: Sequence[StoredCase]
+    form: VolumePreprocessing
+    labels: Truth
+    seed: int = 0
+    varies: bool = False
+    scales: bool = True  # whether a label survives a change of size or of brightness
+    copies: Sequence[float] | None = None  # how often a case of each class is drawn
+    _cache: _Cache = field(default_factory=_Cache)
+
+    def __post_init__(self) -> None:
+        usual = np.mean([sum(map(_bytes_of, case.rows)) for case in self.cases])
+        self._pool = len(self.cases) if self.form.is_whole else min(max(int(_POOL_BYTES / usual), 2), len(self.cases))
+
+    def example(self, number: int) -> Example:
+        """Every second patch is centred on a structure, since most of a scan is background."""
+        random = default_rng([self.seed, 0, number])
+        return self.of_case(self._case_of(number, random), random, on_structure=number % 2 == 0)
+
+    def _case_of(self, number: int, random: Generator) -> int:
+        count = len(self.cases)
+        if self.copies:
+            shares = np.take(self.copies, self.labels)
+            return int(random.choice(count, p=shares / shares.sum()))
+        turn, place = divmod(number, self._pool)
+        member = default_rng([self.seed, 1, turn]).permutation(self._pool)[place]
+        visit = turn // _PATCHES_A_VISIT * self._pool + member
+        return int(default_rng([self.seed, 2, visit // count]).permutation(count)[visit % count])
+
+    def of_case(self, at: int, random: Generator, *, on_structure: bool) -> Example:
+        case, form = self.cases[at], self.form
+        warp = random_warp(random, form.spacing, self.scales) if self.varies else None
+        if form.is_whole:
+            values = self._cache.get(at, lambda: form.whole_view(case), 4 * math.prod(form.shape))
+            values, target = values.copy() if warp is None else warped(values, warp, form.patch, 1), self.labels[at]
+        else:
+            values, target = self._patch(at, self._corner(at, random, on_structure), warp)
+        if self.varies and self.scales:
+            vary_intensities(values, random)
+        return values, target
+
+    def _slab(self, at: int, number: int) -> Slab:
+        case = self.cases[at]
+        return self._cache.get((at, number), lambda: case.slab(number), _bytes_of(case.rows[number]))
+
+    def _corner(self, at: int, random: Generator, on_structure: bool) -> NDArray[np.int64]:
+        """A patch stays inside its case as far as it fits, as the windows of a prediction do."""
+        case, patch = self.cases[at], np.array(self.form.patch)
+        room = case.grid.shape - patch
+        least, most = np.minimum(room, 0), np.maximum(room, 0)
+        counts = np.array([row["class_pixels"] for row in case.rows], float)
+        if not (on_structure and counts.any()):
+            return random.integers(least, most + 1)
+        chosen = random.choice(np.flatnonzero(counts.any(axis=0)))  # a small structure as often as a large one
+        number = random.choice(len(counts), p=counts[:, chosen] / counts[:, chosen].sum())
+        mask = self._slab(at, number).mask
+        assert mask is not None
+        centre = np.array(np.unravel_index(random.choice(np.flatnonzero(mask == chosen + 1)), mask.shape))
+        centre[0] += case.rows[number][FIRST_SLICE]
+        return np.clip(centre - patch // 2 + random.integers(-(patch // 4), patch // 4 + 1), least, most)
+
+    def _patch(self, at: int, corner: NDArray[np.int64], warp: NDArray[Any] | None) -> Example:
+        case, patch = self.cases[at], np.array(self.form.patch)
+        margin = 0 if warp is None else np.ceil((np.abs(warp) @ patch - patch) / 2).clip(0).astype(int)
+        start, stop = corner - margin, corner + patch + margin
+        values = np.zeros((*(stop - start), len(self.form.scales)), np.float32)
+        mask = np.zeros((*(stop - start), 1), np.uint8)
+        for number in case.slabs_between(start[0], stop[0]):
+            slab, origin = self._slab(at, number), np.array([case.rows[number][FIRST_SLICE], 0, 0])
+            assert slab.mask is not None
+            low, high = np.maximum(start, origin), np.minimum(stop, origin + slab.mask.shape)
+            inside, place = (tuple(map(slice, low - base, high - base)) for base in (origin, start))
+            values[place] = self.form.normalised(slab.values[inside], case)
+            mask[place] = slab.mask[inside][..., None]
+        if warp is None:
+            return values, mask
+        return warped(values, warp, self.form.patch, 1), warped(mask, warp, self.form.patch, 0)

@@ -1,0 +1,69 @@
+"""One of several classes for each pixel or voxel."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Features, Parsed
+from scanshard.fields.labels import Labels
+from scanshard.imaging.volumes.grid import Box, filled_box
+from scanshard.support.errors import some_of
+
+BACKGROUND = "background"
+MOST_CLASSES = 256  # a mask has a byte for each voxel
+
+
+class LabelMap(Labels):
+    """A mask of the image's size, which holds indices into `names`. The label says which classes the case has.
+
+    Where the image was resized, the record also keeps the mask as it was drawn, so that predictions are scored on that.
+    """
+
+    task: Literal["labelmap"] = "labelmap"  # type: ignore[assignment]
+
+    feature: ClassVar[str] = "mask"
+
+    @property
+    def option(self) -> str:
+        return "mask"
+
+    def label_of(self, present: Collection[int]) -> list[float]:
+        return [float(index == 0 or index in present) for index in range(len(self.names))]
+
+    def encode(self, mask: NDArray[np.uint8] | None) -> tuple[Features, dict[str, Any]]:
+        """Returns the record's features and its columns in the index."""
+        if mask is None:
+            return {}, {"mask_pixels": None}
+        counts = np.bincount(mask[mask != 0], minlength=len(self.names))
+        return {"mask": mask.tobytes()}, {"mask_pixels": int(counts.sum()), "class_pixels": counts[1:].tolist()}
+
+    @staticmethod
+    def encode_source(mask: NDArray[np.uint8], corner: Sequence[int]) -> Features:
+        """`mask` is a part of the mask as it was drawn, from `corner` on. Only the box around its classes is kept."""
+        box = filled_box(mask) or (slice(0, 0),) * mask.ndim
+        ends = [start + end for start, own in zip(corner, box, strict=True) for end in (own.start, own.stop)]
+        return {"source_mask": mask[box].tobytes(), "source_mask_box": ends}
+
+    @staticmethod
+    def decode_source(record: Parsed) -> tuple[Box, NDArray[np.uint8]] | None:
+        """Returns None if the stored mask has the source's own pixels."""
+        if "source_mask_box" not in record:
+            return None
+        ends = np.reshape(record["source_mask_box"], (-1, 2))
+        values = np.frombuffer(record["source_mask"][0], np.uint8).reshape(ends[:, 1] - ends[:, 0])
+        return tuple(slice(*own) for own in ends.tolist()), values
+
+    def describe(self) -> str:
+        return f"a mask of {some_of(self.names[1:], 8)}" if self.names[1:] else "none"
+
+    def describe_counts(self, counts: Sequence[int]) -> str:
+        found = [f"{name}: {count:,}" for name, count in zip(self.names[1:], counts[1:], strict=True)]
+        return f"{counts[0]:,} with masks, which hold {some_of(found, 6)}"
+
+    def describe_absent(self, names: str) -> str:
+        return f"mask of {names}"
+
+    def spell(self, label: Any) -> str:
+        return some_of([name for name, value in zip(self.names[1:], label[1:], strict=True) if value], 3) or "none"

@@ -1,0 +1,76 @@
+"""A 3-D image, which a dataset holds as one or more slabs of slices."""
+
+import math
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.fields.base import Features, Field, Parsed
+from scanshard.fields.image import Image
+from scanshard.imaging.volumes.grid import Grid
+
+QUANTILES = np.linspace(0, 1, 41) ** 2 * (3 - 2 * np.linspace(0, 1, 41))  # closer together at both ends
+
+_SAMPLED_VOXELS = 2**16
+
+
+class Volume(Field):
+    """Depth x height x width x channels, running towards the patient's head, back and left.
+
+    A case's first slab has the case's id, and stands for it wherever cases are counted.
+    """
+
+    type: Literal["volume"] = "volume"
+    channels: tuple[str, ...]  # their names
+    modalities: tuple[str, ...]  # of each channel, as far as they are known
+    spacing: tuple[float, float, float] | None = None  # millimetres along each axis; None if each case keeps its own
+
+    format_version: ClassVar[int] = 2
+
+    @staticmethod
+    def encode(
+        values: NDArray[Any], mask: NDArray[Any] | None, case: str, first_slice: int, grid: Grid, source: Grid
+    ) -> tuple[Features, dict[str, Any]]:
+        """Returns a slab's features and its columns in the index. `grid` and `source` are the whole case's."""
+        layout: Features = {
+            "encoding": "raw",
+            "dtype": values.dtype.name,
+            **dict(zip(("depth", "height", "width", "channels"), values.shape, strict=True)),
+            "case": case,
+            "first_slice": first_slice,
+            "case_depth": grid.shape[0],
+            "affine": grid.affine.ravel().tolist(),
+            "source_shape": list(source.shape),
+            "source_affine": source.affine.ravel().tolist(),
+        }
+        voxels = values.reshape(-1, values.shape[3])
+        sample = _sampled(voxels).astype(np.float64)
+        inside = sample if mask is None else voxels[_sampled(np.flatnonzero(mask.ravel() != 0))]
+        # Training normalises by these, so that it need not read every case before it starts.
+        columns = {
+            "mean": sample.mean(axis=0).tolist(),
+            "variance": sample.var(axis=0).tolist(),
+            "lowest": sample.min(axis=0).tolist(),
+            "quantiles": np.quantile(inside, QUANTILES, axis=0).ravel().tolist() if len(inside) else None,
+        }
+        is_blank = not np.ptp(sample, axis=0).any() and bool((voxels == voxels[0]).all())
+        columns |= {"blank": is_blank and len(values) == grid.shape[0]} | ({"digest": None} if is_blank else {})
+        return {"image": Image.raw_bytes(values), **layout}, {**layout, **columns}
+
+    def has_the_channels_of(self, other: "Volume") -> bool:
+        """Channels that are only numbered are taken on trust, if there are as many."""
+        is_named = not any(own.channels[0].isdecimal() for own in (self, other))
+        return self.channels == other.channels if is_named else len(self.channels) == len(other.channels)
+
+    def decode(self, record: Parsed) -> NDArray[Any]:
+        """Returns the stored values of one slab."""
+        return Image().decode(record)
+
+
+def _sampled(rows: NDArray[Any]) -> NDArray[Any]:
+    """Evenly, by a step that no side of the volume is a multiple of."""
+    step = len(rows) // _SAMPLED_VOXELS + 1
+    while math.gcd(step, len(rows)) > 1:
+        step += 1
+    return rows[::step]

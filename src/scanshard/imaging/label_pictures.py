@@ -1,0 +1,119 @@
+"""Reads a picture whose values or colours are classes, even if compression or smoothing has blurred their edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.imaging.faults import rejecting
+from scanshard.imaging.photos import open_photo, read_photo
+from scanshard.support.errors import RejectedInput
+
+NEAR = 24  # two shades of a blurred mask are one class if no channel differs by more
+
+_COLOUR = 1 << 24  # marks a code as red, green and blue, in place of a value
+_MOST_SHARP_VALUES = 12
+_MOST_VALUES = 5000
+_PATCH = 3  # the side of the smallest even patch that shows a class
+_LEAST_EVEN_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class LabelPicture:
+    """A code for each pixel: its value, its palette's index, or its colour."""
+
+    codes: NDArray[Any]
+    classes: list[int]  # the codes that were drawn, without 0
+    is_blurred: bool  # then other codes lie between those
+    is_lossy: bool = False
+
+    def painted(self, class_of: dict[int, int]) -> NDArray[np.uint8]:
+        """The class of each pixel. In a blurred picture it is that of the nearest code that was drawn."""
+        codes, places = np.unique(self.codes, return_inverse=True)
+        if self.is_blurred:
+            drawn = np.array([0, *self.classes])
+            codes = drawn[np.square(channels_of(codes)[:, None] - channels_of(drawn)).sum(axis=2).argmin(axis=1)]
+        return np.array([class_of.get(code, 0) for code in codes.tolist()], np.uint8)[places].reshape(self.codes.shape)
+
+
+def name_of(code: int) -> str:
+    """
+    >>> name_of(2), name_of(_COLOUR | 0xFF0000)
+    ('2', '#ff0000')
+    """
+    return f"#{code - _COLOUR:06x}" if code >= _COLOUR else str(code)
+
+
+def channels_of(codes: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    column = np.asarray(codes, np.int64)[:, None]
+    return np.where(column >= _COLOUR, column >> np.array([16, 8, 0]) & 255, column)
+
+
+def are_near(code: int, other: int) -> bool:
+    return bool(np.abs(np.subtract(*channels_of([code, other]))).max() <= NEAR)
+
+
+def read_label_picture(content: bytes, name: str) -> LabelPicture:
+    image = open_photo(content, name)
+    is_lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8L" not in content[:64])
+    with rejecting("its pixels cannot be decoded"):
+        if image.mode == "P" and not _is_grey_palette(image):
+            codes = np.asarray(image).astype(np.int32)
+        elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255):
+            # It was drawn on glass. Black ink has only its opacity to show.
+            ink, opacity = _codes(np.asarray(image.convert("RGB")), False), np.asarray(image.getchannel("A"))
+            codes = np.where(opacity > opacity.max() / 2, np.where(ink == 0, 255, ink), 0)
+        else:
+            codes = _codes(read_photo(content, name, None).pixels, is_lossy)
+    values, counts = np.unique(codes, return_counts=True)
+    if is_lossy or (len(values) > _MOST_SHARP_VALUES and _is_smoothed(values, counts)):
+        return LabelPicture(codes, _drawn_codes(codes), True, is_lossy)
+    if len(values) > _MOST_VALUES or (len(values) > 64 and (codes[1:] == codes[:-1]).mean() < _LEAST_EVEN_SHARE):
+        raise RejectedInput("it is named like a mask and looks like a picture; move it away")
+    return LabelPicture(codes, values[values != 0].tolist(), False)
+
+
+def _is_grey_palette(image: Any) -> bool:
+    """A GIF has a palette even if it is black and white, and then its indices are in any order."""
+    colours = np.reshape(image.getpalette(), (-1, 3))[np.unique(image)]
+    return image.format == "GIF" and not np.ptp(colours, axis=1).any()
+
+
+def _codes(pixels: NDArray[Any], is_lossy: bool) -> NDArray[Any]:
+    if pixels.min() < 0 or pixels.max() >= _COLOUR or (pixels.dtype.kind == "f" and (pixels % 1).any()):
+        raise RejectedInput("its values are not whole numbers from 0 up, as a mask's are; threshold it")
+    wide = pixels.astype(np.int32)
+    if pixels.shape[2] == 1:
+        return wide[..., 0]
+    red, green, blue = np.moveaxis(wide if pixels.dtype == np.uint8 else wide >> 8, 2, 0)
+    is_grey = np.maximum(np.abs(red - green), np.abs(green - blue)) <= NEAR // 3 * is_lossy
+    return np.where(is_grey, wide[..., 1], _COLOUR | red << 16 | green << 8 | blue)
+
+
+def _is_smoothed(values: NDArray[Any], counts: NDArray[Any]) -> bool:
+    """Resizing leaves a few pixels of many shades, spread over the whole range. Numbered objects are 1, 2, 3."""
+    is_counted = values[-1] < min(2 * len(values), 255) or 255 < values[-1] < _COLOUR
+    return not is_counted and bool(np.median(counts) < np.sort(counts)[-2] / 20)
+
+
+def _drawn_codes(codes: NDArray[Any]) -> list[int]:
+    """The codes that fill even patches, with the commonest first. A blurred edge has no such patch."""
+    height, width = (side // _PATCH * _PATCH for side in codes.shape)
+    patches = codes[:height, :width].reshape(height // _PATCH, _PATCH, -1, _PATCH)
+    lowest, highest = patches.min(axis=(1, 3)), patches.max(axis=(1, 3))
+    is_even = (highest == lowest) | ((highest < _COLOUR) & (highest - lowest <= 4))
+    if is_even.mean() < _LEAST_EVEN_SHARE / 2:
+        raise RejectedInput("it is named like a mask and looks like a picture; move it away")
+    values, counts = np.unique(highest[is_even], return_counts=True)
+    found = [0]
+    for code, count in sorted(zip(values.tolist(), counts.tolist(), strict=True), key=lambda pair: -pair[1]):
+        # Compression leaves a few even patches in the halo of each edge.
+        is_halo = found[1:] and count < max(counts[values == found[1]][0] / 50, 4)
+        if not is_halo and not any(are_near(code, other) for other in found):
+            found.append(code)
+    brightest = int(codes.flat[channels_of(codes.ravel()).sum(axis=1).argmax()]) if not found[1:] else 0
+    if 0 < brightest <= NEAR:
+        raise RejectedInput("it is compressed with loss, and too dark to tell its classes apart; save it as a PNG")
+    return found[1:] or [brightest] * bool(brightest)  # thin lines fill no patch

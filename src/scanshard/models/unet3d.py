@@ -1,0 +1,65 @@
+"""A 3-D U-Net whose depth and kernels follow its patch and spacing, after nnU-Net.
+
+It pools and upsamples, since strided and transposed 3-D convolutions are four times slower on a CPU.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import layers
+
+from scanshard.models import ModelSpec
+from scanshard.models.features import FeatureName, Features
+
+Sides = tuple[int, ...]
+
+_MOST_FILTERS, _MOST_POOLINGS = 320, 5
+_SHORTEST_POOLED = 8
+_NARROW = 8  # filters at full size. So narrow a network is meant for a CPU, and gets a lighter decoder.
+
+
+def levels(shape: Sequence[int], spacing: Sequence[float]) -> Iterator[tuple[Sides, Sides]]:
+    """Yields each level's pooling and its kernel. An axis of thick slices waits until the others are as coarse.
+
+    >>> list(levels([8, 16, 16], [3, 1, 1]))
+    [((1, 1, 1), (1, 3, 3)), ((1, 2, 2), (3, 3, 3)), ((2, 2, 2), (3, 3, 3))]
+    """
+    pool: Sides = (1, 1, 1)
+    for _ in range(_MOST_POOLINGS + 1):
+        yield pool, tuple(3 if step <= 2 * min(spacing) else 1 for step in spacing)
+        steps = [step for side, step in zip(shape, spacing, strict=True) if side >= _SHORTEST_POOLED]
+        if not steps:
+            return
+        pool = tuple(
+            2 if side >= _SHORTEST_POOLED and step < 2 * min(steps) else 1
+            for side, step in zip(shape, spacing, strict=True)
+        )
+        shape = [-(-side // by) for side, by in zip(shape, pool, strict=True)]
+        spacing = [step * by for step, by in zip(spacing, pool, strict=True)]
+
+
+def unet3d(spec: ModelSpec, feature: FeatureName) -> Features:
+    volume = x = keras.Input(spec.input_shape, name="volume")
+    plan, skips, width = list(levels(spec.input_shape[:3], spec.spacing or (1, 1, 1))), [], spec.width or _NARROW
+    for level, (pool, kernel) in enumerate(plan):
+        x = layers.MaxPooling3D(pool, padding="same")(x) if level else x
+        for _ in range(2):
+            x = _convolution(x, min(width << level, _MOST_FILTERS), kernel)
+        skips.append(x)
+    if feature == "pooled":
+        pooled = layers.Concatenate()([layers.GlobalAveragePooling3D()(x), layers.GlobalMaxPooling3D()(x)])
+        return Features("unet3d", volume, pooled=layers.Dropout(spec.dropout_or(0.2))(pooled))
+    x = layers.SpatialDropout3D(spec.dropout)(x) if spec.dropout else x
+    for (pool, _), (_, kernel), skip in reversed(list(zip(plan[1:], plan, skips, strict=False))):
+        x = layers.UpSampling3D(pool)(layers.Conv3D(skip.shape[-1], 1)(x))
+        extra = [(0, own - wanted) for own, wanted in zip(x.shape[1:4], skip.shape[1:4], strict=True)]
+        x = layers.Add()([layers.Cropping3D(extra)(x) if any(end for _, end in extra) else x, skip])
+        for _ in range(1 if width <= _NARROW else 2):
+            x = _convolution(x, skip.shape[-1], kernel)
+    return Features("unet3d", volume, pyramid=[x])
+
+
+def _convolution(x: Any, filters: int, kernel: Sides) -> Any:
+    x = layers.Conv3D(filters, kernel, padding="same", use_bias=False, kernel_initializer="he_normal")(x)
+    return layers.ReLU()(layers.GroupNormalization(groups=4)(x))

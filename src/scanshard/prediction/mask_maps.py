@@ -1,0 +1,31 @@
+"""What is kept of a predicted mask until the results are written."""
+
+import io
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class MaskMap:
+    """Both masks are on the source's own grid, and hold the model's classes."""
+
+    predicted: NDArray[np.uint8]
+    truth: NDArray[np.uint8] | None
+    picture: bytes  # for the report
+
+    def packed(self) -> bytes:
+        content = io.BytesIO()
+        for array in (np.frombuffer(self.picture, np.uint8), self.predicted, self.truth):
+            if array is not None:
+                np.save(content, array)
+        return isal_zlib.compress(content.getbuffer(), 1)
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Self:
+        content = io.BytesIO(whole := isal_zlib.decompress(packed))
+        picture, predicted = np.load(content), np.load(content)
+        return cls(predicted, np.load(content) if content.tell() < len(whole) else None, picture.tobytes())

@@ -1,0 +1,145 @@
+"""Turns the structures that masks hold into a dataset's classes, as `--classes` asks."""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.label_map import BACKGROUND, MOST_CLASSES, LabelMap
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
+
+_MOST_LISTED = 500
+_USUAL_CLASSES = 5
+
+
+class Structure(NamedTuple):
+    """Something that a mask outlines. One in a label image is also known by its `value`."""
+
+    name: str
+    value: str = ""
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The target, and the class of each structure that is kept."""
+
+    target: LabelMap
+    index_of: Mapping[Structure, int]
+    cases: Mapping[Structure, int]  # how many have each structure, kept or not
+
+    def label_of(self, structures: Iterable[Structure]) -> list[float]:
+        return self.target.label_of({self.index_of.get(each, 0) for each in structures})
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What `inspect` lists."""
+        names, counts = self.target.names, Counter[tuple[str, str | None]]()
+        for each, count in self.cases.items():
+            counts[each.name, names[self.index_of[each]] if each in self.index_of else None] += count
+        rows = [{"name": name, "cases": count, "class": own} for (name, own), count in counts.items()]
+        return {"structures": rows[:_MOST_LISTED]}
+
+    def describe(self) -> str:
+        left_out = sorted({each.name for each in self.cases if each not in self.index_of})
+        return f"; left out: {some_of(left_out)}" if left_out else ""
+
+
+def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptions, root: str) -> Classes:
+    """`found` has the structures of each case."""
+    cases = Counter(each for own in found for each in set(own))
+    ordered = sorted(cases, key=_natural_order)
+    members = _by_rule(options.classes, ordered, root, bool(options.hints)) if options.classes else _by_name(ordered)
+    if options.hints:
+        members = _as_in_model(members, options.hints.names[1:])
+    elif not members:
+        raise ScanshardError(f"Every mask in {root} is empty. Check the masks, or add --task none to leave them out.")
+    elif len(members) >= MOST_CLASSES:
+        raise ScanshardError(
+            f"The masks in {root} hold {len(members):,} different structures, and at most {MOST_CLASSES - 1} can be "
+            "classes. Choose some with --classes. If each number is one object, merge them with --classes 'object=*'."
+        )
+    elif not options.classes:
+        _warn_of_instances(found, root)
+    index_of = {each: index for index, own in enumerate(members.values(), start=1) for each in own}
+    return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
+
+
+def _natural_order(structure: Structure) -> list[Any]:
+    parts = re.split(r"(\d+)", f"{structure.value or 'z'} {structure.name}".casefold())
+    return [[int(part) if at % 2 else part for at, part in enumerate(parts)], structure.name]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+
+
+def _by_name(structures: Sequence[Structure]) -> dict[str, list[Structure]]:
+    """`Lung_L` and `lung l` are one class."""
+    spellings: dict[str, str] = {}
+    members: dict[str, list[Structure]] = {}
+    for each in structures:
+        if _plain(each.name) != BACKGROUND:
+            members.setdefault(spellings.setdefault(_plain(each.name), each.name), []).append(each)
+    return members
+
+
+def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: bool) -> dict[str, list[Structure]]:
+    def matching(pattern: str) -> list[Structure]:
+        wanted = _plain(pattern).removeprefix("#").replace("[", "[[]").replace("?", "[?]")
+        named = [each for each in structures if fnmatch.fnmatchcase(_plain(each.name).removeprefix("#"), wanted)]
+        return named or [each for each in structures if each.value == wanted]
+
+    members: dict[str, list[Structure]] = {}
+    owners: dict[Structure, str] = {}
+    for entry in filter(None, map(str.strip, rule.split(","))):
+        name, _, sources = (part.strip() for part in entry.partition("="))
+        if _plain(name) == BACKGROUND:
+            continue
+        if not name or name in members or "*" in name:
+            raise ScanshardError(f"--classes: '{entry}' needs a name of its own. Write it as NAME=A+B or NAME=A*.")
+        # A name may itself hold a plus, as PTV+5 does.
+        for pattern in [sources or name] if matching(sources or name) else (sources or name).split("+"):
+            if not (own := matching(pattern)) and not is_lenient:
+                names = list(dict.fromkeys(each.name for each in structures))
+                raise ScanshardError(
+                    f"--classes: no mask in {root} holds '{pattern}'. They hold: {some_of(names, 40)}."
+                )
+            for each in own:
+                if owners.setdefault(each, name) != name and "*" not in pattern:
+                    raise ScanshardError(f"--classes puts '{each.name}' in both {owners[each]} and {name}. Choose one.")
+            members.setdefault(name, []).extend(each for each in own if owners[each] == name)
+    if not members:
+        raise ScanshardError(f"--classes '{rule}' names no class. Give names or values, joined by commas.")
+    return members
+
+
+def _as_in_model(members: Mapping[str, list[Structure]], names: Sequence[str]) -> dict[str, list[Structure]]:
+    """The truth of raw input takes the model's classes, so that a class that it lacks does not shift the others."""
+    found = {_plain(name): own for name, own in members.items()}
+    if found and not found.keys() & set(map(_plain, names)):
+        by_number = {str(index): name for index, name in enumerate(names, start=1)}
+        if not found.keys() <= by_number.keys() and len(found) + len(names) > 2:
+            raise ScanshardError(
+                f"The masks hold {some_of(list(members))}, and the model knows {some_of(names)}. "
+                "Convert them with --classes MODEL_NAME=THEIR_NAME, and predict on that dataset."
+            )
+        pairs = {name: by_number.get(name, names[0]) for name in found}
+        log.warning("The masks' %s. Check that.", some_of([f"{own} is taken as {name}" for own, name in pairs.items()]))
+        found = {_plain(pairs[name]): own for name, own in found.items()}
+    elif unknown := [name for name in members if _plain(name) not in map(_plain, names)]:
+        log.warning("The model knows no class %s, so that counts as background.", some_of(unknown))
+    return {name: found.get(_plain(name), []) for name in names}
+
+
+def _warn_of_instances(found: Sequence[Collection[Structure]], root: str) -> None:
+    counts = [len(own) for own in found if {each.name for each in own} == set(map(str, range(1, len(own) + 1)))]
+    if len(counts) == len(found) and len(set(counts)) > 2 and max(counts) > _USUAL_CLASSES:
+        log.warning(
+            "Each mask in %s counts from 1, up to %d, and every number is taken as a class. "
+            "If they number objects of one class, add --classes 'object=*'.",
+            *(root, max(counts)),
+        )

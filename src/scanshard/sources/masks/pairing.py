@@ -1,0 +1,228 @@
+"""Pairs images with their masks by the words in their paths.
+
+`imagesTr/liver_3_0000.nii.gz` and `labelsTr/liver_3.nii.gz` both come down to `liver 3`, once the words that only say
+"image" or "mask" are taken out. What is left over in an image's name is its channel, and in a mask's its structure.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from scanshard.sources.labelling.finders import loose
+from scanshard.sources.labelling.splits import split_in
+from scanshard.sources.masks.classes import Structure
+
+Words: TypeAlias = tuple[str, ...]
+Role: TypeAlias = Literal["image", "mask"] | None
+
+PICTURE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|png|jpe?g|bmp|gif|webp|dcm|dicom|ima)$", re.IGNORECASE)
+_MASK_WORD = r"masks?|labels?|labelmaps?|segs?|dseg|segmentations?|gts?|groundtruths?|truths?|annotations?|anno"
+_IMAGE_WORD = r"images?|imgs?|imaging|volumes?|vol|scans?|dicoms?|nifti|photos?|originals?|inputs?"
+_ROLE = re.compile(rf"(?:(?P<mask>{_MASK_WORD})|{_IMAGE_WORD})(?:tr|(?P<rest>ts|val?|\d+))?", re.IGNORECASE)
+may_be_a_mask = re.compile("mask|label|seg|gt|truth|anno", re.IGNORECASE).search
+_CHANNEL = re.compile(r"00\d\d")
+_MOST_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Name:
+    """A path as words."""
+
+    path: str
+    role: Role
+    folder: Words
+    spelt: Words  # the file's own, as they are written
+    is_sorted: bool  # whether it lies in a folder that is named for images or for masks
+
+    @property
+    def stem(self) -> Words:
+        return tuple(map(loose, self.spelt))
+
+    @property
+    def words(self) -> Words:
+        return self.folder + self.stem
+
+
+def _split(text: str) -> tuple[Role, Words]:
+    """
+    >>> _split("PET_mask"), _split("img0007"), _split("labelsTs")
+    (('mask', ('PET',)), ('image', ('0007',)), ('mask', ('Ts',)))
+    """
+    roles, words = [], []
+    for word in re.findall(r"[^\W_]+", re.sub(r"(?i)ground[_ -]truth", "groundtruth", text)):
+        match = _ROLE.fullmatch(word)
+        roles += [bool(match["mask"])] if match else []
+        words += [word] if not match else [match["rest"]] if match["rest"] else []
+    return "mask" if any(roles) else "image" if roles else None, tuple(words)
+
+
+def name_of(path: str, suffix: re.Pattern[str], start: int = 0, role: Role = None) -> Name:
+    """The first `start` letters of the path are passed over."""
+    *folders, (own_role, spelt) = map(_split, suffix.sub("", path[start:]).split("/"))
+    roles = [each for each, _ in folders if each]
+    for _, words in folders:  # `case1/case1_seg` says its case twice
+        if words and tuple(map(loose, spelt[: len(words)])) == tuple(map(loose, words)):
+            spelt = spelt[len(words) :]
+    # In `masks/img1.png` the folder knows best, and in `images/1_mask.png` the file does.
+    is_in_masks = folders and folders[-1][0] == "mask" and not folders[-1][1][1:]
+    found = role or ("mask" if is_in_masks else own_role) or (roles[-1] if roles else None)
+    return Name(path, found, tuple(loose(word) for _, words in folders for word in words), spelt, bool(roles or role))
+
+
+@dataclass
+class Pairing:
+    """Each key of `masks_of` is one image, or the several that are a case's channels."""
+
+    names: dict[str, Name]
+    masks_of: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
+    orphans: list[str] = field(default_factory=list)
+
+    @property
+    def masks(self) -> list[str]:
+        return [path for path, name in self.names.items() if name.role == "mask"]
+
+    def structures(
+        self, masks_of: Mapping[Any, Sequence[str]], values: Mapping[str, Collection[str]]
+    ) -> dict[str, dict[str, Structure]]:
+        """Names each value of each mask. Where a case has a file for each structure, the files' names are used."""
+        has_several = any(masks[1:] for masks in masks_of.values())
+        images_of = {mask: images for images, masks in self.masks_of.items() for mask in masks}
+        titles = {
+            mask: self._title(mask, images_of[mask][0]) if has_several else ""
+            for masks in masks_of.values()
+            for mask in masks
+        }
+        held: dict[str, list[set[str]]] = defaultdict(list)
+        for mask, title in titles.items():
+            held[title].append(set(values[mask]))
+        is_binary = {
+            title: max(map(len, own)) < 2 and (set().union(*own) <= {"1", "255"} or len(set().union(*own)) < 2)
+            for title, own in held.items()
+        }
+
+        def named(title: str, value: str) -> Structure:
+            if title:
+                return Structure(title if is_binary[title] else f"{title} {value}")
+            return Structure("1" if is_binary[title] and value == "255" else value, value)
+
+        return {mask: {value: named(title, value) for value in values[mask]} for mask, title in titles.items()}
+
+    def _title(self, mask: str, image: str) -> str:
+        own, known = self.names[mask], set(self.names[image].words)
+        return "_".join(word for word in (*own.folder, *own.spelt) if loose(word) not in known)
+
+    def channel_names(self, images: Sequence[str]) -> list[str]:
+        """What tells the images of one case apart."""
+        words = [(*name.folder, *map(str.casefold, name.spelt)) for name in map(self.names.__getitem__, images)]
+        shared = next((at for at, own in enumerate(zip(*words, strict=False)) if len(set(own)) > 1), None)
+        return ["_".join(own[min(map(len, words)) if shared is None else shared :]) for own in words]
+
+    def as_channels(self, images: Iterable[str], channels: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        """Gathers images that have no mask into cases, by channels that are known from other cases or from `_0000`."""
+        cases: dict[Any, dict[str, str]] = defaultdict(dict)
+        for name in map(self.names.__getitem__, images):
+            whole = "_".join(("", *name.folder, *map(str.casefold, name.spelt)))
+            endings = channels if channels[1:] else list(filter(_CHANNEL.fullmatch, name.spelt[-1:]))
+            ending = max((each for each in endings if whole.endswith(f"_{each}")), key=len, default=None)
+            key = whole.removesuffix(f"_{ending}") if ending else (name.path,)
+            cases[key if ending not in cases.get(key, ()) else (name.path,)][ending or ""] = name.path
+        # Without known channels, `case_0000` to `case_0009` are ten cases. Channels come in the same set many times.
+        sets = [tuple(sorted(own)) for own in cases.values()]
+        are_channels = channels[1:] or (sets[1:] and len(set(sets)) == 1 and len(sets[0]) <= _MOST_CHANNELS)
+        for own in cases.values():
+            yield from [tuple(own[each] for each in sorted(own))] if are_channels else zip(own.values())
+
+
+def pair(
+    paths: Collection[str],
+    root: str,
+    masks: str | None,
+    *,
+    suffix: re.Pattern[str],
+    series: Collection[str] = (),
+    classes_may_be_folders: bool = False,
+) -> Pairing:
+    """`masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images."""
+    inside = f"{masks}/".removeprefix(f"{root}/") if masks else None
+    files = [path for path in paths if suffix.search(path) and not (inside and path.startswith(inside))]
+    tops = {path.partition("/")[0] if "/" in path else "" for path in (*files, *series)}
+    start = len(f"{min(tops)}/") if len(tops) == 1 and min(tops) and not series else 0  # one folder holds everything
+    names = {path: name_of(path, suffix, start, "image" if masks else None) for path in files}
+    names |= {path: name_of(path, suffix, role="image") for path in series}
+    for path in (path for path in paths if inside and path.startswith(inside) and suffix.search(path)):
+        names[path] = name_of(path, suffix, len(inside or ""), "mask")
+    found = Pairing(names)
+    finder = _Finder([name for name in names.values() if name.role != "mask"], series, suffix is not PICTURE_SUFFIX)
+    drawn = [name for name in names.values() if name.role == "mask"]
+    finder.note_exact(drawn)
+    for mask in drawn:
+        images = finder.images_of(mask)
+        # `mask/1.jpg` beside `no_mask/1.jpg` or `cat/1.jpg` are two classes, unless that folder is named for images.
+        is_doubtful = classes_may_be_folders and images and images[0].role is None and images[0].folder != mask.folder
+        if images and not is_doubtful:
+            found.masks_of.setdefault(tuple(sorted(each.path for each in images)), []).append(mask.path)
+        else:
+            found.orphans.append(mask.path)
+    return found
+
+
+class _Finder:
+    """Tries the surest ways of pairing first. No way pairs two names that differ in a number."""
+
+    def __init__(self, images: Sequence[Name], series: Collection[str], has_channels: bool) -> None:
+        self._series, self._has_channels = series, has_channels
+        self._exact: dict[Words, list[Name]] = defaultdict(list)
+        self._longer: dict[Words, list[Name]] = defaultdict(list)
+        self._in_folder: dict[Words, list[Name]] = defaultdict(list)
+        self._by_stem: dict[Words, list[Name]] = defaultdict(list)
+        for image in images:
+            self._exact[image.words].append(image)
+            self._in_folder[image.folder].append(image)
+            is_channel = has_channels and any(map(_CHANNEL.fullmatch, image.spelt[-1:]))
+            for stem in {image.stem, image.stem[:-1] if is_channel else image.stem}:
+                self._by_stem[stem].append(image)
+            for length in range(0 if image.path in series else len(image.folder), len(image.words)):
+                rest = image.words[length : -1 if is_channel else None]
+                if image.path in series or not _has_number(rest):
+                    self._longer[image.words[:length]].append(image)
+        self._taken: set[str] = set()
+        self._sure_folders: set[Words] = set()
+
+    def note_exact(self, masks: Sequence[Name]) -> None:
+        for mask in masks:
+            self._taken.update(image.path for image in self._exact.get(mask.words, ()))
+            self._sure_folders.update([mask.folder] if mask.words in self._exact else [])
+
+    def images_of(self, mask: Name) -> list[Name]:
+        most = _MOST_CHANNELS if self._has_channels else 1
+        return next((found for found in self._ways(mask) if 0 < len(found) <= most), [])
+
+    def _ways(self, mask: Name) -> Iterator[list[Name]]:
+        yield self._exact.get(mask.words, [])
+        yield [image for image in self._longer.get(mask.words, ()) if image.path not in self._taken]
+        for length in range(len(mask.words) - 1, -1, -1):
+            if not mask.words[length].isdecimal():
+                yield self._exact.get(mask.words[:length], [])
+        alike = [image for image in self._by_stem.get(mask.stem, ()) if mask.stem and _may_pair(image, mask)]
+        if mask.is_sorted and len({image.folder for image in alike}) == 1:
+            yield alike
+        # The folder is the case, and its files are named for what they are: `ct.nii` and `masks/liver.nii`.
+        beside = self._in_folder.get(mask.folder, [])
+        if mask.folder and mask.folder not in self._sure_folders and not any(_has_number(each.stem) for each in beside):
+            yield beside if self._is_one_case(mask, beside) else []
+
+    def _is_one_case(self, mask: Name, images: Sequence[Name]) -> bool:
+        return not split_in("/".join(mask.folder[-1:])) and not any(each.is_sorted for each in images[1:])
+
+
+def _has_number(words: Words) -> bool:
+    """`T1` and `T2w` are names, and `7` and `case7` are numbers."""
+    return any(re.search(r"\d", word) and not re.fullmatch(r"t[12][a-z]*|b\d+", word) for word in words)
+
+
+def _may_pair(image: Name, mask: Name) -> bool:
+    splits = {split_in(" ".join(each.folder).replace("ts", "test")) for each in (image, mask)} - {None}
+    numbers = [{word for word in each.folder if word.isdecimal()} for each in (image, mask)]
+    return len(splits) < 2 and (not all(numbers) or numbers[0] == numbers[1])

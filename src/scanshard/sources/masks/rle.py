@@ -1,0 +1,125 @@
+"""A column of run-length encodings, with a row for each image or for each of its objects."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.imaging.runs import Runs
+from scanshard.sources.labelling import columns
+from scanshard.support.errors import ScanshardError
+from scanshard.tables import Table, clean, column_key, read_table
+
+Form: TypeAlias = Literal["absolute", "relative"]
+
+CLASS_COLUMNS = ("class", "class_id", "class_name", "label", "category", "category_id", "organ", "structure")
+_USUAL_NAMES = ("EncodedPixels", "rle", "encoding", "segmentation", "rle_mask", "mask", "annotation")
+_EMPTY = ("", "-1", "-1.0", "nan", "na", "none", "null")
+_SEVERAL_RUNS = re.compile(r"\d+ +\d+(?: +\d+ +\d+){2,}+")
+_ONE_RUN = re.compile(r"\d+ +\d+")
+
+
+class Encoded(NamedTuple):
+    """One cell, with the count of its image's pixels."""
+
+    place: str
+    text: str
+    pixels: int
+
+
+def is_empty(cell: str) -> bool:
+    return cell.casefold() in _EMPTY
+
+
+def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | None:
+    """Returns the table and its column of runs, or None if its labels are something else."""
+    table = read_table(path, [*columns.expected_names(options), *_USUAL_NAMES])
+    if any(_ONE_RUN.match(name) or name == "-1" for name in table.columns[1:]):  # as SIIM's sample has no header
+        table = table.under_header(["id", *["class"] * (len(table.columns) == 3), "rle"])
+    named = columns.label_columns(table, options, usual=()) if options.label_column or options.hints else []
+    is_declared = options.task == "mask" or bool(options.rle or options.hints)
+    if (
+        not named
+        and not is_declared
+        and table.find(*columns.LABEL_COLUMNS) is not None
+        and not table.find(*_USUAL_NAMES)
+    ):
+        named = columns.label_columns(table, options)
+    likely = [at for at, name in enumerate(table.columns) if column_key(name) in map(column_key, _USUAL_NAMES)]
+    for _, cells in table.rows():
+        for at in named or range(len(cells)):
+            is_expected = at in likely or (is_declared and at in named)
+            if _SEVERAL_RUNS.fullmatch(clean(cells[at])) or (is_expected and _ONE_RUN.match(clean(cells[at]))):
+                return table, at
+    only_empty = [at for at in named or likely if all(is_empty(clean(cells[at])) for _, cells in table.rows())]
+    return (table, only_empty[0]) if is_declared and only_empty else None
+
+
+def class_column(table: Table, taken: Collection[int | None]) -> int | None:
+    return next((at for at in map(table.find, CLASS_COLUMNS) if at is not None and at not in taken), None)
+
+
+def parse(text: str, form: Form, pixels: int) -> Runs:
+    """Raises `ValueError` with the cause.
+
+    >>> parse("2 2 6 1", "absolute", 9).text(), parse("1 2 2 1", "relative", 9).text()
+    ('2 2 6 1', '2 2 6 1')
+    """
+    if form == "absolute":
+        runs = Runs.parse(text)
+    elif re.fullmatch(r"[0-9\s]+", text, re.ASCII) and len(words := text.split()) % 2 == 0:
+        if max(map(len, words)) > 12:
+            raise ValueError("it has a number that is no pixel's")
+        edges = np.cumsum(np.array(words, np.int64))
+        runs = Runs.merged(edges[0::2], edges[1::2])
+    else:
+        raise ValueError("it is not pairs of whole numbers")
+    if len(runs) and runs.ends[-1] > pixels:
+        raise ValueError(f"it runs to pixel {runs.ends[-1]:,}, and the image has {pixels:,}")
+    return runs
+
+
+def choose_form(cells: Sequence[Encoded], given: Form | None, table: str) -> Form:
+    """The form that every cell fits. Refuses a form that one does not fit, and asks if both are as likely."""
+    problems: dict[Form, list[str]] = {form: _problems(cells, form) for form in ("absolute", "relative")}
+    form = given or min(problems, key=lambda each: len(problems[each]))
+    if problems[form]:
+        other: Form = "relative" if form == "absolute" else "absolute"
+        remedy = "Correct it, or remove the row" if problems[other] else f"All rows fit --rle {other}, so use that"
+        raise ScanshardError(f"{problems[form][0]}. {remedy}.")
+    # Gaps do not grow and grow by chance, so starts that do are absolute.
+    is_plain = any(_SEVERAL_RUNS.fullmatch(cell.text) and _rises(cell.text) for cell in cells)
+    if not given and cells and not any(problems.values()) and not is_plain:
+        raise ScanshardError(
+            f"The runs in {table} fit two readings. Add --rle absolute if each start counts from the image's first "
+            "pixel, or --rle relative if it counts from the end of the run before, as SIIM's do."
+        )
+    return form
+
+
+def _rises(text: str) -> bool:
+    starts = np.array(text.split()[0::2], np.int64)
+    return len(starts) > 4 and bool((np.diff(starts) > 0).all())
+
+
+def _problems(cells: Sequence[Encoded], form: Form) -> list[str]:
+    found = []
+    for cell in cells:
+        try:
+            parse(cell.text, form, cell.pixels)
+        except ValueError as error:
+            found.append(f"{cell.place}: its runs cannot be {form}, since {error}")
+    return found
+
+
+def find_rle_table(root: str, paths: Collection[str]) -> str | None:
+    """For `init`: the table in the source that holds masks."""
+    for path in paths:
+        with suppress(ScanshardError):
+            if "submission" not in path.lower() and open_rle_table(storage.join(root, path), ConvertOptions()):
+                return storage.join(root, path)
+    return None

@@ -1,0 +1,1 @@
+"""3-D scans, with masks or with labels from a table."""

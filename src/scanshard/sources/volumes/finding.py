@@ -1,0 +1,139 @@
+"""Finds the cases in a source's files, with their masks, and accounts for every file that is part of none."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scanshard.config.options import ConvertOptions
+from scanshard.imaging.volumes.files import VOLUME_SUFFIX
+from scanshard.imaging.volumes.grid import Grid
+from scanshard.sources.base import Probe, Reject
+from scanshard.sources.masks.classes import Structure
+from scanshard.sources.masks.pairing import Pairing, pair
+from scanshard.sources.masks.pictures import warn_of_orphans
+from scanshard.sources.volumes.cases import Case, Drawing, attach_drawings, gather, misfit
+from scanshard.sources.volumes.layouts import Description, description_for, read_descriptions
+from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
+from scanshard.sources.volumes.scans import Scan, sort_dicom
+from scanshard.storage.files import Files
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.spool import Spool
+
+_OTHER_FORMATS = re.compile(r"\.(mh[ad]|nhdr|hdr|mg[hz]|mnc)$", re.IGNORECASE)
+_MASKS_A_TASK = 8  # each is read whole
+
+
+@dataclass
+class Found:
+    """The cases of a source."""
+
+    cases: list[Case]
+    rejects: list[Reject]
+    pairing: Pairing
+    series: list[dict[str, Any]] = field(default_factory=list)
+    channels: tuple[str, ...] = ()  # as the files name them
+    titles: tuple[str, ...] = ()  # as `dataset.json` does
+
+
+def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *, with_masks: bool) -> Found:
+    def subset(paths: Sequence[str]) -> Files:
+        return files.take(files.rows_of(sorted(paths)))
+
+    spool, descriptions = Spool(), read_descriptions(root, files.paths)
+    volumes, foreign = (list(filter(form.search, files.paths)) for form in (VOLUME_SUFFIX, _OTHER_FORMATS))
+    others = files.without(files.rows_of([*volumes, *foreign]))
+    dicom = sort_dicom(probe.each(probe_dicom, others, where=options.where), files, spool)
+    if options.where and dicom.series and not any(row["kept"] for row in dicom.series):
+        listed = some_of([f"{row['modality']} '{row['description']}'" for row in dicom.series], 8)
+        raise ScanshardError(f"No file in {root} fits --where '{options.where}'. It holds {listed}. Change the rule.")
+    scans = {scan.id: scan for scan in dicom.scans}
+    pairing = pair(volumes, root, options.masks, suffix=VOLUME_SUFFIX, series=scans.keys())
+    probed, rejects = probe(probe_volume, subset([*set(volumes) - set(pairing.masks)]))
+    scans |= {path: Scan.of_file(path, each, files, spool) for path, each in probed.items()}
+    rejects += [
+        *dicom.rejects,
+        *(Reject(path, "rejected", "its format is not read; save it as NIfTI") for path in foreign),
+    ]
+    if unplaced := [scan.id for scan in scans.values() if not scan.is_placed]:
+        log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))
+
+    paired = [mask for masks in pairing.masks_of.values() for mask in masks] if with_masks else []
+    labels = dict(probe.each(probe_label_image, subset(paired), _MASKS_A_TASK))
+    cases, masks_of, unpaired = gather(scans, pairing, labels, options.hints.channels if options.hints else ())
+    if with_masks:
+        _attach_label_images(cases, masks_of, labels, pairing, descriptions)
+        unattached = list(attach_drawings(cases, dicom))
+        orphans = [*pairing.orphans, *(each.path for each in unattached if not each.reason)]
+        rejects += [*unpaired, *(each for each in unattached if each.reason), *warn_of_orphans(orphans)]
+    else:
+        rejects += [
+            Reject(path, "skipped", "it is a mask, and the task is another")
+            for path in (*pairing.masks, *dicom.drawings)
+        ]
+    found = Found(cases, rejects, pairing, dicom.series)
+    _keep_alike(found, options)
+    titles = description_for(found.cases[0].id, descriptions).channels if found.cases else ()
+    found.titles = titles if len(titles) == len(found.channels) else ()
+    return found
+
+
+def _attach_label_images(
+    cases: Sequence[Case],
+    masks_of: Mapping[str, list[str]],
+    labels: Mapping[str, Any],
+    pairing: Pairing,
+    descriptions: Mapping[str, Description],
+) -> None:
+    for case in cases:
+        for path in masks_of.get(case.id, ()):
+            if isinstance(own := labels[path], Reject):
+                case.problem = case.problem or f"its mask {path} cannot be used: {own.reason}"
+            else:
+                case.problem = case.problem or misfit(case, path, own)
+    usable = {case.id: masks_of[case.id] for case in cases if case.id in masks_of and not case.problem}
+    values = {
+        path: {(layer, value): _value_name(labels[path], layer, value) for layer, value, *_ in labels[path]["values"]}
+        for paths in usable.values()
+        for path in paths
+    }
+    named = pairing.structures(usable, {path: list(own.values()) for path, own in values.items()})
+    for case in cases:
+        for path in usable.get(case.id, ()):
+            own, listed = labels[path], description_for(path, descriptions).labels
+            by_index = not (own["placed"] and case.scans[0].is_placed)
+            size, structures = (case.grid if by_index else Grid.of(*own["grid"])).voxel_ml * 1000, []
+            for layer, value, count, name in own["values"]:
+                structure = named[path][values[path][layer, value]]
+                title = name or listed.get(structure.value, structure.name)
+                structures.append((f"{layer}/{value}", Structure(title, "" if name else structure.value), count * size))
+            case.drawings.append(Drawing(path, "label image", structures, by_index))
+
+
+def _value_name(probed: Mapping[str, Any], layer: int, value: int) -> str:
+    """A mask of several layers has a structure in each."""
+    return str(value) if probed["layers"] == 1 else f"layer {layer}" + f" {value}" * (value not in (1, 255))
+
+
+def _keep_alike(found: Found, options: ConvertOptions) -> None:
+    """A model takes the same channels of every case. Sets aside the cases that have others, or a problem."""
+    usable = [case for case in found.cases if not case.problem]
+    votes = Counter(case.channels for case in [case for case in usable if case.drawings] or usable)
+    found.channels = options.hints.channels if options.hints else max(votes, key=votes.__getitem__, default=())
+    kept, has_masks = [], any(case.drawings for case in usable)
+    for case in found.cases:
+        is_numbered = len(case.scans) == 1 and len(case.channels) == len(found.channels)
+        if case.problem:
+            found.rejects.append(Reject(case.id, "rejected", case.problem))
+        elif case.channels == found.channels or is_numbered:
+            kept.append(case)
+        else:
+            own, usual = some_of(case.channels), some_of(found.channels)
+            reason = f"it has other channels than expected ({own}, and not {usual})"
+            is_extra = has_masks and not case.drawings and not options.hints
+            found.rejects.append(
+                Reject(case.id, "skipped" if is_extra else "rejected", f"{reason}; complete or remove it")
+            )
+    found.cases = kept

@@ -1,0 +1,143 @@
+"""What planning reads of each file. Identifiers are hashed here, so that not even a work file holds them."""
+
+import io
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from pydicom.dataset import Dataset
+
+from scanshard import storage
+from scanshard.imaging.dicom_header import parse_dicom, require_image, text
+from scanshard.imaging.dicom_rules import parse_rule
+from scanshard.imaging.dicom_sifting import sifted
+from scanshard.imaging.faults import rejecting
+from scanshard.imaging.volumes import rtstruct, seg
+from scanshard.imaging.volumes.files import open_volume
+from scanshard.imaging.volumes.grid import filled_box
+from scanshard.imaging.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
+from scanshard.imaging.volumes.suv import suv_factor
+from scanshard.sources.dicom_series import description_of
+from scanshard.sources.labelling.groups import person
+from scanshard.storage.local import explained
+from scanshard.support.errors import RejectedInput
+from scanshard.support.hashing import content_digest, pseudonym
+
+_HEADER_BYTES = 2**15
+_DRAWINGS = ("RTSTRUCT", "SEG")
+_MOST_VALUES = 2**16
+_REFERENCES_KEPT = 64
+_IDENTIFIERS = {
+    "patient": "PatientID",
+    "study": "StudyInstanceUID",
+    "series": "SeriesInstanceUID",
+    "instance": "SOPInstanceUID",
+    "frame": "FrameOfReferenceUID",
+}
+
+
+def probe_volume(path: str) -> dict[str, Any]:
+    file, info = open_volume(path), storage.stat(path)
+    size = info.size if info else 0
+    # A file's end tells copies from other scans well enough: a compressed one ends with its checksum.
+    samples = [storage.read_bytes(path, start, 2**16) for start in (size // 2, max(size - 2**16, 0))]
+    is_whole = file.dtype.kind != "f" and not any(number % 1 for number in file.rescale)
+    return {
+        "grid": file.grid.as_plain(),
+        "channels": file.channels,
+        "placed": file.is_placed,
+        "whole": is_whole,
+        "content": content_digest(b"".join([str(size).encode(), *samples])),
+    }
+
+
+def probe_label_image(path: str) -> dict[str, Any]:
+    """Counts the voxels of each value in each layer, and finds the middle of all that is drawn."""
+    file, counts, middles = open_volume(path), Counter[tuple[int, int]](), []
+    for channels, first, block in file.blocks(file.grid.whole[0]):
+        for layer, values in enumerate(file.rescaled(block), start=channels.start):
+            if box := filled_box(values):
+                middles.append([(own.start + own.stop - 1) / 2 for own in box] + np.array([first, 0, 0]))
+                counts.update({(layer, value): count for value, count in _counted(values[box]).items()})
+    return {
+        "grid": file.grid.as_plain(),
+        "layers": file.channels,
+        "placed": file.is_placed,
+        "values": [[*key, count, file.names.get(key, "")] for key, count in sorted(counts.items())],
+        "middle": file.grid.places(np.mean(middles, axis=0)).tolist() if middles else None,
+    }
+
+
+def _counted(values: Any) -> dict[int, int]:
+    drawn = values[values != 0]
+    whole = np.rint(drawn) if drawn.dtype.kind == "f" else drawn
+    if not (whole.min() >= 0 and whole.max() < _MOST_VALUES and np.abs(whole - drawn).max() < 1e-2):
+        raise RejectedInput("its values are not whole numbers from 0 up, as a mask's are; threshold or round it")
+    counts = np.bincount(whole.astype(np.intp))
+    return {int(value): int(counts[value]) for value in np.flatnonzero(counts) if value}
+
+
+def read_object(path: str) -> Dataset:
+    """Any DICOM file, whole."""
+    return parse_dicom(io.BytesIO(storage.read_bytes(path)), path, pixels=True)
+
+
+def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
+    with explained("read", path), storage.open_read(path) as file:
+        dataset = None if where else sifted(file.read(_HEADER_BYTES), pixels=False, also=PLANE_TAGS)
+        if dataset is None or text(dataset, "Modality") in ("PT", *_DRAWINGS) or is_mosaic(dataset):
+            file.seek(0)
+            dataset = parse_dicom(file, path, pixels=False)
+    modality = text(dataset, "Modality")
+    found = {key: pseudonym(key, value) for key, keyword in _IDENTIFIERS.items() if (value := text(dataset, keyword))}
+    with rejecting("its header cannot be read"):
+        if modality in _DRAWINGS:
+            return found | (_structure_set(dataset) if modality == "RTSTRUCT" else _segmentation(read_object(path)))
+        require_image(dataset)
+        return found | {
+            "modality": modality,
+            "description": description_of(dataset),
+            "chosen": not where or all(condition.holds(dataset) for condition in parse_rule(where)),
+            "person": person(text(dataset, "PatientID")) if "patient" in found else None,
+            "planes": planes_of(dataset),
+            "whole": has_whole_values(dataset),
+            "suv": suv_factor(dataset) if modality == "PT" else 1.0,
+        }
+
+
+def _references(items: Any, keyword: str, scope: str) -> list[str]:
+    found = sorted({str(each.value) for item in items for each in item.iterall() if each.keyword == keyword})
+    return [pseudonym(scope, value) for value in found[:: len(found) // _REFERENCES_KEPT + 1]]
+
+
+def _structure_set(dataset: Dataset) -> dict[str, Any]:
+    regions, frames = rtstruct.regions_of(dataset), dataset.get("ReferencedFrameOfReferenceSequence", ())
+    drawn_on = [
+        image
+        for item in dataset.get("ROIContourSequence", ())
+        for contour in item.get("ContourSequence", ())[:4]
+        for image in contour.get("ContourImageSequence", ())
+    ]
+    return {
+        "drawing": "RTSTRUCT",
+        "structures": [[each.number, each.name, each.area] for each in regions],
+        "instances": _references(drawn_on, "ReferencedSOPInstanceUID", "instance"),
+        "of_series": _references(frames, "SeriesInstanceUID", "series"),
+        "frames": _references(dataset.get("StructureSetROISequence", ()), "ReferencedFrameOfReferenceUID", "frame"),
+        "points": [
+            points[at].tolist() for each in regions[:8] for points in each.contours[:4] for at in (0, len(points) // 2)
+        ],
+    }
+
+
+def _segmentation(dataset: Dataset) -> dict[str, Any]:
+    positions, areas = seg.frame_positions(dataset), seg.segment_areas(dataset)
+    series = dataset.get("ReferencedSeriesSequence", ())
+    return {
+        "drawing": "SEG",
+        "structures": [[number, name, areas[number]] for number, name in seg.segment_names(dataset).items()],
+        "instances": _references(series, "ReferencedSOPInstanceUID", "instance"),
+        "of_series": _references(series, "SeriesInstanceUID", "series"),
+        "frames": [pseudonym("frame", text(dataset, "FrameOfReferenceUID"))],
+        "points": positions[:: len(positions) // _REFERENCES_KEPT + 1].tolist(),
+    }

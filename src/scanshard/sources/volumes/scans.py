@@ -1,0 +1,149 @@
+"""The images that a source holds: each NIfTI or NRRD file, and each stack of DICOM slices."""
+
+import json
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from scanshard.imaging.volumes.grid import Grid
+from scanshard.imaging.volumes.planes import Plane
+from scanshard.imaging.volumes.stacking import Slice, Stack, stacks_of
+from scanshard.sources.base import Reject
+from scanshard.sources.dicom_series import count_series
+from scanshard.storage.files import Files
+from scanshard.support.console import log
+from scanshard.support.errors import some_of
+from scanshard.support.hashing import fingerprint
+from scanshard.support.spool import Spool, Spooled
+
+_OF_A_SERIES = ("patient", "study", "series", "frame", "modality", "description", "chosen", "person")
+
+
+@dataclass
+class Scan:
+    """One image. `recipe` is the JSON from which a worker reads it, which includes its files' sizes and times."""
+
+    id: str
+    grid: Grid
+    recipe: Spooled
+    origin: str  # the same for every copy of it
+    channels: int = 1
+    is_placed: bool = True
+    header: Mapping[str, Any] = field(default_factory=dict)  # of DICOM, with pseudonyms for its ids
+    instances: Any = ()  # an array of its files' pseudonyms
+
+    @classmethod
+    def of_file(cls, path: str, probed: Mapping[str, Any], files: Files, spool: Spool) -> "Scan":
+        recipe = {"files": [files[files.row_of(path)]], "grid": probed["grid"], "whole": probed["whole"]}
+        grid = Grid.of(*probed["grid"])
+        return cls(path, grid, spool.put(json.dumps(recipe)), probed["content"], probed["channels"], probed["placed"])
+
+
+@dataclass
+class DicomContents:
+    """What the DICOM files of a source amount to."""
+
+    scans: list[Scan] = field(default_factory=list)
+    drawings: dict[str, dict[str, Any]] = field(default_factory=dict)  # structure sets and segmentations, by path
+    rejects: list[Reject] = field(default_factory=list)
+    unused_series: set[str] = field(default_factory=set)  # that are here, though perhaps in no scan
+    series: list[dict[str, Any]] = field(default_factory=list)  # as `inspect` lists them
+
+
+def sort_dicom(outcomes: Iterable[tuple[str, dict[str, Any] | Reject]], files: Files, spool: Spool) -> DicomContents:
+    found, members, listed = DicomContents(), defaultdict(list), []
+    headers: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for path, outcome in outcomes:
+        if isinstance(outcome, Reject):
+            found.rejects.append(outcome)
+        elif "drawing" in outcome:
+            found.drawings[path] = outcome
+        else:
+            outcome.setdefault("series", posixpath.dirname(path))  # an anonymiser may have removed it
+            key = tuple(map(outcome.get, _OF_A_SERIES))
+            listed.append(headers.setdefault(key, dict(zip(_OF_A_SERIES, key, strict=True))))
+            own = [path, *map(outcome.get, ("instance", "whole", "suv", "planes"))]
+            members[key].append(spool.put(json.dumps(own)))  # millions of slices would not fit in memory
+    found.series, stacks = count_series(listed), list[tuple[str, Scan | str]]()
+    for key, spooled in members.items():
+        rows = [json.loads(str(each)) for each in spooled]
+        found.unused_series.add(headers[key]["series"])
+        if headers[key]["chosen"]:
+            stacks += _scans_of(rows, headers[key], files, spool, found.rejects)
+        else:
+            found.rejects += [Reject(path, "skipped", "it does not fit --where") for path, *_ in rows]
+    repeats, numbers = Counter(name for name, _ in stacks), Counter[str]()
+    for name, outcome in stacks:
+        id = f"{name}#{numbers[name]}" if repeats[name] > 1 else name
+        numbers[name] += 1
+        if isinstance(outcome, Scan):
+            outcome.id = id
+            found.scans.append(outcome)
+        else:
+            found.rejects.append(Reject(id, "rejected", f"{outcome}; restore the series, or convert it to NIfTI"))
+    if lacking := [scan.id for scan in found.scans if scan.header["unit"] == "as stored"]:
+        log.warning(
+            "These PET series keep their stored values, since their headers lack what SUV needs: %s.", some_of(lacking)
+        )
+    return found
+
+
+def _scans_of(
+    rows: Sequence[list[Any]], header: Mapping[str, Any], files: Files, spool: Spool, rejects: list[Reject]
+) -> Iterator[tuple[str, Scan | str]]:
+    """Yields each stack's name, with its scan or its problem."""
+    slices, seen = [], dict[Any, str]()
+    for path, instance, _, _, planes in rows:
+        first = seen.setdefault((posixpath.dirname(path), instance or path, str(planes)), path)
+        if first == path:
+            slices += [Slice(path, Plane(*plane), instance or "") for plane in planes]
+        else:
+            rejects.append(Reject(path, "skipped", f"it is a copy ({first})"))
+    values = {path: (is_whole, factor) for path, _, is_whole, factor, _ in rows}
+    stacks = stacks_of(slices)
+    used = {own.path for stack in stacks if stack.slices[1:] for own in stack.slices}
+    for stack in stacks:
+        paths = list(dict.fromkeys(own.path for own in stack.slices))
+        if len(stack.slices) > 1:
+            name = posixpath.commonpath(paths) or "."
+            yield name, stack.problem or _scan(stack, paths, header, values, files, spool)
+        elif paths[0] not in used:
+            used.add(paths[0])
+            rejects.append(Reject(paths[0], "skipped", stack.problem))
+
+
+def _scan(
+    stack: Stack,
+    paths: Sequence[str],
+    header: Mapping[str, Any],
+    values: Mapping[str, tuple[bool, float | None]],
+    files: Files,
+    spool: Spool,
+) -> Scan:
+    assert stack.grid
+    are_whole, factors = zip(*map(values.__getitem__, paths), strict=True)
+    factor = 1.0 if None in factors else min(factors)
+    unit = "" if header["modality"] != "PT" else "as stored" if None in factors else "SUV"
+    recipe = {
+        "slices": [[own.path, own.plane.frame, own.plane.tile] for own in stack.slices],
+        "files": [files[files.row_of(path)] for path in paths],
+        "grid": stack.grid.as_plain(),
+        "whole": all(are_whole) and factor == 1,
+        "factor": factor,
+    }
+    instances, first = [own.instance for own in stack.slices], stack.slices[0]
+    origin = fingerprint([header["series"], first.instance or first.path, first.plane.frame])
+    return Scan(
+        "",
+        stack.grid,
+        spool.put(json.dumps(recipe)),
+        origin,
+        1,
+        True,
+        {**header, "unit": unit},
+        np.array(instances, "S"),
+    )

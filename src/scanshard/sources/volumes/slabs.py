@@ -1,0 +1,145 @@
+"""Reads a part of a case, and turns it into slabs on the stored grid."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.fields.label_map import LabelMap
+from scanshard.fields.volume import Volume
+from scanshard.imaging.dicom_frames import read_frames
+from scanshard.imaging.volumes.files import open_volume
+from scanshard.imaging.volumes.grid import Box, Grid, spanning, within
+from scanshard.imaging.volumes.planes import tile_of
+from scanshard.imaging.volumes.resampling import needed_box, resample_image, resample_labels
+from scanshard.sources.base import Item, Record
+from scanshard.sources.dicom_records import open_dicom
+from scanshard.sources.volumes.painting import painted
+from scanshard.support.errors import RejectedInput
+from scanshard.support.threads import map_ahead
+
+_SLAB_VALUES = 2**22
+_LEAST_WHOLE_RANGE = 255  # over fewer values, floats that happen to be whole would be coarse if they were rounded
+
+
+def slab_depth(source: Grid, stored: Grid, channels: int) -> int:
+    """The slices in a record. They bound its size, and that of the part of the source that it is made from."""
+    values = max(math.prod(source.shape), math.prod(stored.shape)) * channels
+    return max(_SLAB_VALUES * stored.shape[0] // values, 1)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A box of one volume, in memory. Its last three axes are the grid's."""
+
+    values: NDArray[Any]
+    box: Box
+    grid: Grid
+
+    def around(self, slab: Grid) -> tuple[NDArray[Any], Grid]:
+        """Just what the slab needs, so that it comes out the same whichever part it is made in."""
+        box = needed_box(self.grid, slab)
+        slices, rows, columns = within(box, self.box)
+        return self.values[..., slices, rows, columns], self.grid.crop(box)
+
+
+def slab_records(root: str, item: Item) -> Iterator[Record]:
+    details = item.details
+    recipes = [json.loads(str(each)) for each in details["scans"]]
+    source, stored, depth = Grid.of(*recipes[0]["grid"]), Grid.of(*details["grid"]), details["depth"]
+    start, stop = details["slices"]
+    slabs = {first: stored.slab(first, first + depth) for first in range(start, stop, depth)}
+    images = [_read_scan(root, recipe, list(slabs.values())) for recipe in recipes]
+    shares = {first: _share_of(source, stored, first, depth) for first in slabs}
+    truth, target = None, LabelMap(names=details["classes"])
+    if details["drawings"]:
+        box = spanning([*shares.values(), *(needed_box(source, slab) for slab in slabs.values())])
+        truth = _Part(painted(root, details["drawings"], source, box), box, source)
+    for first, slab in slabs.items():
+        channels = [
+            _resampled(values, grid, slab, recipe["whole"])
+            for recipe, (own, grid) in zip(recipes, (image.around(slab) for image in images), strict=True)
+            for values in own
+        ]
+        values = np.stack(channels, axis=3) if channels[1:] else np.ascontiguousarray(channels[0])[..., None]
+        mask = np.ascontiguousarray(resample_labels(*truth.around(slab), slab)) if truth else None
+        id = f"{item.path}@{first}" if first else item.path
+        record = Record(id, *Volume.encode(values, mask, item.path, first, stored, source))
+        features, columns = target.encode(mask) if target.names else ({}, {})
+        if truth and not stored.has_the_voxels_of(source):
+            corner = [own.start for own in shares[first]]
+            features |= target.encode_source(truth.values[within(shares[first], truth.box)], corner)
+        record.features |= features
+        record.columns |= columns | details["columns"]
+        if not first and "slices" in recipes[0]:  # a DICOM SEG must refer to them
+            record.columns["source_files"] = [path for path, *_ in recipes[0]["files"]]
+        yield record
+
+
+def _share_of(source: Grid, stored: Grid, first: int, depth: int) -> Box:
+    """The part of the source's own mask that a slab keeps. A case's slabs divide all of it among them."""
+    axis = source.upright_axes()[0]
+    length = source.shape[axis]
+    start, stop = (min(each * length // stored.shape[0], length) for each in (first, first + depth))
+    own = slice(start, stop) if source.steps[axis] @ stored.steps[0] > 0 else slice(length - stop, length - start)
+    return tuple(own if at == axis else whole for at, whole in enumerate(source.whole))
+
+
+def _resampled(values: NDArray[Any], grid: Grid, slab: Grid, is_whole: bool) -> NDArray[Any]:
+    """Whole numbers stay whole, which halves their bytes. What is not a number becomes 0."""
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(low + high):
+        return _resampled(np.nan_to_num(values, nan=0, posinf=0, neginf=0), grid, slab, is_whole)
+    if not is_whole and high - low > _LEAST_WHOLE_RANGE:
+        is_whole = all(np.array_equal(part, np.rint(part)) for part in (values[len(values) // 2], values))
+    dtype = np.dtype(
+        np.uint8 if values.dtype == np.uint8 else np.int16 if -(2**15) <= low <= high < 2**15 else np.int32
+    )
+    found = resample_image(values, grid, slab)
+    if not is_whole or max(-low, high) >= 2**31:
+        return found.astype(np.float32, copy=False)
+    return (np.rint(found) if found.dtype.kind == "f" else found).astype(dtype, copy=False)
+
+
+def _read_scan(root: str, recipe: Mapping[str, Any], slabs: Sequence[Grid]) -> _Part:
+    grid = Grid.of(*recipe["grid"])
+    box = spanning([needed_box(grid, slab) for slab in slabs])
+    if "slices" in recipe:
+        return _Part(_read_series(root, recipe, grid, box)[None], box, grid)
+    file = open_volume(storage.join(root, recipe["files"][0][0]))
+    if file.grid.as_plain() != recipe["grid"]:
+        raise RejectedInput("it changed during the conversion; run the command again")
+    return _Part(file.read(box), box, grid)
+
+
+def _read_series(root: str, recipe: Mapping[str, Any], grid: Grid, box: Box) -> NDArray[Any]:
+    wanted: dict[str, dict[int, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+    for at, (path, frame, tile) in enumerate(recipe["slices"][box[0]]):
+        wanted[path][frame].append((at, tile))
+
+    def planes(path: str) -> list[tuple[int, NDArray[Any]]]:
+        try:
+            frames = zip(range(max(wanted[path]) + 1), read_frames(open_dicom(storage.join(root, path))), strict=False)
+            return [
+                (at, tile_of(frame.pixels[..., 0], tile, *grid.shape[1:])[box[1:]])
+                for number, frame in frames
+                for at, tile in wanted[path].get(number, ())
+            ]
+        except RejectedInput as error:
+            raise RejectedInput(f"in {path}, {error}") from error
+
+    found: NDArray[Any] = np.empty(grid.crop(box).shape, np.int16 if recipe["whole"] else np.float32)
+    for own in map_ahead(planes, list(wanted), storage.requests_ahead(root)):
+        for at, pixels in own:
+            if not np.can_cast(pixels.dtype, found.dtype) and found.dtype == np.int16 and np.abs(pixels).max() >= 2**15:
+                found = found.astype(np.int32)
+            found[at] = pixels
+    if recipe["factor"] != 1:
+        found *= np.float32(recipe["factor"])
+    return found
