@@ -56,6 +56,7 @@ def start_up(settings: argparse.Namespace) -> None:
 
 SUITES = {
     "slices": converting.slices,
+    "volumes": converting.volumes,
     "slides": converting.slides,
     "scanner": converting.scanner,
     "small": converting.small,

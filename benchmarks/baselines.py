@@ -18,6 +18,7 @@ import numpy as np
 SLICES_PER_SHARD = 375  # about 100 MB
 TILES_PER_SHARD = 256
 TILE = 512
+SPACING = (0.75, 0.75, 1.5)
 
 
 def _slice_rows(source: Path) -> list[tuple[Path, int]]:
@@ -145,7 +146,33 @@ def slides_floor(source: Path, out: Path) -> None:
         list(pool.map(_floor_of_slide, sorted((source / "train").glob("*.tiff"))))
 
 
+def _write_volume(case: Path, out: Path) -> None:
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(
+        max((os.cpu_count() or 1) // _cases_at_once(case.parent), 1)
+    )
+    slices = SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(case / "dicom") if (case / "dicom").exists() else None
+    image = SimpleITK.DICOMOrient(SimpleITK.ReadImage(slices or case / "image.nii.gz", SimpleITK.sitkInt16))
+    size = [round(n * old / new) for n, old, new in zip(image.GetSize(), image.GetSpacing(), SPACING, strict=True)]
+    grid = {"outputOrigin": image.GetOrigin(), "outputSpacing": SPACING, "outputDirection": image.GetDirection()}
+    mask = SimpleITK.ReadImage(case / "mask.nii.gz")
+    for name, own, how in (("image", image, SimpleITK.sitkLinear), ("mask", mask, SimpleITK.sitkNearestNeighbor)):
+        resampled = SimpleITK.Resample(own, size, interpolator=how, **grid)
+        SimpleITK.WriteImage(resampled, out / f"{case.name}-{name}.nrrd", True, 1)  # its NIfTI has only level 6
+
+
+def _cases_at_once(source: Path) -> int:
+    return min(len(list(source.glob("ct*"))), os.cpu_count() or 1)
+
+
+def volumes_script(source: Path, out: Path) -> None:
+    with ProcessPoolExecutor(_cases_at_once(source)) as pool:
+        list(pool.map(partial(_write_volume, out=out), sorted(source.glob("ct*"))))
+
+
 BASELINES = {
+    "volumes/SimpleITK script": volumes_script,
     "slices/notebook": partial(slices_script, dtype="float64", level=None),
     "slices/stock Beam": slices_beam,
     "slices/tuned script": partial(slices_script, dtype="int16", level=1),

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.baselines import BASELINES
+from benchmarks.baselines import BASELINES, SPACING
 from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle, span
 
 SLOW = ("notebook", "stock Beam")  # run once, however many repeats the others get
@@ -32,7 +32,7 @@ def compare(
             shutil.rmtree(out, ignore_errors=True)
             settle(source)
             runs[name].append(run(command))
-            sizes[name] = sum(path.stat().st_size for path in out.glob("*.gz"))
+            sizes[name] = sum(path.stat().st_size for path in [*out.glob("*.gz"), *out.glob("*.nrrd")])
             if name == "Scanshard":
                 runs["Scanshard, rerun"].append(run(command))
     shutil.rmtree(out, ignore_errors=True)
@@ -61,6 +61,17 @@ def slice_folder(settings: argparse.Namespace) -> Path:
 def slices(settings: argparse.Namespace) -> None:
     ours = {"Scanshard": [], "Scanshard, packed": ["--encoding=packed"]}
     compare("slices", "rsna", slice_folder(settings), ours, TUNED, settings)
+
+
+def volumes(settings: argparse.Namespace) -> None:
+    spacing = f"--spacing={','.join(map(str, SPACING))}"
+    ours, usual = {"raw": [spacing], "packed": [spacing, "--encoding=packed"]}, [150, 200, 250, 300] * 3
+    for name, depths in (("nifti", usual), ("series", usual), ("long", [1000] * 2)):
+        source = workloads.ct_volumes(
+            settings.folder / f"volumes-{name}", settings.data, depths, as_dicom=name == "series"
+        )
+        print(f"{len(depths)} cases, {sum(depths):,} slices: {name}")
+        compare("volumes", "volumes", source, ours, "SimpleITK script", settings)
 
 
 def slides(settings: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import imagecodecs
@@ -13,6 +14,7 @@ from pydicom.encaps import encapsulate
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, SLICE_LABEL
 from scanshard.synthetic.ct import chest_slice, ct_file
 from scanshard.tables import write_table
+from tests.volume_support import affine_of, series, write_nifti, write_series
 
 SLICES_PER_EXAM = 250
 JPEG_EVERY = 15  # exams; 6.6% of RSNA's training slices are JPEG Lossless
@@ -49,6 +51,31 @@ def _as_jpeg_lossless(content: bytes) -> bytes:
     dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
     dataset.save_as(saved)
     return saved.getvalue()
+
+
+def ct_volumes(folder: Path, data: Path | None, depths: Sequence[int], *, as_dicom: bool) -> Path:
+    """A folder for each CT of 512 x 512, with a mask of two structures. Nearly all differ in their spacing."""
+    if (folder / "README").exists():
+        return folder
+    if data:
+        datasets = map(pydicom.dcmread, sorted((data / "ct-series").rglob("*.dcm")))
+        planes = np.stack(
+            [(each.pixel_array * each.RescaleSlope + each.RescaleIntercept).astype("i2") for each in datasets]
+        )
+    else:
+        planes = np.stack([chest_slice(np.random.default_rng(seed), 512) for seed in range(60)])
+    for number, depth in enumerate(depths):
+        values, case = planes[(np.arange(depth) + 17 * number) % len(planes)], folder / f"ct{number}"
+        side, thickness = 0.66 + 0.02 * number, (1.25, 1.5, 2.0)[number % 3]
+        affine, (z, y, x) = affine_of(np.diag([side, side, thickness])), np.ogrid[-1 : 1 : depth * 1j, :512, :512]
+        reach = (2.5 * z).astype("f") ** 2 + ((y - 240) / 110).astype("f") ** 2 + ((x - 180) / 120).astype("f") ** 2
+        write_nifti(case / "mask.nii.gz", np.add(reach < 1, reach < 0.04, dtype=np.uint8).T, affine)
+        if as_dicom:
+            write_series(case / "dicom", series(values.T, affine, f"P{number}"))
+        else:
+            write_nifti(case / "image.nii.gz", values.T, affine)
+    (folder / "README").write_text("Made for the benchmarks.")
+    return folder
 
 
 def slides(folder: Path, data: Path | None, count: int, width: int, height: int) -> Path:

@@ -11,6 +11,7 @@ import scanshard
 from scanshard.cli.commands import app
 from scanshard.config.file import read_config
 from scanshard.shards.dataset import Dataset
+from scanshard.synthetic.volumes import write_volumes
 from tests.support import ROOT, index, write_scans
 
 # Later pages use the dataset and the model that "Your own data" makes.
@@ -24,6 +25,7 @@ def blocks(language):
 def test_commands_and_snippets_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_scans(tmp_path / "scans")
+    write_volumes(str(tmp_path / "ct"), cases=4, size=8)
     for line in "".join(blocks("sh")).splitlines():
         program, *arguments = shlex.split(line, comments=True)
         assert (program, CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code) == ("scanshard", 0), line

@@ -70,6 +70,17 @@ def test_the_hubmap_demo(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_volumes_demo(tmp_path):
+    assert min(scanshard.demo("volumes", tmp_path)["dice_by_class"].values()) > 0.7
+
+
+@pytest.mark.slow
+def test_init_and_run_segment_the_hippocampus(real, tmp_path):
+    scanshard.init(real / "volumes/hippocampus", tmp_path / "c.yaml")
+    assert scanshard.run(tmp_path / "c.yaml")["dice"] >= 0.87
+
+
+@pytest.mark.slow
 def test_init_and_run_on_several_labels_with_the_users_own_folds(tmp_path):
     rows = read_csv(write_planted(tmp_path / "scans", 12, kind="dicom", each=2))[::2]
     table = [(row["patient_id"], row["nodule"], row["line"], 1 + number % 2) for number, row in enumerate(rows)]

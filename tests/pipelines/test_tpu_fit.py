@@ -23,6 +23,7 @@ MODELS = {  # the task, and the shape of an input
     "densenet121": ("multilabel", [224, 224, 3]),
     "efficientnet": ("regression", [224, 224, 3]),
     "resnet": ("mask", [256, 256, 3]),
+    "unet3d": ("labelmap", [128, 128, 128, 1]),
 }
 
 
@@ -68,10 +69,13 @@ def test_each_family_compiles(name, chip):
     from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
     task, shape = MODELS[name]
-    outputs = 2 if task in ("multilabel", "regression") else 1
+    outputs = 2 if task in ("multilabel", "regression", "labelmap") else 1
     spec = {"name": name, "task": TASKS[task].name, "input_shape": shape, "outputs": outputs, "weights": "none"}
     spec["vocabulary"] = 120_000 if len(shape) == 1 else 0
     request = {"chip": chip, "devices": 8, "batch": 16, "precision": "mixed_bfloat16", "spec": spec}
+    if len(shape) == 4:
+        spec |= {"spacing": [1, 1, 1], "width": 32}
+        request["batch"] = 2
     request["target"] = {"task": task, "names": ["0", "1"]}
     done = with_libtpu(sys.executable, "-m", "scanshard.training.tpu_compiler", json.dumps(request), env=ENVIRONMENT)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -17,7 +17,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
 
 _VALUES_SHOWN = 16
-_BULKY = ("quantiles", "source_files")  # columns of the index
+_BULKY = ("quantiles", "source_files", "source_frames")  # columns of the index
 
 
 @as_guest()

@@ -33,7 +33,7 @@ def write_seg(path: str, labels: NDArray[np.uint8], names: Sequence[str], row: d
     }:
         return f"its files in {root} have changed, or have no Series Instance UID; {_REMEDY}"
     try:
-        content = as_seg(labels, grid, names, headers)
+        content = as_seg(labels, grid, names, headers, row["source_frames"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         return f"its headers lack what a SEG must copy ({one_line(error)}); use the NIfTI file"
     storage.write_bytes(path, content)

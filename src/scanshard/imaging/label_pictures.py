@@ -1,5 +1,6 @@
 """Reads a picture whose values or colours are classes, even if compression or smoothing has blurred their edges."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ _MOST_SHARP_VALUES = 12
 _MOST_VALUES = 5000
 _PATCH = 3  # the side of the smallest even patch that shows a class
 _LEAST_EVEN_SHARE = 0.4
+_HALO_SHARE = 0.005  # of the largest class
+_MOST_SHADES = 500
+_A_PICTURE = "it is named like a mask and looks like a picture; move it away"
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,11 @@ class LabelPicture:
     codes: NDArray[Any]
     classes: list[int]  # the codes that were drawn, without 0
     is_blurred: bool  # then other codes lie between those
-    is_lossy: bool = False
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it is made of even areas, as no photo is."""
+        return bool((self.codes[1:] == self.codes[:-1]).mean() > _LEAST_EVEN_SHARE)
 
     def painted(self, class_of: dict[int, int]) -> NDArray[np.uint8]:
         """The class of each pixel. In a blurred picture it is that of the nearest code that was drawn."""
@@ -47,7 +55,7 @@ def name_of(code: int) -> str:
 
 
 def channels_of(codes: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
-    column = np.asarray(codes, np.int64)[:, None]
+    column = np.asarray(codes, np.int64)[..., None]
     return np.where(column >= _COLOUR, column >> np.array([16, 8, 0]) & 255, column)
 
 
@@ -69,10 +77,11 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
             codes = _codes(read_photo(content, name, None).pixels, is_lossy)
     values, counts = np.unique(codes, return_counts=True)
     if is_lossy or (len(values) > _MOST_SHARP_VALUES and _is_smoothed(values, counts)):
-        return LabelPicture(codes, _drawn_codes(codes), True, is_lossy)
-    if len(values) > _MOST_VALUES or (len(values) > 64 and (codes[1:] == codes[:-1]).mean() < _LEAST_EVEN_SHARE):
-        raise RejectedInput("it is named like a mask and looks like a picture; move it away")
-    return LabelPicture(codes, values[values != 0].tolist(), False)
+        return LabelPicture(codes, _drawn_codes(codes), True)
+    found = LabelPicture(codes, values[values != 0].tolist(), False)
+    if len(values) > _MOST_VALUES or (len(values) > 64 and not found.is_drawn):
+        raise RejectedInput(_A_PICTURE)
+    return found
 
 
 def _is_grey_palette(image: Any) -> bool:
@@ -101,19 +110,29 @@ def _is_smoothed(values: NDArray[Any], counts: NDArray[Any]) -> bool:
 def _drawn_codes(codes: NDArray[Any]) -> list[int]:
     """The codes that fill even patches, with the commonest first. A blurred edge has no such patch."""
     height, width = (side // _PATCH * _PATCH for side in codes.shape)
-    patches = codes[:height, :width].reshape(height // _PATCH, _PATCH, -1, _PATCH)
-    lowest, highest = patches.min(axis=(1, 3)), patches.max(axis=(1, 3))
-    is_even = (highest == lowest) | ((highest < _COLOUR) & (highest - lowest <= 4))
+    patches = codes[:height, :width].reshape(height // _PATCH, _PATCH, -1, _PATCH).swapaxes(1, 2).reshape(-1, _PATCH**2)
+    is_even = np.ptp(patches, axis=1) == 0
+    is_even[~is_even] = np.ptp(channels_of(patches[~is_even]), axis=1).max(axis=1) <= NEAR // 2
     if is_even.mean() < _LEAST_EVEN_SHARE / 2:
-        raise RejectedInput("it is named like a mask and looks like a picture; move it away")
-    values, counts = np.unique(highest[is_even], return_counts=True)
-    found = [0]
-    for code, count in sorted(zip(values.tolist(), counts.tolist(), strict=True), key=lambda pair: -pair[1]):
-        # Compression leaves a few even patches in the halo of each edge.
-        is_halo = found[1:] and count < max(counts[values == found[1]][0] / 50, 4)
-        if not is_halo and not any(are_near(code, other) for other in found):
-            found.append(code)
-    brightest = int(codes.flat[channels_of(codes.ravel()).sum(axis=1).argmax()]) if not found[1:] else 0
-    if 0 < brightest <= NEAR:
+        raise RejectedInput(_A_PICTURE)
+    counts = Counter(patches[is_even, _PATCH**2 // 2].tolist())
+    totals = Counter[int]()
+    for code, shade in shades_of(counts).items():
+        totals[shade] += counts[code] if shade else 0
+    # Compression leaves a few even patches in the halo of each edge.
+    found = [shade for shade, count in totals.most_common() if count > max(max(totals.values()) * _HALO_SHARE, 2)]
+    brightest = 0 if found else int(codes.flat[channels_of(codes.ravel()).sum(axis=1).argmax()])
+    if brightest and are_near(brightest, 0):
         raise RejectedInput("it is compressed with loss, and too dark to tell its classes apart; save it as a PNG")
-    return found[1:] or [brightest] * bool(brightest)  # thin lines fill no patch
+    return found or [brightest] * bool(brightest)  # thin lines fill no patch
+
+
+def shades_of(counts: Counter[int]) -> dict[int, int]:
+    """Joins the codes that a chain of near ones leads to, under the commonest of them. Those near black become 0."""
+    from scipy.sparse.csgraph import connected_components
+
+    common = [code for code, _ in counts.most_common(_MOST_SHADES)]
+    codes, channels = [code for code in common if not are_near(code, 0)], channels_of(common)
+    channels = channels[channels.max(axis=1, initial=0) > NEAR]
+    groups = connected_components(np.abs(channels[:, None] - channels).max(axis=2, initial=0) <= NEAR)[1].tolist()
+    return dict.fromkeys(common, 0) | {code: codes[groups.index(own)] for code, own in zip(codes, groups, strict=True)}

@@ -4,10 +4,11 @@ It pools and upsamples, since strided and transposed 3-D convolutions are four t
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import keras
-from keras import layers
+from keras import layers, ops
 
 from scanshard.models import ModelSpec
 from scanshard.models.features import FeatureName, Features
@@ -16,7 +17,7 @@ Sides = tuple[int, ...]
 
 _MOST_FILTERS, _MOST_POOLINGS = 320, 5
 _SHORTEST_POOLED = 8
-_NARROW = 8  # filters at full size. So narrow a network is meant for a CPU, and gets a lighter decoder.
+_NARROW = 12  # filters at full size. So narrow a network is meant for a CPU, and is built to be quick there.
 
 
 def levels(shape: Sequence[int], spacing: Sequence[float]) -> Iterator[tuple[Sides, Sides]]:
@@ -42,24 +43,34 @@ def levels(shape: Sequence[int], spacing: Sequence[float]) -> Iterator[tuple[Sid
 def unet3d(spec: ModelSpec, feature: FeatureName) -> Features:
     volume = x = keras.Input(spec.input_shape, name="volume")
     plan, skips, width = list(levels(spec.input_shape[:3], spec.spacing or (1, 1, 1))), [], spec.width or _NARROW
+    convolve = partial(_convolution, by_slices=width <= _NARROW)
     for level, (pool, kernel) in enumerate(plan):
         x = layers.MaxPooling3D(pool, padding="same")(x) if level else x
         for _ in range(2):
-            x = _convolution(x, min(width << level, _MOST_FILTERS), kernel)
+            x = convolve(x, min(width << level, _MOST_FILTERS), kernel)
         skips.append(x)
     if feature == "pooled":
         pooled = layers.Concatenate()([layers.GlobalAveragePooling3D()(x), layers.GlobalMaxPooling3D()(x)])
         return Features("unet3d", volume, pooled=layers.Dropout(spec.dropout_or(0.2))(pooled))
     x = layers.SpatialDropout3D(spec.dropout)(x) if spec.dropout else x
     for (pool, _), (_, kernel), skip in reversed(list(zip(plan[1:], plan, skips, strict=False))):
-        x = layers.UpSampling3D(pool)(layers.Conv3D(skip.shape[-1], 1)(x))
+        x = layers.UpSampling3D(pool)(layers.Dense(skip.shape[-1])(x))
         extra = [(0, own - wanted) for own, wanted in zip(x.shape[1:4], skip.shape[1:4], strict=True)]
         x = layers.Add()([layers.Cropping3D(extra)(x) if any(end for _, end in extra) else x, skip])
         for _ in range(1 if width <= _NARROW else 2):
-            x = _convolution(x, skip.shape[-1], kernel)
+            x = convolve(x, skip.shape[-1], kernel)
     return Features("unet3d", volume, pyramid=[x])
 
 
-def _convolution(x: Any, filters: int, kernel: Sides) -> Any:
-    x = layers.Conv3D(filters, kernel, padding="same", use_bias=False, kernel_initializer="he_normal")(x)
+def _convolution(x: Any, filters: int, kernel: Sides, by_slices: bool) -> Any:
+    settings = {"padding": "same", "use_bias": False, "kernel_initializer": "he_normal"}
+    if by_slices:
+        # The same sums as a 2-D convolution of each slice with its neighbours, which a CPU does twice as fast.
+        sides, margin = x.shape[1:4], kernel[0] - 1
+        padded = layers.ZeroPadding3D((margin // 2, 0, 0))(x)
+        shifted = [layers.Cropping3D(((at, margin - at), (0, 0), (0, 0)))(padded) for at in range(kernel[0])]
+        slices = ops.reshape(ops.concatenate(shifted, axis=4), (-1, *sides[1:], kernel[0] * x.shape[4]))
+        x = ops.reshape(layers.Conv2D(filters, kernel[1:], **settings)(slices), (-1, *sides, filters))
+    else:
+        x = layers.Conv3D(filters, kernel, **settings)(x)
     return layers.ReLU()(layers.GroupNormalization(groups=4)(x))

@@ -23,7 +23,7 @@ from scanshard.training.devices import remote_tpu
 _RAMP_RATE = 5e-5  # for each replica
 _DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
 _PREPROCESSING = ("size", "window", "patch", "normalize")  # options whose outcome counts, and not their spelling
-_WIDTHS = {"cpu": 8, "other": 32}  # a 3-D network's filters at full size
+_WIDTHS = {"cpu": 12, "other": 32}  # a 3-D network's filters at full size
 _PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
-from scanshard.imaging.volumes.grid import Grid, filled_box
+from scanshard.imaging.volumes.grid import Grid
 from scanshard.imaging.volumes.planes import is_mosaic
 
 # These must be present, though they may be empty, and anonymisers remove them.
@@ -22,8 +22,11 @@ _SERIES_NUMBER = 900  # after the scanner's own
 _LONGEST_LABEL = 64
 
 
-def as_seg(labels: NDArray[np.uint8], grid: Grid, names: Sequence[str], sources: Sequence[Dataset]) -> bytes:
-    """`names` begin with the background's. `sources` are the headers of the files, in the order of the slices.
+def as_seg(
+    labels: NDArray[np.uint8], grid: Grid, names: Sequence[str], sources: Sequence[Dataset], frames: Sequence[int]
+) -> bytes:
+    """`names` begin with the background's. `sources` are the headers of the files, in the order of the slices, and
+    `frames` says which frame of its file each slice is. The headers are changed.
 
     It is a binary segmentation, which more viewers open than a label map.
     """
@@ -43,11 +46,14 @@ def as_seg(labels: NDArray[np.uint8], grid: Grid, names: Sequence[str], sources:
         )
         for number, name in enumerate(names[1:], start=1)
     ]
-    pixels: Any = hd.Volume(labels, grid.affine, "PATIENT") if is_mosaic(sources[0]) else labels
-    if len(sources) == len(labels) and not filled_box(labels):  # an empty mask would be written with every frame
+    is_enhanced = "PerFrameFunctionalGroupsSequence" in sources[0]
+    pixels: Any = labels
+    if is_mosaic(sources[0]):  # no slice is a frame of the source
+        pixels = hd.Volume(labels, grid.affine, "PATIENT")
+    elif is_enhanced:
+        _keep_frames(sources[0], frames)
+    elif not labels.any():  # an empty mask would be written with every frame
         sources, pixels = sources[:1], labels[:1]
-    elif len(sources) < len(labels) and not is_mosaic(sources[0]):
-        pixels = hd.Volume(labels, grid.affine, "PATIENT")  # highdicom finds each slice among the file's frames
     content = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about the forms of names that are copied from the source
         segmentation = hd.seg.Segmentation(
@@ -67,5 +73,18 @@ def as_seg(labels: NDArray[np.uint8], grid: Grid, names: Sequence[str], sources:
             series_description="Scanshard prediction, for research only",
             specific_character_set="ISO_IR 192",
         )
+        for group in segmentation.PerFrameFunctionalGroupsSequence if is_enhanced else ():
+            for image in (each for item in group.DerivationImageSequence for each in item.SourceImageSequence):
+                image.ReferencedFrameNumber = frames[image.get("ReferencedFrameNumber", 1) - 1] + 1
         segmentation.save_as(content)
     return content.getvalue()
+
+
+def _keep_frames(source: Dataset, frames: Sequence[int]) -> None:
+    """highdicom takes a file that is one stack, and whose frames share their measures and orientation."""
+    groups = [source.PerFrameFunctionalGroupsSequence[frame] for frame in frames]
+    source.PerFrameFunctionalGroupsSequence, source.NumberOfFrames = groups, len(groups)
+    source.SharedFunctionalGroupsSequence = source.get("SharedFunctionalGroupsSequence") or [Dataset()]
+    for keyword in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
+        if keyword in groups[0]:
+            source.SharedFunctionalGroupsSequence[0].add(groups[0][keyword])

@@ -142,7 +142,6 @@ def pair(
     *,
     suffix: re.Pattern[str],
     series: Collection[str] = (),
-    classes_may_be_folders: bool = False,
 ) -> Pairing:
     """`masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images."""
     inside = f"{masks}/".removeprefix(f"{root}/") if masks else None
@@ -158,10 +157,7 @@ def pair(
     drawn = [name for name in names.values() if name.role == "mask"]
     finder.note_exact(drawn)
     for mask in drawn:
-        images = finder.images_of(mask)
-        # `mask/1.jpg` beside `no_mask/1.jpg` or `cat/1.jpg` are two classes, unless that folder is named for images.
-        is_doubtful = classes_may_be_folders and images and images[0].role is None and images[0].folder != mask.folder
-        if images and not is_doubtful:
+        if images := finder.images_of(mask):
             found.masks_of.setdefault(tuple(sorted(each.path for each in images)), []).append(mask.path)
         else:
             found.orphans.append(mask.path)

@@ -1,9 +1,11 @@
 """Gives 2-D images their masks, from pictures beside them or from a table of runs."""
 
 import dataclasses
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.label_map import LabelMap
-from scanshard.imaging.label_pictures import are_near, name_of, read_label_picture
+from scanshard.imaging.label_pictures import are_near, name_of, read_label_picture, shades_of
 from scanshard.imaging.resize import resize_labels
 from scanshard.imaging.runs import Runs
 from scanshard.sources.base import COMPANIONS, Item, Probe, Record, Reject
@@ -27,10 +29,11 @@ from scanshard.sources.masks.pairing import PICTURE_SUFFIX, Pairing, may_be_a_ma
 from scanshard.storage import FileInfo
 from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
-from scanshard.support.errors import RejectedInput, ScanshardError, some_of
+from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, some_of
 from scanshard.support.spool import Spool
 
 _PAIRED_AT_LEAST = 10  # one file in so many
+_MASKS_TRIED = 5
 _MOSTLY_ON = 0.9
 _DETAIL = "mask"
 
@@ -81,9 +84,17 @@ def mask_pictures(paths: Collection[str], options: ConvertOptions, root: str) ->
         return None
     if not wanted and not any(map(may_be_a_mask, paths)):  # reading every name as words takes time
         return None
-    found = pair(paths, root, options.masks, suffix=PICTURE_SUFFIX, classes_may_be_folders=not wanted)
+    found = pair(paths, root, options.masks, suffix=PICTURE_SUFFIX)
     is_usual = len(found.masks_of) * _PAIRED_AT_LEAST > len(paths) and not options.labels
-    return found if (wanted or is_usual) and found.masks else None
+    # Photos of faces with masks may lie in a folder of that name.
+    tried = [masks[0] for masks in itertools.islice(found.masks_of.values(), _MASKS_TRIED)]
+    return found if found.masks and (wanted or (is_usual and any(_is_drawn(root, path) for path in tried))) else None
+
+
+def _is_drawn(root: str, path: str) -> bool:
+    with suppress(RejectedInput, MissingFileError):
+        return read_label_picture(storage.read_bytes(storage.join(root, path)), path).is_drawn
+    return False
 
 
 def without_masks(files: Sequence[FileInfo], pairing: Pairing | None) -> Sequence[FileInfo]:
@@ -212,16 +223,16 @@ def _from_pictures(
 
 def _values(probed: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[int, str]]:
     """The name of each code in each mask. A blurred mask's shades take the name of the commonest that is near."""
-    counts = Counter(code for each in probed.values() for code in each["codes"])
-    common: list[int] = []
-    for code, _ in counts.most_common() if any(each["blurred"] for each in probed.values()) else ():
-        common += [] if any(are_near(code, other) for other in common) else [code]
-
-    def named(code: int, is_blurred: bool) -> str:
-        near = next(other for other in common if are_near(code, other)) if is_blurred else code
-        return name_of(255 if is_blurred and are_near(near, 255) else near)
-
-    return {path: {code: named(code, each["blurred"]) for code in each["codes"]} for path, each in probed.items()}
+    blurred = Counter(code for each in probed.values() if each["blurred"] for code in each["codes"])
+    sharp = {code for each in probed.values() if not each["blurred"] for code in each["codes"]}
+    shades = {
+        code: next((exact for exact in (*sorted(sharp), 255) if are_near(shade, exact)), shade)
+        for code, shade in shades_of(blurred).items()
+    }
+    return {
+        path: {code: name_of(shades.get(code, code) if each["blurred"] else code) for code in each["codes"]}
+        for path, each in probed.items()
+    }
 
 
 def add_mask(record: Record, root: str, shape: tuple[int, ...]) -> None:

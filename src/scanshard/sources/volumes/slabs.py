@@ -79,6 +79,7 @@ def slab_records(root: str, item: Item) -> Iterator[Record]:
         record.columns |= columns | details["columns"]
         if not first and "slices" in recipes[0]:  # a DICOM SEG must refer to them
             record.columns["source_files"] = [path for path, *_ in recipes[0]["files"]]
+            record.columns["source_frames"] = [frame for _, frame, _ in recipes[0]["slices"]]
         yield record
 
 
