@@ -126,7 +126,10 @@ def _planned(
     chosen = plan.sample(items, order, thorough=options.dry_run)
     shares = [chosen[start::_SAMPLE_TASKS] for start in range(min(len(chosen), _SAMPLE_TASKS))]
     cargoes = {load(rows).as_json(): len(rows) for rows in shares}
-    trials = [workspace.task("sample", count, digest(cargo), cargo=cargo) for cargo, count in cargoes.items()]
+    trials = [
+        workspace.task("sample", count, digest(cargo), cargo=cargo, whole=options.dry_run)
+        for cargo, count in cargoes.items()
+    ]
     results = list(workspace.results(trials, nearby=True))
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
     weights = np.array(items.weight, float)

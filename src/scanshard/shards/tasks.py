@@ -28,7 +28,7 @@ from scanshard.shards.shard_check import shard_problem
 from scanshard.shards.stock import Copy, copied
 from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
-from scanshard.sources.base import Item, Reject, Source, UsesAttachments
+from scanshard.sources.base import HasLargeItems, Item, Reject, Source, UsesAttachments
 from scanshard.storage import FileInfo
 from scanshard.support import plugins
 from scanshard.support.errors import RejectedInput, SkippedInput, StorageError
@@ -128,10 +128,11 @@ def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]])
     return {"inputs_read": len(files)}
 
 
-def _sample(job: Job, result: str, announce: Announce, cargo: str) -> Counts:
-    items = list(Cargo.from_json(cargo).items)
+def _sample(job: Job, result: str, announce: Announce, cargo: str, whole: bool) -> Counts:
+    items, source = list(Cargo.from_json(cargo).items), job.source()  # its imports are not part of the pace
+    if isinstance(source, HasLargeItems) and not whole:
+        items = list(map(source.trial_of, items))
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}
-    job.source()  # its imports are not part of the pace
     started = time.perf_counter()
     for item, records in _members(job, items, announce):
         try:

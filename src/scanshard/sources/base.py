@@ -134,6 +134,14 @@ class SettlesAfterSplit(Protocol):
 
 
 @runtime_checkable
+class HasLargeItems(Protocol):
+    """A source whose items take too long to convert on trial."""
+
+    def trial_of(self, item: Item) -> Item:
+        """A small part of the item, whose weight becomes bytes at the same rate."""
+
+
+@runtime_checkable
 class UsesAttachments(Protocol):
     """A source that reads with the help of files that its catalogue made."""
 

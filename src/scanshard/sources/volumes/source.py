@@ -13,6 +13,7 @@ from scanshard.config.validation import sides_in
 from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
 from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.imaging.volumes.grid import Grid
 from scanshard.sources.base import COMPANIONS, PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_series import describe_choice
@@ -32,7 +33,9 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.spool import Spool
 
 _PART_BYTES = 2**26  # of the source, which a worker holds at once
+_PART_BYTES_OF_A_FILE = 2**27  # more, since a compressed file is unpacked from its start for each part
 _BYTES_A_VALUE = 2
+_TRIAL_DEPTH = 64  # slices from a file's start: far enough to be past the air, and soon reached
 
 
 class VolumesSource:
@@ -122,10 +125,10 @@ class VolumesSource:
         """A large case is read in several items, so that memory is bounded and each shard holds several cases."""
         channels, length = case.details["channels"], stored.shape[0]
         depth = slab_depth(source, stored, channels)
-        size = max(math.prod(source.shape), math.prod(stored.shape)) * channels * _BYTES_A_VALUE
-        slabs = math.ceil(length / depth)
-        count = min(math.ceil(size / min(_PART_BYTES, self._options.shard_mb * 1e6)), slabs)
-        files = json.loads(str(case.details[COMPANIONS]))
+        read, written = (math.prod(grid.shape) * channels * _BYTES_A_VALUE for grid in (source, stored))
+        files, slabs = json.loads(str(case.details[COMPANIONS])), math.ceil(length / depth)
+        most = _PART_BYTES_OF_A_FILE if VOLUME_SUFFIX.search(case.path) else _PART_BYTES
+        count = min(math.ceil(max(read / most, written / min(most, self._options.shard_mb * 1e6))), slabs)
         for part in range(count):
             own = spool.put(json.dumps(files[len(files) * part // count : len(files) * (part + 1) // count]))
             start, stop = (min(slabs * edge // count * depth, length) for edge in (part, part + 1))
@@ -142,6 +145,17 @@ class VolumesSource:
                     COMPANIONS: own,
                 },
             )
+
+    def trial_of(self, item: Item) -> Item:
+        """One slab of the item's case."""
+        details = item.details
+        source, stored = Grid.of(*json.loads(str(details["scans"][0]))["grid"]), Grid.of(*details["grid"])
+        length, depth, (start, stop) = stored.shape[0], details["depth"], details["slices"]
+        inwards = min(_TRIAL_DEPTH, length // 2)
+        first = (inwards if source.steps[0] @ stored.steps[0] >= 0 else length - 1 - inwards) // depth * depth
+        last = min(first + depth, length)
+        weight = item.weight * (last - first) // (stop - start)
+        return dataclasses.replace(item, weight=weight, records=1, details={**details, "slices": [first, last]})
 
     def read(self, item: Item) -> Iterator[Record]:
         return slab_records(self._root, item)
