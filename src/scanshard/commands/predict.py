@@ -159,7 +159,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     )
     written = {name: storage.checksum(storage.join(out, name)) for name in _results_in(out)}
     storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
-    log.info("Wrote predictions for %s to %s.", counted(len(rows), "record"), out)
+    log.info("Wrote predictions for %s to %s.", counted(len(rows), "case" if found.cases else "record"), out)
     _log_metrics("slide" if found.slides else "case" if found.cases else "record", found.metrics)
     _log_metrics(str(request.options.by), found.metrics.get("units", {}))
     for warning in found.warnings:

@@ -59,8 +59,8 @@ class LabelMap(Labels):
         return f"a mask of {some_of(self.names[1:], 8)}" if self.names[1:] else "none"
 
     def describe_counts(self, counts: Sequence[int]) -> str:
-        found = [f"{name}: {count:,}" for name, count in zip(self.names[1:], counts[1:], strict=True)]
-        return f"{counts[0]:,} with masks, which hold {some_of(found, 6)}"
+        found = [f"'{name}' in {count:,}" for name, count in zip(self.names[1:], counts[1:], strict=True)]
+        return f"{counts[0]:,} with masks: {some_of(found, 6)}"
 
     def describe_absent(self, names: str) -> str:
         return f"mask of {names}"

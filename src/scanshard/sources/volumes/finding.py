@@ -1,5 +1,6 @@
 """Finds the cases in a source's files, with their masks, and accounts for every file that is part of none."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.pictures import warn_of_orphans
 from scanshard.sources.volumes.cases import Case, Drawing, attach_drawings, gather, misfit
-from scanshard.sources.volumes.layouts import Description, description_for, read_descriptions
+from scanshard.sources.volumes.layouts import DESCRIPTION, Description, description_for, read_descriptions
 from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
 from scanshard.sources.volumes.scans import Scan, sort_dicom
 from scanshard.storage.files import Files
@@ -44,7 +45,8 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
 
     spool, descriptions = Spool(), read_descriptions(root, files.paths)
     volumes, foreign = (list(filter(form.search, files.paths)) for form in (VOLUME_SUFFIX, _OTHER_FORMATS))
-    others = files.without(files.rows_of([*volumes, *foreign]))
+    described = [posixpath.join(folder, DESCRIPTION) for folder in descriptions]
+    others = files.without(files.rows_of([*volumes, *foreign, *described]))
     dicom = sort_dicom(probe.each(probe_dicom, others, where=options.where), files, spool)
     if options.where and dicom.series and not any(row["kept"] for row in dicom.series):
         listed = some_of([f"{row['modality']} '{row['description']}'" for row in dicom.series], 8)
@@ -56,6 +58,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     rejects += [
         *dicom.rejects,
         *(Reject(path, "rejected", "its format is not read; save it as NIfTI") for path in foreign),
+        *(Reject(path, "skipped", "it names the labels and channels, and is no scan") for path in described),
     ]
     if unplaced := [scan.id for scan in scans.values() if not scan.is_placed]:
         log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))

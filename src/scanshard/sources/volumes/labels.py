@@ -113,10 +113,8 @@ def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], 
         else:
             way, patients[case.id] = "single scans", pseudonym("case", loose(posixpath.normpath(case.id)))
         ways[way] += 1
-    is_open = "single scans" in ways
-    return patients, " and ".join(
-        ways
-    ) + "; if a patient has several, name them with --labels and --group-column" * is_open
+    advice = "; if a patient has several, name them with --labels and --group-column" if "single scans" in ways else ""
+    return patients, " and ".join(ways) + advice
 
 
 def _by_masks(cases: Sequence[Case], classes: Classes) -> Labelling:
@@ -137,7 +135,7 @@ def _by_masks(cases: Sequence[Case], classes: Classes) -> Labelling:
             forms.update(own.form for own in case.drawings)
     if lacking:
         log.warning(
-            "A structure that was not drawn is learnt as background, and %s lack one: %s. "
+            "A structure that was not drawn is learnt as background, and one is missing in %s: %s. "
             "If it has other names there, merge them, as in --classes 'tumour=GTV*'.",
             *(counted(len(lacking), "case"), some_of([f"{id} has no {name}" for id, name in lacking.items()], 3)),
         )

@@ -10,6 +10,8 @@ from scanshard import storage
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.support.errors import ScanshardError, one_line
 
+DESCRIPTION = "dataset.json"
+
 _PATIENT = re.compile(r"(?<![a-z])(?:(patient|subject|subj?|pat|case)[ _-]?[a-z]?\d+|sub-[a-z0-9]+)", re.IGNORECASE)
 _OF_A_FILE = re.compile(r"_00\d\d$|[_. -](images?|img|volume|scan)$", re.IGNORECASE)
 
@@ -24,7 +26,7 @@ class Description:
 
 def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
     """By the folder that each describes."""
-    own = (path for path in paths if posixpath.basename(path) == "dataset.json")
+    own = (path for path in paths if posixpath.basename(path) == DESCRIPTION)
     return {posixpath.dirname(path): _read(storage.join(root, path)) for path in own}
 
 

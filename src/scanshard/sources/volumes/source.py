@@ -107,8 +107,9 @@ class VolumesSource:
         if not parts:
             raise ScanshardError(f"Every case in {self._root} would have too many voxels. Raise --spacing.")
         catalog.columns = Items.of(parts)
-        sides = " x ".join(f"{side:g}" for side in reversed(spacing or ())) + " mm" if spacing else "each case's own"
-        catalog.reading["Spacing"] = sides + (", the median of the training cases" if not self._options.spacing else "")
+        sides = " x ".join(f"{side:.4g}" for side in reversed(spacing or ())) + " mm" if spacing else "each case's own"
+        which = "cases" if all(case.split == "test" for case in cases) else "training cases"
+        catalog.reading["Spacing"] = sides + ("" if self._options.spacing else f", the median of the {which}")
         if not self._options.hints:
             log.info("  Spacing %s", catalog.reading["Spacing"])
 
