@@ -147,7 +147,7 @@ def choose_volume_preprocessing(
     elif is_whole:
         sides = fitted_patch((extent / spacing).tolist(), spacing.tolist(), voxels)
     else:
-        sides = fitted_patch(np.median([grid.shape for grid in grids], axis=0), spacing.tolist(), voxels)
+        sides = fitted_patch(np.median([grid.shape for grid in grids], axis=0).tolist(), spacing.tolist(), voxels)
     by_dataset = [normalize == "dataset" if normalize else is_ct(field, cases, at) for at in range(len(field.channels))]
     return VolumePreprocessing(
         patch=sides,

@@ -77,14 +77,14 @@ def sort_dicom(outcomes: Iterable[tuple[str, dict[str, Any] | Reject]], files: F
         else:
             found.rejects += [Reject(path, "skipped", "it does not fit --where") for path, *_ in rows]
     repeats, numbers = Counter(name for name, _ in stacks), Counter[str]()
-    for name, outcome in stacks:
+    for name, scan in stacks:
         id = f"{name}#{numbers[name]}" if repeats[name] > 1 else name
         numbers[name] += 1
-        if isinstance(outcome, Scan):
-            outcome.id = id
-            found.scans.append(outcome)
+        if isinstance(scan, Scan):
+            scan.id = id
+            found.scans.append(scan)
         else:
-            found.rejects.append(Reject(id, "rejected", f"{outcome}; restore the series, or convert it to NIfTI"))
+            found.rejects.append(Reject(id, "rejected", f"{scan}; restore the series, or convert it to NIfTI"))
     if lacking := [scan.id for scan in found.scans if scan.header["unit"] == "as stored"]:
         log.warning(
             "These PET series keep their stored values, since their headers lack what SUV needs: %s.", some_of(lacking)
