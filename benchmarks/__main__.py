@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import accuracy, converting, endurance
+from benchmarks import accuracy, converting, endurance, pathology
 from benchmarks.measure import SCANSHARD, in_first_release, median_seconds, print_table, run, settle, span
 
 
@@ -57,6 +57,7 @@ def start_up(settings: argparse.Namespace) -> None:
 SUITES = {
     "slices": converting.slices,
     "volumes": converting.volumes,
+    "glass": pathology.glass,
     "slides": converting.slides,
     "scanner": converting.scanner,
     "small": converting.small,
@@ -71,6 +72,7 @@ ON_REQUEST = {
     "latency": endurance.latency,
     "gigapixel": endurance.gigapixel,
     "accuracy": accuracy.measure,
+    "stains": pathology.stains,
     "planted": accuracy.planted,
 }
 

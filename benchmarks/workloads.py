@@ -105,7 +105,7 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
     return folder
 
 
-def scanner_slides(folder: Path, data: Path | None, count: int, side: int) -> Path:
+def scanner_slides(folder: Path, data: Path | None, count: int, side: int, glass: float = 0) -> Path:
     """Pyramidal SVS mosaics as an Aperio scanner writes them: 240-pixel JPEG tiles of quality 80."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
@@ -114,6 +114,8 @@ def scanner_slides(folder: Path, data: Path | None, count: int, side: int) -> Pa
         fields = [pixels for pixels, _ in _fields(data)]
         picks = np.random.default_rng(number).integers(0, len(fields), (side // 960 + 1, side // 1920 + 1))
         whole = np.vstack([np.hstack([fields[pick] for pick in row]) for row in picks])[:side, :side]
+        if glass:
+            _keep_a_disc(whole, 1 - glass)
         with tifffile.TiffWriter(draft := folder.with_suffix(".draft")) as writer:
             for step in (1, 4, 16):
                 writer.write(
@@ -126,6 +128,16 @@ def scanner_slides(folder: Path, data: Path | None, count: int, side: int) -> Pa
                 )
         draft.rename(path)
     return folder
+
+
+def _keep_a_disc(picture: np.ndarray, share: float) -> None:
+    """Everything outside it becomes glass, with a sensor's noise."""
+    side = len(picture)
+    noise = np.random.default_rng(0).normal((242, 242, 244), 2, (97, side, 3)).astype(np.uint8)
+    for y, row in enumerate(picture):
+        reach = int(max(share * side**2 / np.pi - (y - side / 2) ** 2, 0) ** 0.5)
+        for outside in (slice(0, side // 2 - reach), slice(side // 2 + reach, side)):
+            row[outside] = noise[y % len(noise), outside]
 
 
 def small_photos(folder: Path, count: int) -> Path:

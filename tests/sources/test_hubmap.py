@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scanshard import ScanshardError, storage
-from scanshard.imaging import slide_reader
-from scanshard.imaging.slide_reader import Slide
+from scanshard.imaging.slides import tiff_reader
+from scanshard.imaging.slides.tiff_reader import Slide
 from scanshard.synthetic.slides import tissue_field
 from tests.support import (
     SerialExecutor,
@@ -232,9 +232,9 @@ def big_slide(folder, side):
 
 def test_memory_follows_the_tile_and_work_is_spread(tmp_path, monkeypatch):
     source, executor, decoded_while, reads = big_slide(tmp_path / "in", 8192), SerialExecutor(), [], []
-    decode, read = slide_reader._decoded, storage.read_bytes
+    decode, read = tiff_reader._decoded, storage.read_bytes
     monkeypatch.setattr(
-        slide_reader, "_decoded", lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments)
+        tiff_reader, "_decoded", lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments)
     )
     monkeypatch.setattr(
         storage, "read_bytes", lambda path, *span: (path.endswith("tiff") and reads.append(span)) or read(path, *span)

@@ -42,7 +42,7 @@ def test_a_slide_and_its_mask_image_are_a_pair(slides, tmp_path, name):
     table = write_csv(tmp_path / "rle.csv", [("id", "encoding"), ("s", naive_rle(MASK))])
     convert("hubmap", slides, tmp_path / "expected", tile=64, labels=table)
     MASKS[name](slides / "images" / name)
-    assert scanshard.init(slides, tmp_path / "c.yaml") == "hubmap"
+    assert scanshard.init(slides, tmp_path / "c.yaml") == "slides"
     convert("hubmap", slides, tmp_path / "out", tile=64)
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "expected")
     assert [each["reason"] for each in rejects(tmp_path / "out").values()] == ["it is the mask of another file"]

@@ -88,7 +88,9 @@ def convert(
     context: typer.Context,
     kind: Annotated[
         str,
-        typer.Argument(metavar="KIND", help="dicom, volumes, rsna, hubmap, images, text, tfrecords, or module:class."),
+        typer.Argument(
+            metavar="KIND", help="dicom, volumes, slides, images, text, rsna, hubmap, tfrecords, or module:class."
+        ),
     ],
     source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],

@@ -68,7 +68,8 @@ def init(
     found = suggest(root, files) if suggest else Suggestion()
     if is_custom_kind(kind) and not suggest:
         found = suggest_for_files(root, {file.path: {} for file in files}, has_classes=False)
-    convert = [*(_line(name, value, found, folder) for name, value in found.convert.items()), *starter.convert]
+    convert = [*(_line(name, value, found, folder) for name, value in found.convert.items()), *found.more]
+    convert += starter.convert
     convert += [] if "split_column" in found.convert else ["validation: 0.2  # held out by patient, donor or group"]
     predict = [_line(name, value, found, folder) for name, value in ({"split": "validation"} | found.predict).items()]
     text = _CONFIG.format(

@@ -56,6 +56,8 @@ def predict(
     request, schema = Request(members, input, checked, out), schema_of(members[0].card)
     exporter = exporter_for(input.kind, schema)
     exporter.check(request)
+    if checked.min_size and not (input.schema.slide and schema.target.feature == "mask"):
+        raise ScanshardError("--min-size is for masks on the kind `slides`. Leave it out.")
     if checked.flips and schema.input.type != "text" and getattr(schema.input, "flips", "none") == "none":
         log.warning("--flips changes nothing here: the left and right of these images differ, so none is mirrored.")
     embed, networks = exporter.needs_embeddings(request), [each.card.model_dump() for each in members]
@@ -142,6 +144,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
 
     out, members, input = request.out, request.members, request.input
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
+    rejects += input.without_records(rows, rejects) if isinstance(input, RawInput) else []
     rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
     storage.delete([storage.join(out, _WRITTEN)])
     storage.delete(storage.join(out, name) for name in _results_in(out))  # only now that their successors are at hand
@@ -160,7 +163,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     written = {name: storage.checksum(storage.join(out, name)) for name in _results_in(out)}
     storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "case" if found.cases else "record"), out)
-    _log_metrics("slide" if found.slides else "case" if found.cases else "record", found.metrics)
+    _log_metrics("slide" if "dice_per_slide" in found.metrics else "case" if found.cases else "record", found.metrics)
     _log_metrics(str(request.options.by), found.metrics.get("units", {}))
     for warning in found.warnings:
         log.warning("%s", warning)

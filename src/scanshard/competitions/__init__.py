@@ -2,24 +2,27 @@
 
 from scanshard.competitions.rsna.exporter import RsnaExporter
 from scanshard.exports.base import Exporter
+from scanshard.exports.heat_maps import HeatMapExporter
 from scanshard.exports.masks import MaskExporter
+from scanshard.exports.slide_masks import SlideMaskExporter
 from scanshard.exports.slides import SlideExporter
 from scanshard.exports.tables import TableExporter
 from scanshard.fields.schema import Schema
 
-_OF_KIND: dict[str, Exporter] = {
-    "rsna": RsnaExporter(),
-    "hubmap": SlideExporter(),
-    "dicom": TableExporter(probability_column="label"),
-    "text": TableExporter(probability_column="toxic", shares=True),
+_OF_KIND: dict[str, tuple[Exporter, ...]] = {
+    "rsna": (RsnaExporter(),),
+    "hubmap": (SlideExporter(),),
+    "slides": (HeatMapExporter(), SlideMaskExporter()),
+    "dicom": (TableExporter(probability_column="label"),),
+    "text": (TableExporter(probability_column="toxic", shares=True),),
 }
 _PLAIN: tuple[Exporter, ...] = (TableExporter(), SlideExporter(), MaskExporter())
 
 
 def exporter_for(kind: str, schema: Schema) -> Exporter:
     """The kind's own exporter if it takes a model that was trained on `schema`, else a plain one."""
-    return next(each for each in (_OF_KIND.get(kind), *_PLAIN) if each and each.takes(schema))
+    return next(each for each in (*_OF_KIND.get(kind, ()), *_PLAIN) if each.takes(schema))
 
 
 def scorer_for(kind: str) -> Exporter:
-    return _OF_KIND.get(kind, _PLAIN[0])
+    return _OF_KIND.get(kind, _PLAIN)[0]

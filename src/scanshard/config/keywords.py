@@ -31,6 +31,9 @@ class ConvertKeywords(TypedDict, total=False):
     max_tokens: int
     neighbors: int
     negatives_per_positive: float | None
+    mpp: float | None
+    slide_mpp: float | None
+    unannotated: Literal["background", "ignore"]
     tile: int
     overlap: int
     downscale: int
@@ -90,6 +93,7 @@ class PredictKeywords(DeviceKeywords, total=False):
     flips: bool
     by: UnitName | None
     threshold: float | None
+    min_size: float | None
     positive: str | None
     labels: AnyPath | None
     masks: AnyPath | None
@@ -97,6 +101,7 @@ class PredictKeywords(DeviceKeywords, total=False):
     id_column: str | Sequence[str] | None
     group_column: str | None
     where: str | None
+    slide_mpp: float | None
 
 
 class ExamKeywords(DeviceKeywords, total=False):

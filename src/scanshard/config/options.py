@@ -14,9 +14,10 @@ UnitName = Literal["series", "study", "patient", "slide"]
 # Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
 Affects = Literal["shards", "run", "outputs", "nothing"]
 
-_MASKED = ("dicom", "images", "volumes")
+_TILED = ("hubmap", "slides")
+_MASKED = ("dicom", "images", "volumes", "slides")
 _LABELLED = (*_MASKED, "text")
-_PICTURED = ("dicom", "rsna", "hubmap", "images", "volumes", "tfrecords")
+_PICTURED = ("dicom", "rsna", *_TILED, "images", "volumes", "tfrecords")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Hints:
     id_column: str | None = None
     group_column: str | None = None
     channels: tuple[str, ...] = ()  # of the model's volumes
+    slide: dict[str, Any] | None = None  # the model's `SlideForm`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +82,7 @@ class ConvertOptions:
     encoding: Encoding | None = option(
         None,
         "shards",
-        "How pixels are stored: packed is lossless, and jpeg is lossy.  [default: raw, or a photo's own JPEG]",
+        "How pixels are stored: packed is lossless, and jpeg is lossy.  [default: raw, or JPEG where the source is]",
         kinds=_PICTURED,
     )
     quality: Annotated[int, Ge(1), Le(100)] = option(
@@ -169,20 +171,33 @@ class ConvertOptions:
     negatives_per_positive: Annotated[float, Gt(0)] | None = option(
         None, "shards", "Thin the training split to this ratio.", kinds=("rsna",), plans_only=True
     )
+    mpp: Annotated[float, Gt(0), Le(1000)] | None = option(
+        None,
+        "shards",
+        "Microns a pixel of the tiles.  [default: the coarser slides']",
+        kinds=("slides",),
+        plans_only=True,
+    )
+    slide_mpp: Annotated[float, Gt(0), Le(1000)] | None = option(
+        None, "shards", "Microns a pixel of the slides that do not say.", kinds=("slides",), plans_only=True
+    )
+    unannotated: Literal["background", "ignore"] = option(
+        "background", "shards", "What tissue outside every annotation is.", kinds=("slides",), remembered=True
+    )
     tile: Annotated[int, Ge(8), Le(4096)] = option(
-        512, "shards", "Side of a tile, after downscaling.", kinds=("hubmap",), remembered=True
+        512, "shards", "Side of a tile, after downscaling.", kinds=_TILED, remembered=True
     )
     overlap: Annotated[int, Ge(0)] = option(
-        0, "shards", "Pixels that neighbouring tiles share.", kinds=("hubmap",), remembered=True
+        0, "shards", "Pixels that neighbouring tiles share.", kinds=_TILED, remembered=True
     )
     downscale: Annotated[int, Ge(1), Le(256)] = option(
-        1, "shards", "Shrink slides by this factor.", kinds=("hubmap",), remembered=True
+        1, "shards", "Shrink slides by this factor.", kinds=_TILED, remembered=True
     )
     tiles: Literal["tissue", "positive", "negative", "all"] = option(
-        "tissue", "shards", "Which tiles to keep.", kinds=("hubmap",), remembered=("all",)
+        "tissue", "shards", "Which tiles to keep.", kinds=_TILED, remembered=("all",)
     )
     region: str | None = option(
-        None, "shards", "Keep only tiles that touch this anatomy, such as Cortex.", kinds=("hubmap",), remembered=True
+        None, "shards", "Keep only tiles that touch this anatomy, such as Cortex.", kinds=_TILED, remembered=True
     )
     max_rejected: Annotated[float, Ge(0), Le(1)] = option(0.05, "nothing", "Fail past this share of unusable inputs.")
     workers: Count | None = option(None, "nothing", "Local worker processes.  [default: all cores]")
@@ -275,6 +290,9 @@ class PredictOptions(DeviceOptions):
     threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
         None, "nothing", "Probability from which a finding counts.  [default: chosen on the validation data]"
     )
+    min_size: Annotated[float, Gt(0)] | None = option(
+        None, "nothing", "For masks on slides: drop smaller objects, in square microns."
+    )
     positive: str | None = option(None, "nothing", "Of two classes, the one that sensitivity is about.")
     labels: str | None = option(None, "nothing", "For raw input: a table of labels to score against.", path=True)
     masks: str | None = option(None, "nothing", "For raw input: a folder of masks to score against.", path="folder")
@@ -282,9 +300,12 @@ class PredictOptions(DeviceOptions):
     id_column: str | None = option(None, "nothing", "For raw input: the column that names each file.")
     group_column: str | None = option(None, "nothing", "For raw input: the column that names each patient.")
     where: str | None = option(None, "nothing", "For raw DICOM: the files to keep, or all.  [default: as in training]")
+    slide_mpp: Annotated[float, Gt(0), Le(1000)] | None = option(
+        None, "nothing", "For raw slides: microns a pixel of those that do not say."
+    )
 
 
-RAW_OPTIONS = ("labels", "masks", "label_column", "id_column", "group_column", "where")  # of `predict`
+RAW_OPTIONS = ("labels", "masks", "label_column", "id_column", "group_column", "where", "slide_mpp")  # of `predict`
 
 
 @dataclass(frozen=True, kw_only=True)

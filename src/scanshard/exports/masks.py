@@ -41,12 +41,7 @@ class MaskExporter:
             raise ScanshardError(
                 f"{flag(name)} is not for masks, where each voxel takes its likeliest class. Leave it out."
             )
-        own, theirs = schema_of(request.members[0].card).target, request.input.schema.target
-        if isinstance(theirs, LabelMap) and all(own.position_of(name) < 0 for name in theirs.names[1:]):
-            raise ScanshardError(
-                f"{request.input.name} has {theirs.describe()}, and the model draws {own.describe()}. "
-                "Give its classes the model's names, by converting with --classes MODEL_NAME=THEIR_NAME."
-            )
+        require_known_classes(request)
 
     def needs_embeddings(self, request: Request) -> bool:
         return False
@@ -79,7 +74,7 @@ class MaskExporter:
         header = ("id", "class", f"predicted_{unit}", f"true_{unit}", *MEASURES)
         write_table(storage.join(request.out, STRUCTURES), header, table)
         metrics = mask_metrics(scored, names[1:], groups)
-        return Results(rows, metrics, list(_warnings(request, without_seg)), cases=cases)
+        return Results(rows, metrics, [*class_warnings(request), *_seg_warnings(without_seg)], cases=cases)
 
     def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
         raise ScanshardError("Masks are scored by `predict`, on a dataset or on raw input that has their truth.")
@@ -92,13 +87,25 @@ def _rows(id: str, names: Sequence[str], scores: Sequence[StructureScore], size:
         yield [id, name, *("" if np.isnan(value) else f"{value:.7g}" for value in values)]
 
 
-def _warnings(request: Request, without_seg: dict[str, str]) -> Iterator[str]:
+def require_known_classes(request: Request) -> None:
+    own, theirs = schema_of(request.members[0].card).target, request.input.schema.target
+    if isinstance(theirs, LabelMap) and all(own.position_of(name) < 0 for name in theirs.names[1:]):
+        raise ScanshardError(
+            f"{request.input.name} has {theirs.describe()}, and the model draws {own.describe()}. "
+            "Give its classes the model's names, by converting with --classes MODEL_NAME=THEIR_NAME."
+        )
+
+
+def class_warnings(request: Request) -> Iterator[str]:
     own, theirs = schema_of(request.members[0].card).target, request.input.schema.target
     if isinstance(theirs, LabelMap):
         if unknown := [name for name in theirs.names if own.position_of(name) < 0]:
             yield f"The model knows no class {some_of(unknown)}, so that counts as background."
         if absent := [name for name in own.names if theirs.position_of(name) < 0]:
             yield f"The data has no class {some_of(absent)}, so wherever the model draws that, it counts as wrong."
+
+
+def _seg_warnings(without_seg: dict[str, str]) -> Iterator[str]:
     if without_seg:
         id, problem = next(iter(without_seg.items()))
         yield f"No DICOM SEG was written for {counted(len(without_seg), 'case')}. For example, {id}: {problem}."

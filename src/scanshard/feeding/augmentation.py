@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from scanshard.feeding.decoding import Example
-from scanshard.fields.image import Flips
+from scanshard.feeding.stains import restained
+from scanshard.fields.image import Flips, SlideForm
 
 Change = Callable[[tf.Tensor], tf.Tensor]
 
@@ -19,6 +20,7 @@ class Variation:
 
     flips: Flips
     moves: bool = True  # whether it may be zoomed and shifted
+    slide: SlideForm | None = None  # if its stain may vary
 
 
 def augment(example: Example, seed: tf.Tensor, variation: Variation) -> Example:
@@ -29,7 +31,10 @@ def augment(example: Example, seed: tf.Tensor, variation: Variation) -> Example:
         reach = _REACH[variation.flips] if variation.moves else 0.0
         change = _zoom_and_shift(draws, reach, mirror=variation.flips == "mirror")
     example = example | {name: change(example[name]) for name in example.keys() & {"mask"}}
-    return example | {"inputs": example["inputs"] | {"pixels": change(example["inputs"]["pixels"])}}
+    pixels = change(example["inputs"]["pixels"])
+    if variation.slide:
+        pixels = restained(pixels, example["inputs"]["window"][0, 1], variation.slide, seed + 1)
+    return example | {"inputs": example["inputs"] | {"pixels": pixels}}
 
 
 def _flip_and_turn(draws: tf.Tensor) -> Change:

@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from scanshard.feeding import reading
 from scanshard.feeding.augmentation import Variation, augment
-from scanshard.feeding.decoding import Example, decode, label_of
+from scanshard.feeding.decoding import Example, class_of, decode
 from scanshard.feeding.preprocessing import Preprocessing, Stored
 from scanshard.feeding.rounds import in_rounds
 from scanshard.shards.dataset import Dataset
@@ -56,13 +58,13 @@ class Feed:
             pass_seed = seed * 1009 + number
             stream = self._decoded_once if self._is_small else self._records(pass_seed)
             if copies:
-                stream = _resampled(stream, copies, pass_seed)
+                stream = _resampled(stream, copies, pass_seed, self.stored)
             return reading.shuffle(stream, buffer, pass_seed)
 
         def one_round(numbers: tf.Tensor, round_seed: tf.Tensor) -> tf.data.Dataset:
             paths = tf.gather([self.dataset.path(shard.path) for shard in self.shards], numbers)
             stream = reading.records_in(self.dataset, tf.data.Dataset.from_tensor_slices(paths), len(self.shards))
-            stream = _resampled(stream, copies, round_seed) if copies else stream
+            stream = _resampled(stream, copies, round_seed, self.stored) if copies else stream
             # Resampling may fall a little short of the round's count, and then it starts again.
             return reading.shuffle(stream, max(buffer // _OPEN_ROUNDS, 1), round_seed).repeat()
 
@@ -75,7 +77,13 @@ class Feed:
     def _examples_by_shard(self, copies: Sequence[float] | None) -> list[float]:
         if not copies:
             return [shard.records for shard in self.shards]
-        counts = self.dataset.index(["shard", "label"]).group_by(["shard", "label"]).aggregate([([], "count_all")])
+        index = self.dataset.index(["shard", "mask_pixels" if self.stored.label_maps else "label"])
+        classes = pc.sign(index["mask_pixels"]) if self.stored.label_maps else index["label"]
+        counts = (
+            pa.table({"shard": index["shard"], "label": classes})
+            .group_by(["shard", "label"])
+            .aggregate([([], "count_all")])
+        )
         drawn: dict[str, float] = defaultdict(float)
         for row in counts.drop_null().to_pylist():
             drawn[row["shard"]] += copies[row["label"]] * row["count_all"]
@@ -104,10 +112,9 @@ class Feed:
         return examples
 
 
-def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor) -> tf.data.Dataset:
+def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor, stored: Stored) -> tf.data.Dataset:
     def repeated(number: tf.Tensor, element: Any) -> tf.data.Dataset:
-        label = element["label"] if isinstance(element, dict) else label_of(element)
-        count = tf.gather(copies, label) + tf.random.stateless_uniform([], tf.stack([seed, number]))
+        count = tf.gather(copies, class_of(element, stored)) + tf.random.stateless_uniform([], tf.stack([seed, number]))
         return tf.data.Dataset.from_tensors(element).repeat(tf.cast(count, tf.int64))
 
     return stream.enumerate().flat_map(repeated)

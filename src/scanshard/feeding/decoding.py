@@ -23,8 +23,13 @@ def _bytes(default: bytes | None = None) -> Any:
     return tf.io.FixedLenFeature([], tf.string, default)
 
 
-def label_of(record: tf.Tensor) -> tf.Tensor:
-    return tf.io.parse_single_example(record, {"label": _number(UNLABELLED)})["label"]
+def class_of(element: tf.Tensor | Example, stored: Stored) -> tf.Tensor:
+    """Of a record or an example. Where the label lists a mask's classes, it is 1 if there are any."""
+    shape = stored.target.label_shape if stored.target else ()
+    label = (element if isinstance(element, dict) else tf.io.parse_single_example(element, {"label": _label(shape)}))[
+        "label"
+    ]
+    return tf.cast(tf.reduce_max(label[1:]), tf.int32) if shape else label
 
 
 def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 
 from scanshard.fields.base import Features, Field, Parsed
 from scanshard.imaging.packing import Rescaled, pack, unpack
@@ -19,6 +20,21 @@ _LONGEST_JPEG_SIDE = 65_500
 _FULL_COLOUR_QUALITY = 95  # from here up, halving the resolution of colour would be most of the loss
 
 
+class SlideForm(BaseModel):
+    """How tiles were cut from slides. A model keeps this, and cuts new slides alike."""
+
+    model_config = ConfigDict(frozen=True)
+
+    tile: int
+    mpp: float | None = None  # microns a pixel of a tile; None if no slide gave its scale
+    scanned_mpp: float | None = None  # of the usual slide, which one without a scale is taken to have
+    downscale: int = 1  # where there is no `mpp`
+    channels: int = 3
+    channel_names: tuple[str, ...] = ()
+    is_dark: bool = False  # as fluorescence is
+    top: float | None = None  # of slides with more than 8 bits: the value that a model sees as 1
+
+
 class Image(Field):
     """Height x width x channels. Each record states its own size, type and encoding."""
 
@@ -27,6 +43,7 @@ class Image(Field):
     neighbors: int = 0  # slices on each side of the labelled one, which are stored as channels
     window: str | None = None  # the CT windows that suit the data, if not the general ones
     tiled: bool = False  # whether the records are tiles that can be put together into slides
+    slide: SlideForm | None = None  # of the kind `slides`
 
     @staticmethod
     def encode(pixels: NDArray[Any], jpeg: bytes | None = None) -> tuple[Features, dict[str, Any]]:

@@ -12,7 +12,8 @@ from scanshard.imaging.volumes.grid import Box, filled_box
 from scanshard.support.errors import some_of
 
 BACKGROUND = "background"
-MOST_CLASSES = 256  # a mask has a byte for each voxel
+MOST_CLASSES = 255  # a mask has a byte for each voxel
+UNANNOTATED = 255  # in a mask, where the class is unknown. Such a pixel counts in no loss and no score.
 
 
 class LabelMap(Labels):
@@ -36,7 +37,7 @@ class LabelMap(Labels):
         """Returns the record's features and its columns in the index."""
         if mask is None:
             return {}, {"mask_pixels": None}
-        counts = np.bincount(mask[mask != 0], minlength=len(self.names))
+        counts = np.bincount(mask[mask != 0], minlength=len(self.names))[: len(self.names)]
         return {"mask": mask.tobytes()}, {"mask_pixels": int(counts.sum()), "class_pixels": counts[1:].tolist()}
 
     @staticmethod

@@ -6,7 +6,7 @@ import pydantic
 
 from scanshard.fields.base import Field, Target
 from scanshard.fields.classes import Class
-from scanshard.fields.image import Image
+from scanshard.fields.image import Image, SlideForm
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.labels import Labels
 from scanshard.fields.mask import Mask
@@ -43,7 +43,11 @@ class Schema(pydantic.BaseModel):
     @property
     def format_version(self) -> int:
         """The oldest format that can hold this dataset, so that it opens in as many releases as possible."""
-        return max(self.input.format_version, self.target.format_version)
+        return max(self.input.format_version, self.target.format_version, 2 if self.slide else 1)
+
+    @property
+    def slide(self) -> SlideForm | None:
+        return self.input.slide if isinstance(self.input, Image) else None
 
     def replace(self, **changes: Any) -> "Schema":
         return self.model_copy(update=changes)

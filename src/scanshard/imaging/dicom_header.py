@@ -111,7 +111,7 @@ def require_image(dataset: Dataset) -> None:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
     classes = [_as_uid(text(dataset.file_meta, "MediaStorageSOPClassUID")), _as_uid(text(dataset, "SOPClassUID"))]
     if uid.VLWholeSlideMicroscopyImageStorage in classes:  # one of its images shows the label, which can name a patient
-        raise SkippedInput("part of a whole slide, not a scan; export it as a TIFF for `convert hubmap`")
+        raise SkippedInput("part of a whole slide, not a scan; use `convert slides`")
     is_empty_object = not _value(dataset, "Rows") and any(each and "Image Storage" not in each.name for each in classes)
     if (
         not has(dataset, "Rows")

@@ -1,7 +1,7 @@
 """Reads a picture whose values or colours are classes, even if compression or smoothing has blurred their edges."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,12 +37,18 @@ class LabelPicture:
         """Whether it is made of even areas, as no photo is."""
         return bool((self.codes[1:] == self.codes[:-1]).mean() > _LEAST_EVEN_SHARE)
 
+    @property
+    def sharp_codes(self) -> NDArray[Any]:
+        """In a blurred picture, each pixel takes the nearest code that was drawn."""
+        if not self.is_blurred:
+            return self.codes
+        (codes, places), drawn = np.unique(self.codes, return_inverse=True), np.array([0, *self.classes])
+        nearest = drawn[np.square(channels_of(codes)[:, None] - channels_of(drawn)).sum(axis=2).argmin(axis=1)]
+        return nearest[places].reshape(self.codes.shape)
+
     def painted(self, class_of: dict[int, int]) -> NDArray[np.uint8]:
-        """The class of each pixel. In a blurred picture it is that of the nearest code that was drawn."""
-        codes, places = np.unique(self.codes, return_inverse=True)
-        if self.is_blurred:
-            drawn = np.array([0, *self.classes])
-            codes = drawn[np.square(channels_of(codes)[:, None] - channels_of(drawn)).sum(axis=2).argmin(axis=1)]
+        """The class of each pixel."""
+        codes, places = np.unique(self.sharp_codes, return_inverse=True)
         return np.array([class_of.get(code, 0) for code in codes.tolist()], np.uint8)[places].reshape(self.codes.shape)
 
 
@@ -52,6 +58,12 @@ def name_of(code: int) -> str:
     ('2', '#ff0000')
     """
     return f"#{code - _COLOUR:06x}" if code >= _COLOUR else str(code)
+
+
+def red_as_value(codes: Collection[int]) -> dict[int, int]:
+    """Some masks, such as PANDA's, hold a small number in the red channel alone. Returns nothing for any others."""
+    are_values = all(code >= _COLOUR and not code & 0xFFFF and code >> 16 & 255 <= NEAR for code in codes)
+    return {code: code >> 16 & 255 for code in codes} if are_values else {}
 
 
 def channels_of(codes: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
@@ -71,10 +83,10 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
             codes = np.asarray(image).astype(np.int32)
         elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255):
             # It was drawn on glass. Black ink has only its opacity to show.
-            ink, opacity = _codes(np.asarray(image.convert("RGB")), False), np.asarray(image.getchannel("A"))
+            ink, opacity = codes_of(np.asarray(image.convert("RGB")), False), np.asarray(image.getchannel("A"))
             codes = np.where(opacity > opacity.max() / 2, np.where(ink == 0, 255, ink), 0)
         else:
-            codes = _codes(read_photo(content, name, None).pixels, is_lossy)
+            codes = codes_of(read_photo(content, name, None).pixels, is_lossy)
     values, counts = np.unique(codes, return_counts=True)
     if is_lossy or (len(values) > _MOST_SHARP_VALUES and _is_smoothed(values, counts)):
         return LabelPicture(codes, _drawn_codes(codes), True)
@@ -90,7 +102,7 @@ def _is_grey_palette(image: Any) -> bool:
     return image.format == "GIF" and not np.ptp(colours, axis=1).any()
 
 
-def _codes(pixels: NDArray[Any], is_lossy: bool) -> NDArray[Any]:
+def codes_of(pixels: NDArray[Any], is_lossy: bool) -> NDArray[Any]:
     if pixels.min() < 0 or pixels.max() >= _COLOUR or (pixels.dtype.kind == "f" and (pixels % 1).any()):
         raise RejectedInput("its values are not whole numbers from 0 up, as a mask's are; threshold it")
     wide = pixels.astype(np.int32)

@@ -10,8 +10,8 @@ from scanshard import storage
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.photos import open_photo, read_photo
 from scanshard.imaging.runs import Runs
-from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS, SLIDE_SUFFIX
-from scanshard.imaging.slide_reader import Slide
+from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, SLIDE_SUFFIX
+from scanshard.imaging.slides.tiff_reader import Slide
 from scanshard.support.errors import RejectedInput
 
 _BAND_PIXELS = 2**24

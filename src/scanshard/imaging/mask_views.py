@@ -22,6 +22,7 @@ _COLOURS = {
     "violet": (160, 120, 255),
     "white": (255, 255, 255),
 }
+_UNKNOWN = 255  # a label that is dimmed, and not coloured
 _SIDE, _GAP = 220, 4  # pixels
 _SHOWN_RANGE = 0.5, 99.8  # percentiles
 
@@ -36,6 +37,10 @@ def colour_key(names: Sequence[str]) -> str:
     return f"Colours: {said}{', and then they repeat' * (len(names) > len(_COLOURS) + 1)}."
 
 
+def colour_of(index: int) -> tuple[int, int, int]:
+    return list(_COLOURS.values())[(index - 1) % len(_COLOURS)]
+
+
 def _panel(shades: NDArray[Any], labels: Labels, height: int, width: int) -> NDArray[np.uint8]:
     """`shades` are from 0 to 1."""
     image = Image.fromarray(
@@ -43,9 +48,10 @@ def _panel(shades: NDArray[Any], labels: Labels, height: int, width: int) -> NDA
     )
     picture = np.asarray(image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR))
     if labels is not None:
-        labels, colours = resize_labels(labels, height, width), list(_COLOURS.values())
-        for index in np.unique(labels[labels > 0]).tolist():
-            picture = outlined(picture, labels == index, colours[(index - 1) % len(colours)], 0.2)
+        labels = resize_labels(labels, height, width)
+        picture = np.where(labels[..., None] == _UNKNOWN, picture // 2, picture)
+        for index in np.unique(labels[(labels > 0) & (labels != _UNKNOWN)]).tolist():
+            picture = outlined(picture, labels == index, colour_of(index), 0.2)
     return picture
 
 

@@ -1,14 +1,15 @@
 """Between GeoJSON outlines and runs."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.imaging.runs import Integers, Runs, counting_from
+from scanshard.imaging.objects import Objects
+from scanshard.imaging.runs import Runs, counting_from
 from scanshard.support import limits
 
 
@@ -17,12 +18,19 @@ class Outline:
     name: str  # of its class
     rings: list[NDArray[np.float64]]  # the outside, then any holes; none for a line or a point
     is_child: bool = False  # whether it is listed inside another object
+    cuts: Sequence[NDArray[np.float64]] = ()  # rings that are taken out of it, and may reach beyond it
 
 
 def read_outlines(content: bytes) -> list[Outline]:
     """From a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
     try:
-        document = json.loads(content)
+        return outlines_in(json.loads(content))
+    except RecursionError as error:
+        raise ValueError("it is not a list of GeoJSON features") from error
+
+
+def outlines_in(document: Any) -> list[Outline]:
+    try:
         features = document if isinstance(document, list) else document.get("features", [document])
         return [outline for feature in features for outline in _with_children(feature)]
     except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
@@ -32,7 +40,10 @@ def read_outlines(content: bytes) -> list[Outline]:
 def _with_children(feature: dict[str, Any], is_child: bool = False) -> Iterator[Outline]:
     properties = feature.get("properties") or {}
     name = _class_of(properties)
-    yield from (Outline(name, rings, is_child) for rings in _shapes(feature["geometry"]))
+    yield from (
+        Outline(name, rings, is_child)
+        for rings in _shapes(feature if "coordinates" in feature else feature["geometry"])
+    )
     for child in properties.get("childObjects") or feature.get("childObjects") or ():
         yield from _with_children(child, is_child=True)
 
@@ -41,7 +52,7 @@ def _class_of(properties: dict[str, Any]) -> str:
     """QuPath writes a derived class, such as `Tumor: Positive`, as a list of names."""
     given = properties.get("classification") or {}
     name = given if isinstance(given, str) else given.get("name") or ": ".join(given.get("names", ()))
-    return str(name or properties.get("name") or properties.get("label") or "")
+    return str(name or properties.get("name") or properties.get("label") or properties.get("class") or "")
 
 
 def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
@@ -62,18 +73,31 @@ def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:
         for part in coordinates:
             yield from _polygons(part)
         return
-    rings = [np.array(ring, np.float64)[:, :2] for ring in coordinates]
-    if not all(ring.shape[1] == 2 and (np.abs(ring) <= 2 * limits.MAX_SLIDE_SIDE).all() for ring in rings):
+    yield [checked_ring(np.array(ring, np.float64)[:, :2]) for ring in coordinates]
+
+
+def checked_ring(points: NDArray[np.float64]) -> NDArray[np.float64]:
+    if points.shape[1] != 2 or not (np.abs(points) <= 2 * limits.MAX_SLIDE_SIDE).all():
         raise ValueError("a point is not a pair of pixel coordinates")
-    yield rings
+    return points
+
+
+def ring_area(ring: NDArray[np.float64]) -> float:
+    """
+    >>> ring_area(np.array([(0, 0), (4, 0), (4, 3)]))
+    6.0
+    """
+    x, y = (ring - ring[0]).T
+    return abs(float(x[:-1] @ y[1:] - x[1:] @ y[:-1])) / 2
 
 
 def rasterise(outlines: Sequence[Outline], height: int, width: int) -> Runs:
     """The pixels whose centres lie inside any outline and outside its holes."""
-    return Runs.union(_filled(outline.rings, height, width) for outline in outlines if outline.rings)
+    return Runs.union(filled(outline.rings, height, width) for outline in outlines if outline.rings)
 
 
-def _filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:
+def filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:
+    """The pixels whose centres lie inside an odd number of the rings."""
     start, end = np.concatenate(rings), np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
     first, last = (
         np.ceil(side(start[:, 0], end[:, 0]) - 0.5).clip(0, width).astype(np.int64) for side in (np.minimum, np.maximum)
@@ -91,26 +115,12 @@ def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
     """The mask's exact outlines, along pixel edges, as annotations that QuPath imports."""
     import shapely
 
-    columns, tops, bottoms = runs.segments(height, 0, 0, width, height)
     properties = json.dumps({"objectType": "annotation", "classification": {"name": name, "color": [0, 158, 115]}})
-    features = []
-    # One shape at a time and straight to text: as objects, a large slide's outlines take a gigabyte.
-    for own in _touching(columns * height + tops, columns * height + bottoms, height):
-        shape = shapely.union_all(shapely.box(columns[own], tops[own], columns[own] + 1, bottoms[own]))
-        geometry = shapely.to_geojson(shapely.simplify(shape, 0))
-        features.append(f'{{"type": "Feature", "geometry": {geometry}, "properties": {properties}}}')
-    return f'{{"type": "FeatureCollection", "features": [{", ".join(features)}]}}'
+    shapes = Objects.of(runs, height, width).shapes()
+    return feature_collection((shapely.to_geojson(shape), properties) for shape in shapes)
 
 
-def _touching(starts: Integers, ends: Integers, height: int) -> list[Integers]:
-    """The positions of the runs, each within one column, in sets that are joined side to side."""
-    from scipy.sparse import coo_array, csgraph
-
-    if not len(starts):
-        return []
-    first = np.searchsorted(ends, starts + height, side="right")  # of those beside it, in the next column
-    counts = np.searchsorted(starts, ends + height) - first
-    pairs = np.repeat(np.arange(len(starts)), counts), counting_from(first, counts)
-    graph = coo_array((np.ones(counts.sum(), bool), pairs), shape=(len(starts),) * 2)
-    labels = csgraph.connected_components(graph, directed=False)[1]
-    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+def feature_collection(features: Iterable[tuple[str, str]]) -> str:
+    """Takes each geometry and its properties as JSON. As objects, a large slide's outlines would take a gigabyte."""
+    texts = (f'{{"type": "Feature", "geometry": {shape}, "properties": {own}}}' for shape, own in features)
+    return f'{{"type": "FeatureCollection", "features": [{", ".join(texts)}]}}'

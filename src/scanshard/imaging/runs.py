@@ -1,7 +1,7 @@
 """A mask as runs down its columns, as in the competitions' RLE. No operation here makes the whole mask."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -87,6 +87,11 @@ class Runs:
     def overlap(self, other: "Runs") -> int:
         return self.area + other.area - Runs.union([self, other]).area
 
+    def without(self, other: "Runs") -> "Runs":
+        end = np.iinfo(np.int64).max
+        gaps = Runs.union([Runs(np.append(0, self.ends), np.append(self.starts, end)), other])
+        return Runs.merged(np.append(0, gaps.ends), np.append(gaps.starts, end))
+
     def segments(self, height: int, x: int, y: int, width: int, tall: int) -> tuple[Integers, Integers, Integers]:
         """The column, top and bottom of each piece of a run inside a box, relative to the box's corner."""
         tops = np.arange(x, x + width, dtype=np.int64) * height + y
@@ -122,6 +127,19 @@ class Runs:
         np.add.at(steps, (bottoms, columns // downscale), -1)
         covered = np.cumsum(steps[:-1], axis=0, dtype=np.int16)
         return (2 * covered.reshape(-1, downscale, covered.shape[1]).sum(axis=1) >= downscale**2).astype(np.uint8)
+
+
+def runs_by_value(codes: NDArray[Any], left: int, top: int, height: int) -> Iterator[tuple[int, Runs]]:
+    """Each value but 0 in a part of a mask that is `height` high, with its runs in the whole mask."""
+    begins = np.ones(codes.shape, bool)
+    np.not_equal(codes[1:], codes[:-1], out=begins[1:])
+    firsts = np.flatnonzero(begins.T)
+    (columns, rows), lengths = np.divmod(firsts, len(codes)), np.diff(firsts, append=codes.size)
+    starts, values = (columns + left) * height + rows + top, codes[rows, columns]
+    order = np.argsort(values, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(values[order])) + 1):
+        if values[own[0]]:
+            yield int(values[own[0]]), Runs.merged(starts[own], starts[own] + lengths[own])
 
 
 def counting_from(firsts: Integers, counts: Integers) -> Integers:

@@ -7,11 +7,12 @@ import pyarrow.compute as pc
 
 from scanshard.feeding.preprocessing import PICTURE, ImagePreprocessing, modalities_in
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.image import SlideForm
 from scanshard.prediction.ensemble import Exposure, Member, exposures, telling_columns, were_validated_on
 from scanshard.prediction.inputs import Input
 from scanshard.support.console import counted
 from scanshard.support.errors import some_of
-from scanshard.training.card import ModelCard, was_trained_from
+from scanshard.training.card import ModelCard, schema_of, was_trained_from
 
 
 def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[str]:
@@ -68,6 +69,22 @@ def _other_volumes(card: ModelCard, form: VolumePreprocessing, input: Input, row
         )
 
 
+def _other_slides(own: SlideForm | None, given: SlideForm, rows: pa.Table) -> Iterator[str]:
+    unscaled = pc.unique(rows["slide"].filter(rows["mpp"].is_null())).to_pylist()
+    if not own or not own.mpp:
+        yield "The model does not know the scale of its training data. Check that these slides were scanned alike."
+    elif unscaled:
+        yield (
+            f"These slides give no scale, and are taken to be scanned as the model's were: {some_of(unscaled)}. "
+            "If they were not, its answers about them mean nothing. Give their scale with --slide-mpp."
+        )
+    if own and own.top and given.top and abs(given.top / own.top - 1) > 0.1:
+        yield (
+            f"The model sees the value {own.top:g} as brightest, and these tiles were converted for {given.top:g}. "
+            "Predict on the slides themselves, which are then shown to it as in training."
+        )
+
+
 def _other_input(card: ModelCard, input: Input, rows: pa.Table) -> Iterator[str]:
     if isinstance(card.preprocessing, VolumePreprocessing):
         yield from _other_volumes(card, card.preprocessing, input, rows)
@@ -85,6 +102,8 @@ def _other_input(card: ModelCard, input: Input, rows: pa.Table) -> Iterator[str]
             f"The model was trained on the modality {trained}, and {input.name} has {some_of(strange)}. "
             "Its answers about those mean nothing, however sure they are."
         )
+    if input.schema.slide:
+        yield from _other_slides(schema_of(card).slide, input.schema.slide, rows)
     scale = card.dataset_options.get("downscale", 1)
     scales = pc.unique(rows["downscale"]).to_pylist() if "downscale" in rows.column_names else []
     if other := [str(each) for each in scales if each != scale]:

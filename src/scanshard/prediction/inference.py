@@ -16,13 +16,15 @@ from scanshard.fields.image import Image
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
 from scanshard.imaging.resize import resize_smoothly
+from scanshard.imaging.slides.sampling import scaled_size
 from scanshard.models import HUB_PREFIX
 from scanshard.models.hub import import_hub
 from scanshard.prediction.case_inference import CaseRunner
 from scanshard.prediction.ensemble import Member, candidates, exposures
 from scanshard.prediction.inputs import Chunk, Input
+from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Output, Parts
-from scanshard.prediction.tile_maps import overlay_scale, pack_tile
+from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
 from scanshard.shards.dataset import REPAIR
 from scanshard.support import plugins
 from scanshard.support.console import counted, log, progress
@@ -70,7 +72,7 @@ def infer(
     with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
         for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
             chosen, chunks = candidates(members, input.fingerprints, split), list(group)
-            by_case = are_volumes or isinstance(schema.target, LabelMap)
+            by_case = are_volumes or (isinstance(schema.target, LabelMap) and not input.schema.slide)
             for start in range(0, len(chunks), at_once := 1 if by_case else input.chunks_at_once):
                 together = chunks[start : start + at_once]
                 combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
@@ -111,6 +113,11 @@ def _infer_chunks(
     def decoded(record: tf.Tensor) -> dict[str, Any]:
         examples = [decode(record, form, stored) for form in forms.values()]
         sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in _TILE_FEATURES}
+        if input.schema.slide:
+            sides |= {
+                "mask": tf.io.FixedLenFeature([], tf.string, b""),
+                "scale": tf.io.FixedLenFeature([2], tf.float32),
+            }
         return {
             "id": examples[0]["id"],
             "inputs": tuple(each["inputs"] for each in examples),
@@ -131,7 +138,12 @@ def _infer_chunks(
             known = exposures(members, input.fingerprints, stream.rows(ids)) if members[1:] else np.zeros((1, len(ids)))
             for row, id in enumerate(ids):
                 own, voters = [vote[row] for vote in votes], np.flatnonzero(known[:, row] == known[:, row].min())
-                outputs[id] = _packed_tile([own[at] for at in voters], batch, row) if segments else combine(own, voters)
+                if input.schema.slide:
+                    outputs[id] = _slide_tile([own[at] for at in voters], batch, row)
+                elif segments:
+                    outputs[id] = _packed_tile([own[at] for at in voters], batch, row)
+                else:
+                    outputs[id] = combine(own, voters)
 
     contents = stream.contents()
     listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
@@ -146,6 +158,19 @@ def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes
     side, downscale, *slide = (int(batch[name][row]) for name in _TILE_FEATURES)
     probabilities = np.mean([resize_smoothly(vote[..., 0], side, side) for vote in votes], axis=0)
     return pack_tile(probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide)))
+
+
+def _slide_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
+    side, _, height, width = (int(batch[name][row]) for name in _TILE_FEATURES)
+    if votes[0].ndim == 1:
+        found = np.mean(votes, axis=0)
+    else:
+        planes = [[resize_smoothly(plane, side, side) for plane in np.moveaxis(vote, 2, 0)] for vote in votes]
+        found = np.rint(np.mean(planes, axis=0) * 255).astype(np.uint8)
+    truth = np.frombuffer(batch["mask"][row], np.uint8).reshape(side, side) if batch["mask"][row] else None
+    shrink = overlay_scale(*scaled_size(width, height, batch["scale"][row]))
+    pixels, window = (batch["inputs"][0][name][row] for name in ("pixels", "window"))
+    return MaskMap(found, truth, small_picture(pixels, window[0], -(-side // shrink))).packed()
 
 
 def _mean_of_voters(votes: list[Any], voters: Any) -> Any:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from scanshard import storage
 from scanshard.feeding.preprocessing import Stored, TextPreprocessing
-from scanshard.fields.image import Image
+from scanshard.fields.image import Image, SlideForm
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
@@ -28,6 +28,8 @@ from scanshard.training.card import schema_of
 from scanshard.training.seen import Rows
 
 VOLUMES_A_CHUNK = 8
+
+_SAME_VIEW = 0.05
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,12 @@ def require_fit(member: Member, input: Input) -> None:
             f"{some_of(given.channels, 8)}. Name each case's files as in the training data."
         )
     if isinstance(wanted, Image) and isinstance(given, Image):
-        if schema_of(member.card).target.task == "mask" and not given.tiled:
+        if schema_of(member.card).target.task == "mask" and (given.slide or not given.tiled):
             raise ScanshardError(
-                f"{member.folder} draws masks on slides, and {input.name} has none. Use `convert hubmap`."
+                f"{member.folder} draws masks on HuBMAP's tiles, and {input.name} has none. Use `convert hubmap`."
             )
+        if wanted.slide:
+            _require_same_tiles(member, wanted.slide, input)
         if given.neighbors != wanted.neighbors:
             raise ScanshardError(
                 f"{member.folder} and {input.name} differ in the slices beside each slice. "
@@ -108,6 +112,29 @@ def require_fit(member: Member, input: Input) -> None:
             "%s was trained only on files that fit '%s', and %s was converted without --where. "
             "Its answers about any other series mean nothing.",
             *(member.folder, rule, input.name),
+        )
+
+
+def _require_same_tiles(member: Member, own: SlideForm, input: Input) -> None:
+    """A tile is resized to the model's input, so it must show as much of the slide as the model's tiles did."""
+    given, remedy = input.schema.slide, "Predict on the slides themselves"
+    if not given:
+        if schema_of(member.card).target.feature == "mask":
+            raise ScanshardError(f"{member.folder} draws masks on slides, and {input.name} has none. {remedy}.")
+        return
+    if given.channels != own.channels or (
+        given.channel_names != own.channel_names and set(given.channel_names) == set(own.channel_names)
+    ):
+        raise ScanshardError(
+            f"{member.folder} takes other channels than {input.name} has, or in another order. {remedy}."
+        )
+    by_microns = bool(own.mpp and given.mpp)
+    sides = [form.tile * (form.mpp if form.mpp and by_microns else form.downscale) for form in (own, given)]
+    if abs(sides[0] / sides[1] - 1) > _SAME_VIEW:
+        scale, unit = (f"--mpp {own.mpp:g}", "microns") if by_microns else (f"--downscale {own.downscale}", "pixels")
+        raise ScanshardError(
+            f"{member.folder} knows tiles that show {sides[0]:.4g} {unit} of a slide, and those of {input.name} show "
+            f"{sides[1]:.4g}. {remedy}, or convert them with {scale} --tile {own.tile}."
         )
 
 

@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from isal import isal_zlib
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class MaskMap:
-    """Both masks are on the source's own grid, and hold the model's classes."""
+    """For a case, both masks are on the source's own grid, and hold the model's classes.
 
-    predicted: NDArray[np.uint8]
+    For a slide's tile, `predicted` is a plane of probabilities for each class, in 256 steps, or the tile's outputs.
+    """
+
+    predicted: NDArray[Any]
     truth: NDArray[np.uint8] | None
     picture: bytes  # for the report
 

@@ -60,7 +60,9 @@ def _convert_options(kind: str, member: Member, options: PredictOptions) -> Conv
     channels = schema.input.channels if isinstance(schema.input, Volume) else ()
     if isinstance(schema.input, Volume):
         values["spacing"] = ",".join(map(str, reversed(schema.input.spacing or ["native"])))
-    return declared(**values, hints=Hints(schema.target.task, tuple(schema.target.names), channels=channels, **columns))
+    slide = schema.slide.model_dump() if schema.slide else None
+    hints = Hints(schema.target.task, tuple(schema.target.names), channels=channels, slide=slide, **columns)
+    return declared(**values, hints=hints)
 
 
 def _by_case(items: Sequence[Item]) -> Iterator[list[Item]]:
@@ -99,7 +101,7 @@ class RawInput:
         self.schema = completed_schema(
             catalog.schema, self.kind, catalog.classes, self.options, catalog.facts, catalog.attachments, None
         )
-        if options.labels or convert_options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases"}:
+        if options.labels or convert_options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}:
             catalog.reading.pop("Splits", None)
             log.info("%s", describe_reading(self.kind, path, catalog))
         self._source = open_source(self.kind, listing.root, convert_options)
@@ -121,6 +123,12 @@ class RawInput:
         self.key = fingerprint(
             {name: digest(load(own).as_json()) for name, own in zip(self._items, rows, strict=False)}
         )
+
+    def without_records(self, rows: pa.Table, rejects: Sequence[Reject]) -> list[Reject]:
+        """The inputs that were read without a fault and gave nothing, as a slide of bare glass does."""
+        known = {*(rows["input"].unique().to_pylist() if len(rows) else ()), *(each.path for each in rejects)}
+        paths = {item.path for items in self._items.values() for item in items} - known
+        return [Reject(path, "skipped", "it gave no records") for path in paths]
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

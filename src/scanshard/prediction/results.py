@@ -54,6 +54,15 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
+class Overlay:
+    """A slide with a prediction drawn over it."""
+
+    rank: float  # the lowest is shown first
+    caption: str
+    picture: bytes
+
+
+@dataclass(frozen=True)
 class Results:
     """What an exporter found, for `metrics.json` and the report."""
 
@@ -65,6 +74,8 @@ class Results:
     evaluations: Sequence[Evaluation] = ()  # of the records, and then of the units of `--by`
     slides: Sequence[SlideResult] = ()
     cases: Sequence[CaseResult] = ()
+    overlays: Sequence[Overlay] = ()
+    overlay_key: str = ""  # says what their colours mean
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
 
 

@@ -27,6 +27,15 @@ def pack_tile(probabilities: NDArray[Any], pixels: NDArray[Any], picture_side: i
     return struct.pack("<I", len(packed)) + packed + imagecodecs.jpeg8_encode(np.asarray(picture), 90)
 
 
+def small_picture(pixels: NDArray[Any], window: NDArray[Any], side: int) -> bytes:
+    """A JPEG of a tile of any depth. Its first three channels are red, green and blue."""
+    step = max(len(pixels) // (2 * side), 1)
+    shades = np.clip((pixels[::step, ::step, :3] - window[0]) * (255 / (window[1] - window[0])), 0, 255)
+    colours = np.pad(shades, ((0, 0), (0, 0), (0, 3 - shades.shape[2])), "edge").astype(np.uint8)
+    picture = Image.fromarray(colours).resize((min(side, len(colours)),) * 2, Image.Resampling.BOX)
+    return bytes(imagecodecs.jpeg8_encode(np.asarray(picture), 90))
+
+
 def tile_probabilities(content: bytes) -> NDArray[np.uint8]:
     (length,) = struct.unpack_from("<I", content)
     values = np.frombuffer(isal_zlib.decompress(content[4 : 4 + length]), np.uint8)

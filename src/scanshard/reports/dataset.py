@@ -56,7 +56,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
             *_examples(dataset, rows),
             Section(
                 "Kept tiles",
-                "Orange tiles have mask, and white is what was dropped.",
+                "White is what was dropped." + " Orange tiles have mask." * (dataset.schema.target.feature == "mask"),
                 pictures=list(_tile_maps(dataset, index)),
             ),
             Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
@@ -151,11 +151,16 @@ def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
     if "slide" not in dataset.schema.units:
         return
     for slide in sorted(pc.unique(index["slide"]).to_pylist())[:_SLIDES]:
-        tiles = index.filter(pc.field("slide") == slide).sort_by("label").to_pylist()
+        tiles = index.filter(pc.field("slide") == slide).to_pylist()
+        tiles.sort(key=lambda tile: bool(tile.get("mask_pixels")))
         first = tiles[0]
-        corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * first["width"] * first["downscale"]
+        corners = (
+            np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
+            * first["width"]
+            * np.array(first.get("scale") or first["downscale"])
+        )
         with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as drawing:
-            colours = [COLOURS[1] if tile["label"] else "#b8d4e8" for tile in tiles]
+            colours = [COLOURS[1] if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
             squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
             drawing.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
             drawing.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")

@@ -49,6 +49,24 @@ def mask_sections(results: Results, card: ModelCard) -> Iterator[Section]:
     )
 
 
+def object_sections(results: Results) -> Iterator[Section]:
+    """For masks on slides."""
+    if metrics := results.metrics:
+        measures = ("dice", "object_precision", "object_recall")
+        rows = [
+            (name, *(_cell(metrics, measure, name) for measure in measures), metrics["objects_by_class"][name], true)
+            for name, true in metrics["true_objects_by_class"].items()
+        ]
+        means = ("mean", *(_cell(metrics, measure, None) for measure in measures), "", "")
+        yield Section(
+            "Metrics",
+            f"{counted(metrics['records'], 'slide')} of {counted(metrics['groups'], 'patient')} or other groups. Each "
+            "value stands over its 95% interval. An object is found if it shares over half of its union with a true "
+            f"one. {STRUCTURES} has every slide, with its areas.",
+            [("Class", "Dice", "Precision", "Recall", "Objects", "True objects"), *rows, *[means] * (len(rows) > 1)],
+        )
+
+
 def _cell(metrics: Mapping[str, Any], measure: str, name: str | None) -> str:
     def within(values: Mapping[str, Any]) -> Any:
         return values.get(measure) if name is None else values.get(f"{measure}_by_class", {}).get(name)

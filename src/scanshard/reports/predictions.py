@@ -7,9 +7,9 @@ import numpy as np
 from scanshard.prediction.results import Results
 from scanshard.reports.charts import drawn
 from scanshard.reports.examples import example_section, in_turn
-from scanshard.reports.masks import mask_sections
+from scanshard.reports.masks import mask_sections, object_sections
 from scanshard.reports.metric_tables import label_table, overall_table
-from scanshard.reports.page import Page, Section
+from scanshard.reports.page import Page, Picture, Section
 from scanshard.reports.slides import slide_sections
 from scanshard.reports.training import provenance
 from scanshard.shards.dataset import Dataset
@@ -30,18 +30,23 @@ def write_prediction_report(
     path: str, results: Results, cards: Sequence[ModelCard], input_name: str, dataset: Dataset | None
 ) -> None:
     card, task = cards[0], task_of(cards[0])
-    sections = (
-        _record_sections(task, results, card, dataset)
-        if isinstance(task, RecordTask)
-        else mask_sections(results, card)
-        if results.cases
-        else slide_sections(results, card, dataset)
+    if isinstance(task, RecordTask):
+        sections = _record_sections(task, results, card, dataset)
+    elif results.overlays:
+        sections = object_sections(results)
+    else:
+        sections = mask_sections(results, card) if results.cases else slide_sections(results, card, dataset)
+    overlays = Section(
+        "Slides, the worst first" if results.metrics else "Slides",
+        results.overlay_key,
+        pictures=[Picture(each.picture, each.caption, each.caption) for each in results.overlays],
+        layout="wide",
     )
     Page(
         f"Predictions of {card.model}" + (f", {len(cards)} models averaged" if len(cards) > 1 else ""),
         f"{counted(len(results.rows), 'record')} of {input_name}."
         + ("" if results.metrics else " They have no labels, so there are no metrics."),
-        [*sections, Section("How it was made", table=[("What", "Value"), *provenance(card)])],
+        [*sections, overlays, Section("How it was made", table=[("What", "Value"), *provenance(card)])],
         results.warnings,
     ).write(path)
 

@@ -80,8 +80,8 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
     row |= record.columns
     features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
     features |= record.features
-    if options.encoding and "encoding" in record.columns and record.payload is None:
-        features |= Image.in_encoding(features, options.encoding, options.quality, record.original)
+    if (encoding := options.encoding or record.encoding) and "encoding" in record.columns and record.payload is None:
+        features |= Image.in_encoding(features, encoding, options.quality, record.original)
         row["encoding"] = features["encoding"]
     payload = encode_example(features) if record.payload is None else record.payload
     if len(payload) > limits.MAX_RECORD_BYTES:

@@ -12,7 +12,7 @@ from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import some_of
 
 _REASONS_SHOWN = 6
-_HEADINGS = ("Cases", "Series", "Table", "Labels", "Masks", "Task", "Groups", "Splits")
+_HEADINGS = ("Cases", "Series", "Table", "Labels", "Masks", "Scale", "Task", "Groups", "Splits")
 
 
 def describe_reading(kind: str, root: str, catalog: Catalog) -> str:

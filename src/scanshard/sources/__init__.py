@@ -13,6 +13,7 @@ KINDS = {
     "dicom": "scanshard.sources.dicom:DicomSource",
     "rsna": "scanshard.sources.rsna:RsnaSource",
     "hubmap": "scanshard.sources.hubmap:HubmapSource",
+    "slides": "scanshard.sources.slides.source:SlidesSource",
     "images": "scanshard.sources.images:ImagesSource",
     "volumes": "scanshard.sources.volumes.source:VolumesSource",
     "text": "scanshard.sources.text:TextSource",

@@ -49,6 +49,7 @@ class Record:
     label: Label | None = None  # for a label that is known only after reading; else the item's
     payload: bytes | None = None  # stored as it is, in place of an Example
     original: Original | None = None  # what its image was made from, for `--encoding`
+    encoding: str | None = None  # that suits it, where `--encoding` is not given
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,25 +12,20 @@ from scanshard.fields.image import Image
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
 from scanshard.imaging.runs import Runs
-from scanshard.imaging.slide_jpegs import tiles_with_jpegs
-from scanshard.imaging.slide_layout import SLIDE_SUFFIX
-from scanshard.imaging.slide_reader import Pixels, Slide
-from scanshard.imaging.tiling import Grid, has_tissue
+from scanshard.imaging.slides.jpegs import tiles_with_jpegs
+from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.imaging.slides.tiff_reader import Pixels, Slide
+from scanshard.imaging.slides.tiling import Grid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
 from scanshard.sources.labelling.suggestions import Suggestion
-from scanshard.sources.slide_files import are_lossy, find_slides
+from scanshard.sources.slide_files import are_lossy, block_shape, find_slides
 from scanshard.storage import FileInfo
-from scanshard.support.console import byte_size, counted, log
+from scanshard.support.console import counted, log
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
 from scanshard.support.spool import Spool, unspooled
-
-_BLOCKS_PER_SHARD = 4
-_BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
-_SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
-_WHOLE_DECODE_BYTES = 2**26
 
 
 @lru_cache(maxsize=32)
@@ -77,7 +71,7 @@ class HubmapSource:
                 raise ScanshardError(f"{slides[id]['path']} and {path} are both slide '{id}'. Rename one.")
             mask, outlines = found.masks.get(path), side_file(f"{stem}.json", f"{stem}.geojson")
             if not path.startswith("test/"):
-                mask = _fitting(masks[id], id, size, table) if id in masks else mask
+                mask = annotations.fitting(masks[id], id, size, table) if id in masks else mask
                 if mask is None and outlines:
                     mask, classes[outlines.rpartition("/")[2]] = annotations.mask_from_outlines(outlines, *size)
             slides[id] = {
@@ -127,7 +121,8 @@ class HubmapSource:
         """The slide in blocks of tiles, so that it spreads over many workers and many shards."""
         grid, height = self._grid, layout["height"]
         rows, columns = grid.count(height), grid.count(layout["width"])
-        down, across = self._block_shape(file.path, layout, columns)
+        factor, segment = max(each for each in layout["segments"] if grid.downscale % each[0] == 0)
+        down, across = block_shape(file.path, grid, segment, factor / grid.downscale, columns, self._options.shard_mb)
         step = grid.stride * grid.downscale
         is_test = mask is None or file.path.startswith("test/")
         for row in range(0, rows, down):
@@ -146,25 +141,6 @@ class HubmapSource:
                 details |= {name: spool.put(crop) for name, crop in crops.items()}
                 split = "test" if is_test else None
                 yield Item(file.path, group, None, split, f"{column},{row}", tiles, tiles, details=details)
-
-    def _block_shape(self, path: str, layout: dict[str, Any], columns: int) -> tuple[int, int]:
-        grid = self._grid
-        factor, (tall, wide) = max(each for each in layout["segments"] if grid.downscale % each[0] == 0)
-        if tall * wide * 3 > _WHOLE_DECODE_BYTES:
-            log.warning(
-                "%s is stored in compressed pieces of %s, and each must be decoded whole by one worker. "
-                "A tiled copy would convert in parallel, with less memory.",
-                path,
-                byte_size(tall * wide * 3),
-            )
-
-        def least(segment: int) -> int:
-            shared = max(segment * factor / grid.downscale, grid.overlap / 2)
-            return math.ceil(_SEGMENTS_PER_BLOCK * shared / grid.stride)
-
-        tiles = self._options.shard_mb * 1e6 / _BLOCKS_PER_SHARD / (grid.tile**2 * _BYTES_PER_PIXEL)
-        across = min(max(round(math.sqrt(tiles)), least(wide)), columns)
-        return max(round(tiles / across), least(tall)), across
 
     def read(self, item: Item) -> Iterator[Record]:
         grid, details = self._grid, item.details
@@ -214,15 +190,6 @@ def _as_json(slides: dict[str, dict[str, Any]]) -> bytes:
 
 def _is_test(slide: dict[str, Any]) -> bool:
     return slide["rle"] is None or slide["path"].startswith("test/")
-
-
-def _fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Runs:
-    if len(mask) and mask.ends[-1] > math.prod(size):
-        raise ScanshardError(
-            f"{table}: the RLE of slide {id} reaches pixel {mask.ends[-1]:,}, and the slide has only "
-            f"{size[1]} x {size[0]}. Check that the row belongs to this slide at this size."
-        )
-    return mask
 
 
 def _warn(slides: dict[str, dict[str, Any]], donors: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ from scanshard import storage
 from scanshard.imaging.mask_images import read_mask_image
 from scanshard.imaging.polygons import Outline, rasterise, read_outlines
 from scanshard.imaging.runs import Runs
-from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
 from scanshard.sources.base import Probe
 from scanshard.storage import FileInfo
 from scanshard.support.console import counted, log
@@ -77,6 +77,15 @@ def read_masks(path: str) -> Mapping[str, Runs]:
             )
         masks[id] = runs
     return masks
+
+
+def fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Runs:
+    if len(mask) and mask.ends[-1] > math.prod(size):
+        raise ScanshardError(
+            f"{table}: the RLE of slide {id} reaches pixel {mask.ends[-1]:,}, and the slide has only "
+            f"{size[1]} x {size[0]}. Check that the row belongs to this slide at this size."
+        )
+    return mask
 
 
 def read_sample_submission(path: str) -> tuple[list[str], list[str]]:
@@ -150,7 +159,7 @@ def warn_of_classes(classes: Mapping[str, set[str]]) -> None:
     if len(first_file) > 1 or any(name.endswith("*") for name in first_file):  # QuPath marks ignored classes so
         log.warning(
             "The outlines have several classes, or one that is meant to be ignored: %s. All of them count as mask. "
-            "To learn one class, export only that.",
+            "To keep them apart, use `convert slides`.",
             some_of([f"{name or 'unnamed'} (in {path})" for name, path in sorted(first_file.items())], 8),
         )
 

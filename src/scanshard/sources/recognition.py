@@ -3,20 +3,27 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 from scanshard import storage
+from scanshard.config.options import ConvertOptions
 from scanshard.imaging.dicom_header import looks_like_dicom
-from scanshard.imaging.slide_layout import SLIDE_SUFFIX
+from scanshard.imaging.slides.tiff_pyramid import tiff_pyramid
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.records.framing import is_record_header
 from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.sources.masks.pairing import pair
+from scanshard.sources.masks.rle import open_rle_table
+from scanshard.sources.slides.finding import SLIDE_NAME, pair_annotations
 from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 from scanshard.tables import TABLE_NAME
 
 _FILES_TRIED = 60
 _SLIDE_BYTES = 20e6  # a smaller TIFF with no mask beside it is more likely a photo
+_SLIDE_SIDE = 1024
+_WHOLE_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # the SOP class
 _RSNA_SLICE = re.compile(r"(train|test)/\w+/\w+/\w+\.dcm")
 
 
@@ -27,7 +34,11 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     has_label_images = volumes and pair(paths, root, None, suffix=VOLUME_SUFFIX).masks
     if has_label_images or volumes > sum(file.size for file in files) / 2:
         return "volumes"
+    if any(path.lower().endswith(".mrxs") for path in paths):
+        return "slides"
     pairs = mask_pairs(paths)
+    if any(map(SLIDE_NAME.search, paths)):
+        pairs |= {images[0]: masks[0] for images, masks in pair_annotations(paths, root, None).masks_of.items()}
     masks = set(pairs.values())
     files = [file for file in files if file.path not in masks]
     tried = files[:: max(len(files) // _FILES_TRIED, 1)]
@@ -41,20 +52,32 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
         return "rsna"
     if kind == "dicom" and dicom_drawings(root, files):
         return "volumes"
+    if kind == "slides" and "train.csv" in paths and _has_runs(storage.join(root, "train.csv")):
+        return "hubmap"
     return kind or ("text" if any(map(TABLE_NAME.search, paths)) else None)
+
+
+def _has_runs(table: str) -> bool:
+    with suppress(ScanshardError):
+        return open_rle_table(table, ConvertOptions()) is not None
+    return False
+
+
+def _is_a_slide(path: str, size: int, paths: set[str]) -> bool:
+    if size > _SLIDE_BYTES or "train.csv" in paths or not path.lower().endswith((".tif", ".tiff")):
+        return True
+    with suppress(RejectedInput, SkippedInput):
+        own = tiff_pyramid(path)
+        return bool(own.levels[1:] or (own.mpp and max(own.height, own.width) > _SLIDE_SIDE))
+    return False
 
 
 def _kind_of_file(root: str, file: FileInfo, paths: set[str], is_paired: bool) -> str | None:
     head = storage.read_bytes(storage.join(root, file.path), 0, 132)
     if looks_like_dicom(head):
-        return "dicom"
+        return "slides" if _WHOLE_SLIDE in storage.read_bytes(storage.join(root, file.path), 0, 1024) else "dicom"
     if is_record_header(head) or ".tfrec" in file.path:
         return "tfrecords"
-    if SLIDE_SUFFIX.search(file.path):
-        has_mask = paths & {"train.csv", *(SLIDE_SUFFIX.sub(ending, file.path) for ending in (".json", ".geojson"))}
-        return (
-            "hubmap"
-            if is_paired or has_mask or file.size > _SLIDE_BYTES or file.path.endswith((".svs", ".ndpi"))
-            else "images"
-        )
+    if SLIDE_NAME.search(file.path):
+        return "slides" if is_paired or _is_a_slide(storage.join(root, file.path), file.size, paths) else "images"
     return "images" if head.startswith((b"\xff\xd8", b"\x89PNG")) else None

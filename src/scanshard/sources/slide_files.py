@@ -1,6 +1,7 @@
 """Sorts a folder's files into slides and the pictures that are their masks, and reads what planning needs of each."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,20 +9,25 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.imaging.runs import Runs
-from scanshard.imaging.slide_jpegs import is_lossy_colour
-from scanshard.imaging.slide_layout import SLIDE_SUFFIX
-from scanshard.imaging.slide_reader import Slide
+from scanshard.imaging.slides.jpegs import is_lossy_colour
+from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.imaging.slides.tiff_reader import Slide
+from scanshard.imaging.slides.tiling import Grid
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.hubmap_annotations import masks_from_images
 from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
 from scanshard.storage import FileInfo
-from scanshard.support.console import log
+from scanshard.support.console import byte_size, log
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.hashing import content_digest
 
 _SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _SAMPLES, _SAMPLE_BYTES = 16, 2**17
 _SLIDES_TRIED = 32
+_BLOCKS_PER_SHARD = 4
+_BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
+_SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
+_WHOLE_DECODE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,27 @@ def are_lossy(root: str, files: Sequence[FileInfo]) -> bool:
     return bool(found) and all(found)
 
 
-def _origin(path: str) -> str:
+def block_shape(
+    path: str, grid: Grid, segment: Sequence[int], shrink: float, columns: int, shard_mb: float
+) -> tuple[int, int]:
+    """The rows and columns of tiles that one worker takes. `shrink` is a tile's pixels to one of the `segment`'s."""
+    tall, wide = segment
+    if tall * wide * 3 > _WHOLE_DECODE_BYTES:
+        log.warning(
+            "%s is stored in compressed pieces of %s, and each must be decoded whole by one worker. "
+            "A tiled copy would convert in parallel, with less memory.",
+            *(path, byte_size(tall * wide * 3)),
+        )
+
+    def least(side: int) -> int:
+        return math.ceil(_SEGMENTS_PER_BLOCK * max(side * shrink, grid.overlap / 2) / grid.stride)
+
+    tiles = shard_mb * 1e6 / _BLOCKS_PER_SHARD / (grid.tile**2 * _BYTES_PER_PIXEL)
+    across = min(max(round(math.sqrt(tiles)), least(wide)), columns)
+    return max(round(tiles / across), least(tall)), across
+
+
+def origin_of(path: str) -> str:
     """Tells a slide under another name. A few samples of its bytes do, since the whole may be gigabytes."""
     with storage.open_read(path, _SAMPLE_BYTES) as file:
         size, samples = file.seek(0, io.SEEK_END), []
@@ -81,6 +107,6 @@ def read_layout(path: str) -> dict[str, Any]:
         "height": slide.height,
         "width": slide.width,
         "segments": segments,
-        "origin": _origin(path),
+        "origin": origin_of(path),
         "colour_is_guessed": slide.levels[0].colour_is_guessed,
     }

@@ -60,9 +60,14 @@ class LabelMaps(Task):
 
         truth, logits = self._flat(target, logits)
         logarithms = ops.log_softmax(logits)
-        found = ops.exp(logarithms)
+        known = ops.sum(truth, 2, keepdims=True)  # an unannotated pixel has no class
+        found = ops.exp(logarithms) * known
         soft_dice = (2 * ops.sum(found * truth, 1) + _DICE_SMOOTHING) / (ops.sum(found + truth, 1) + _DICE_SMOOTHING)
-        return 1 - ops.mean(soft_dice[:, 1:], 1) - ops.mean(ops.sum(truth * logarithms, 2), 1)
+        return (
+            1
+            - ops.mean(soft_dice[:, 1:], 1)
+            - ops.sum(truth * logarithms, (1, 2)) / ops.maximum(ops.sum(known, (1, 2)), 1)
+        )
 
     def activate(self, logits: Any) -> Any:
         from keras import ops
@@ -78,7 +83,7 @@ class LabelMaps(Task):
         from keras import ops
 
         truth, logits = self._flat(target, logits)
-        found = ops.one_hot(ops.argmax(logits, 2), self.outputs, dtype="float32")
+        found = ops.one_hot(ops.argmax(logits, 2), self.outputs, dtype="float32") * ops.sum(truth, 2, keepdims=True)
         return ops.concatenate([ops.sum(truth * found, 1), ops.sum(truth + found, 1)], axis=1)
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:

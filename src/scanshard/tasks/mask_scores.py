@@ -52,6 +52,14 @@ def score_structures(
     return found
 
 
+def class_means(measure: str, table: NDArray[Any], weights: NDArray[Any], names: Sequence[str]) -> dict[str, float]:
+    """`table` has a row for each case and a column for each class. Returns each class's mean, and the mean of those."""
+    counts = weights @ np.isfinite(table)
+    by_class = weights @ np.nan_to_num(table) / np.where(counts, counts, np.nan)
+    each = {f"{measure}_by_class/{name}": float(own) for name, own in zip(names, by_class, strict=True)}
+    return {measure: mean_of_known(by_class), **each}
+
+
 def mask_metrics(
     scores: Sequence[Sequence[StructureScore]], names: Sequence[str], groups: Sequence[str]
 ) -> dict[str, Any]:
@@ -61,13 +69,8 @@ def mask_metrics(
     tables = {name: np.array([[getattr(own, name) for own in case] for case in scores]) for name in MEASURES}
 
     def means(weights: NDArray[Any]) -> dict[str, float]:
-        found = {}
-        for measure, table in tables.items():
-            counts = weights @ np.isfinite(table)
-            by_class = weights @ np.nan_to_num(table) / np.where(counts, counts, np.nan)
-            found[measure] = mean_of_known(by_class)
-            found |= {f"{measure}_by_class/{name}": float(own) for name, own in zip(names, by_class, strict=True)}
-        return found
+        each = (class_means(measure, table, weights, names) for measure, table in tables.items())
+        return {name: value for own in each for name, value in own.items()}
 
     values, resampled = means(np.ones(len(scores))), list(map(means, resampled_weights(np.array(groups))))
     if np.isnan(tables["dice"]).any():

@@ -36,7 +36,9 @@ def examples_to_learn(plan: Plan, backend: Backend, per_epoch: int, first: int) 
         log.info("Host %d reads its shards: %s.", backend.host, some_of([shard.path for shard in own]))
     feed = Feed(plan.dataset, own, plan.preprocessing, plan.stored, not remote_tpu(plan.options), share)
     variation = (
-        Variation(field.flips, plan.task.moves_image) if plan.options.augment and isinstance(field, Image) else None
+        Variation(field.flips, plan.task.moves_image, field.slide)
+        if plan.options.augment and isinstance(field, Image)
+        else None
     )
     return training_examples(feed, per_epoch=per_epoch, first=first, seed=seed, copies=plan.copies, variation=variation)
 

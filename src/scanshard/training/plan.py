@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
+import numpy as np
 
 from scanshard import storage
 from scanshard.config.options import TrainOptions, affecting
 from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
 from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
 from scanshard.shards.dataset import Dataset
@@ -44,8 +46,16 @@ class Plan:
 
     @property
     def class_counts(self) -> list[int]:
+        """Tiles with masks are of two sorts: those that are all background, and the others."""
+        if self._has_masked_tiles:
+            filled = int(np.count_nonzero(self.dataset.index(["mask_pixels"], self.training)["mask_pixels"]))
+            return [self.records - filled, filled]
         splits = self.dataset.manifest.splits
         return [sum(counts) for counts in zip(*(splits[name].class_counts for name in self.training), strict=True)]
+
+    @property
+    def _has_masked_tiles(self) -> bool:
+        return _are_masked_tiles(self.dataset.schema)
 
     @property
     def records(self) -> int:
@@ -101,7 +111,9 @@ class Plan:
 
     @property
     def balanced(self) -> bool:
-        return bool(self.task.balances if self.options.balance is None else self.options.balance)
+        return bool(
+            (self.task.balances or self._has_masked_tiles) if self.options.balance is None else self.options.balance
+        )
 
     @property
     def copies(self) -> list[float] | None:
@@ -228,6 +240,10 @@ def _for_device(
     )
 
 
+def _are_masked_tiles(schema: Schema) -> bool:
+    return bool(schema.slide) and schema.target.feature == "mask"
+
+
 def width_on(accelerator: str) -> int:
     return _WIDTHS["cpu" if accelerator == "cpu" else "other"]
 
@@ -239,7 +255,7 @@ def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
         statistics["shares"] = [count / sum(counts) for count in counts]
     task = task_for(target, statistics)
     task.check(truth, dataset.folder)
-    if options.balance and task.balances is None:
+    if options.balance and task.balances is None and not _are_masked_tiles(dataset.schema):
         raise ScanshardError(
             f"--balance draws classes equally often, and a {target.option} task has none. Leave it out."
         )

@@ -184,7 +184,9 @@ class PartsFinder:
                 yield path
 
 
-_PICTURE_EXTENSION = re.compile(r"\.(nii(\.gz)?|nrrd|dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)$", re.IGNORECASE)
+_PICTURE_EXTENSION = re.compile(
+    r"\.(nii(\.gz)?|nrrd|dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp|svs|ndpi|mrxs)$", re.IGNORECASE
+)
 _EXTENSION = re.compile(r"(\.nii)?\.[A-Za-z]\w*$")  # a UID's last number is none
 _NUMBER = re.compile(r"0*(\d+)(\.0)?")
 

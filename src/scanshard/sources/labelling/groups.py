@@ -11,12 +11,22 @@ from scanshard.support.hashing import pseudonym
 from scanshard.tables import Row, Table, clean
 
 _GROUP_COLUMN = re.compile(r"case|lesion|patient|person|participant|animal|donor|^pid$|[\W_]id$", re.IGNORECASE)
+_PATIENT = re.compile(r"(?<![a-z])(?:(patient|subject|subj?|pat|case)[ _-]?[a-z]?\d+|sub-[a-z0-9]+)", re.IGNORECASE)
 _PATIENT_FOLDER = re.compile(r"(patient|subject|case|subj?|pat|pid|pt)[ _-]?[a-z]?\d+", re.IGNORECASE)
 
 
 def person(name: str) -> str:
     """What a model recognises a patient by in other data, where `007` may have become `7` or `patient007`."""
     return pseudonym("person", loose(re.sub(r"(?i)^(patient|subject|case)[ _-]?(?=\d)", "", name)))
+
+
+def patient_in(path: str) -> str | None:
+    """
+    >>> patient_in("training/patient007/patient007_frame12.nii.gz"), patient_in("images/liver_7.nii")
+    ('patient007', None)
+    """
+    match = _PATIENT.search(path)
+    return match[0] if match else None
 
 
 def group_names(table: Table, at: int, rows: Sequence[Row]) -> dict[str, str]:

@@ -17,6 +17,8 @@ _MOST_FINDINGS = 200
 _COLUMN_FOR = {
     "file": "file",
     "folder": "folder",
+    "slide": "slide",
+    "sample": "sample",
     "instance": "SOPInstanceUID",
     **{unit: names[0] for unit, names in UNIT_COLUMNS.items()},
 }
@@ -25,6 +27,8 @@ _SAYS_WHICH = {
     "file": ("file", "filename", "image"),
     "folder": ("folder", "dir", "directory"),
     "instance": ("SOPInstanceUID",),
+    "slide": ("slide", "slide_id"),
+    "sample": ("sample", "sample_id"),
     "id": ("id",),
 }
 

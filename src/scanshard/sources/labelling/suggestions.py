@@ -34,6 +34,7 @@ class Suggestion:
     convert: dict[str, str | None] = field(default_factory=dict)
     predict: dict[str, str] = field(default_factory=dict)
     train: Sequence[str] = ()  # lines of YAML, in place of the kind's own
+    more: Sequence[str] = ()  # lines of YAML for `convert`, which need no confirming
     columns: Sequence[str] = ()  # all that the table has
 
 

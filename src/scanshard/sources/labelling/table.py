@@ -26,7 +26,7 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
 from scanshard.tables import Row, Table, cleaned_rows, read_table
 
-_HEADER_KEYS = ("instance", "series", "study", "patient")
+_HEADER_KEYS = ("instance", "series", "study", "patient", "slide", "sample")
 _NAMED_BY = {
     "instance": "SOPInstanceUID",
     "series": "SeriesInstanceUID",

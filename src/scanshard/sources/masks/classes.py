@@ -14,6 +14,7 @@ from scanshard.support.errors import ScanshardError, some_of
 
 _MOST_LISTED = 500
 _USUAL_CLASSES = 5
+_IGNORED = "Ignore*"
 
 
 class Structure(NamedTuple):
@@ -44,7 +45,7 @@ class Classes:
         return {"structures": rows[:_MOST_LISTED]}
 
     def describe(self) -> str:
-        left_out = sorted({each.name for each in self.cases if each not in self.index_of})
+        left_out = sorted({each.name for each in self.cases if not self.index_of.get(each)})
         return f"; left out: {some_of(left_out)}" if left_out else ""
 
 
@@ -53,6 +54,7 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     cases = Counter(each for own in found for each in set(own))
     ordered = sorted(cases, key=_natural_order)
     members = _by_rule(options.classes, ordered, root, bool(options.hints)) if options.classes else _by_name(ordered)
+    erased = members.pop(BACKGROUND, [])
     if options.hints:
         members = _as_in_model(members, options.hints.names[1:])
     elif not members:
@@ -65,6 +67,7 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     elif not options.classes:
         _warn_of_instances(found, root)
     index_of = {each: index for index, own in enumerate(members.values(), start=1) for each in own}
+    index_of |= dict.fromkeys(erased, 0)
     return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
 
 
@@ -78,11 +81,13 @@ def _plain(name: str) -> str:
 
 
 def _by_name(structures: Sequence[Structure]) -> dict[str, list[Structure]]:
-    """`Lung_L` and `lung l` are one class."""
+    """`Lung_L` and `lung l` are one class. QuPath ends the name of one that is not to be counted with a star."""
     spellings: dict[str, str] = {}
     members: dict[str, list[Structure]] = {}
     for each in structures:
-        if _plain(each.name) != BACKGROUND:
+        if _plain(each.name) == BACKGROUND or each.name == _IGNORED:
+            members.setdefault(BACKGROUND, []).append(each)
+        elif not each.name.endswith("*"):
             members.setdefault(spellings.setdefault(_plain(each.name), each.name), []).append(each)
     return members
 
@@ -90,16 +95,20 @@ def _by_name(structures: Sequence[Structure]) -> dict[str, list[Structure]]:
 def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: bool) -> dict[str, list[Structure]]:
     def matching(pattern: str) -> list[Structure]:
         wanted = _plain(pattern).removeprefix("#").replace("[", "[[]").replace("?", "[?]")
-        named = [each for each in structures if fnmatch.fnmatchcase(_plain(each.name).removeprefix("#"), wanted)]
+        starred = [each for each in structures if each.name == pattern and "*" in pattern]
+        named = starred or [
+            each for each in structures if fnmatch.fnmatchcase(_plain(each.name).removeprefix("#"), wanted)
+        ]
         return named or [each for each in structures if each.value == wanted]
 
     members: dict[str, list[Structure]] = {}
     owners: dict[Structure, str] = {}
     for entry in filter(None, map(str.strip, rule.split(","))):
         name, _, sources = (part.strip() for part in entry.partition("="))
-        if _plain(name) == BACKGROUND:
+        if _plain(name) == BACKGROUND and not sources:
             continue
-        if not name or name in members or "*" in name:
+        name = BACKGROUND if _plain(name) == BACKGROUND else name
+        if not name or name in members or ("*" in name and name not in {each.name for each in structures}):
             raise ScanshardError(f"--classes: '{entry}' needs a name of its own. Write it as NAME=A+B or NAME=A*.")
         # A name may itself hold a plus, as PTV+5 does.
         for pattern in [sources or name] if matching(sources or name) else (sources or name).split("+"):
@@ -112,7 +121,7 @@ def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: 
                 if owners.setdefault(each, name) != name and "*" not in pattern:
                     raise ScanshardError(f"--classes puts '{each.name}' in both {owners[each]} and {name}. Choose one.")
             members.setdefault(name, []).extend(each for each in own if owners[each] == name)
-    if not members:
+    if not members.keys() - {BACKGROUND}:
         raise ScanshardError(f"--classes '{rule}' names no class. Give names or values, joined by commas.")
     return members
 

@@ -142,8 +142,13 @@ def pair(
     *,
     suffix: re.Pattern[str],
     series: Collection[str] = (),
+    drawn: Collection[str] = (),
+    has_channels: bool = True,
 ) -> Pairing:
-    """`masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images."""
+    """`masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images.
+
+    The paths in `drawn` are masks, whatever their names. With `has_channels`, several images may share a mask.
+    """
     inside = f"{masks}/".removeprefix(f"{root}/") if masks else None
     files = [path for path in paths if suffix.search(path) and not (inside and path.startswith(inside))]
     tops = {path.partition("/")[0] if "/" in path else "" for path in (*files, *series)}
@@ -152,11 +157,12 @@ def pair(
     names |= {path: name_of(path, suffix, role="image") for path in series}
     for path in (path for path in paths if inside and path.startswith(inside) and suffix.search(path)):
         names[path] = name_of(path, suffix, len(inside or ""), "mask")
+    names |= {path: name_of(path, suffix, start, "mask") for path in set(drawn).intersection(files)}
     found = Pairing(names)
-    finder = _Finder([name for name in names.values() if name.role != "mask"], series, suffix is not PICTURE_SUFFIX)
-    drawn = [name for name in names.values() if name.role == "mask"]
-    finder.note_exact(drawn)
-    for mask in drawn:
+    finder = _Finder([name for name in names.values() if name.role != "mask"], series, has_channels)
+    unpaired = [name for name in names.values() if name.role == "mask"]
+    finder.note_exact(unpaired)
+    for mask in unpaired:
         if images := finder.images_of(mask):
             found.masks_of.setdefault(tuple(sorted(each.path for each in images)), []).append(mask.path)
         else:

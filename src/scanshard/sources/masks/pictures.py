@@ -69,9 +69,11 @@ class MaskedImages:
 
 def wants_masks(options: ConvertOptions) -> bool | None:
     """Returns None where the data is to decide."""
-    is_told = bool(options.masks or options.classes or options.rle)
+    is_told = bool(options.masks or options.classes or options.rle or options.unannotated == "ignore")
     if options.task not in (None, "mask") and is_told:
-        raise ScanshardError(f"--masks, --classes and --rle are for masks. Leave them out, or --task {options.task}.")
+        raise ScanshardError(
+            f"--task {options.task} has no masks. Leave it out, or the options about masks, such as --classes."
+        )
     if options.hints:
         return options.hints.task == "labelmap"
     return options.task == "mask" if options.task else is_told or None
@@ -84,7 +86,7 @@ def mask_pictures(paths: Collection[str], options: ConvertOptions, root: str) ->
         return None
     if not wanted and not any(map(may_be_a_mask, paths)):  # reading every name as words takes time
         return None
-    found = pair(paths, root, options.masks, suffix=PICTURE_SUFFIX)
+    found = pair(paths, root, options.masks, suffix=PICTURE_SUFFIX, has_channels=False)
     is_usual = len(found.masks_of) * _PAIRED_AT_LEAST > len(paths) and not options.labels
     # Photos of faces with masks may lie in a folder of that name.
     tried = [masks[0] for masks in itertools.islice(found.masks_of.values(), _MASKS_TRIED)]
@@ -205,7 +207,7 @@ def _from_pictures(
         raise ScanshardError(f"No image in {root} has a usable mask among {some_of(pairing.masks, 3)}. {example}.")
     if probed and np.mean([each["rim"] for each in probed.values()]) > _MOSTLY_ON and not options.classes:
         log.warning("Black is taken as background, and these masks have little. If it is another value, use --classes.")
-    values = _values(probed)
+    values = value_names(probed)
     named = pairing.structures(masks_of, {path: set(own.values()) for path, own in values.items()})
     structures = {image: [each for mask in masks for each in named[mask].values()] for image, masks in masks_of.items()}
     classes = choose_classes(list(structures.values()), options, root)
@@ -221,7 +223,7 @@ def _from_pictures(
     return found
 
 
-def _values(probed: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[int, str]]:
+def value_names(probed: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[int, str]]:
     """The name of each code in each mask. A blurred mask's shades take the name of the commonest that is near."""
     blurred = Counter(code for each in probed.values() if each["blurred"] for code in each["codes"])
     sharp = {code for each in probed.values() if not each["blurred"] for code in each["codes"]}

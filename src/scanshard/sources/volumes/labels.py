@@ -13,7 +13,7 @@ from scanshard.sources.base import COMPANIONS, Item
 from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.labelling.files import group_files, label_files, read_folders
 from scanshard.sources.labelling.finders import loose
-from scanshard.sources.labelling.groups import person
+from scanshard.sources.labelling.groups import patient_in, person
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.labelling.table import LabelTable, file_finders
@@ -22,7 +22,7 @@ from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.pictures import warn_of_unmasked
 from scanshard.sources.volumes.cases import Case
 from scanshard.sources.volumes.finding import Found
-from scanshard.sources.volumes.layouts import case_name, is_held_out, patient_in
+from scanshard.sources.volumes.layouts import case_name, is_held_out
 from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
 from scanshard.storage.files import Files

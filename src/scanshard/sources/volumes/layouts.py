@@ -12,7 +12,6 @@ from scanshard.support.errors import ScanshardError, one_line
 
 DESCRIPTION = "dataset.json"
 
-_PATIENT = re.compile(r"(?<![a-z])(?:(patient|subject|subj?|pat|case)[ _-]?[a-z]?\d+|sub-[a-z0-9]+)", re.IGNORECASE)
 _OF_A_FILE = re.compile(r"_00\d\d$|[_. -](images?|img|volume|scan)$", re.IGNORECASE)
 
 
@@ -49,15 +48,6 @@ def _read(path: str) -> Description:
         return Description(dict(pairs), tuple(str(name) for _, name in ordered))
     except (AttributeError, TypeError, ValueError) as error:
         raise ScanshardError(f"{path} cannot be read ({one_line(error)}). Correct it, or move it away.") from error
-
-
-def patient_in(path: str) -> str | None:
-    """
-    >>> patient_in("training/patient007/patient007_frame12.nii.gz"), patient_in("images/liver_7.nii")
-    ('patient007', None)
-    """
-    match = _PATIENT.search(path)
-    return match[0] if match else None
 
 
 def case_name(path: str) -> str:

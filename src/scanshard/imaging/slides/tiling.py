@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scanshard.imaging.slide_reader import Pixels, RowStream, Slide
+from scanshard.imaging.slides.tiff_reader import Pixels, RowStream, Slide
 
 _BLACK, _WHITE, _STAINED = 30, 200, 20  # brightness below, brightness above, and colourfulness above
 _TISSUE_SHARE = 0.01

@@ -7,10 +7,11 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS
-from scanshard.imaging.slide_reader import Pixels, Slide, stored_range
+from scanshard.imaging.slides.pyramid import Box
+from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, Level
+from scanshard.imaging.slides.tiff_reader import Pixels, Slide, stored_range
+from scanshard.imaging.slides.tiling import Grid
 from scanshard.imaging.streams import jpeg_header
-from scanshard.imaging.tiling import Grid
 
 _NEW_STYLE_JPEG, _RGB = 7, 2  # values of TIFF tags
 _APERIO_JPEG_2000 = (33003, 33005)
@@ -58,12 +59,30 @@ def is_lossy_colour(slide: Slide) -> bool:
     return not (header and header.is_lossless)
 
 
+def stored_jpeg(slide: Slide, level: Level, box: Box) -> bytes | None:
+    """The JPEG of the level's tile that is just this box, if there is one."""
+    page, (left, top, right, bottom) = level.pages[0], box
+    if not _has_jpeg_tiles(page, bottom - top, right - left) or left % page.tilewidth or top % page.tilelength:
+        return None
+    number = top // page.tilelength * -(-page.imagewidth // page.tilewidth) + left // page.tilewidth
+    return _standing_alone(page, bytes(slide.fetch([stored_range(page, number)])[0]))
+
+
+def holds(jpeg: bytes, pixels: Pixels) -> bool:
+    """Whether any decoder turns the JPEG into just these pixels."""
+    decoded = _decoded(jpeg, len(pixels))
+    return decoded is not None and np.array_equal(decoded, pixels)
+
+
+def _has_jpeg_tiles(page: Any, height: int, width: int) -> bool:
+    is_jpeg = page.compression == _NEW_STYLE_JPEG and not page.jpegheader and page.shaped[-1] == 3
+    return is_jpeg and page.is_tiled and (page.tilelength, page.tilewidth) == (height, width)
+
+
 def _page_on(grid: Grid, slide: Slide) -> Any:
     level = slide.level_for(grid.downscale)
-    page = level.pages[0]
-    is_jpeg = page.compression == _NEW_STYLE_JPEG and not page.jpegheader and page.shaped[-1] == 3
-    agrees = page.is_tiled and (page.tilelength, page.tilewidth) == (grid.tile, grid.tile) and not grid.overlap
-    return page if is_jpeg and agrees and level.factor == grid.downscale else None
+    agrees = _has_jpeg_tiles(level.pages[0], grid.tile, grid.tile) and not grid.overlap
+    return level.pages[0] if agrees and level.factor == grid.downscale else None
 
 
 def _standing_alone(page: Any, content: bytes) -> bytes | None:

@@ -1,5 +1,6 @@
 """Reads a region of a slide as a stream of rows, by byte ranges, decoding each stored piece once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -9,21 +10,25 @@ from PIL import Image
 
 from scanshard import storage
 from scanshard.imaging.faults import rejecting
-from scanshard.imaging.slide_layout import JPEG_COMPRESSIONS, Level, is_plain, read_levels
+from scanshard.imaging.slides.pyramid import Box
+from scanshard.imaging.slides.ranges import fetch_ranges
+from scanshard.imaging.slides.sampling import by_channel
+from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, Level, is_plain, read_levels
 
 Pixels: TypeAlias = NDArray[np.uint8]  # rows x columns x 3
 
 BACKGROUND = 255  # for what lies past the slide's edge, and for pieces that the scanner left out
 _PLAIN_READ_BYTES = 8 * 2**20
-_LARGEST_GAP_BYTES = 64 * 2**10  # cheaper to read through than to ask again
 _APERIO_YCBCR = 33003
 
 
 class Slide:
-    def __init__(self, path: str) -> None:
+    """A TIFF. Unless it may hold `any_picture`, it is 8-bit grey or RGB, as `rows` needs."""
+
+    def __init__(self, path: str, *, any_picture: bool = False) -> None:
         self.path = path
         with storage.open_read(path) as file:
-            self.levels = read_levels(file, path)
+            self.levels = read_levels(file, path, any_picture=any_picture)
         self.height, self.width = self.levels[0].height, self.levels[0].width
 
     def level_for(self, downscale: int) -> Level:
@@ -33,18 +38,21 @@ class Slide:
     def rows(self, x: int, y: int, width: int, height: int, downscale: int = 1) -> "RowStream":
         """A region, given in downscaled pixels. It may reach past the slide's right and bottom edges."""
         level = self.level_for(downscale)
-        step = downscale // level.factor
+        step = int(downscale // level.factor)
         left, top = min(x * step, level.width - 1), min(y * step, level.height - 1)
         right, bottom = min((x + width) * step, level.width), min((y + height) * step, level.height)
         inside = min(width, -(-self.width // downscale) - x), min(height, -(-self.height // downscale) - y)
-        planes = [RowStream(self._page_rows(level, at, left, top, right, bottom)) for at in range(len(level.pages))]
+        planes = [RowStream(self.page_rows(level, at, left, top, right, bottom)) for at in range(len(level.pages))]
         return RowStream(_finished_rows(planes, bottom - top, step, inside, (width, height)))
 
-    def _page_rows(self, level: Level, at: int, left: int, top: int, right: int, bottom: int) -> Iterator[Pixels]:
+    def page_rows(
+        self, level: Level, at: int, left: int, top: int, right: int, bottom: int, fill: float = BACKGROUND
+    ) -> Iterator[NDArray[Any]]:
+        """A box of one of a level's pages, in slabs of rows."""
         page = level.pages[at]
         planes, _, _, _, samples = page.shaped
         if is_plain(page) and not page.is_tiled:
-            yield from (rows[:, left:right] for rows in self._plain_rows(level, at, top, bottom))
+            yield from (rows[:, left:right] for rows in self._plain_rows(level, at, top, bottom, fill))
             return
         tall, wide = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
         down, across = -(-page.imagelength // tall), -(-page.imagewidth // wide)
@@ -53,7 +61,7 @@ class Slide:
         together = max(_PLAIN_READ_BYTES // (tall * wide * len(columns) * 3), 1)  # thin strips share a request
         for batch in (rows[start : start + together] for start in range(0, len(rows), together)):
             first, last = max(batch[0] * tall, top), min((batch[-1] + 1) * tall, bottom)
-            slab = np.empty((last - first, right - left, planes * samples), np.uint8)
+            slab = np.empty((last - first, right - left, planes * samples), page.dtype)
             places = [(plane, row, column) for plane in range(planes) for row in batch for column in columns]
             numbers = [(plane * down + row) * across + column for plane, row, column in places]
             contents = self.fetch([stored_range(page, number) for number in numbers])
@@ -65,30 +73,46 @@ class Slide:
                     if len(content):
                         piece = _decoded(page, content, number)[y0 - row * tall :, x0 - column * wide :]
                     else:
-                        piece = self._in_place_of(level, at, x0, y0, x1, y1)[..., plane * samples :][..., :samples]
+                        piece = self._in_place_of(level, at, (x0, y0, x1, y1), fill)[..., plane * samples :][
+                            ..., :samples
+                        ]
                     target[:] = piece[: len(target), : target.shape[1]]
             yield slab
 
-    def _in_place_of(self, level: Level, at: int, left: int, top: int, right: int, bottom: int) -> Pixels:
+    def _in_place_of(self, level: Level, at: int, absent: Box, fill: float) -> NDArray[Any]:
         """A box that a level does not store. Scanners leave out glass, and some lose tissue from a reduced level."""
-        planes, _, _, _, samples = level.pages[at].shaped
-        box = np.full((bottom - top, right - left, planes * samples), BACKGROUND, np.uint8)
+        (planes, _, _, _, samples), (left, top, right, bottom) = level.pages[at].shaped, absent
+        box = np.full((bottom - top, right - left, planes * samples), fill, level.pages[at].dtype)
         finer = [each for each in self.levels if each.factor < level.factor and level.factor % each.factor == 0]
         if finer:
             source = max(finer, key=lambda each: each.factor)
-            step = level.factor // source.factor
+            step = int(level.factor // source.factor)
             end_x, end_y = min(right * step, source.width), min(bottom * step, source.height)
-            if left * step < end_x and top * step < end_y:
-                pixels = np.concatenate(list(self._page_rows(source, at, left * step, top * step, end_x, end_y)))
-                for channel in range(box.shape[2]):
-                    small = Image.fromarray(pixels[..., channel]).reduce(step)
-                    box[: small.height, : small.width, channel] = np.asarray(small)
+            region = left * step, top * step, end_x, end_y
+            if left * step < end_x and top * step < end_y and self._stores_any(source, at, region):
+                pixels = np.concatenate(list(self.page_rows(source, at, *region, fill)))
+                small = by_channel(pixels, lambda image: image.reduce(step))
+                box[: len(small), : small.shape[1]] = small
         return box
 
-    def _plain_rows(self, level: Level, at: int, top: int, bottom: int) -> Iterator[Pixels]:
+    def _stores_any(self, level: Level, at: int, box: Box) -> bool:
+        """Whether a level or a finer one has a piece in a box. Most absent pieces are glass at every level."""
+        for own in (own for own in self.levels if own.factor <= level.factor):
+            page, (left, top, right, bottom) = own.pages[at], (edge * level.factor / own.factor for edge in box)
+            if not page.is_tiled:
+                return True
+            tall, wide = page.tilelength, page.tilewidth
+            rows = range(int(top // tall), math.ceil(min(bottom, own.height) / tall))
+            columns = range(int(left // wide), math.ceil(min(right, own.width) / wide))
+            across = -(-own.width // wide)
+            if any(stored_range(page, row * across + column)[1] for row in rows for column in columns):
+                return True
+        return False
+
+    def _plain_rows(self, level: Level, at: int, top: int, bottom: int, fill: float) -> Iterator[NDArray[Any]]:
         page = level.pages[at]
         planes, _, height, width, samples = page.shaped
-        row_bytes, strips = width * samples, -(-height // page.rowsperstrip)
+        row_bytes, strips = width * samples * page.dtype.itemsize, -(-height // page.rowsperstrip)
         together = max(_PLAIN_READ_BYTES // row_bytes, 1)
         for first in range(top, bottom, together):
             last = min(first + together, bottom)
@@ -101,26 +125,17 @@ class Slide:
             with rejecting(f"its pixels near y={first} cannot be read"):
                 contents = zip(self.fetch(ranges), ranges, strict=True)
                 content = b"".join(each if length else bytes(row_bytes) for each, (_, length) in contents)
-                stored = np.frombuffer(content, np.uint8).reshape(planes, last - first, width, samples)
+                values = np.frombuffer(content, page.dtype.newbyteorder(page.parent.byteorder))
+                stored = values.astype(page.dtype, copy=False).reshape(planes, last - first, width, samples)
             rows = stored[0] if planes == 1 else np.concatenate(stored, axis=2)
             if is_absent.any():
-                rows = np.where(is_absent.reshape(-1, 1, 1), self._in_place_of(level, at, 0, first, width, last), rows)
+                rows = np.where(
+                    is_absent.reshape(-1, 1, 1), self._in_place_of(level, at, (0, first, width, last), fill), rows
+                )
             yield rows
 
     def fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """The bytes of each range, with neighbours fetched in one request."""
-        requests: list[list[int]] = []
-        for start, length in sorted(each for each in ranges if each[1]):
-            if requests and start <= requests[-1][1] + _LARGEST_GAP_BYTES:
-                requests[-1][1] = max(requests[-1][1], start + length)
-            else:
-                requests.append([start, start + length])
-        fetched = [memoryview(storage.read_bytes(self.path, start, end - start)) for start, end in requests]
-        owners = np.searchsorted([start for start, _ in requests], [start for start, _ in ranges], side="right") - 1
-        return [
-            fetched[owner][start - requests[owner][0] :][:length] if length else memoryview(b"")
-            for (start, length), owner in zip(ranges, owners, strict=True)
-        ]
+        return fetch_ranges(self.path, ranges)
 
 
 def stored_range(page: Any, number: int) -> tuple[int, int]:

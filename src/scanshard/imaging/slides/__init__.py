@@ -1,0 +1,1 @@
+"""Whole slides: their formats, their scale, their tissue and their tiles."""

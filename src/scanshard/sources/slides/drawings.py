@@ -1,0 +1,78 @@
+"""Turns a slide's annotations into what its workers paint: its mask, and the region that `--region` keeps."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from scanshard import storage
+from scanshard.config.options import ConvertOptions
+from scanshard.imaging.polygons import Outline, ring_area
+from scanshard.imaging.slides.painting import Drawing, Layer
+from scanshard.sources.masks.classes import Classes
+from scanshard.sources.slides.annotations import Shapes, outlines_on
+from scanshard.sources.slides.finding import ANATOMY, SLIDE_NAME, Found, FoundSlide
+from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
+from scanshard.storage.files import Files
+from scanshard.support.console import log
+from scanshard.support.errors import RejectedInput, SkippedInput, some_of
+
+_TRIED = 200  # outlines of a slide
+
+
+def mask_drawing(slide: FoundSlide, shapes: Shapes, classes: Classes, options: ConvertOptions) -> Drawing:
+    """A structure that is left out paints nothing, except that it is known to be background where the rest is not."""
+    size = slide.layout["width"], slide.layout["height"]
+    kept = [(classes.index_of[own], shape) for own, shape in shapes if own in classes.index_of]
+    below = [(0, shape) for own, shape in shapes if own not in classes.index_of and options.unannotated == "ignore"]
+    return Drawing([*below, *Drawing.largest_first(kept, *size).shapes], *size)
+
+
+def left_out_inside(shapes: Shapes, classes: Classes) -> set[tuple[str, str]]:
+    """The names of each structure that is left out, and of a larger one that is kept and hides it."""
+    import shapely
+
+    outlines = [
+        (own, shape.rings[0]) for own, shape in shapes if isinstance(shape, Outline) and len(shape.rings[0]) > 3
+    ]
+    left_out = [(own, ring) for own, ring in outlines if own not in classes.index_of]
+    kept = [(own, shapely.Polygon(ring)) for own, ring in outlines if left_out and classes.index_of.get(own)]
+    if not kept:
+        return set()
+    tried, tree = left_out[:: len(left_out) // _TRIED + 1], shapely.STRtree([shape for _, shape in kept])
+    inner, outer = tree.query(shapely.points([np.mean(ring, axis=0) for _, ring in tried]), "within")
+    return {
+        (tried[small][0].name, kept[large][0].name)
+        for small, large in zip(inner, outer, strict=True)
+        if ring_area(tried[small][1]) < kept[large][1].area
+    }
+
+
+def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
+    """`hidden` has a slide for each pair of `left_out_inside`."""
+    if hidden:
+        log.warning(
+            "Outlines that are left out count as the class around them: %s. If they mark holes, add %s to --classes.",
+            some_of([f"{inner} in {outer} (in {path})" for (inner, outer), path in hidden.items()], 3),
+            f"'background={next(iter(hidden))[0]}'",
+        )
+
+
+def region_drawing(found: Found, slide: FoundSlide, files: Files, root: str, region: str) -> Drawing:
+    """From the slide's own outlines, or from a file of anatomy beside it. Raises `RejectedInput` if it has none."""
+    anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
+    paths = [anatomy] * (files.row_of(anatomy) >= 0) + found.pairing.masks_of.get((slide.place,), [])
+    outlines: list[Outline] = []
+    for path in filter(OUTLINES_SUFFIX.search, paths):
+        try:
+            outlines += outlines_on(slide, probe_outlines(storage.join(root, path)))
+        except RejectedInput as error:
+            raise RejectedInput(f"its regions in {path} cannot be used: {error}") from error
+        except SkippedInput:
+            continue
+    chosen: list[tuple[int, Outline | Layer]] = [
+        (1, own) for own in outlines if own.rings and own.name.casefold() == region.casefold()
+    ]
+    if not chosen:
+        has = some_of(sorted({own.name for own in outlines})) or "no outlines"
+        raise RejectedInput(f"it has no region '{region}' (it has {has}); choose another --region")
+    return Drawing(chosen, slide.layout["width"], slide.layout["height"])

@@ -1,0 +1,140 @@
+"""Gives each slide its annotations or its label, and its patient."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from scanshard.config.options import ConvertOptions
+from scanshard.sources.base import Probe, Reject
+from scanshard.sources.dicom_folders import are_class_folders
+from scanshard.sources.labelling.files import group_files, label_files
+from scanshard.sources.labelling.groups import patient_in, person
+from scanshard.sources.labelling.labelling import Labelling
+from scanshard.sources.labelling.table import LabelTable, file_finders
+from scanshard.sources.masks.classes import Classes, Structure, choose_classes
+from scanshard.sources.masks.pictures import wants_masks
+from scanshard.sources.masks.rle import open_rle_table
+from scanshard.sources.slides.annotations import Annotations, annotations_from_runs, read_annotations
+from scanshard.sources.slides.finding import Found, FoundSlide
+from scanshard.storage.files import Files
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.hashing import pseudonym
+
+_BARCODE = re.compile(r"(?P<patient>TCGA-\w\w-\w{4})(?![a-z0-9])(-\d\d)?", re.IGNORECASE)
+
+
+@dataclass
+class Labelled:
+    """What is to be learnt from the slides."""
+
+    labels: Labelling
+    annotations: Annotations = field(default_factory=Annotations)
+    classes: Classes | None = None
+
+
+def header_of(stem: str, dicom: Mapping[str, Any]) -> dict[str, Any]:
+    """What a table's cells are matched with. A TCGA name begins with the barcodes of its patient and its sample."""
+    found = {"slide": pseudonym("slide", stem), "modality": "", "description": "", **dicom}
+    if barcode := _BARCODE.match(stem):
+        patient = barcode["patient"].upper()
+        found |= {"slide": pseudonym("slide", stem.partition(".")[0]), "sample": pseudonym("sample", barcode[0])}
+        found |= {"patient": pseudonym("patient", patient), "person": person(patient)}
+    return found
+
+
+def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptions, root: str) -> Labelled:
+    wanted = wants_masks(options)
+    has_runs = bool(options.labels and wanted is not False and open_rle_table(options.labels, options))
+    # A table may be there only for its groups or splits.
+    is_about_groups = not options.label_column and bool(options.group_column or options.split_column)
+    annotations = Annotations()
+    if has_runs:
+        annotations = annotations_from_runs(found, str(options.labels))
+    elif (not options.labels or is_about_groups) if wanted is None else wanted:
+        annotations = read_annotations(found, files, probe)
+    elif not options.region:
+        found.rejects += [
+            Reject(path, "skipped", "it is a mask, and the task is another") for path in found.pairing.masks
+        ]
+    headers = {path: header_of(slide.stem, slide.header) for path, slide in found.slides.items()}
+    structures = {path: _without_region(annotations.structures(path), options) for path in annotations.of}
+    if structures and (wanted or any(structures.values()) or not options.region):
+        classes = choose_classes(list(structures.values()), options, root)
+        labels = _by_masks(found, annotations, classes, structures, options)
+        table = LabelTable(options, root, headers, file_finders(root, headers), others=[]) if options.labels else None
+        group_files(labels, table, headers, options, has_patients=_have_patients(headers))
+        return Labelled(labels, annotations, classes)
+    if wanted and not options.hints and found.slides:
+        raise ScanshardError(
+            f"No annotations were found for any slide in {root}, such as {min(found.slides)}. "
+            "Give each file its slide's name, and name their folder with --masks."
+        )
+
+    def are_classes(folders: Mapping[str, str]) -> bool:
+        if options.hints:
+            return set(map(str.casefold, folders.values())) <= set(map(str.casefold, options.hints.names))
+        known = {path: {**headers[path], "patient": patient_of(found.slides[path], True)[0]} for path in folders}
+        return options.task == "class" or are_class_folders(folders, known)
+
+    unusable = [each for each in found.rejects if each.status == "rejected"]
+    has_patients = _have_patients(headers)
+    return Labelled(label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=has_patients))
+
+
+def _have_patients(headers: Mapping[str, Mapping[str, Any]]) -> bool:
+    return all("patient" in header or patient_in(path) for path, header in headers.items())
+
+
+def _without_region(structures: set[Structure], options: ConvertOptions) -> set[Structure]:
+    return {each for each in structures if each.name.casefold() != (options.region or "").casefold()}
+
+
+def _by_masks(
+    found: Found,
+    annotations: Annotations,
+    classes: Classes,
+    structures: Mapping[str, set[Structure]],
+    options: ConvertOptions,
+) -> Labelling:
+    labels = Labelling(classes.target, {path: classes.label_of(own) for path, own in structures.items()})
+    paths = sorted({own.path for each in annotations.of.values() for own in each})
+    unknown = "; what is not annotated is left out of the loss" * (options.unannotated == "ignore")
+    labels.reading["Masks"] = f"{counted(len(paths), 'file')}, such as {paths[0]}{classes.describe()}{unknown}"
+    labels.facts |= classes.facts
+    if (bare := sorted(found.slides.keys() - structures.keys())) and not options.hints:
+        log.warning(
+            "No annotations were found for %s, so those can only be predicted: %s. "
+            "To learn that a slide has none, give it a .geojson file that holds [].",
+            *(counted(len(bare), "slide"), some_of(bare)),
+        )
+    has_background = any(classes.index_of.get(each, 0) == 0 for own in structures.values() for each in own)
+    if options.unannotated == "ignore" and not (options.hints or has_background or classes.target.names[2:]):
+        raise ScanshardError(
+            f"Only {classes.target.names[1]} is annotated, so with --unannotated ignore a model would see nothing "
+            "else and mark everything. Outline some background too, or leave the option out."
+        )
+    return labels
+
+
+def patient_of(slide: FoundSlide, trusts_header: bool) -> tuple[str, str | None, str]:
+    """The slide's group, its patient however that is spelt, and how they were told."""
+    header = header_of(slide.stem, slide.header if trusts_header else {})
+    if "patient" in header:
+        return header["patient"], header["person"], "TCGA patients" if "sample" in header else "patients"
+    if named := patient_in(slide.place):
+        return person(named), person(named), "patients named in the paths"
+    return pseudonym("slide", slide.layout["origin"]), None, "slides"
+
+
+def patients_of(found: Found) -> tuple[dict[str, tuple[str, str | None]], str]:
+    """An anonymiser may have given every DICOM slide the same patient."""
+    trusts_headers = len({slide.header.get("patient") for slide in found.slides.values() if slide.header}) > 1
+    patients, ways = {}, defaultdict[str, int](int)
+    for path, slide in found.slides.items():
+        group, known_as, way = patient_of(slide, trusts_headers)
+        patients[path], ways[way] = (group, known_as), ways[way] + 1
+    advice = "; if a patient has several, name them with --labels and --group-column" if "slides" in ways else ""
+    return patients, " and ".join(ways) + advice

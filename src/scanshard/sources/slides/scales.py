@@ -1,0 +1,113 @@
+"""Brings the slides to one scale and one set of channels."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import SlideForm
+from scanshard.imaging.slides.pyramid import Scale
+from scanshard.imaging.slides.sampling import SAME_SCALE, level_and_step
+from scanshard.imaging.slides.tissue import Lighting
+from scanshard.sources.slides.finding import Found, FoundSlide
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, some_of
+
+_USUAL_SPREAD = 2.5  # 20x and 40x scans lie within this factor. A coarser slide is an exception, and sets no scale.
+_ENLARGED = 0.8
+_LEAST_SCALE = 1 / 16
+
+
+def settle_form(found: Found, learnt: Collection[str], options: ConvertOptions) -> tuple[SlideForm, str]:
+    """Returns the form of the tiles, and their scale in words. The `learnt` slides decide it, unless a model has."""
+    for slide in found.slides.values():
+        slide.layout["mpp"] = slide.layout["mpp"] or (options.slide_mpp and (options.slide_mpp,) * 2)
+    known = options.hints and options.hints.slide
+    form = SlideForm(**known) if known else _form_of([found.slides[path] for path in learnt or found.slides], options)
+    _keep_alike(found, form)
+    unscaled = [path for path, slide in found.slides.items() if not slide.layout["mpp"]]
+    if options.mpp and not known:
+        for path in unscaled:
+            found.reject(path, "it does not say how large its pixels are; give that with --slide-mpp")
+    elif unscaled:
+        outcome = f"they are taken to have {form.scanned_mpp:.4g}" if form.mpp else "they are tiled by pixels"
+        log.warning(
+            "These slides give no microns a pixel, so %s: %s. If you know it, give it with --slide-mpp.",
+            *(outcome, some_of(unscaled)),
+        )
+    for path, slide in list(found.slides.items()):
+        if min(scale_of(slide, form)) < _LEAST_SCALE:
+            found.reject(path, f"it is far coarser than {form.mpp:.4g} microns a pixel; check its scale")
+    if enlarged := [path for path, slide in found.slides.items() if max(scale_of(slide, form)) < _ENLARGED]:
+        log.warning("These slides are coarser than the tiles, and are enlarged: %s.", some_of(enlarged))
+    return form, _described(list(found.slides.values()), form)
+
+
+def _form_of(slides: Sequence[FoundSlide], options: ConvertOptions) -> SlideForm:
+    if not slides:
+        return SlideForm(tile=options.tile)
+    channels = Counter(slide.layout["channels"] for slide in slides).most_common(1)[0][0]
+    slides = [slide for slide in slides if slide.layout["channels"] == channels]
+    scales = [max(slide.layout["mpp"]) for slide in slides if slide.layout["mpp"]]
+    usual = statistics.median_low(scales) if scales else None
+    coarsest = usual and max(own for own in scales if own <= _USUAL_SPREAD * usual)
+    lightings = [Lighting(*slide.layout["lighting"]) for slide in slides]
+    deep = [own.top for own, slide in zip(lightings, slides, strict=True) if slide.layout["dtype"] != "uint8"]
+    return SlideForm(
+        tile=options.tile,
+        mpp=options.mpp or (coarsest and float(f"{coarsest * options.downscale:.6g}")),
+        scanned_mpp=usual or options.mpp,
+        downscale=options.downscale,
+        channels=channels,
+        channel_names=Counter(tuple(slide.layout["channel_names"]) for slide in slides).most_common(1)[0][0],
+        is_dark=sum(own.is_dark for own in lightings) > len(slides) / 2,
+        top=max(deep, default=None),
+    )
+
+
+def _keep_alike(found: Found, form: SlideForm) -> None:
+    """A model takes the same channels of every slide."""
+    renamed = []
+    for path, slide in list(found.slides.items()):
+        count, names = slide.layout["channels"], tuple(slide.layout["channel_names"])
+        if count != form.channels:
+            found.reject(path, f"it has other channels than expected ({count}, and not {form.channels}); remove it")
+        elif names != form.channel_names and sorted(names) == sorted(set(form.channel_names)):
+            slide.layout["order"] = [names.index(name) for name in form.channel_names]
+        elif names != form.channel_names and names and form.channel_names:
+            renamed.append(f"{path} ({', '.join(names)})")
+    if renamed:
+        expected = ", ".join(form.channel_names)
+        log.warning("Channels of other names are taken in their order as %s: %s.", expected, some_of(renamed, 3))
+    odd = [path for path, slide in found.slides.items() if Lighting(*slide.layout["lighting"]).is_dark != form.is_dark]
+    if odd:
+        own, usual = ("bright", "dark") if form.is_dark else ("dark", "bright")
+        log.warning("The background is %s in %s, and a model for %s ones will misread it.", own, some_of(odd), usual)
+
+
+def scale_of(slide: FoundSlide, form: SlideForm) -> Scale:
+    """Full-resolution pixels to one of a tile's, across and down."""
+    if not form.mpp:
+        return form.downscale, form.downscale
+    across, down = (form.mpp / side for side in slide.layout["mpp"] or (form.scanned_mpp or form.mpp,) * 2)
+    factors = [factor for factor, _ in slide.layout["levels"]]
+    number, _ = level_and_step(factors, (across * (1 + SAME_SCALE),))
+    whole = factors[number] * max(round(across / factors[number]), 1)
+    is_whole = all(math.isclose(side, whole, rel_tol=SAME_SCALE) for side in (across, down))
+    return (whole, whole) if is_whole else (across, down)
+
+
+def _described(slides: Sequence[FoundSlide], form: SlideForm) -> str:
+    if not form.mpp:
+        return "unknown; " + (f"shrunk {form.downscale} times" if form.downscale > 1 else "full resolution")
+    own = sorted({f"{slide.layout['mpp'][0]:.4g}" for slide in slides if slide.layout["mpp"]}, key=float)
+    text = f"{form.mpp:.4g} microns a pixel"
+    if own[1:]:
+        return f"{text}; the slides' scales differ, from {own[0]} to {own[-1]}, and are brought to that"
+    return f"{text}, from slides at {own[0]}" if own and own[0] != f"{form.mpp:.4g}" else text
+
+
+def require_one_scale(options: ConvertOptions) -> None:
+    if options.mpp and options.downscale > 1:
+        raise ScanshardError("--mpp and --downscale are two ways to set the scale. Keep one of them.")

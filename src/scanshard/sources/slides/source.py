@@ -1,0 +1,93 @@
+"""The kind `slides`: a record for each tile, at one physical scale."""
+
+from collections.abc import Iterator, Sequence
+
+from scanshard.config.options import ConvertOptions
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Schema
+from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.imaging.slides.painting import Drawing
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.sources.labelling.suggestions import Suggestion
+from scanshard.sources.labelling.table import require_table
+from scanshard.sources.slides import drawings
+from scanshard.sources.slides.blocks import block_items
+from scanshard.sources.slides.finding import find_slides
+from scanshard.sources.slides.labels import label_slides, patients_of
+from scanshard.sources.slides.scales import require_one_scale, settle_form
+from scanshard.sources.slides.suggestions import suggest_slides
+from scanshard.sources.slides.tiles import tile_records
+from scanshard.storage import FileInfo
+from scanshard.storage.files import Files
+from scanshard.support.console import log
+from scanshard.support.errors import RejectedInput, some_of
+from scanshard.support.spool import Spool
+
+
+class SlidesSource:
+    """Whole slides, and fields that were cut from them."""
+
+    starter = Starter()
+
+    def __init__(self, root: str, options: ConvertOptions) -> None:
+        require_decoders()
+        self._root, self._options = root, options
+
+    @staticmethod
+    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
+        return suggest_slides(root, files)
+
+    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
+        root, options, listed = self._root, self._options, Files.of(files)
+        require_table(options)
+        require_one_scale(options)
+        found = find_slides(root, listed, probe, options.masks)
+        labelled = label_slides(found, listed, probe, options, root)
+        labels, classes = labelled.labels, labelled.classes
+        split_of = labels.split_keeper(options)
+        form, scale = settle_form(found, [path for path in found.slides if split_of(path) != "test"], options)
+        (patients, how), spool, items, empty = patients_of(found), Spool(), list[Item](), []
+        hidden: dict[tuple[str, str], str] = {}
+        for path, slide in found.slides.items():
+            own = dict[str, Drawing]()
+            if classes and path in labels.label:
+                shapes = labelled.annotations.shapes(slide)
+                own["mask"] = drawings.mask_drawing(slide, shapes, classes, options)
+                hidden = dict.fromkeys(drawings.left_out_inside(shapes, classes), path) | hidden
+            try:
+                if options.region:
+                    own["region"] = drawings.region_drawing(found, slide, listed, root, options.region)
+            except RejectedInput as error:
+                found.rejects.append(Reject.of(path, error))
+                continue
+            (patient, known_as), origin = patients[path], slide.layout["origin"]
+            named, label = labels.group.get(path) or labels.folder.get(path), labels.label.get(path)
+            links = [patient] if named and not options.group_column else []
+            links += [origin] if label is not None else []  # copies of one slide stay together
+            columns = {"patient": named or patient, "person": labels.person.get(path) or known_as, "origin": origin}
+            details = {"columns": columns, "classes": classes.target.names if classes else []}
+            whole = Item(path, named or patient, label, split_of(path), links=tuple(links), details=details)
+            blocks = list(block_items(slide, whole, form, own, options, spool))
+            items += blocks
+            empty += [] if blocks else [path]
+        drawings.warn_of_hidden(hidden)
+        if empty:
+            log.warning("No tile of the kind asked for is in %s. To keep all, add --tiles all.", some_of(empty))
+        found.rejects += [Reject(path, "skipped", "it has no tile of the kind asked for") for path in empty]
+        schema = Schema(
+            input=Image(flips="any", tiled=True, slide=form),
+            target=labels.target,
+            label_unit="slide" if labels.label and not classes else "record",
+            units={"slide": "slide", "patient": "patient"},
+        )
+        return Catalog(
+            items,
+            labels.with_rejects(found.rejects),
+            facts={**labels.facts, "tiles": options.tiles},
+            schema=schema,
+            reading={"Scale": scale, "Groups": how} | labels.reading,
+            predicts_all=True,
+        )
+
+    def read(self, item: Item) -> Iterator[Record]:
+        return tile_records(self._root, item, self._options)
