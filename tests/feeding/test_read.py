@@ -61,7 +61,7 @@ def test_numpy_preprocesses_as_tensorflow_does(seed):
     expected = decode(record, form, stored)
     found = presented_image(decode_example(record), form, stored)
     np.testing.assert_allclose(found, present(expected["inputs"], tf), atol=1e-6, strict=True)
-    np.testing.assert_array_equal(presented_mask(decode_example(record), form), expected["mask"], strict=True)
+    np.testing.assert_array_equal(presented_mask(decode_example(record), form, stored), expected["mask"], strict=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"size": 21, "window": "lung,40/400"}])

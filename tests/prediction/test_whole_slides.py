@@ -102,7 +102,7 @@ def test_a_new_slide_without_a_scale_is_named(study, tmp_path, said):
 
 
 def test_tiles_read_the_same_without_tensorflow_and_can_be_looked_at(study, tmp_path):
-    assert_read_equals_load(study / "data")
+    assert_read_equals_load(study / "data", "train")
     cli("inspect", study / "data", "--html", tmp_path / "a.html")
     cli("export", study / "data", tmp_path / "tiles")
     assert "vessel" in (tmp_path / "a.html").read_text()
@@ -135,7 +135,7 @@ def test_a_slides_label_gives_a_row_and_a_heat_map_for_each_slide(tmp_path):
     convert("slides", tmp_path / "in", tmp_path / "data", labels=tmp_path / "t.csv", label_column="tumour", tile=32)
     scanshard.train(tmp_path / "data", tmp_path / "model", epochs=20, batch_size=8)
     scanshard.predict(tmp_path / "model", tmp_path / "in", tmp_path / "out", by="slide")
-    found = {row["slide"]: float(row["probability"]) for row in read_csv(tmp_path / "out/predictions.csv")}
+    found = {row["first_id"][:2]: float(row["probability"]) for row in read_csv(tmp_path / "out/units.csv")}
     assert sorted(sorted(found, key=found.get)[4:]) == ["s1", "s3", "s5", "s7"]
     heat = np.asarray(Image.open(tmp_path / "out/slides/s1.png").convert("RGB"), int)
     redness = heat[..., 0] - heat[..., 2]
@@ -146,7 +146,7 @@ def test_a_slides_label_gives_a_row_and_a_heat_map_for_each_slide(tmp_path):
 def test_objects_and_their_matches_are_scipys(seed):
     masks = ndimage.uniform_filter(np.random.default_rng(seed).random((2, 20, 24)), (2, 3, 3)) > 0.52
     (ours, count), (theirs, _) = map(ndimage.label, masks)
-    first, second = (Objects.of(Runs.of(mask), 20, 24) for mask in masks)
+    first, second = (Objects.of(Runs.of_columns(mask.T), 20, 24) for mask in masks)
     assert sorted(first.areas) == sorted(np.bincount(ours.ravel())[1:])
     assert [shape.area for shape in first.shapes()] == first.areas.tolist()
     pairs = [(ours == one, theirs == other) for one in range(1, count + 1) for other in range(1, theirs.max() + 1)]

@@ -358,6 +358,6 @@ def test_bad_slides_are_rejected_whole_and_by_name(tmp_path, monkeypatch, said):
 
 
 def test_a_whole_decode_is_announced(tmp_path, monkeypatch, said):
-    monkeypatch.setattr("scanshard.sources.hubmap._WHOLE_DECODE_BYTES", 1000)
+    monkeypatch.setattr("scanshard.sources.slide_files._WHOLE_DECODE_BYTES", 1000)
     convert("hubmap", slide_folder(tmp_path / "in", LAYOUTS["one deflate strip"]), tmp_path / "out", tile=64)
     assert "s.tiff is stored in compressed pieces of 363.9 kB, and each must be decoded whole" in said()

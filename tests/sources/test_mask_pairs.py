@@ -12,7 +12,7 @@ from PIL import Image
 import scanshard
 from scanshard import ScanshardError
 from scanshard.synthetic.slides import tissue_field
-from tests.support import convert, manifest, naive_rle, rejects, shard_bytes, write_csv, write_photos
+from tests.support import convert, index, manifest, naive_rle, rejects, shard_bytes, write_csv, write_photos
 
 PICTURE, MASK = tissue_field(np.random.default_rng(0), 301, 403)
 MASKS = {
@@ -86,10 +86,10 @@ def test_photos_are_never_told_from_their_masks(tmp_path, mask):
         for name, pixels in ((f"images/{number}.jpg", PICTURE + number), (mask.format(number), MASK > 0)):
             (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(tmp_path / "in" / name)
-    with pytest.raises(ScanshardError, match=r"pictures with their masks, such as images/0\.jpg and"):
-        scanshard.init(tmp_path / "in", tmp_path / "c.yaml")
-    with pytest.raises(ScanshardError, match="pictures with their masks"):
-        convert("images", tmp_path / "in", tmp_path / "out")
+    scanshard.init(tmp_path / "in", tmp_path / "c.yaml")
+    assert "task: mask" in (tmp_path / "c.yaml").read_text()
+    convert("images", tmp_path / "in", tmp_path / "out")
+    assert {row["id"] for row in index(tmp_path / "out")} == {f"images/{number}.jpg" for number in range(6)}
 
 
 def test_classes_that_are_called_mask_stay_classes(tmp_path):

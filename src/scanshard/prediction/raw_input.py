@@ -117,6 +117,7 @@ class RawInput:
             Chunk(name, name.partition("-")[0], self._examples_in(items)) for name, items in self._items.items()
         ]
         sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
+        self._why_empty = catalog.why_empty
         chosen = Items.of(item for items in self._items.values() for item in items)
         load = Loader(self.kind, convert_options, chosen, listing.files, [sides, digests(catalog.attachments)])
         rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
@@ -128,7 +129,7 @@ class RawInput:
         """The inputs that were read without a fault and gave nothing, as a slide of bare glass does."""
         known = {*(rows["input"].unique().to_pylist() if len(rows) else ()), *(each.path for each in rejects)}
         paths = {item.path for items in self._items.values() for item in items} - known
-        return [Reject(path, "skipped", "it gave no records") for path in paths]
+        return [Reject(path, "skipped", self._why_empty) for path in paths]
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

@@ -122,7 +122,7 @@ def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]
     written = pc.unique(assembly.index["input"].cast(pa.large_string()))
     unwritten = planned.filter(pc.invert(pc.is_in(planned, written))) if len(written) < len(planned) else planned[:0]
     empty = set(unwritten.to_pylist()) - {reject.path for reject in assembly.rejects}
-    rejects = [*catalog.rejects, *assembly.rejects, *(Reject(path, "skipped", "it gave no records") for path in empty)]
+    rejects = [*catalog.rejects, *assembly.rejects, *(Reject(path, "skipped", catalog.why_empty) for path in empty)]
     counts = Counter(reject.status for reject in rejects)
     found = len(planned) + len(catalog.rejects)
     inputs = Inputs(found=found, written=len(written), skipped=counts["skipped"], rejected=counts["rejected"])

@@ -64,6 +64,7 @@ class Catalog:
     schema: Schema | None = None  # without one, the target is one of `classes`
     reading: dict[str, str] = field(default_factory=dict)  # how the data was understood, as headed lines to show
     predicts_all: bool = False  # whether `predict` takes every raw input by default, and not only the test split
+    why_empty: str = "it gave no records"  # said of an input that is read without a fault and gives nothing
     # The items, as planning holds them. A source with millions of them may fill this in place of `items`.
     columns: Items = field(default_factory=Items)
 

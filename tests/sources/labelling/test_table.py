@@ -80,7 +80,7 @@ def test_unknown_cells(tmp_path, said):
         ("ID,Label\nID_a_x,1\nID_a_y,0\nID_a_x,0\nID_b_y,0", {}, "lines 2 and 4 disagree"),
         ("ID,Label\nID_a_x,1\nID_a_y,O\nID_b_x,0\nID_b_y,0\nTotal,1", {}, "line 3: 'O' in column 'Label'"),
         ('file,label\nID_a,"[0, 1, 0]"', MULTI, "row of flags without names"),
-        ("file,label\nID_a,1", {"task": "mask"}, "cannot give one mask"),
+        ("file,label\nID_a,1", {"task": "mask"}, "No masks were found"),
     ],
 )
 def test_what_is_refused(tmp_path, table, options, message):

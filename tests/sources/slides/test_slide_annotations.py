@@ -25,7 +25,7 @@ ALL = {"tiles": "all", "tile": 64, "validation": 0}
 
 
 def shapes_in(path):
-    """Each class's Shapely shapes, read without Scanshard. Aperio's layers are all named by their first attribute."""
+    """Each class's Shapely shapes, read without Scanshard. One of Aperio's layers has a name."""
     found = defaultdict(list)
     if path.suffix != ".xml":
         document = json.loads(path.read_text())
@@ -43,8 +43,10 @@ def shapes_in(path):
         if annotation.get("Type") in ("Polygon", "Spline") and len(list(annotation.iter("Coordinate"))) > 2:
             found[annotation.get("PartOfGroup").replace("None", "")].append(ring(annotation.iter("Coordinate")))
         for region in annotation.iter("Region"):
-            assert (region.get("Type"), region.get("NegativeROA")) == ("0", "0")
-            found[annotation.get("Name") or f"layer {annotation.get('Id')}"].append(ring(region.iter("Vertex")))
+            assert region.get("Type") in ("0", "1")  # freehand, or a rectangle's four corners
+            assert region.get("NegativeROA") == "0"
+            name = "CaP" if b"CaP" in ElementTree.tostring(annotation) else f"layer {annotation.get('Id')}"
+            found[name].append(ring(region.iter("Vertex")))
     return found
 
 

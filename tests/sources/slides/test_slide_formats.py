@@ -48,7 +48,7 @@ def test_ndpi_tiles_equal_openslides(real, tmp_path):
     assert index(tmp_path)[0]["mpp"] == pytest.approx(float(slide.properties["openslide.mpp-x"]), rel=1e-3)
 
 
-def test_real_dicom_tiles_equal_highdicoms_and_the_label_is_nowhere(real, tmp_path):
+def test_real_dicom_tiles_equal_pydicoms_and_the_label_is_nowhere(real, tmp_path):
     source = real / "slide-formats/dicom-fluorescence"
     convert("slides", source, tmp_path, tile=256, **ALL)
     largest = pydicom.dcmread(source / "5_0")
@@ -57,9 +57,9 @@ def test_real_dicom_tiles_equal_highdicoms_and_the_label_is_nowhere(real, tmp_pa
         -(-largest.TotalPixelMatrixColumns // largest.Columns),
     )
     found = mosaic(tmp_path)
-    if largest.DimensionOrganizationType == "TILED_FULL":
-        frames = largest.pixel_array.reshape(3, rows, columns, largest.Rows, largest.Columns)
-        expected = frames.transpose(1, 3, 2, 4, 0).reshape(rows * largest.Rows, -1, 3)
+    frames = pydicom.pixels.pixel_array(largest, decoding_plugin="pillow")
+    frames = frames.reshape(3, rows, columns, largest.Rows, largest.Columns)
+    expected = frames.transpose(1, 3, 2, 4, 0).reshape(rows * largest.Rows, -1, 3)
     np.testing.assert_array_equal(found, expected[: len(found), : found.shape[1]])
     assert {row["input"] for row in index(tmp_path)} == {"5_0"}
     assert "label or overview" in rejects(tmp_path)["2"]["reason"]
@@ -75,7 +75,7 @@ def test_highdicoms_slides_equal_its_own_reading(real, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["cells.tif", "cells.ome.tif", "cells-2c.ome.tif", "cells-gray16.ome.tif", "cells-gray32.ome.tif"]
+    "name", ["cells.tif", "cells.ome.tif", "cells-2c.ome.tif", "cells-gray16.tif", "cells-gray32.tif"]
 )
 def test_qupaths_exports_keep_their_values(real, tmp_path, name):
     (tmp_path / "in").mkdir()

@@ -127,15 +127,14 @@ def _centres_in(rings: Sequence[Ring], xs: Ring, ys: Ring, scale: Scale) -> NDAr
     corner = np.array([xs[0], ys[0]])
     runs = filled([(ring - corner) / scale + 0.5 for ring in rings], len(ys), len(xs))
     found = runs.mask(len(ys), len(xs)).astype(bool)
-    # A centre may lie just on a top or left edge, and is then outside.
-    columns, tops, bottoms = runs.segments(len(ys), 0, 0, len(xs), len(ys))
-    is_first = found.copy()
-    is_first[:, 1:] &= ~found[:, :-1]
-    is_first[np.concatenate([tops, bottoms - 1]), np.tile(columns, 2)] = True
-    rows, columns = np.nonzero(is_first)
-    edges = shapely.multilinestrings([shapely.linestrings(np.concatenate([ring, ring[:1]])) for ring in rings])
-    shapely.prepare(edges)
-    found[rows, columns] = ~shapely.intersects_xy(edges, xs[columns], ys[rows])
+    # A centre that lies just on an edge is outside, so each pixel along the edges is tested exactly.
+    shell, *holes = (np.concatenate([ring, ring[[0, 0, 0]]]) for ring in rings)  # Shapely needs four points
+    shape = shapely.Polygon(shell, holes)
+    near = shapely.clip_by_rect(shape.boundary, *(corner - scale), xs[-1] + scale[0], ys[-1] + scale[1])
+    points = shapely.get_coordinates(shapely.segmentize(near, 0.9 * min(scale)))
+    columns, rows = np.rint((points - corner) / scale).clip(0, (len(xs) - 1, len(ys) - 1)).astype(int).T
+    shapely.prepare(shape)
+    found[rows, columns] = shapely.contains_xy(shape, xs[columns], ys[rows])
     return found
 
 

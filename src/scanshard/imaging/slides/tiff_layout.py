@@ -76,7 +76,7 @@ def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[Level]:
     if file.read(4) not in TIFF_MAGIC:
         if SLIDE_SUFFIX.search(name) and not name.rpartition("/")[2].startswith("._"):
             raise RejectedInput("its content is not TIFF; export or download it again")
-        raise SkippedInput("not a TIFF or SVS slide")
+        raise SkippedInput("not a slide" if any_picture else "not a TIFF or SVS slide")
     size = file.seek(0, 2)
     file.seek(0)
     with rejecting("its structure cannot be read"):

@@ -15,6 +15,7 @@ from scanshard.imaging.slides.sampling import Sampler
 _BLACK, _GLASS, _STAINED, _TEXTURED = 30, 205, 9, 5  # of 255: darker than, brighter than, more colour, more contrast
 _LIT, _LIT_SHARE = 110, 0.1  # light shines through a stained section, so some of it is bright in every channel
 _SIGNAL_SHARE, _LEAST_SIGNAL = 0.03, 2  # above the background, on a dark slide: of its range, and in whole numbers
+_ABOVE_NOISE = 4  # times the usual difference between neighbours, which is all that a blank channel has
 _TISSUE_SHARE, _SIGNAL_AREA = 0.005, 0.0001  # of a tile
 _SAMPLED_SIDE = 96
 _MAP_SIDE, _MOST_MAP_PIXELS, _LEAST_MAP_FACTOR = 1024, 2**26, 3
@@ -43,7 +44,10 @@ class Lighting:
             return cls(False, top)
         low, high = np.percentile(values, 2, axis=0), np.percentile(shown, 99.9, axis=0)
         least = _LEAST_SIGNAL if sample.dtype.kind in "iu" else 0
-        return cls(True, top, tuple((low + np.maximum(_SIGNAL_SHARE * (high - low), least)).tolist()))
+        rows = sample[:: sample[..., 0].size // 2**18 + 1].astype(np.float32)
+        noise = np.median(np.abs(np.diff(rows, axis=1, prepend=rows[:, :1])), axis=(0, 1))
+        margin = np.maximum(np.maximum(_SIGNAL_SHARE * (high - low), _ABOVE_NOISE * noise), least)
+        return cls(True, top, tuple((low + margin).tolist()))
 
     @property
     def fill(self) -> float:

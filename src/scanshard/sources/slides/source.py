@@ -19,9 +19,10 @@ from scanshard.sources.slides.suggestions import suggest_slides
 from scanshard.sources.slides.tiles import tile_records
 from scanshard.storage import FileInfo
 from scanshard.storage.files import Files
-from scanshard.support.console import log
-from scanshard.support.errors import RejectedInput, some_of
+from scanshard.support.errors import RejectedInput
 from scanshard.support.spool import Spool
+
+_NO_TILES = "it has no tile with tissue, or none of the kind asked for; `convert --tiles all` keeps every tile"
 
 
 class SlidesSource:
@@ -71,9 +72,7 @@ class SlidesSource:
             items += blocks
             empty += [] if blocks else [path]
         drawings.warn_of_hidden(hidden)
-        if empty:
-            log.warning("No tile of the kind asked for is in %s. To keep all, add --tiles all.", some_of(empty))
-        found.rejects += [Reject(path, "skipped", "it has no tile of the kind asked for") for path in empty]
+        found.rejects += [Reject(path, "skipped", _NO_TILES) for path in empty]
         schema = Schema(
             input=Image(flips="any", tiled=True, slide=form),
             target=labels.target,
@@ -87,6 +86,7 @@ class SlidesSource:
             schema=schema,
             reading={"Scale": scale, "Groups": how} | labels.reading,
             predicts_all=True,
+            why_empty=_NO_TILES,
         )
 
     def read(self, item: Item) -> Iterator[Record]:
