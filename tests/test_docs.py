@@ -12,6 +12,7 @@ from scanshard.cli.commands import app
 from scanshard.config.file import read_config
 from scanshard.shards.dataset import Dataset
 from scanshard.synthetic.volumes import write_volumes
+from tests.slide_support import square, tissue, write_geojson, write_slide
 from tests.support import ROOT, index, write_scans
 
 # Later pages use the dataset and the model that "Your own data" makes.
@@ -26,6 +27,10 @@ def test_commands_and_snippets_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_scans(tmp_path / "scans")
     write_volumes(str(tmp_path / "ct"), cases=4, size=8)
+    for seed in range(3):
+        write_slide(tmp_path / f"biopsies/{seed}.tif", tissue(128, 128, seed))
+        outlines = ("Tumor", square(10, 10, 60, 60)), ("Stroma", square(70, 20, 120, 100))
+        write_geojson(tmp_path / f"biopsies/{seed}.geojson", *outlines)
     for line in "".join(blocks("sh")).splitlines():
         program, *arguments = shlex.split(line, comments=True)
         assert (program, CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code) == ("scanshard", 0), line

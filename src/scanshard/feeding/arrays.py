@@ -64,7 +64,8 @@ def _without_padding(pixels: NDArray[Any], padding: list[float] | None, is_ct: b
         outside = (pixels >= padding[0]) & (pixels <= padding[1])
         inside = pixels[~outside] if not is_ct else pixels[:0]
         black = (inside.max() if is_inverted else inside.min()) if inside.size else padding[0]
-        pixels = np.where(outside, np.float32(AIR if is_ct else black), pixels).astype(pixels.dtype)
+        air = 0 if pixels.dtype.kind == "u" else AIR
+        pixels = np.where(outside, np.float32(air if is_ct else black), pixels).astype(pixels.dtype)
     return pixels
 
 
