@@ -7,9 +7,10 @@ import subprocess
 import sys
 from collections import Counter
 
+import hypothesis
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scanshard
@@ -35,7 +36,7 @@ def ids(examples):
 
 @settings(max_examples=60)
 @given(st.integers(0, 10**6))
-@example(4025)  # unsigned CT with padding
+@hypothesis.example(4025)  # unsigned CT with padding
 def test_numpy_preprocesses_as_tensorflow_does(seed):
     import tensorflow as tf
 

@@ -101,7 +101,8 @@ def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
         outside = (values >= padding[0]) & (values <= padding[1])
         sign = tf.where(features["inverted"] == 1, -1.0, 1.0)
         black = sign * tf.reduce_min(tf.where(outside, np.inf, sign * values))
-        filler = tf.where(is_ct, float(AIR), tf.where(tf.math.is_finite(black), black, padding[0]))
+        air = 0.0 if pixels.dtype.is_unsigned else float(AIR)
+        filler = tf.where(is_ct, air, tf.where(tf.math.is_finite(black), black, padding[0]))
         return tf.cast(tf.where(outside, filler, values), pixels.dtype)
 
     below_air = is_ct & (padding[1] <= AIR)  # the usual case, which the cheap clamp covers

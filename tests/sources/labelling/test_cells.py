@@ -7,7 +7,7 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import convert, labels_of, manifest, rejects, stand_ins, write_csv
+from tests.support import convert, index, labels_of, manifest, rejects, stand_ins, write_csv
 
 
 def labelled(folder, cells, header=("file", "label"), **options):
@@ -32,8 +32,8 @@ def test_a_spreadsheets_error_among_fractions_is_named_by_its_line(tmp_path):
 
 
 def test_a_column_of_rle_is_not_taken_for_classes(tmp_path):
-    with pytest.raises(ScanshardError, match="mask"):
-        labelled(tmp_path, ["1 2 7 3 12 1", "-1", "2 2 9 1 14 2"])
+    labelled(tmp_path, ["1 2 7 3 12 1", "-1", "2 2 9 1 14 2"])
+    assert manifest(tmp_path / "d")["schema"]["target"]["task"] == "labelmap"
 
 
 def test_a_table_without_a_header_loses_no_row(tmp_path):
@@ -43,8 +43,8 @@ def test_a_table_without_a_header_loses_no_row(tmp_path):
 
 def test_the_real_table_without_a_header_loses_no_row(real, tmp_path):
     (table,) = (real / "siim-pneumothorax").glob("*.csv")
-    with pytest.raises(ScanshardError, match="header"):
-        convert("dicom", table.parent, tmp_path, labels=table)
+    convert("dicom", table.parent, tmp_path, labels=table, size=64)
+    assert [row["split"] == "test" for row in index(tmp_path)] == [False] * 10
 
 
 def test_a_folder_whose_name_is_not_utf_8_is_rejected_by_name(tmp_path):
