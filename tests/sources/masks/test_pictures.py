@@ -178,6 +178,9 @@ def test_runs_with_classes_and_runs_that_fit_both_forms(tmp_path):
         "b",
     ]
     np.testing.assert_array_equal(masks_of(tmp_path / "out")["2.png"], drawn(2))
+    write_csv(table, [("rle", "class", "id"), *(row[::-1] for row in rows)])
+    convert("images", tmp_path / "in", tmp_path / "reversed", labels=table)
+    np.testing.assert_equal(masks_of(tmp_path / "reversed"), masks_of(tmp_path / "out"))
     write_csv(table, [("id", "rle"), ("0.png", "5 3 20 2"), ("1.png", "")])
     with pytest.raises(ScanshardError, match="fit two readings"):
         convert("images", tmp_path / "in", tmp_path / "doubt", labels=table)

@@ -46,7 +46,7 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
         not named
         and not is_declared
         and table.find(*columns.LABEL_COLUMNS) is not None
-        and not table.find(*_USUAL_NAMES)
+        and table.find(*_USUAL_NAMES) is None
     ):
         named = columns.label_columns(table, options)
     likely = [at for at, name in enumerate(table.columns) if column_key(name) in map(column_key, _USUAL_NAMES)]
