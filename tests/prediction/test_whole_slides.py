@@ -79,6 +79,18 @@ def test_a_model_applies_its_scale_and_outlines_objects_in_the_slides_own_pixels
     assert "data:image" in (tmp_path / "out/report.html").read_text()
 
 
+def test_predictions_among_the_slides_are_not_their_truth(study, tmp_path):
+    for seed in range(6):
+        write_drawn(tmp_path / "in", f"s{seed}", seed + 10)
+    first = scanshard.predict(study / "model", tmp_path / "in", tmp_path / "in/predicted", min_size=30)
+    assert scanshard.predict(study / "model", tmp_path / "in", tmp_path / "again", min_size=30) == first
+    assert first["intervals"]["object_recall"][0] < 0.9 < first["object_recall"]
+    own = scanshard.predict(
+        study / "model", tmp_path / "in", tmp_path / "own", masks=tmp_path / "in/predicted/slides", min_size=30
+    )
+    assert own["dice"] == 1
+
+
 def test_small_and_doubtful_objects_can_be_left_out(study, tmp_path):
     metrics = scanshard.predict(study / "model", study / "data", tmp_path / "large", min_size=250)
     assert metrics["object_recall_by_class"] == {"gland": 0.5, "vessel": 1}
@@ -126,20 +138,21 @@ def test_unannotated_tissue_is_not_learnt_as_background(tmp_path):
     assert metrics["dice"] > 0.8
 
 
-def test_a_slides_label_gives_a_row_and_a_heat_map_for_each_slide(tmp_path):
+@pytest.mark.parametrize("names", [("0", "1"), ("negative", "macro")])
+def test_a_slides_label_gives_a_row_and_a_heat_map_for_each_slide(tmp_path, names):
     for seed in range(8):
         pixels = np.random.default_rng(seed).integers(0, 12, (64, 128, 3), np.uint8) + np.uint8((225, 170, 200))
         pixels[:, : 96 * (seed % 2)] //= 3
         write_slide(tmp_path / f"in/s{seed}.tif", pixels)
-    write_csv(tmp_path / "t.csv", [("slide", "tumour"), *((f"s{seed}", seed % 2) for seed in range(8))])
+    write_csv(tmp_path / "t.csv", [("slide", "tumour"), *((f"s{seed}", names[seed % 2]) for seed in range(8))])
     convert("slides", tmp_path / "in", tmp_path / "data", labels=tmp_path / "t.csv", label_column="tumour", tile=32)
     scanshard.train(tmp_path / "data", tmp_path / "model", epochs=20, batch_size=8)
     scanshard.predict(tmp_path / "model", tmp_path / "in", tmp_path / "out", by="slide")
-    found = {row["first_id"][:2]: float(row["probability"]) for row in read_csv(tmp_path / "out/units.csv")}
-    assert sorted(sorted(found, key=found.get)[4:]) == ["s1", "s3", "s5", "s7"]
+    found = {row["first_id"][:2]: int(row["label"]) for row in read_csv(tmp_path / "out/units.csv")}
+    assert found == {f"s{seed}": sorted(names).index(names[seed % 2]) for seed in range(8)}
     heat = np.asarray(Image.open(tmp_path / "out/slides/s1.png").convert("RGB"), int)
-    redness = heat[..., 0] - heat[..., 2]
-    assert redness[:, : heat.shape[1] // 2].mean() > 0 > redness[:, -heat.shape[1] // 8 :].mean()
+    redness = heat[:64, :, 0] - heat[:64, :, 2]
+    assert redness[:, :96].mean() > 0 > redness[:, 96:128].mean()
 
 
 @given(st.integers(0, 10**6))

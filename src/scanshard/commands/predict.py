@@ -19,6 +19,7 @@ from scanshard.prediction.inputs import DatasetInput, Input, require_fit
 from scanshard.prediction.parts import FOLDER, Parts
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.drawings import DRAWINGS
 from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
 from scanshard.shards.summary import report_rejects
 from scanshard.support.console import counted, log
@@ -98,7 +99,7 @@ def _write_from_outputs(request: Request, exporter: Exporter, parts: Parts) -> d
 
 def _results_in(out: str) -> list[str]:
     """The files that have the names of a prediction's. The report is first, since it says that the rest are whole."""
-    paths = (f"{name}/{file.path}" for name in results.DRAWINGS for file in storage.list_files(storage.join(out, name)))
+    paths = (f"{name}/{file.path}" for name in DRAWINGS for file in storage.list_files(storage.join(out, name)))
     drawn = list(filter(results.is_result, paths))
     return [name for name in (*reversed(results.FILES), REJECTS) if storage.exists(storage.join(out, name))] + drawn
 

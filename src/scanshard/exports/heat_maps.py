@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
 from scanshard.exports import judging
 from scanshard.exports.base import Request
@@ -15,13 +16,15 @@ from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.results import Results
 from scanshard.sources.base import Reject
+from scanshard.tasks.base import Decision, Task
+from scanshard.tasks.classification import MEANS_NO_FINDING
 
 _OPACITY = 0.55
 _LUMINANCE = 0.299, 0.587, 0.114
 
 
 class HeatMapExporter(TableExporter):
-    """A heat map shows one output: the finding of two classes, or else the slide's highest."""
+    """A heat map shows one output: the finding if there is one, or else the slide's highest."""
 
     def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
         rows = rows.sort_by("id")
@@ -30,27 +33,44 @@ class HeatMapExporter(TableExporter):
         outputs = np.array(list(own), np.float64)
         results = self.write_records(request, rows, outputs)
         task, decision = judging.record_task(request), judging.decision_for(request, "record")
-        truth, form, are_numbers = (
-            judging.truth_of(request, rows),
-            request.input.schema.slide,
-            task.name == "regression",
-        )
-        low, high = (outputs[:, 0].min(), outputs[:, 0].max()) if are_numbers else (0, 1)
-        has_finding, gallery = task.name == "classify" and outputs.shape[1] == 2, Gallery(request.out)
+        truth, form = judging.truth_of(request, rows), request.input.schema.slide
+        titles, heats = _shown(task, outputs, decision)
+        low, high = (heats.min(), heats.max()) if task.name == "regression" else (0, 1)
+        gallery = Gallery(request.out)
         for slide in predicted_slides(rows, parts):
-            values, first = outputs[slide.positions], truth[slide.positions[:1]]
-            means = values.mean(axis=0, keepdims=True)
-            shown = 0 if are_numbers else decision.positive if has_finding else int(means.argmax())
-            caption, error = f": {task.target.names[shown]} {means[0, shown]:.3g}", -np.inf
+            values, first = heats[slide.positions], truth[slide.positions[:1]]
+            shown = int(values.mean(axis=0).argmax())
+            caption, error = f": {titles[shown]} {values[:, shown].mean():.3g}", -np.inf
             if task.target.is_known(first)[0]:
                 caption += f"; true: {task.target.spell(first[0])}"
-                error = float(task.errors(first, means, decision)[0][0])
+                error = float(task.errors(first, outputs[slide.positions].mean(axis=0, keepdims=True), decision)[0][0])
             picture = slide.picture(bool(form and form.is_dark))
-            gallery.add(slide, _heated(picture, slide, (values[:, shown] - low) / (high - low or 1)), caption, -error)
-        key = (
-            f"Tiles run from blue at {low:.3g} to red at {high:.3g}, for the output whose mean stands under each slide."
-        )
+            picture = _heated(picture, slide, (values[:, shown] - low) / (high - low or 1))
+            gallery.add(slide, _with_key(picture, f"{titles[shown]}: blue {low:.3g}, red {high:.3g}"), caption, -error)
+        key = "Each picture says what its colours show. Under it stands the mean of that over the slide's tiles."
         return dataclasses.replace(results, overlays=gallery.overlays, overlay_key=key)
+
+
+def _shown(task: Task, outputs: NDArray[np.float64], decision: Decision) -> tuple[Sequence[str], NDArray[np.float64]]:
+    """What a map can show, with its value on each tile. A finding is red, and the lack of one never is."""
+    names = task.target.names
+    if task.name == "regression":
+        return names[:1], outputs[:, :1]
+    if task.name == "classify" and outputs.shape[1] == 1:  # the probability of the second of two classes
+        return [names[decision.positive]], outputs if decision.positive else 1 - outputs
+    healthy = [at for at, name in enumerate(names) if MEANS_NO_FINDING.fullmatch(name)]
+    if task.name == "classify" and len(healthy) == 1:
+        return [f"not {names[healthy[0]]}"], 1 - outputs[:, healthy]
+    return names, outputs
+
+
+def _with_key(picture: NDArray[np.uint8], text: str) -> NDArray[np.uint8]:
+    font = ImageFont.load_default(max(picture.shape[1] // 50, 10))
+    _, _, width, height = map(int, font.getbbox(f"{text}y"))
+    page = Image.new("RGB", (max(picture.shape[1], width + 4), len(picture) + height + 4), "white")
+    page.paste(Image.fromarray(picture))
+    ImageDraw.Draw(page).text((2, len(picture) + 2), text, "black", font)
+    return np.asarray(page)
 
 
 def _heated(picture: NDArray[np.uint8], slide: PredictedSlide, values: NDArray[np.float64]) -> NDArray[np.uint8]:

@@ -19,8 +19,9 @@ from scanshard.fields.volume import Volume
 from scanshard.imaging.volumes.files import as_nifti
 from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Parts
-from scanshard.prediction.results import MASKS_FOLDER, PREDICTIONS, STRUCTURES, CaseResult, Results
+from scanshard.prediction.results import PREDICTIONS, STRUCTURES, CaseResult, Results
 from scanshard.shards.cases import source_grid
+from scanshard.shards.drawings import MASKS_FOLDER
 from scanshard.sources.base import Reject
 from scanshard.support.console import counted, progress
 from scanshard.support.errors import ScanshardError, some_of

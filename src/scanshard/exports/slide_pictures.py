@@ -16,8 +16,9 @@ from scanshard.imaging.drawing import encoded
 from scanshard.imaging.slides.sampling import scaled_size
 from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Parts
-from scanshard.prediction.results import SLIDES_FOLDER, Overlay
+from scanshard.prediction.results import Overlay
 from scanshard.prediction.tile_maps import overlay_scale
+from scanshard.shards.drawings import SLIDES_FOLDER
 from scanshard.support.console import progress
 
 _SHOWN, _SHOWN_SIDE = 24, 1000

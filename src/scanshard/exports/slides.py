@@ -24,8 +24,9 @@ from scanshard.imaging.polygons import as_geojson
 from scanshard.imaging.runs import Runs
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.parts import Parts
-from scanshard.prediction.results import PREDICTIONS, SLIDES_FOLDER, SUBMISSION, Results, SlideResult
+from scanshard.prediction.results import PREDICTIONS, SUBMISSION, Results, SlideResult
 from scanshard.prediction.tile_maps import overlay_scale, tile_picture, tile_probabilities
+from scanshard.shards.drawings import SLIDES_FOLDER
 from scanshard.sources.base import Reject
 from scanshard.sources.hubmap_annotations import read_masks
 from scanshard.support.console import log, progress

@@ -12,7 +12,8 @@ _FLAG_WORDS = {
     **dict.fromkeys(("absent", "negative", "neg"), 0),
     **dict.fromkeys(("uncertain", "unknown", "not read", "unread", "missing", "pending"), UNCERTAIN),
 }
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+ARCHIVE_GAPS = ("'--", "[not available]", "[not applicable]")  # in the GDC's and TCGA's clinical tables
+_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", *ARCHIVE_GAPS}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Parsed, Target, Truth
-from scanshard.fields.cells import Column, number_in
+from scanshard.fields.cells import ARCHIVE_GAPS, Column, number_in
 from scanshard.support.errors import some_of
 
 BINARY_CLASSES = ["0", "1"]
 UNLABELLED = -1
-_NEVER_A_CLASS = ("", "nan", "n/a", "#n/a", "null")
+_NEVER_A_CLASS = ("", "nan", "n/a", "#n/a", "null", *ARCHIVE_GAPS)
 
 
 class Indexed(Target):

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
 from scanshard.support.errors import StorageError
 
-FOLDER = ".parts"
+FOLDER = PARTS_FOLDER
 Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
 
 

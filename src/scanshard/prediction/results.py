@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.prediction.parts import FOLDER
+from scanshard.shards.drawings import is_drawing
 from scanshard.shards.manifest import REJECTS
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.evaluation import Evaluation
@@ -21,16 +22,12 @@ SUBMISSION = "submission.csv"
 METRICS = "metrics.json"
 REPORT = "report.html"
 STRUCTURES = "structures.csv"
-SLIDES_FOLDER = "slides"
-MASKS_FOLDER = "masks"
-DRAWINGS = {SLIDES_FOLDER: (".png", ".geojson"), MASKS_FOLDER: (".png", ".nii.gz", ".seg.dcm")}  # their endings
 FILES = (PREDICTIONS, PROBABILITIES, UNITS, STRUCTURES, SUBMISSION, METRICS, REPORT)
 
 
 def is_result(path: str) -> bool:
     """Whether a file in a prediction's folder has a name that Scanshard gives."""
-    is_drawing = "/" in path and path.endswith(DRAWINGS.get(path.partition("/")[0], ()))
-    return path in (*FILES, REJECTS) or is_drawing or path.startswith(f"{FOLDER}/")
+    return path in (*FILES, REJECTS) or is_drawing(path) or path.startswith(f"{FOLDER}/")
 
 
 @dataclass(frozen=True)

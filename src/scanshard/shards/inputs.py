@@ -12,6 +12,7 @@ import numpy as np
 from scanshard import storage
 from scanshard.config.options import ConvertOptions, affecting, declaration_of
 from scanshard.config.validation import given
+from scanshard.shards.drawings import predicted_among
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import is_custom_kind, open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
@@ -43,7 +44,7 @@ class Listing:
         `is_output` tells whether a path inside the destination is one that the command writes. The files in a
         folder of `masks` that lies elsewhere are listed too, by their whole paths.
         """
-        found = cls._of_source(source, destination, is_output)
+        found = cls._of_source(source, destination, is_output, masks)
         if masks and not (drawn := list(storage.walk(masks))):
             raise ScanshardError(f"--masks {masks} does not exist or holds no files. Check the path.")
         if masks and f"{found.root}/".startswith(f"{masks}/"):
@@ -54,7 +55,7 @@ class Listing:
         return dataclasses.replace(found, files=Files.of([*found.files, *others]))
 
     @classmethod
-    def _of_source(cls, source: str, destination: str, is_output: Callable[[str], bool]) -> Self:
+    def _of_source(cls, source: str, destination: str, is_output: Callable[[str], bool], masks: str | None) -> Self:
         if source == destination:
             raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
@@ -66,6 +67,14 @@ class Listing:
         datasets = {path.partition(work)[0] + "/" for path in files.paths if work in path}
         outputs = (*datasets, f"{WORK_FOLDER}/", inside)
         files = files.without([row for row, path in enumerate(files.paths) if path.startswith(outputs)])
+        predicted = {
+            row: folder
+            for row, folder in predicted_among(files.paths).items()
+            if not f"{masks}/".startswith(f"{source}/{folder}")  # `--masks` may name them on purpose
+        }
+        if predicted:
+            log.info("The masks in %s are predictions, and are not read.", some_of(sorted(set(predicted.values()))))
+            files = files.without(sorted(predicted))
         if not files:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
         return cls(source, files, passed_over)

@@ -68,15 +68,20 @@ def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:
     return sorted(groups.values(), key=lambda group: (group[0].status, -len(group)))
 
 
+def _reported(group: Sequence[Reject]) -> str:
+    """The details of the first one's reason are not given as those of the others."""
+    same = [each.path for each in group if each.reason == group[0].reason]
+    alike = [each.path for each in group if each.reason != group[0].reason]
+    likewise = f" Likewise {some_of(alike, 2)}." if alike else ""
+    return f"{group[0].status.capitalize()} {some_of(same, 2)}: {group[0].reason}.{likewise}"
+
+
 def report_rejects(path: str, rejects: Sequence[Reject]) -> None:
     """Write them all as JSON lines, and show the main causes."""
     content = "".join(json.dumps(dataclasses.asdict(reject), ensure_ascii=False) + "\n" for reject in rejects)
     storage.update_bytes(path, content.encode(errors="backslashreplace"))
     groups = group_rejects(rejects)
-    lines = [
-        f"{group[0].status.capitalize()} {some_of([each.path for each in group], 2)}: {group[0].reason}."
-        for group in groups[:_REASONS_SHOWN]
-    ]
+    lines = list(map(_reported, groups[:_REASONS_SHOWN]))
     if rest := sum(map(len, groups[_REASONS_SHOWN:])):
         lines.append(f"rejects.jsonl lists these and {rest:,} more.")
     for line in lines:

@@ -17,7 +17,7 @@ from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statist
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, share_bars
 from scanshard.tasks.metrics import Finding
 
-_MEANS_NO_FINDING = re.compile(
+MEANS_NO_FINDING = re.compile(
     r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|without|no)([\W_].*)?|no[nt].*",
     re.IGNORECASE,
 )
@@ -88,7 +88,7 @@ class Classification(RecordTask):
         if not self.has_thresholds:
             return super().decide(chosen, given, positive)
         if positive is None:  # classes are in alphabetical order, which puts "normal" after "cancer"
-            finding = 0 if [bool(_MEANS_NO_FINDING.fullmatch(name)) for name in names] == [False, True] else 1
+            finding = 0 if [bool(MEANS_NO_FINDING.fullmatch(name)) for name in names] == [False, True] else 1
         elif (finding := self.target.position_of(positive)) < 0:
             raise ScanshardError(f"--positive names no class of the model. {did_you_mean(positive, names)}")
         decision = super().decide(chosen if finding else [1 - each for each in chosen], given, None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scanshard.imaging.objects import Objects
 from scanshard.imaging.runs import Runs
 from scanshard.tasks.evaluation import nested
-from scanshard.tasks.intervals import middle, resampled_weights
+from scanshard.tasks.intervals import middle, resampled_weights, widened
 from scanshard.tasks.mask_scores import class_means
 from scanshard.tasks.metrics import mean_of_known, ratio
 
@@ -68,7 +68,12 @@ def object_metrics(
         return found
 
     values, resampled = measured(np.ones(len(scores))), list(map(measured, resampled_weights(np.array(groups))))
-    intervals = {name: list(ends) for name in values if (ends := middle(each[name] for each in resampled))}
+    intervals = {name: ends for name in values if (ends := middle(each[name] for each in resampled))}
+    for measure, objects in (("object_precision", judged), ("object_recall", true)):
+        totals = {f"{measure}_by_class/{name}": own for name, own in zip(names, objects.T, strict=True)}
+        for name, own in (totals | {measure: objects.sum(axis=1)}).items():
+            if name in intervals:
+                intervals[name] = widened(intervals[name], values[name], np.repeat(groups, own.astype(int)))
     values |= {f"dice_per_slide/{slide}": mean_of_known(own) for slide, own in zip(scores, dice, strict=True)}
     counts = {
         f"{title}_by_class": dict(zip(names, own.sum(axis=0).astype(int).tolist(), strict=True))
@@ -79,5 +84,5 @@ def object_metrics(
         **counts,
         "records": len(scores),
         "groups": len(set(groups)),
-        "intervals": nested(intervals),
+        "intervals": nested({name: list(ends) for name, ends in intervals.items()}),
     }

@@ -250,3 +250,44 @@ def test_a_mask_of_another_shape_is_refused(drawn, tmp_path):
     with pytest.raises(ScanshardError, match="rejected"):
         convert("slides", drawn, tmp_path / "out", **ALL)
     assert "another shape" in rejects(tmp_path / "out")["b.tif"]["reason"]
+
+
+@pytest.mark.parametrize("other", ["a_old.geojson", "backup/a.geojson"])
+def test_two_files_that_draw_one_class_are_not_merged(drawn, tmp_path, other):
+    write_geojson(drawn / other, ("tumor", STROMA))
+    write_slide(drawn / "b.tif", tissue(seed=1))
+    write_geojson(drawn / "b.geojson", ("tumor", TUMOUR))
+    convert("slides", drawn, tmp_path / "out", max_rejected=1, **ALL)
+    assert f"a.geojson and {other} draw 'tumor'" in rejects(tmp_path / "out")["a.tif"]["reason"]
+
+
+def test_outlines_of_a_longer_name_are_warned_of(drawn, tmp_path, said):
+    (drawn / "a.geojson").rename(drawn / "a_CD3.geojson")
+    convert("slides", drawn, tmp_path / "out", **ALL)
+    assert "a_CD3.geojson on a.tif" in said()
+
+
+@pytest.mark.parametrize("name", ["a_macro.tif", "a_label.jpg", "a_label.png", "a.tif.thumbnail.tiff"])
+def test_a_label_beside_its_slide_is_neither_a_slide_nor_a_mask(drawn, tmp_path, name):
+    Image.fromarray(tissue(200, 200)).save(drawn / name)
+    convert("slides", drawn, tmp_path / "out", **ALL)
+    assert {row["slide"] for row in index(tmp_path / "out")} == {"a"}
+    assert "label" in rejects(tmp_path / "out")[name]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("slide", "outlines"),
+    [
+        ("training/tumor/tumor_00{}.tif", "training/lesion_annotations/tumor_00{}.xml"),
+        ("wsi/P{}/HE.tif", "annotations/P{}/HE.xml"),
+    ],
+)
+def test_camelyons_folders_and_a_folder_for_each_patient(tmp_path, slide, outlines):
+    for at in (1, 2):
+        write_slide(tmp_path / "in" / slide.format(at), tissue(64, 64, at))
+        write_slide(tmp_path / f"in/training/normal/normal_00{at}.tif", tissue(64, 64, at + 2))
+        (path := tmp_path / "in" / outlines.format(at)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(asap(("_0", square(0, 0, 10, at))))
+    convert("slides", tmp_path / "in", tmp_path / "out", **ALL)
+    expected = {slide.format(at): 10 * at for at in (1, 2)} | {f"training/normal/normal_00{at}.tif": 0 for at in (1, 2)}
+    assert {row["input"]: row["mask_pixels"] for row in index(tmp_path / "out")} == expected

@@ -281,3 +281,11 @@ def test_beam_writes_what_one_process_writes(tmp_path):
     convert("slides", tmp_path / "in", tmp_path / "serial", tile=48, shard_mb=0.1)
     scanshard.convert("slides", tmp_path / "in", tmp_path / "beam", tile=48, shard_mb=0.1, workers=2)
     assert shard_bytes(tmp_path / "beam") == shard_bytes(tmp_path / "serial")
+
+
+def test_dim_signal_is_kept_beside_bright_signal(tmp_path):
+    pixels = np.random.default_rng(0).integers(95, 105, (512, 512), np.uint16)
+    pixels[80:112, 80:112], pixels[272:304, 272:304] = 30_000, 400
+    write_slide(tmp_path / "in/a.tif", pixels)
+    convert("slides", tmp_path / "in", tmp_path / "out", tile=64)
+    assert grid_of(tmp_path / "out", "a") == [(64, 64), (256, 256)]

@@ -51,3 +51,24 @@ def test_dicom_slides_are_labelled_by_folder_and_grouped_by_their_patient(tmp_pa
     assert labels_by_slide(tmp_path / "out") == {f"s{at}": "ab"[at // 4] for at in range(8)}
     assert splits_by(tmp_path / "out", lambda slide: int(slide[1]) // 2) == [["train"]] * 2 + [["validation"]] * 2
     assert "Doe" not in repr(index(tmp_path / "out"))
+
+
+def test_a_patient_column_that_names_slides_does_not_hide_the_patients(tmp_path):
+    names = [f"patient_00{at // 3}_node_{at % 3}.tif" for at in range(12)]
+    for seed, name in enumerate(names):
+        write_slide(tmp_path / "in" / name, tissue(64, 64, seed))
+    table = write_csv(tmp_path / "t.csv", [("patient", "stage"), *zip(names, ["negative", "macro"] * 6, strict=True)])
+    convert("slides", tmp_path / "in", tmp_path / "out", labels=table, label_column="stage", tile=64)
+    assert len({(row["slide"][:11], row["patient"]) for row in index(tmp_path / "out")}) == 4
+
+
+def test_the_gdcs_gap_is_no_class_and_normal_samples_are_warned_of(tmp_path, said):
+    for seed, name in enumerate(["0001-01Z", "0001-11A", "0002-01Z", "0003-01Z"]):
+        write_slide(tmp_path / f"in/TCGA-AA-{name}-00-DX1.svs", tissue(64, 64, seed))
+    rows = [(f"TCGA-AA-000{at}", name) for at, name in enumerate(["LUAD", "LUSC", "'--"], start=1)]
+    table = write_csv(tmp_path / "t.csv", [("case", "type"), *rows])
+    assert convert("slides", tmp_path / "in", tmp_path / "out", labels=table, label_column="type").classes == [
+        "LUAD",
+        "LUSC",
+    ]
+    assert "patient's tumour: TCGA-AA-0001-11A" in said()

@@ -14,7 +14,7 @@ from scanshard.imaging.slides.sampling import Sampler
 
 _BLACK, _GLASS, _STAINED, _TEXTURED = 30, 205, 9, 5  # of 255: darker than, brighter than, more colour, more contrast
 _LIT, _LIT_SHARE = 110, 0.1  # light shines through a stained section, so some of it is bright in every channel
-_SIGNAL_SHARE, _LEAST_SIGNAL = 0.03, 2  # above the background, on a dark slide: of its range, and in whole numbers
+_SIGNAL_SHARES, _LEAST_SIGNAL = (0.005, 0.03), 2  # above a dark slide's background: of its range, and in whole numbers
 _ABOVE_NOISE = 4  # times the usual difference between neighbours, which is all that a blank channel has
 _TISSUE_SHARE, _SIGNAL_AREA = 0.005, 0.0001  # of a tile
 _SAMPLED_SIDE = 96
@@ -46,7 +46,9 @@ class Lighting:
         least = _LEAST_SIGNAL if sample.dtype.kind in "iu" else 0
         rows = sample[:: sample[..., 0].size // 2**18 + 1].astype(np.float32)
         noise = np.median(np.abs(np.diff(rows, axis=1, prepend=rows[:, :1])), axis=(0, 1))
-        margin = np.maximum(np.maximum(_SIGNAL_SHARE * (high - low), _ABOVE_NOISE * noise), least)
+        # Twice the background is signal, even beside something far brighter.
+        margin = np.clip(low, *(share * (high - low) for share in _SIGNAL_SHARES))
+        margin = np.maximum(np.maximum(margin, _ABOVE_NOISE * noise), least)
         return cls(True, top, tuple((low + margin).tolist()))
 
     @property

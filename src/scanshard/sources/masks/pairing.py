@@ -34,6 +34,7 @@ class Name:
     role: Role
     folder: Words
     spelt: Words  # the file's own, as they are written
+    whole_stem: Words  # with any words that repeat a folder's name
     is_sorted: bool  # whether it lies in a folder that is named for images or for masks
 
     @property
@@ -62,13 +63,15 @@ def name_of(path: str, suffix: re.Pattern[str], start: int = 0, role: Role = Non
     """The first `start` letters of the path are passed over."""
     *folders, (own_role, spelt) = map(_split, suffix.sub("", path[start:]).split("/"))
     roles = [each for each, _ in folders if each]
+    whole_stem = tuple(map(loose, spelt))
     for _, words in folders:  # `case1/case1_seg` says its case twice
         if words and tuple(map(loose, spelt[: len(words)])) == tuple(map(loose, words)):
             spelt = spelt[len(words) :]
     # In `masks/img1.png` the folder knows best, and in `images/1_mask.png` the file does.
     is_in_masks = folders and folders[-1][0] == "mask" and not folders[-1][1][1:]
     found = role or ("mask" if is_in_masks else own_role) or (roles[-1] if roles else None)
-    return Name(path, found, tuple(loose(word) for _, words in folders for word in words), spelt, bool(roles or role))
+    folder = tuple(loose(word) for _, words in folders for word in words)
+    return Name(path, found, folder, spelt, whole_stem, bool(roles or role))
 
 
 @dataclass
@@ -108,6 +111,10 @@ class Pairing:
             return Structure("1" if is_binary[title] and value == "255" else value, value)
 
         return {mask: {value: named(title, value) for value in values[mask]} for mask, title in titles.items()}
+
+    def extra_words(self, mask: str, image: str) -> list[str]:
+        """What a mask's own name says that its image's path does not."""
+        return [word for word in self.names[mask].spelt if loose(word) not in self.names[image].words]
 
     def _title(self, mask: str, image: str) -> str:
         own, known = self.names[mask], set(self.names[image].words)
@@ -183,7 +190,7 @@ class _Finder:
             self._exact[image.words].append(image)
             self._in_folder[image.folder].append(image)
             is_channel = has_channels and any(map(_CHANNEL.fullmatch, image.spelt[-1:]))
-            for stem in {image.stem, image.stem[:-1] if is_channel else image.stem}:
+            for stem in {image.stem, image.whole_stem, image.stem[:-1] if is_channel else image.stem}:
                 self._by_stem[stem].append(image)
             for length in range(0 if image.path in series else len(image.folder), len(image.words)):
                 rest = image.words[length : -1 if is_channel else None]
@@ -207,9 +214,10 @@ class _Finder:
         for length in range(len(mask.words) - 1, -1, -1):
             if not mask.words[length].isdecimal():
                 yield self._exact.get(mask.words[:length], [])
-        alike = [image for image in self._by_stem.get(mask.stem, ()) if mask.stem and _may_pair(image, mask)]
-        if mask.is_sorted and len({image.folder for image in alike}) == 1:
-            yield alike
+        for stem in (mask.whole_stem, mask.stem) if mask.is_sorted and mask.stem else ():
+            alike = [image for image in self._by_stem.get(stem, ()) if _may_pair(image, mask)]
+            below = [image for image in alike if mask.folder and image.folder[-len(mask.folder) :] == mask.folder]
+            yield from (own for own in (alike, below) if len({image.folder for image in own}) == 1)
         # The folder is the case, and its files are named for what they are: `ct.nii` and `masks/liver.nii`.
         beside = self._in_folder.get(mask.folder, [])
         if mask.folder and mask.folder not in self._sure_folders and not any(_has_number(each.stem) for each in beside):

@@ -146,7 +146,9 @@ def warn_of_unmasked(paths: Sequence[str], labels: Labelling) -> None:
 
 def warn_of_orphans(masks: Sequence[str]) -> list[Reject]:
     if masks:
-        log.warning("No image was found for %s: %s.", counted(len(masks), "mask"), some_of(masks))
+        log.warning(
+            "No image was found for %s: %s. A mask needs its image's name.", counted(len(masks), "mask"), some_of(masks)
+        )
     return [Reject(path, "skipped", "it is a mask, and no image was found for it") for path in masks]
 
 

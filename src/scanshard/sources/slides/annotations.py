@@ -1,6 +1,8 @@
 """Reads each slide's annotations, checks that they fit it, and names the structures in them."""
 
+import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,12 +25,14 @@ from scanshard.support.errors import some_of
 from scanshard.support.spool import Spool, Spooled
 
 Shapes = list[tuple[Structure, Outline | Layer]]
+Names = dict[str, dict[str, Structure]]  # for each file, by what it calls them
 
 UNCLASSIFIED = "unclassified"
 
 _OUTSIDE_SHARE = 0.1  # of a file's outlines. If more lie beyond the slide, they were drawn on another picture.
 _SAME_SHAPE = 0.02
 _FILES_A_TASK = 4
+_MAY_BE_THE_LABEL = re.compile(r"[ ._-]label\.(png|bmp|tiff?)$", re.IGNORECASE)
 
 
 @dataclass
@@ -83,7 +87,10 @@ def read_annotations(found: Found, files: Files, probe: Probe) -> Annotations:
             elif not slide:
                 unused.append(path)
             elif problem := own.reason if isinstance(own, Reject) else _misfit(slide, path, own):
-                found.reject(slide.path, f"its annotations in {path} cannot be used: {problem}")
+                if _MAY_BE_THE_LABEL.search(path):
+                    found.rejects.append(Reject(path, "skipped", f"it is taken for its slide's label, since {problem}"))
+                else:
+                    found.reject(slide.path, f"its annotations in {path} cannot be used: {problem}")
             else:
                 assert isinstance(own, dict)
                 contents[path], summaries[path] = spool.put(json.dumps(own)), _summary(own)
@@ -99,9 +106,34 @@ def read_annotations(found: Found, files: Files, probe: Probe) -> Annotations:
         if (slide := owner[path]) and slide.path in found.slides:
             masks_of.setdefault(slide.path, []).append(path)
     names = _names(found, masks_of, summaries)
+    _reject_rivals(found, masks_of, names)
+    masks_of = {path: own for path, own in masks_of.items() if path in found.slides}
+    _warn_of_longer_names(found, masks_of, names)
     return Annotations(
         {slide: [Annotation(path, contents[path], names[path]) for path in own] for slide, own in masks_of.items()}
     )
+
+
+def _reject_rivals(found: Found, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
+    """Two files that draw one class on one slide are two versions, or two people's, and their union is neither."""
+    for slide, paths in masks_of.items():
+        for first, second in itertools.combinations(paths, 2):
+            if shared := set.intersection(*({each.name for each in names[own].values()} for own in (first, second))):
+                reason = f"both {first} and {second} draw '{min(shared)}' on it"
+                found.reject(slide, f"{reason}; keep one, or name the folder of the right ones with --masks")
+
+
+def _warn_of_longer_names(found: Found, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
+    """`B12_tumor.geojson` may hold a class of `B12.tif`, but `B12_CD3.geojson` was drawn on another slide."""
+    doubtful = [
+        f"{path} on {slide}"
+        for slide, paths in masks_of.items()
+        for path in paths
+        if (words := found.pairing.extra_words(path, found.slides[slide].place))
+        and not any(words[-1].casefold() in each.name.casefold() for each in names[path].values())
+    ]
+    if doubtful:
+        log.warning("These annotations are laid on a slide of a shorter name: %s. Check that.", some_of(doubtful, 3))
 
 
 def _summary(probed: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,9 +142,7 @@ def _summary(probed: Mapping[str, Any]) -> dict[str, Any]:
     return {"names": {name for name, rings, _ in probed["outlines"] if rings}}
 
 
-def _names(
-    found: Found, masks_of: Mapping[str, Sequence[str]], summaries: Mapping[str, Any]
-) -> dict[str, dict[str, Structure]]:
+def _names(found: Found, masks_of: Mapping[str, Sequence[str]], summaries: Mapping[str, Any]) -> Names:
     """Where a slide has a file for each class, a shape without a class is named by its file."""
     pictures = {path: own for path, own in summaries.items() if "codes" in own}
     values = value_names(pictures)

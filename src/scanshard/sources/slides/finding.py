@@ -32,6 +32,11 @@ ANATOMY = "-anatomical-structure.json"
 
 _KNOWN = re.compile(rf"\.({_SLIDE_ENDINGS}|png|jpe?g|bmp|webp|gif|xml|(geo)?json)$", re.IGNORECASE)
 _UNREAD = re.compile(r"\.(isyntax|vsi|kfb|sdpc|tmap)$", re.IGNORECASE)
+# Exported beside its slide. Unless it is a JPEG, a `label` may be a mask.
+_SIDE_PICTURE = re.compile(
+    r"(?P<slide>.+?)(\.[a-z]{3,4})?[ ._-]+((macro|overview|thumb|thumbnail|preview|barcode)\.[a-z.]+|label\.jpe?g)",
+    re.IGNORECASE,
+)
 _SLIDES_A_TASK = 2
 
 
@@ -134,6 +139,7 @@ def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> Fou
 
 def _never_read(paths: Sequence[str]) -> Iterator[Reject]:
     folders = tuple(f"{path[:-5]}/" for path in paths if path.lower().endswith(".mrxs"))
+    stems = {stem_of(path) for path in paths if SLIDE_NAME.search(path)}
     for path in paths:
         if TABLE_NAME.search(path):
             yield Reject(path, "skipped", "a table, not a slide")
@@ -141,6 +147,8 @@ def _never_read(paths: Sequence[str]) -> Iterator[Reject]:
             yield Reject(path, "skipped", "it is a part of the .mrxs slide beside its folder")
         elif _UNREAD.search(path):
             yield Reject(path, "rejected", "its format is not read; export it as OME-TIFF or DICOM")
+        elif (match := _SIDE_PICTURE.fullmatch(posixpath.basename(path))) and match["slide"] in stems:
+            yield Reject(path, "skipped", "a slide's label or overview, which is never stored")
 
 
 def _reason_to_skip(path: str) -> str:

@@ -16,7 +16,7 @@ from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.sources.masks.classes import Classes, Structure, choose_classes
 from scanshard.sources.masks.pictures import wants_masks
 from scanshard.sources.masks.rle import open_rle_table
-from scanshard.sources.slides.annotations import Annotations, annotations_from_runs, read_annotations
+from scanshard.sources.slides.annotations import UNCLASSIFIED, Annotations, annotations_from_runs, read_annotations
 from scanshard.sources.slides.finding import Found, FoundSlide
 from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
@@ -24,6 +24,8 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
 
 _BARCODE = re.compile(r"(?P<patient>TCGA-\w\w-\w{4})(?![a-z0-9])(-\d\d)?", re.IGNORECASE)
+_NORMAL_SAMPLE = re.compile(r"(^|/)TCGA-\w\w-\w{4}-1\d[^/]*$", re.IGNORECASE)
+_HEALTHY_FOLDER = re.compile(r"(^|/)(normal|negative|healthy)/", re.IGNORECASE)
 
 
 @dataclass
@@ -55,6 +57,7 @@ def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptio
         annotations = annotations_from_runs(found, str(options.labels))
     elif (not options.labels or is_about_groups) if wanted is None else wanted:
         annotations = read_annotations(found, files, probe)
+        annotations.of |= {path: [] for path in _healthy(found, annotations)}
     elif not options.region:
         found.rejects += [
             Reject(path, "skipped", "it is a mask, and the task is another") for path in found.pairing.masks
@@ -81,7 +84,31 @@ def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptio
 
     unusable = [each for each in found.rejects if each.status == "rejected"]
     has_patients = _have_patients(headers)
-    return Labelled(label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=has_patients))
+    labels = label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=has_patients)
+    _warn_of_normal_samples(labels, headers)
+    if has_patients and not options.group_column and len(set(labels.group.values())) == len(labels.group):
+        labels.group, labels.person = {}, {}  # CAMELYON17's column `patient` names each slide
+        labels.reading.pop("Groups", None)
+    return Labelled(labels)
+
+
+def _healthy(found: Found, annotations: Annotations) -> list[str]:
+    """The slides in a folder such as CAMELYON's `normal`, which have no file since there is nothing to draw."""
+    paths = list(filter(_HEALTHY_FOLDER.search, found.slides))
+    return paths if annotations.of and not any(path in annotations.of for path in paths) else []
+
+
+def _warn_of_normal_samples(labels: Labelling, headers: Mapping[str, Mapping[str, Any]]) -> None:
+    """A TCGA patient's diagnosis is not true of the slides of their normal tissue."""
+    is_normal = {path: bool(_NORMAL_SAMPLE.search(path)) for path in labels.label}
+    of_tumours = {(headers[path].get("patient"), str(labels.label[path])) for path in is_normal if not is_normal[path]}
+    alike = [path for path in is_normal if (headers[path].get("patient"), str(labels.label[path])) in of_tumours]
+    if normal := list(filter(is_normal.get, alike)):
+        log.warning(
+            "These slides are of normal tissue, by their barcodes, and have the label of their patient's tumour: %s. "
+            "If that is not meant, move them out of the folder.",
+            some_of(normal, 3),
+        )
 
 
 def _have_patients(headers: Mapping[str, Mapping[str, Any]]) -> bool:
@@ -103,7 +130,11 @@ def _by_masks(
     paths = sorted({own.path for each in annotations.of.values() for own in each})
     unknown = "; what is not annotated is left out of the loss" * (options.unannotated == "ignore")
     labels.reading["Masks"] = f"{counted(len(paths), 'file')}, such as {paths[0]}{classes.describe()}{unknown}"
+    if healthy := [path for path, own in annotations.of.items() if not own]:
+        labels.reading["Masks"] += f"; empty for {counted(len(healthy), 'slide')} such as {healthy[0]}, by their folder"
     labels.facts |= classes.facts
+    if UNCLASSIFIED in classes.target.names and classes.target.names[2:] and not (options.classes or options.hints):
+        log.warning("Shapes without a class become the class '%s'. To leave them out, give --classes.", UNCLASSIFIED)
     if (bare := sorted(found.slides.keys() - structures.keys())) and not options.hints:
         log.warning(
             "No annotations were found for %s, so those can only be predicted: %s. "

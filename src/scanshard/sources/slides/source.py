@@ -23,6 +23,7 @@ from scanshard.support.errors import RejectedInput
 from scanshard.support.spool import Spool
 
 _NO_TILES = "it has no tile with tissue, or none of the kind asked for; `convert --tiles all` keeps every tile"
+_NOTHING_DRAWN = "nothing is drawn on it, so --unannotated ignore leaves it all out; outline some of its background"
 
 
 class SlidesSource:
@@ -47,7 +48,7 @@ class SlidesSource:
         labels, classes = labelled.labels, labelled.classes
         split_of = labels.split_keeper(options)
         form, scale = settle_form(found, [path for path in found.slides if split_of(path) != "test"], options)
-        (patients, how), spool, items, empty = patients_of(found), Spool(), list[Item](), []
+        (patients, how), spool, items = patients_of(found), Spool(), list[Item]()
         hidden: dict[tuple[str, str], str] = {}
         for path, slide in found.slides.items():
             own = dict[str, Drawing]()
@@ -70,9 +71,9 @@ class SlidesSource:
             whole = Item(path, named or patient, label, split_of(path), links=tuple(links), details=details)
             blocks = list(block_items(slide, whole, form, own, options, spool))
             items += blocks
-            empty += [] if blocks else [path]
+            is_bare = options.unannotated == "ignore" and "mask" in own and not own["mask"].shapes
+            found.rejects += [] if blocks else [Reject(path, "skipped", _NOTHING_DRAWN if is_bare else _NO_TILES)]
         drawings.warn_of_hidden(hidden)
-        found.rejects += [Reject(path, "skipped", _NO_TILES) for path in empty]
         schema = Schema(
             input=Image(flips="any", tiled=True, slide=form),
             target=labels.target,
