@@ -1,5 +1,7 @@
 """Volumes from training to masks on the patient's own grid."""
 
+import itertools
+import json
 import shutil
 import subprocess
 
@@ -302,3 +304,31 @@ def test_a_seg_of_a_real_series_reads_back_and_is_valid(real, tmp_path, source, 
     assert set(errors_of(path)) <= {
         line for line in errors_of(first) if "Study ID" in line or "Dicom dataset contains" in line
     }
+
+
+def test_new_scans_take_the_models_order_of_channels_and_its_names_for_values(tmp_path):
+    def write(name, endings, titles=None):
+        for number, (channel, ending) in itertools.product(range(3), enumerate(endings)):
+            write_nifti(tmp_path / name / f"imagesTr/c{number}_{ending}.nii", scan(number) + block(90) * channel)
+            write_nifti(tmp_path / name / f"labelsTr/c{number}.nii", block())
+        if titles:
+            described = {"channel_names": dict(enumerate(titles)), "labels": {"background": 0, "organ": 1}}
+            (tmp_path / name / "dataset.json").write_text(json.dumps(described))
+        return tmp_path / name
+
+    def scores(source, **options):
+        scanshard.predict(tmp_path / "model", source, out := tmp_path / f"{source.name} predicted", **options)
+        return [(row["predicted_ml"], row["true_ml"], row["dice"]) for row in read_csv(out / "structures.csv")]
+
+    source = write("in", ["0000", "0001"], ["T2", "ADC"])
+    convert("volumes", source, tmp_path / "data", classes="gland=organ")
+    scanshard.train(tmp_path / "data", tmp_path / "model", epochs=1)
+    swapped, expected = write("swapped", ["0001", "0000"], ["ADC", "T2"]), scores(source)
+    assert scores(swapped) == scores(source / "imagesTr", masks=source / "labelsTr") == expected
+    with pytest.raises(ScanshardError, match="only the numbers 1"):
+        scores(write("named", ["t2", "adc"]))
+    shutil.rmtree(tmp_path / "named/labelsTr")
+    assert [row[0] for row in scores(tmp_path / "named")] == [row[0] for row in expected]
+    convert("volumes", swapped, tmp_path / "other", classes="gland=organ")
+    with pytest.raises(ScanshardError, match=r"channels t2, adc, and .* has adc, t2"):
+        scores(tmp_path / "other")

@@ -60,6 +60,7 @@ class Hints:
     group_column: str | None = None
     channels: tuple[str, ...] = ()  # of the model's volumes
     slide: dict[str, Any] | None = None  # the model's `SlideForm`
+    channel_titles: tuple[str, ...] = ()  # what the channels are, where that is known
 
 
 @dataclass(frozen=True, kw_only=True)

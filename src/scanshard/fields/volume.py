@@ -58,10 +58,16 @@ class Volume(Field):
         columns |= {"blank": is_blank and len(values) == grid.shape[0]} | ({"digest": None} if is_blank else {})
         return {"image": Image.raw_bytes(values), **layout}, {**layout, **columns}
 
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """What tells the channels apart: their files' names, or `dataset.json`'s. Nothing if they are only numbered."""
+        names = tuple(map(str.casefold, self.modalities if self.channels[0].isdecimal() else self.channels))
+        return names if names[1:] and len(set(names)) == len(names) else ()
+
     def has_the_channels_of(self, other: "Volume") -> bool:
         """Channels that are only numbered are taken on trust, if there are as many."""
-        is_named = not any(own.channels[0].isdecimal() for own in (self, other))
-        return self.channels == other.channels if is_named else len(self.channels) == len(other.channels)
+        is_named = self.titles and other.titles
+        return self.titles == other.titles if is_named else len(self.channels) == len(other.channels)
 
     def decode(self, record: Parsed) -> NDArray[Any]:
         """Returns the stored values of one slab."""

@@ -99,12 +99,17 @@ def _unknown_to_pillow(content: bytes, name: str) -> Image.Image:
     raise RejectedInput("it is no JPEG, PNG, BMP, GIF, TIFF or WebP picture that can be read; save it as a PNG")
 
 
+def is_turned(image: Image.Image) -> bool:
+    """Whether it is a JPEG that a viewer shows otherwise than it is stored."""
+    return image.format in ("JPEG", "MPO") and image.getexif().get(ExifTags.Base.Orientation, 1) not in (0, 1)
+
+
 def read_photo(content: bytes, name: str, size: int | None) -> Photo:
     image = open_photo(content, name)
     header = jpeg_header(content) if image.format in ("JPEG", "MPO") else None
     is_jpeg = header is not None and not header.is_lossless  # TensorFlow cannot decode a lossless one
     with rejecting("its pixels cannot be decoded"):
-        is_untouched = is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) in (0, 1)
+        is_untouched = is_jpeg and not is_turned(image)
         is_untouched = is_untouched and image.mode in ("L", "RGB") and (not size or image.size == (size, size))
         is_untouched = is_untouched and jpeg_is_closed(content)  # or TensorFlow could not decode it
         if (pixels := _deep_pixels(image, content)) is None:

@@ -91,8 +91,8 @@ def require_fit(member: Member, input: Input) -> None:
         )
     if isinstance(wanted, Volume) and isinstance(given, Volume) and not wanted.has_the_channels_of(given):
         raise ScanshardError(
-            f"{member.folder} takes the channels {some_of(wanted.channels, 8)}, and {input.name} has "
-            f"{some_of(given.channels, 8)}. Name each case's files as in the training data."
+            f"{member.folder} takes the channels {some_of(wanted.titles or wanted.channels, 8)}, and {input.name} has "
+            f"{some_of(given.titles or given.channels, 8)}. Name each case's files as in the training data."
         )
     if isinstance(wanted, Image) and isinstance(given, Image):
         if schema_of(member.card).target.task == "mask" and (given.slide or not given.tiled):

@@ -56,12 +56,12 @@ def _convert_options(kind: str, member: Member, options: PredictOptions) -> Conv
         values["where"] = None
     if schema.input.type == "text":
         values["tokenizer"] = storage.join(member.folder, TOKENIZER)
-    columns = {name: before.get(name) for name in ("label_column", "id_column", "group_column")}
-    channels = schema.input.channels if isinstance(schema.input, Volume) else ()
+    known: dict[str, Any] = {name: before.get(name) for name in ("label_column", "id_column", "group_column")}
     if isinstance(schema.input, Volume):
+        known |= {"channels": schema.input.channels, "channel_titles": schema.input.titles}
         values["spacing"] = ",".join(map(str, reversed(schema.input.spacing or ["native"])))
     slide = schema.slide.model_dump() if schema.slide else None
-    hints = Hints(schema.target.task, tuple(schema.target.names), channels=channels, slide=slide, **columns)
+    hints = Hints(schema.target.task, tuple(schema.target.names), slide=slide, **known)
     return declared(**values, hints=hints)
 
 

@@ -13,7 +13,7 @@ from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
-from scanshard.imaging.photos import open_photo, read_photo
+from scanshard.imaging.photos import is_turned, open_photo, read_photo
 from scanshard.sources.base import Catalog, Item, Probe, Record, Starter, image_record
 from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import Labelling, label_unit, units_in
@@ -23,18 +23,27 @@ from scanshard.sources.masks.pictures import add_mask, label_by_masks, mask_pict
 from scanshard.sources.masks.suggestions import suggest_masks
 from scanshard.storage import FileInfo
 from scanshard.support.console import log
-from scanshard.support.errors import RejectedInput
+from scanshard.support.errors import RejectedInput, some_of
 from scanshard.support.hashing import content_digest, pseudonym
 
 _VALUES_OF_A_MASK = 4
 _FOLDERS_TRIED = 6
+_NUMBERED_FOLDER, _LEAST_FOLDERS = re.compile(r".*\d[^/]*/"), 5
 _SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
 
 
 def read_size(path: str) -> dict[str, Any]:
     content = storage.read_bytes(path)
     image = open_photo(content, path)
-    return {"bytes": len(content), "pixels": image.height * image.width, "content": xxhash.xxh3_128_hexdigest(content)}
+    found = {"bytes": len(content), "pixels": image.height * image.width, "content": xxhash.xxh3_128_hexdigest(content)}
+    return found | ({"is_turned": True} if is_turned(image) else {})
+
+
+def _group_by_numbered_folders(labels: Labelling) -> None:
+    """Pictures with masks are often the slices of scans, in a folder for each."""
+    folders = {path: match[0] for path in labels.label if (match := _NUMBERED_FOLDER.match(path))}
+    if len(set(folders.values())) >= _LEAST_FOLDERS and not (labels.group or labels.folder):
+        labels.folder = {path: pseudonym("folder", folder) for path, folder in folders.items()}
 
 
 def _warn_of_drawn_classes(root: str, labels: Labelling) -> None:
@@ -53,7 +62,7 @@ def _warn_of_drawn_classes(root: str, labels: Labelling) -> None:
     if 0 < len(drawn) < len(samples):
         log.warning(
             "The class of %s looks like masks, and a model would only learn to tell those from pictures. "
-            "Move them away, or confirm them with --task class.",
+            "Name their folder with --masks, or confirm them with --task class.",
             drawn[0],
         )
 
@@ -84,6 +93,13 @@ class ImagesSource:
         labels = masked.labels if masked else label_files(options, self._root, photos, rejects)
         if masked:
             rejects += masked.rejects
+            _group_by_numbered_folders(labels)
+            if turned := [path for path in labels.label if photos[path].get("is_turned")]:
+                log.warning(
+                    "These photos are turned upright by their EXIF tags, and their masks are taken as drawn on the "
+                    "upright picture: %s. Check that with `inspect --html`, and if they were not, remove the tags.",
+                    some_of(turned, 3),
+                )
         elif options.task is None and not options.labels and not options.hints:
             _warn_of_drawn_classes(self._root, labels)
         split_of, items = labels.split_keeper(options), []

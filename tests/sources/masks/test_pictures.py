@@ -9,7 +9,9 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
+from scanshard.config.options import ConvertOptions, Hints
 from scanshard.sources.masks import rle
+from scanshard.sources.masks.classes import Structure, choose_classes
 from tests.support import (
     assert_read_equals_load,
     convert,
@@ -223,3 +225,42 @@ def test_real_pairs_have_one_class(real, tmp_path, folder, count):
     for id, mask in masks_of(tmp_path / "out").items():
         brightest = np.asarray(Image.open(source / id.replace("images", "masks")).convert("RGB")).max(axis=2)
         assert (mask != (brightest > max(brightest.max() / 2, 1))).mean() < 1e-3
+
+
+def test_each_column_of_runs_is_a_class(tmp_path):
+    write_pairs(tmp_path, image="in/{}.png")
+    rows = [(at, naive_rle(drawn(at) == 1), naive_rle(drawn(at) == 2)) for at in range(4)]
+    table = write_csv(tmp_path / "t.csv", [("id", "Left Lung", "Right Lung"), *rows])
+    assert convert("images", tmp_path / "in", tmp_path / "out", labels=table).classes[1:] == ["Left Lung", "Right Lung"]
+    np.testing.assert_array_equal(masks_of(tmp_path / "out")["2.png"], drawn(2))
+
+
+def test_black_can_be_a_class(tmp_path):
+    write_pairs(tmp_path / "in")
+    convert("images", tmp_path / "in", tmp_path / "out", classes="rest=0,second=2")
+    np.testing.assert_array_equal(masks_of(tmp_path / "out")["images/1.png"], np.array([1, 0, 2])[drawn(1)])
+
+
+def test_a_turned_photo_with_a_mask_is_warned_of(tmp_path, said):
+    write_pairs(tmp_path / "in", image="JPEGImages/{}.jpg", mask="SegmentationClass/{}")
+    photo = Image.open(tmp_path / "in/JPEGImages/2.jpg")
+    (tags := photo.getexif())[0x0112] = 3
+    photo.save(tmp_path / "in/JPEGImages/2.jpg", exif=tags)
+    convert("images", tmp_path / "in", tmp_path / "out")
+    assert "upright picture: JPEGImages/2.jpg." in said()
+
+
+def test_slices_in_a_numbered_folder_are_one_group(tmp_path):
+    for scan in range(5):
+        write_pairs(tmp_path / f"in/CS_49{scan}", image="{}.png", mask="mask_{}", count=2)
+        for at in range(2):
+            Image.fromarray(noise(drawn(0).shape, 2 * scan + at, 255, np.uint8)).save(
+                tmp_path / f"in/CS_49{scan}/{at}.png"
+            )
+    convert("images", tmp_path / "in", tmp_path / "out")
+    assert len({row["group"] for row in index(tmp_path / "out")}) == 5
+
+
+def test_white_is_the_models_class_255_if_it_has_one():
+    options = ConvertOptions(hints=Hints("labelmap", ("background", "128", "255")))
+    assert choose_classes([[Structure("1", "255")]], options, "in").index_of == {Structure("1", "255"): 2}

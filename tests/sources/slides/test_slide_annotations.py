@@ -290,4 +290,5 @@ def test_camelyons_folders_and_a_folder_for_each_patient(tmp_path, slide, outlin
         path.write_text(asap(("_0", square(0, 0, 10, at))))
     convert("slides", tmp_path / "in", tmp_path / "out", **ALL)
     expected = {slide.format(at): 10 * at for at in (1, 2)} | {f"training/normal/normal_00{at}.tif": 0 for at in (1, 2)}
-    assert {row["input"]: row["mask_pixels"] for row in index(tmp_path / "out")} == expected
+    found = {next(path for path in expected if row["slide"] in path): row for row in index(tmp_path / "out")}
+    assert {path: row["mask_pixels"] for path, row in found.items()} == expected

@@ -61,7 +61,7 @@ def test_real_dicom_tiles_equal_pydicoms_and_the_label_is_nowhere(real, tmp_path
     frames = frames.reshape(3, rows, columns, largest.Rows, largest.Columns)
     expected = frames.transpose(1, 3, 2, 4, 0).reshape(rows * largest.Rows, -1, 3)
     np.testing.assert_array_equal(found, expected[: len(found), : found.shape[1]])
-    assert {row["input"] for row in index(tmp_path)} == {"5_0"}
+    assert {row["slide"] for row in index(tmp_path)} == {"5_0"}
     assert "label or overview" in rejects(tmp_path)["2"]["reason"]
 
 

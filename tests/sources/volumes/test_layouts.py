@@ -41,6 +41,7 @@ def write_pairs(folder, image, mask, numbers=range(4)):
         ("sub-{0}/anat/sub-{0}_T1w.nii.gz", "derivatives/labels/sub-{0}/anat/sub-{0}_T1w_seg.nii.gz"),
         ("liver_segmentation/{}.nii", "liver_segmentation/{}_mask.nii"),
         ("c{}.nii", "c{}-label.nii"),
+        ("rawdata/sub-{0}/sub-{0}_ct.nii", "derivatives/sub-{0}/sub-{0}_seg-vert_msk.nii"),
     ],
 )
 def test_each_image_gets_its_own_mask(tmp_path, image, mask):
@@ -211,3 +212,64 @@ def test_volumes_and_masks_in_a_bucket(tmp_path, gcs):
     local = convert("volumes", tmp_path / "in/scans", tmp_path / "out", masks=tmp_path / "in/drawn")
     assert remote.fingerprint == local.fingerprint
     np.testing.assert_equal(scanshard.read("gs://bucket/out")[0], scanshard.read(tmp_path / "out")[0])
+
+
+def describe(folder, labels, **more):
+    (folder / "dataset.json").write_text(json.dumps({"labels": labels, **more}))
+
+
+def test_nnunets_regions_and_ignored_voxels_are_not_taken_for_classes(tmp_path, said):
+    source = write_pairs(tmp_path / "in", "imagesTr/c{}.nii", "labelsTr/c{}.nii")
+    describe(source, {"background": 0, "whole": [1, 2], "core": 2})
+    convert("volumes", source, tmp_path / "regions")
+    assert "overlap (whole)" in said()
+    describe(source, {"background": 0, "organ": 1, "ignore": 2})
+    with pytest.raises(ScanshardError, match="`ignore` label"):
+        convert("volumes", source, tmp_path / "ignored")
+
+
+def test_amoss_validation_folder_is_kept(tmp_path):
+    write_pairs(tmp_path / "in", "imagesTr/c{}.nii", "labelsTr/c{}.nii")
+    write_pairs(tmp_path / "in", "imagesVa/c{}.nii", "labelsVa/c{}.nii", range(4, 7))
+    convert("volumes", tmp_path / "in", tmp_path / "out")
+    assert {(id[:8], split) for id, split in splits_of(tmp_path / "out").items()} == {
+        ("imagesTr", "train"),
+        ("imagesVa", "validation"),
+    }
+
+
+@pytest.mark.parametrize("folder", ["BraTS-GLI-0000{}-00{}", "MS0{}/visit{}"])
+def test_a_patients_visits_are_one_group(tmp_path, folder):
+    for patient, visit in np.ndindex(3, 2):
+        own = folder.format(patient, visit)
+        write_pairs(tmp_path / "in", f"{own}/flair.nii", f"{own}/mask.nii", [2 * patient + visit])
+    convert("volumes", tmp_path / "in", tmp_path / "out")
+    assert len({row["group"] for row in index(tmp_path / "out")}) == 3
+
+
+def test_kits_instances_and_a_one_hot_background_are_no_classes(tmp_path):
+    for number in range(3):
+        case = tmp_path / f"in/case_0000{number}"
+        write_nifti(case / "imaging.nii", scan(number))
+        write_nifti(case / "segmentation.nii", np.stack([1 - own_block(number), own_block(number)], axis=3))
+        write_nifti(case / "instances/kidney_instance-1_annotation-1.nii", own_block(number))
+    assert convert("volumes", tmp_path / "in", tmp_path / "out").classes == ["background", "layer 1"]
+    np.testing.assert_array_equal(exported(tmp_path / "out")["case_00002/imaging.nii"][1], own_block(2))
+
+
+def test_another_spelling_of_a_class_is_warned_of(tmp_path, said):
+    write_pairs(tmp_path / "in", "c{}/ct.nii", "c{}/masks/liver.nii")
+    write_pairs(tmp_path / "in", "c{}/ct.nii", "c{}/masks/tumor.nii", range(3))
+    write_pairs(tmp_path / "in", "c{}/ct.nii", "c{}/masks/tumour.nii", [3])
+    convert("volumes", tmp_path / "in", tmp_path / "out", classes="liver,tumor")
+    assert "tumour (tumor?)" in said()
+
+
+def test_a_qform_that_mirrors_the_sform_is_named(tmp_path, said):
+    write_pairs(tmp_path / "in", "c{}.nii", "c{}_mask.nii")
+    image = nibabel.load(tmp_path / "in/c1.nii", mmap=False)
+    image = nibabel.Nifti1Image(np.asarray(image.dataobj), image.affine)
+    image.set_qform(image.affine @ np.diag([-1, 1, 1, 1]), "scanner", update_affine=False)
+    nibabel.save(image, tmp_path / "in/c1.nii")
+    convert("volumes", tmp_path / "in", tmp_path / "out")
+    assert "mirrors it, in: c1.nii." in said()

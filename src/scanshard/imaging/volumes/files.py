@@ -44,6 +44,7 @@ class VolumeFile:
     interleaved: bool = False  # whether a voxel's channels lie together
     rescale: tuple[float, float] = (1, 0)
     is_placed: bool = True  # whether the header says which way the patient lies
+    is_torn: bool = False  # whether NIfTI's two geometries are each other's mirror
     names: Mapping[tuple[int, int], str] = field(default_factory=dict)  # of 3D Slicer's segments, by layer and value
 
     def read(self, box: Box) -> NDArray[Any]:
@@ -146,6 +147,7 @@ def _nifti(path: str, file: BinaryIO, compression: str) -> VolumeFile:
         offset,
         rescale=(slope or 1, intercept or 0),
         is_placed=bool(header["sform_code"] or header["qform_code"]),
+        is_torn=bool(header["sform_code"] and header["qform_code"] and np.linalg.det(affine) * header["pixdim"][0] < 0),
     )
 
 

@@ -11,7 +11,9 @@ from scanshard.support.hashing import pseudonym
 from scanshard.tables import Row, Table, clean
 
 _GROUP_COLUMN = re.compile(r"case|lesion|patient|person|participant|animal|donor|^pid$|[\W_]id$", re.IGNORECASE)
-_PATIENT = re.compile(r"(?<![a-z])(?:(patient|subject|subj?|pat|case)[ _-]?[a-z]?\d+|sub-[a-z0-9]+)", re.IGNORECASE)
+_PATIENT = re.compile(
+    r"(?<![a-z])(?:(patient|subject|subj?|pat|case)[ _-]?[a-z]?\d+|sub-[a-z0-9]+|BraTS-[a-z]+-\d{5})", re.IGNORECASE
+)
 _PATIENT_FOLDER = re.compile(r"(patient|subject|case|subj?|pat|pid|pt)[ _-]?[a-z]?\d+", re.IGNORECASE)
 
 

@@ -1,5 +1,6 @@
 """Turns the structures that masks hold into a dataset's classes, as `--classes` asks."""
 
+import difflib
 import fnmatch
 import re
 from collections import Counter
@@ -55,6 +56,13 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     ordered = sorted(cases, key=_natural_order)
     members = _by_rule(options.classes, ordered, root, bool(options.hints)) if options.classes else _by_name(ordered)
     erased = members.pop(BACKGROUND, [])
+    is_by_name = options.classes and not re.search(r"(^|[=+,])\s*\d", options.classes)
+    if is_by_name and cases and not any(members.values()) and all(each.name == each.value for each in cases):
+        raise ScanshardError(
+            f"The masks of {root} hold only the numbers {some_of([each.name for each in ordered])}, and the model "
+            f"was trained with --classes '{options.classes}'. Convert them with --classes NAME=NUMBER, and predict "
+            "on that dataset."
+        )
     if options.hints:
         members = _as_in_model(members, options.hints.names[1:])
     elif not members:
@@ -68,6 +76,7 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
         _warn_of_instances(found, root)
     index_of = {each: index for index, own in enumerate(members.values(), start=1) for each in own}
     index_of |= dict.fromkeys(erased, 0)
+    _warn_of_misspellings(found, index_of)
     return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
 
 
@@ -129,6 +138,9 @@ def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: 
 def _as_in_model(members: Mapping[str, list[Structure]], names: Sequence[str]) -> dict[str, list[Structure]]:
     """The truth of raw input takes the model's classes, so that a class that it lacks does not shift the others."""
     found = {_plain(name): own for name, own in members.items()}
+    if "255" in names and found.get("1") == [Structure("1", "255")]:  # white is 1 only where it is the one class
+        found["255"] = found.pop("1")
+        members = found
     if found and not found.keys() & set(map(_plain, names)):
         by_number = {str(index): name for index, name in enumerate(names, start=1)}
         if not found.keys() <= by_number.keys() and len(found) + len(names) > 2:
@@ -142,6 +154,19 @@ def _as_in_model(members: Mapping[str, list[Structure]], names: Sequence[str]) -
     elif unknown := [name for name in members if _plain(name) not in map(_plain, names)]:
         log.warning("The model knows no class %s, so that counts as background.", some_of(unknown))
     return {name: found.get(_plain(name), []) for name in names}
+
+
+def _warn_of_misspellings(found: Sequence[Collection[Structure]], index_of: Mapping[Structure, int]) -> None:
+    """A name that is left out, is nearly a class's, and never occurs beside it."""
+    sets, kept = set(map(frozenset, found)), {each.name: index for each, index in index_of.items() if index}
+    doubts = [
+        f"{each.name} ({name}?)"
+        for each in sorted(set().union(*sets) - index_of.keys())
+        for name in difflib.get_close_matches(each.name, kept, 1, 0.85)
+        if not any(each in own and kept[name] in map(index_of.get, own) for own in sets)
+    ]
+    if doubts:
+        log.warning("These count as background: %s. To merge two spellings, use --classes NAME=A+B.", some_of(doubts))
 
 
 def _warn_of_instances(found: Sequence[Collection[Structure]], root: str) -> None:

@@ -18,10 +18,10 @@ Words: TypeAlias = tuple[str, ...]
 Role: TypeAlias = Literal["image", "mask"] | None
 
 PICTURE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|png|jpe?g|bmp|gif|webp|dcm|dicom|ima)$", re.IGNORECASE)
-_MASK_WORD = r"masks?|labels?|labelmaps?|segs?|dseg|segmentations?|gts?|groundtruths?|truths?|annotations?|anno"
-_IMAGE_WORD = r"images?|imgs?|imaging|volumes?|vol|scans?|dicoms?|nifti|photos?|originals?|inputs?"
+_MASK_WORD = r"masks?|msk|labels?|labelmaps?|segs?|dseg|segmentations?|gts?|groundtruths?|truths?|annotations?|anno"
+_IMAGE_WORD = r"images?|imgs?|imaging|volumes?|vol|scans?|dicoms?|nifti|photos?|originals?|inputs?|rawdata|derivatives"
 _ROLE = re.compile(rf"(?:(?P<mask>{_MASK_WORD})|{_IMAGE_WORD})(?:tr|(?P<rest>ts|val?|\d+))?", re.IGNORECASE)
-may_be_a_mask = re.compile("mask|label|seg|gt|truth|anno", re.IGNORECASE).search
+may_be_a_mask = re.compile("ma?sk|label|seg|gt|truth|anno", re.IGNORECASE).search
 _CHANNEL = re.compile(r"00\d\d")
 _MOST_CHANNELS = 16
 
@@ -46,13 +46,23 @@ class Name:
         return self.folder + self.stem
 
 
+def _parts(word: str) -> list[str]:
+    """
+    >>> _parts("leftMask"), _parts("JPEGImages"), _parts("imagesTr"), _parts("BraTS")
+    (['left', 'Mask'], ['JPEG', 'Images'], ['imagesTr'], ['BraTS'])
+    """
+    parts = re.split(r"(?<=[A-Za-z])(?=[A-Z][a-z])", word)
+    return parts if parts[1:] and any(map(_ROLE.fullmatch, parts)) and not _ROLE.fullmatch(word) else [word]
+
+
 def _split(text: str) -> tuple[Role, Words]:
     """
     >>> _split("PET_mask"), _split("img0007"), _split("labelsTs")
     (('mask', ('PET',)), ('image', ('0007',)), ('mask', ('Ts',)))
     """
-    roles, words = [], []
-    for word in re.findall(r"[^\W_]+", re.sub(r"(?i)ground[_ -]truth", "groundtruth", text)):
+    roles, words = list[bool](), list[str]()
+    found = re.findall(r"[^\W_]+", re.sub(r"(?i)ground[_ -]truth", "groundtruth", text))
+    for word in (part for whole in found for part in _parts(whole)):
         match = _ROLE.fullmatch(word)
         roles += [bool(match["mask"])] if match else []
         words += [word] if not match else [match["rest"]] if match["rest"] else []

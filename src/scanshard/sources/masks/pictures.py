@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ _PAIRED_AT_LEAST = 10  # one file in so many
 _MASKS_TRIED = 5
 _MOSTLY_ON = 0.9
 _DETAIL = "mask"
+_NAMES_BLACK = re.compile(r"(^|[=+,])\s*0\s*($|[+,])")
 
 
 def probe_mask(path: str) -> dict[str, Any]:
@@ -120,8 +122,9 @@ def label_by_masks(
     table = rle.open_rle_table(options.labels, options) if options.labels and is_wanted is not False else None
     joined = None
     if table and not options.masks:
-        joined = LabelTable(options, root, headers, file_finders(root, headers), opened=table[0], others=[table[1]])
-        found = _from_runs(joined, table[1], headers, wanted, options, root)
+        runs_at = rle.run_columns(*table, options)
+        joined = LabelTable(options, root, headers, file_finders(root, headers), opened=table[0], others=runs_at)
+        found = _from_runs(joined, runs_at, headers, wanted, options, root)
     elif pairing:
         joined = LabelTable(options, root, headers, file_finders(root, headers), others=[]) if options.labels else None
         found = _from_pictures(pairing, wanted, Files.of(files), probe, options, root)
@@ -161,16 +164,18 @@ def _labelled(classes: Classes, structures: Mapping[str, Collection[Structure]],
 
 def _from_runs(
     table: LabelTable,
-    at: int,
+    runs_at: Sequence[int],
     headers: Mapping[str, Mapping[str, Any]],
     wanted: Collection[str],
     options: ConvertOptions,
     root: str,
 ) -> MaskedImages:
-    inputs, class_at = table.inputs(wanted), rle.class_column(table.table, [at, *table.join.columns])
+    inputs, class_at = table.inputs(wanted), rle.class_column(table.table, [*runs_at, *table.join.columns])
+    titles, class_at = table.table.columns, None if runs_at[1:] else class_at
     cells: dict[str, list[tuple[Structure, rle.Encoded]]] = {path: [] for own in inputs.values() for path in own}
-    for number, (key, (line, row)) in enumerate(zip(table.join.keys, table.rows, strict=True)):
-        name = table.join.findings[number] if table.join.findings else "1" if class_at is None else row[class_at]
+    for (number, (line, row)), at in itertools.product(enumerate(table.rows), runs_at):
+        key, name = table.join.keys[number], titles[at] if runs_at[1:] else "1" if class_at is None else row[class_at]
+        name = table.join.findings[number] if table.join.findings else name
         place = f"{table.table.path}, line {line}"
         if inputs[key][1:] or not (name or rle.is_empty(row[at])):
             raise ScanshardError(f"{place}: a row of runs must name one image and its class. Check --id-column.")
@@ -179,8 +184,8 @@ def _from_runs(
     form = rle.choose_form([cell for own in cells.values() for _, cell in own], options.rle, table.table.path)
     structures = {path: [structure for structure, _ in own] for path, own in cells.items()}
     classes, spool = choose_classes(list(structures.values()), options, table.table.path), Spool()
-    origin = f"{form} runs down the columns, in '{table.table.columns[at]}'"
-    origin += "" if class_at is None else f", of the classes in '{table.table.columns[class_at]}'"
+    origin = f"{form} runs down the columns, in " + " and ".join(f"'{titles[at]}'" for at in runs_at)
+    origin += "" if class_at is None else f", of the classes in '{titles[class_at]}'"
     found = MaskedImages(_labelled(classes, structures, origin))
     for path, own in cells.items():
         parts = defaultdict(list)
@@ -208,8 +213,12 @@ def _from_pictures(
         example = f"For example, {rejects[0].path}: {rejects[0].reason}" if rejects else "Give each its image's name"
         raise ScanshardError(f"No image in {root} has a usable mask among {some_of(pairing.masks, 3)}. {example}.")
     if probed and np.mean([each["rim"] for each in probed.values()]) > _MOSTLY_ON and not options.classes:
-        log.warning("Black is taken as background, and these masks have little. If it is another value, use --classes.")
+        log.warning(
+            "Black is taken as background, and these masks have little. If it is a class, name it: --classes cup=0."
+        )
     values = value_names(probed)
+    if _NAMES_BLACK.search(options.classes or ""):
+        values = {path: own | {0: "0"} for path, own in values.items()}
     named = pairing.structures(masks_of, {path: set(own.values()) for path, own in values.items()})
     structures = {image: [each for mask in masks for each in named[mask].values()] for image, masks in masks_of.items()}
     classes = choose_classes(list(structures.values()), options, root)

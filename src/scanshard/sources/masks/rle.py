@@ -59,6 +59,13 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
     return (table, only_empty[0]) if is_declared and only_empty else None
 
 
+def run_columns(table: Table, first: int, options: ConvertOptions) -> list[int]:
+    """Some tables have a column for each class."""
+    named = columns.label_columns(table, options, usual=()) if options.label_column else []
+    held = {at for _, cells in table.rows() for at, cell in enumerate(cells) if _SEVERAL_RUNS.fullmatch(clean(cell))}
+    return named or sorted({first, *held})
+
+
 def class_column(table: Table, taken: Collection[int | None]) -> int | None:
     return next((at for at in map(table.find, CLASS_COLUMNS) if at is not None and at not in taken), None)
 

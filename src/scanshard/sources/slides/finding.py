@@ -84,12 +84,14 @@ def stem_of(path: str) -> str:
 def pair_annotations(paths: Collection[str], root: str, masks: str | None, dicom: Collection[str] = ()) -> Pairing:
     """`dicom` are the places of the DICOM slides."""
     named = [path for path in paths if _KNOWN.search(path) and not path.endswith(ANATOMY)]
+    if masks:
+        inside = f"{masks}/".removeprefix(f"{root}/")
+        named = [path for path in named if path.startswith(inside) or not OUTLINES_SUFFIX.search(path)]
     outlines = list(filter(OUTLINES_SUFFIX.search, named))
     found = pair(named, root, masks, suffix=SUFFIX, series=dicom, drawn=outlines, has_channels=False)
     images = [path for path, name in found.names.items() if name.role != "mask"]
-    if dicom or any(
-        map(SLIDE_NAME.search, images)
-    ):  # then a photo beside them is a preview, and must pair with nothing
+    # A photo beside slides is a preview, and must pair with nothing.
+    if dicom or any(map(SLIDE_NAME.search, images)):
         previews = set(filter(PHOTO_SUFFIX.search, images))
         if previews and (dicom or len(previews) < 4 * (len(images) - len(previews))):
             kept = [path for path in named if path not in previews]
@@ -154,6 +156,8 @@ def _never_read(paths: Sequence[str]) -> Iterator[Reject]:
 def _reason_to_skip(path: str) -> str:
     if path.endswith(ANATOMY):
         return "it outlines the regions that --region chooses from"
+    if OUTLINES_SUFFIX.search(path):
+        return "it is not in the folder of --masks"
     return "a photo that may be a slide's label or preview, which is never stored"
 
 

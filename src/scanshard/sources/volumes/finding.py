@@ -1,5 +1,6 @@
 """Finds the cases in a source's files, with their masks, and accounts for every file that is part of none."""
 
+import math
 import posixpath
 import re
 from collections import Counter
@@ -7,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
+from scanshard.config.options import ConvertOptions, Hints
+from scanshard.fields.label_map import BACKGROUND
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.imaging.volumes.grid import Grid
 from scanshard.sources.base import Probe, Reject
@@ -15,15 +17,23 @@ from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.pictures import warn_of_orphans
 from scanshard.sources.volumes.cases import Case, Drawing, attach_drawings, gather, misfit
-from scanshard.sources.volumes.layouts import DESCRIPTION, Description, description_for, read_descriptions
+from scanshard.sources.volumes.layouts import (
+    DESCRIPTION,
+    Description,
+    description_for,
+    read_descriptions,
+    require_plain_labels,
+)
 from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
 from scanshard.sources.volumes.scans import Scan, sort_dicom
 from scanshard.storage.files import Files
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.spool import Spool
+from scanshard.tables import TABLE_NAME
 
 _OTHER_FORMATS = re.compile(r"\.(mh[ad]|nhdr|hdr|mg[hz]|mnc)$", re.IGNORECASE)
+_OF_AN_INSTANCE = re.compile(r"/instances/\w+_instance-\d+_annotation-\d+\.nii")  # as KiTS keeps them
 _MASKS_A_TASK = 8  # each is read whole
 
 
@@ -45,8 +55,11 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
 
     spool, descriptions = Spool(), read_descriptions(root, files.paths)
     volumes, foreign = (list(filter(form.search, files.paths)) for form in (VOLUME_SUFFIX, _OTHER_FORMATS))
-    described = [posixpath.join(folder, DESCRIPTION) for folder in descriptions]
-    others = files.without(files.rows_of([*volumes, *foreign, *described]))
+    described = [path for path in files.paths if posixpath.basename(path) == DESCRIPTION]
+    tables = list(filter(TABLE_NAME.search, files.paths))
+    others = files.without(files.rows_of([*volumes, *foreign, *described, *tables]))
+    instances = set(filter(_OF_AN_INSTANCE.search, volumes))
+    volumes = [path for path in volumes if path not in instances]
     dicom = sort_dicom(probe.each(probe_dicom, others, where=options.where), files, spool)
     if options.where and dicom.series and not any(row["kept"] for row in dicom.series):
         listed = some_of([f"{row['modality']} '{row['description']}'" for row in dicom.series], 8)
@@ -58,15 +71,24 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     rejects += [
         *dicom.rejects,
         *(Reject(path, "rejected", "its format is not read; save it as NIfTI") for path in foreign),
+        *(Reject(path, "skipped", "a table, not a scan") for path in tables),
+        *(
+            Reject(path, "skipped", "it is one of the outlines that its case's mask was made from")
+            for path in instances
+        ),
         *(Reject(path, "skipped", "it names the labels and channels, and is no scan") for path in described),
     ]
     if unplaced := [scan.id for scan in scans.values() if not scan.is_placed]:
         log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))
+    if torn := [path for path, each in probed.items() if each["is_torn"]]:
+        log.warning("The sform is used, and some viewers will use the qform, which mirrors it, in: %s.", some_of(torn))
 
     paired = [mask for masks in pairing.masks_of.values() for mask in masks] if with_masks else []
     labels = dict(probe.each(probe_label_image, subset(paired), _MASKS_A_TASK))
-    cases, masks_of, unpaired = gather(scans, pairing, labels, options.hints.channels if options.hints else ())
+    hints = options.hints or Hints()
+    cases, masks_of, unpaired = gather(scans, pairing, labels, [*hints.channels, *hints.channel_titles])
     if with_masks:
+        require_plain_labels(descriptions, root, options)
         _attach_label_images(cases, masks_of, labels, pairing, descriptions)
         unattached = list(attach_drawings(cases, dicom))
         orphans = [*pairing.orphans, *(each.path for each in unattached if not each.reason)]
@@ -77,9 +99,11 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
             for path in (*pairing.masks, *dicom.drawings)
         ]
     found = Found(cases, rejects, pairing, dicom.series)
+    for case in cases if hints.channel_titles else ():
+        _order_as_in_model(case, description_for(case.id, descriptions).channels, hints)
     _keep_alike(found, options)
     titles = description_for(found.cases[0].id, descriptions).channels if found.cases else ()
-    found.titles = titles if len(titles) == len(found.channels) else ()
+    found.titles = hints.channel_titles or (titles if len(titles) == len(found.channels) else ())
     return found
 
 
@@ -109,15 +133,33 @@ def _attach_label_images(
             by_index = not (own["placed"] and case.scans[0].is_placed)
             size, structures = (case.grid if by_index else Grid.of(*own["grid"])).voxel_ml * 1000, []
             for layer, value, count, name in own["values"]:
+                name = name or BACKGROUND * (layer == 0 and _is_one_hot(own))
                 structure = named[path][values[path][layer, value]]
                 title = name or listed.get(structure.value, structure.name)
                 structures.append((f"{layer}/{value}", Structure(title, "" if name else structure.value), count * size))
             case.drawings.append(Drawing(path, "label image", structures, by_index))
 
 
+def _is_one_hot(probed: Mapping[str, Any]) -> bool:
+    """Whether its layers fill the grid, with the first as the largest. That one is then the background."""
+    counts = [count for _, _, count, _ in probed["values"]]
+    return probed["layers"] > 1 and 2 * counts[0] > sum(counts) == math.prod(Grid.of(*probed["grid"]).shape)
+
+
 def _value_name(probed: Mapping[str, Any], layer: int, value: int) -> str:
     """A mask of several layers has a structure in each."""
     return str(value) if probed["layers"] == 1 else f"layer {layer}" + f" {value}" * (value not in (1, 255))
+
+
+def _order_as_in_model(case: Case, described: Sequence[str], hints: Hints) -> None:
+    """`described` are the titles that `dataset.json` gives to numbered channels."""
+    is_numbered = case.channels[0].isdecimal()
+    titles, wanted = tuple(map(str.casefold, described if is_numbered else case.channels)), hints.channel_titles
+    if len(case.scans) == len(titles) and sorted(titles) == sorted(wanted):
+        case.scans, case.channel_names = [case.scans[titles.index(title)] for title in wanted], hints.channels
+    elif titles not in ((), wanted):
+        problem = f"it has other channels than the model ({some_of(titles)}, and not {some_of(wanted)})"
+        case.problem = case.problem or f"{problem}; name and order them as in the training data"
 
 
 def _keep_alike(found: Found, options: ConvertOptions) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.pictures import warn_of_unmasked
 from scanshard.sources.volumes.cases import Case
 from scanshard.sources.volumes.finding import Found
-from scanshard.sources.volumes.layouts import case_name, is_held_out
+from scanshard.sources.volumes.layouts import case_name, given_splits
 from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
 from scanshard.storage.files import Files
@@ -31,6 +32,10 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
 from scanshard.support.spool import Spool
 from scanshard.tables import TABLE_NAME
+
+_VISIT = re.compile(
+    r"(?<=\d) ((visit|ses|session|timepoint|time|tp|month|week|day) ?\d+|baseline|follow ?up|pre|post)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ def label_cases(found: Found, options: ConvertOptions, root: str, *, is_required
         labels = _by_masks(cases, classes)
         table = LabelTable(options, root, headers, file_finders(root, headers), others=[]) if options.labels else None
         group_files(labels, table, headers, options, has_patients=True)
-        labels.split |= dict.fromkeys(filter(is_held_out, headers), "test")
+        labels.split |= given_splits(headers, () if options.folds or options.split_column else labels.label)
         warn_of_unmasked([id for id in headers if id not in labels.label], labels)
     elif cases and is_required:
         raise ScanshardError(
@@ -109,11 +114,12 @@ def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], 
         elif header:
             way, patients[case.id] = "studies", header["study"] or header["series"]
         elif len(in_folder) > 2 and (stems[name.stem] > len(in_folder) / 2 or not name.stem):
-            way, patients[case.id] = "folders", pseudonym("folder", " ".join(name.folder))
+            way, patients[case.id] = "folders", pseudonym("folder", _VISIT.sub("", " ".join(name.folder)))
         else:
             way, patients[case.id] = "single scans", pseudonym("case", loose(posixpath.normpath(case.id)))
         ways[way] += 1
-    advice = "; if a patient has several, name them with --labels and --group-column" if "single scans" in ways else ""
+    is_unsure = bool(ways.keys() & {"single scans", "folders"})
+    advice = "; if a patient has several, name them with --labels and --group-column" * is_unsure
     return patients, " and ".join(ways) + advice
 
 

@@ -3,15 +3,18 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from scanshard import storage
+from scanshard.config.options import ConvertOptions
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
-from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError, one_line, some_of
 
 DESCRIPTION = "dataset.json"
 
+_SPLITS = {"imagesTr": "train", "imagesVa": "validation", "imagesVal": "validation", "imagesTs": "test"}
 _OF_A_FILE = re.compile(r"_00\d\d$|[_. -](images?|img|volume|scan)$", re.IGNORECASE)
 
 
@@ -21,12 +24,32 @@ class Description:
 
     labels: Mapping[str, str] = field(default_factory=dict)
     channels: tuple[str, ...] = ()
+    regions: tuple[str, ...] = ()  # nnU-Net's names for several values at once
 
 
 def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
-    """By the folder that each describes."""
-    own = (path for path in paths if posixpath.basename(path) == DESCRIPTION)
-    return {posixpath.dirname(path): _read(storage.join(root, path)) for path in own}
+    """By the folder that each describes. A source such as `imagesTs` has its own one folder up."""
+    own = {
+        posixpath.dirname(path): storage.join(root, path) for path in paths if posixpath.basename(path) == DESCRIPTION
+    }
+    if posixpath.basename(root) in _SPLITS and storage.stat(above := storage.join(storage.parent(root), DESCRIPTION)):
+        own.setdefault("", above)
+    return {folder: _read(path) for folder, path in own.items()}
+
+
+def require_plain_labels(descriptions: Mapping[str, Description], root: str, options: ConvertOptions) -> None:
+    for folder, own in () if options.classes or options.hints else descriptions.items():
+        path = storage.join(root, posixpath.join(folder, DESCRIPTION))
+        if "ignore" in own.labels.values():
+            raise ScanshardError(
+                f"{path} has an `ignore` label, and voxels cannot be left out of a volume's loss. "
+                "To learn them as background, name the other labels with --classes."
+            )
+        if own.regions:
+            log.warning(
+                "The regions in %s overlap (%s), so each value is a class instead. Name them with --classes.",
+                *(path, some_of(own.regions)),
+            )
 
 
 def description_for(path: str, descriptions: Mapping[str, Description]) -> Description:
@@ -45,7 +68,8 @@ def _read(path: str) -> Description:
         ]
         channels = content.get("channel_names") or content.get("modality") or {}
         ordered = sorted(channels.items(), key=lambda pair: int(pair[0])) if isinstance(channels, dict) else []
-        return Description(dict(pairs), tuple(str(name) for _, name in ordered))
+        regions = tuple(name for name, value in content.get("labels", {}).items() if isinstance(value, list))
+        return Description(dict(pairs), tuple(str(name) for _, name in ordered), regions)
     except (AttributeError, TypeError, ValueError) as error:
         raise ScanshardError(f"{path} cannot be read ({one_line(error)}). Correct it, or move it away.") from error
 
@@ -59,5 +83,8 @@ def case_name(path: str) -> str:
     return _OF_A_FILE.sub("", VOLUME_SUFFIX.sub("", posixpath.basename(path)))
 
 
-def is_held_out(path: str) -> bool:
-    return "imagesTs" in path.split("/")[:-1]
+def given_splits(paths: Iterable[str], labelled: Collection[str]) -> dict[str, str]:
+    """`imagesTr` is all for training only if there is an `imagesVa` with labels."""
+    found = {path: _SPLITS[name] for path in paths for name in path.split("/")[:-1] if name in _SPLITS}
+    has_validation = any(found.get(path) == "validation" for path in labelled)
+    return {path: split for path, split in found.items() if split == "test" or (has_validation and path in labelled)}

@@ -47,6 +47,7 @@ def probe_volume(path: str) -> dict[str, Any]:
         "channels": file.channels,
         "placed": file.is_placed,
         "whole": is_whole,
+        "is_torn": file.is_torn,
         "content": content_digest(b"".join([str(size).encode(), *samples])),
     }
 
