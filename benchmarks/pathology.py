@@ -21,8 +21,13 @@ _CHANGES = {"as scanned": (1, 1), "density x 0.8": (0.8, 1), "density x 1.2": (1
 
 
 def glass(settings: argparse.Namespace) -> None:
+    rows = [row for side in (30_000, 50_000) for row in _with_and_without_glass(settings, side)]
+    print_table(("Slide", "Tiles", "Seconds", "Range", "Share of the time"), rows)
+
+
+def _with_and_without_glass(settings: argparse.Namespace, side: int) -> list[tuple[str, ...]]:
     sources = {
-        name: workloads.scanner_slides(settings.folder / f"glass-{share}", settings.data, 1, 30_000, share)
+        name: workloads.scanner_slides(settings.folder / f"glass-{side}-{share}", settings.data, 1, side, share)
         for name, share in (("all tissue", 0), ("80% glass", 0.8))
     }
     out, runs, tiles = settings.folder / "out", defaultdict(list), {}
@@ -34,12 +39,17 @@ def glass(settings: argparse.Namespace) -> None:
             tiles[name] = len(index(out))
     shutil.rmtree(out)
     full = median_seconds(runs["all tissue"])
-    rows = [
-        (name, f"{tiles[name]:,}", f"{seconds:.1f}", span([each.seconds for each in own]), f"{seconds / full:.0%}")
+    return [
+        (
+            f"{side:,} pixels a side, {name}",
+            f"{tiles[name]:,}",
+            f"{seconds:.1f}",
+            span([each.seconds for each in own]),
+            f"{seconds / full:.0%}",
+        )
         for name, own in runs.items()
         for seconds in [median_seconds(own)]
     ]
-    print_table(("Slide", "Tiles", "Seconds", "Range", "Share of the time"), rows)
 
 
 def stains(settings: argparse.Namespace) -> None:

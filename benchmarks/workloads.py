@@ -113,7 +113,9 @@ def scanner_slides(folder: Path, data: Path | None, count: int, side: int, glass
             continue
         fields = [pixels for pixels, _ in _fields(data)]
         picks = np.random.default_rng(number).integers(0, len(fields), (side // 960 + 1, side // 1920 + 1))
-        whole = np.vstack([np.hstack([fields[pick] for pick in row]) for row in picks])[:side, :side]
+        whole = np.empty((side, side, 3), np.uint8)
+        for top, row in zip(range(0, side, len(fields[0])), picks, strict=False):
+            whole[top : top + len(fields[0])] = np.hstack([fields[pick] for pick in row])[: side - top, :side]
         if glass:
             _keep_a_disc(whole, 1 - glass)
         with tifffile.TiffWriter(draft := folder.with_suffix(".draft")) as writer:

@@ -17,7 +17,7 @@ _LIT, _LIT_SHARE = 110, 0.1  # light shines through a stained section, so some o
 _SIGNAL_SHARES, _LEAST_SIGNAL = (0.005, 0.03), 2  # above a dark slide's background: of its range, and in whole numbers
 _ABOVE_NOISE = 4  # times the usual difference between neighbours, which is all that a blank channel has
 _TISSUE_SHARE, _SIGNAL_AREA = 0.005, 0.0001  # of a tile
-_SAMPLED_SIDE = 96
+_SAMPLED_SIDE, _GLANCED_SIDE, _PLAIN_SHARE = 96, 12, 0.5
 _MAP_SIDE, _MOST_MAP_PIXELS, _LEAST_MAP_FACTOR = 1024, 2**26, 3
 _PATCHES, _PATCH_SIDE = 4, 256  # along each side of a slide that has no small level
 
@@ -72,6 +72,9 @@ class Lighting:
         return np.asarray(is_tissue & (brightest > _BLACK))
 
     def has_tissue(self, tile: NDArray[Any]) -> bool:
+        glance = max(max(tile.shape[:2]) // _GLANCED_SIDE, 1)
+        if self.tissue_in(tile[::glance, ::glance]).mean() > _PLAIN_SHARE:  # as most tiles are, which saves time
+            return True
         step = 1 if self.is_dark else max(max(tile.shape[:2]) // _SAMPLED_SIDE, 1)  # a glowing cell may lie alone
         found = self.tissue_in(tile[::step, ::step])
         return bool(found.mean() >= (_SIGNAL_AREA if self.is_dark else _TISSUE_SHARE))

@@ -9,7 +9,7 @@ from scanshard.sources.masks.rle import find_rle_table
 from scanshard.tables import TABLE_NAME
 
 _STEPS, _BATCH = 1000, 4
-_LEAST_EPOCHS, _MOST_EPOCHS = 15, 300
+_LEAST_EPOCHS, _MOST_EPOCHS = 15, 100
 
 
 def suggest_masks(root: str, paths: Collection[str]) -> Suggestion | None:

@@ -1,5 +1,6 @@
 """The kind `slides`: a record for each tile, at one physical scale."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from scanshard.config.options import ConvertOptions
@@ -89,6 +90,14 @@ class SlidesSource:
             predicts_all=True,
             why_empty=_NO_TILES,
         )
+
+    def trial_of(self, item: Item) -> Item:
+        """The fullest row of the item's block."""
+        marks, (column, row) = item.details["marks"], item.details["block"]
+        at = max(range(len(marks)), key=lambda own: marks[own].count("1"))
+        records = max(marks[at].count("1"), 1)
+        details = {**item.details, "block": [column, row + at], "marks": [marks[at]]}
+        return dataclasses.replace(item, weight=item.weight * records / item.records, records=records, details=details)
 
     def read(self, item: Item) -> Iterator[Record]:
         return tile_records(self._root, item, self._options)
