@@ -210,7 +210,8 @@ def test_a_label_from_a_table_is_learnt_from_whole_volumes(tmp_path, monkeypatch
     )
     scanshard.train(tmp_path / "data", tmp_path / "model", epochs=4)
     metrics = scanshard.predict(tmp_path / "model", tmp_path / "data", tmp_path / "out")
-    assert (metrics[metric] > 0.8, metrics["records"]) == (True, 8)
+    held_out = {row["case"] for row in index(tmp_path / "data") if row["split"] == "validation"}
+    assert (metrics[metric] > 0.8, metrics["records"]) == (True, len(held_out))
     scanshard.predict(tmp_path / "model", tmp_path / "in", tmp_path / "raw")
     raw = {row["id"]: row for row in read_csv(tmp_path / "raw/predictions.csv")}
     for row in read_csv(tmp_path / "out/predictions.csv"):
