@@ -226,6 +226,8 @@ def test_nnunets_regions_and_ignored_voxels_are_not_taken_for_classes(tmp_path, 
     describe(source, {"background": 0, "organ": 1, "ignore": 2})
     with pytest.raises(ScanshardError, match="`ignore` label"):
         convert("volumes", source, tmp_path / "ignored")
+    with pytest.raises(ScanshardError, match=r"in/dataset\.json has an `ignore` label"):
+        convert("volumes", source / "imagesTr", tmp_path / "below", masks=source / "labelsTr")
 
 
 def test_amoss_validation_folder_is_kept(tmp_path):

@@ -88,7 +88,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     hints = options.hints or Hints()
     cases, masks_of, unpaired = gather(scans, pairing, labels, [*hints.channels, *hints.channel_titles])
     if with_masks:
-        require_plain_labels(descriptions, root, options)
+        require_plain_labels(descriptions.values(), options)
         _attach_label_images(cases, masks_of, labels, pairing, descriptions)
         unattached = list(attach_drawings(cases, dicom))
         orphans = [*pairing.orphans, *(each.path for each in unattached if not each.reason)]

@@ -25,6 +25,7 @@ class Description:
     labels: Mapping[str, str] = field(default_factory=dict)
     channels: tuple[str, ...] = ()
     regions: tuple[str, ...] = ()  # nnU-Net's names for several values at once
+    path: str = ""
 
 
 def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
@@ -37,18 +38,18 @@ def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]
     return {folder: _read(path) for folder, path in own.items()}
 
 
-def require_plain_labels(descriptions: Mapping[str, Description], root: str, options: ConvertOptions) -> None:
-    for folder, own in () if options.classes or options.hints else descriptions.items():
-        path = storage.join(root, posixpath.join(folder, DESCRIPTION))
+def require_plain_labels(descriptions: Iterable[Description], options: ConvertOptions) -> None:
+    for own in () if options.classes or options.hints else descriptions:
         if "ignore" in own.labels.values():
             raise ScanshardError(
-                f"{path} has an `ignore` label, and voxels cannot be left out of a volume's loss. "
+                f"{own.path} has an `ignore` label, and voxels cannot be left out of a volume's loss. "
                 "To learn them as background, name the other labels with --classes."
             )
         if own.regions:
             log.warning(
                 "The regions in %s overlap (%s), so each value is a class instead. Name them with --classes.",
-                *(path, some_of(own.regions)),
+                own.path,
+                some_of(own.regions),
             )
 
 
@@ -69,7 +70,7 @@ def _read(path: str) -> Description:
         channels = content.get("channel_names") or content.get("modality") or {}
         ordered = sorted(channels.items(), key=lambda pair: int(pair[0])) if isinstance(channels, dict) else []
         regions = tuple(name for name, value in content.get("labels", {}).items() if isinstance(value, list))
-        return Description(dict(pairs), tuple(str(name) for _, name in ordered), regions)
+        return Description(dict(pairs), tuple(str(name) for _, name in ordered), regions, path)
     except (AttributeError, TypeError, ValueError) as error:
         raise ScanshardError(f"{path} cannot be read ({one_line(error)}). Correct it, or move it away.") from error
 
