@@ -11,8 +11,8 @@ from typing import Any
 
 from scanshard import storage
 from scanshard.prediction.ensemble import open_ensemble, retire_other_models
-from scanshard.prediction.parts import FOLDER
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
@@ -65,7 +65,7 @@ def _of_exams(dataset: str, model: str) -> Sequence[Any]:
 def _of_prediction(models: str, dataset: str, out: str) -> Sequence[Any]:
     manifest = Dataset.open(dataset).manifest
     cards = [(each.card.model_dump(mode="json"), bool(each.exams)) for each in open_ensemble(models)]
-    outputs = [file[:2] for file in storage.list_files(storage.join(out, FOLDER)) if "/" in file.path]
+    outputs = [file[:2] for file in storage.list_files(storage.join(out, PARTS_FOLDER)) if "/" in file.path]
     return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], cards, outputs
 
 

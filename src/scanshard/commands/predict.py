@@ -16,10 +16,10 @@ from scanshard.prediction import results
 from scanshard.prediction.cautions import cautions
 from scanshard.prediction.ensemble import Member, open_ensemble, require_same_windows
 from scanshard.prediction.inputs import DatasetInput, Input, require_fit
-from scanshard.prediction.parts import FOLDER, Parts
+from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.drawings import DRAWINGS
+from scanshard.shards.drawings import DRAWINGS, PARTS_FOLDER
 from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
 from scanshard.shards.summary import report_rejects
 from scanshard.support.console import counted, log
@@ -30,7 +30,7 @@ from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
 from scanshard.training.card import CARD, require_intact, schema_of, was_trained_from
 
-_WRITTEN = f"{FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
+_WRITTEN = f"{PARTS_FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
 
 
 @as_guest()
@@ -84,7 +84,7 @@ def predict(
 
 
 def _lock(out: str) -> AbstractContextManager[None]:
-    return storage.exclusive(storage.join(out, FOLDER, "lock"), out)
+    return storage.exclusive(storage.join(out, PARTS_FOLDER, "lock"), out)
 
 
 def _write_from_outputs(request: Request, exporter: Exporter, parts: Parts) -> dict[str, Any]:
@@ -109,8 +109,8 @@ def _refuse_strangers(out: str) -> None:
     if storage.exists(record):
         ours = json.loads(storage.read_bytes(record))
         found = [name for name in found if ours.get(name) != storage.checksum(storage.join(out, name))]
-    elif storage.holds_anything(storage.join(out, FOLDER)):  # a prediction that was stopped, or the first release's
-        found = []
+    elif storage.holds_anything(storage.join(out, PARTS_FOLDER)):
+        found = []  # a prediction that was stopped, or the first release's
     if found:
         raise ScanshardError(
             f"{out} holds files that Scanshard would replace and did not write: {some_of(found)}. "

@@ -12,9 +12,9 @@ from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions,
 from scanshard.config.validation import parse_options
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput, require_fit
-from scanshard.prediction.parts import FOLDER as FOLDER_OF_PARTS
 from scanshard.prediction.parts import Parts, outputs_of
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.storage.documents import write_document
 from scanshard.support.console import counted, log
 from scanshard.support.hashing import fingerprint
@@ -67,7 +67,7 @@ def train_exams(
         log.info("Training the exam stage on %s.", counted(len(training), "exam"))
         features = outputs_of(rows)[:, 1:]
         storage.delete([storage.join(out, CARD)])
-        folders = Folders(out, storage.join(out, FOLDER_OF_PARTS, "checkpoints"), storage.join(out, "logs"))
+        folders = Folders(out, storage.join(out, PARTS_FOLDER, "checkpoints"), storage.join(out, "logs"))
         network, progress = fit_exams(
             features, training, validation, checked, backend, folders, {"embeddings": key, **settings}
         )

@@ -16,7 +16,6 @@ from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
 from scanshard.support.errors import StorageError
 
-FOLDER = PARTS_FOLDER
 Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
 
 
@@ -28,7 +27,7 @@ class Parts:
     """
 
     def __init__(self, out: str, key: str, how: str | None = "") -> None:
-        self._root = storage.join(out, FOLDER)
+        self._root = storage.join(out, PARTS_FOLDER)
         if how is None:
             names = (file.path.partition("/")[0] for file in storage.list_files(self._root))
             how = next((name.removeprefix(key) for name in names if name.startswith(key)), "")

@@ -9,8 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
-from scanshard.prediction.parts import FOLDER
-from scanshard.shards.drawings import is_drawing
+from scanshard.shards.drawings import PARTS_FOLDER, is_drawing
 from scanshard.shards.manifest import REJECTS
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.evaluation import Evaluation
@@ -27,7 +26,7 @@ FILES = (PREDICTIONS, PROBABILITIES, UNITS, STRUCTURES, SUBMISSION, METRICS, REP
 
 def is_result(path: str) -> bool:
     """Whether a file in a prediction's folder has a name that Scanshard gives."""
-    return path in (*FILES, REJECTS) or is_drawing(path) or path.startswith(f"{FOLDER}/")
+    return path in (*FILES, REJECTS) or is_drawing(path) or path.startswith(f"{PARTS_FOLDER}/")
 
 
 @dataclass(frozen=True)

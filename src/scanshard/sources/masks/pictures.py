@@ -170,12 +170,19 @@ def _from_runs(
     options: ConvertOptions,
     root: str,
 ) -> MaskedImages:
-    inputs, class_at = table.inputs(wanted), rle.class_column(table.table, [*runs_at, *table.join.columns])
-    titles, class_at = table.table.columns, None if runs_at[1:] else class_at
+    inputs, titles, is_wide = table.inputs(wanted), table.table.columns, len(runs_at) > 1
+    class_at = None if is_wide else rle.class_column(table.table, [*runs_at, *table.join.columns])
+
+    def class_of(number: int, row: Sequence[str], at: int) -> str:
+        if table.join.findings:
+            return table.join.findings[number]
+        if is_wide:
+            return titles[at]
+        return "1" if class_at is None else row[class_at]
+
     cells: dict[str, list[tuple[Structure, rle.Encoded]]] = {path: [] for own in inputs.values() for path in own}
     for (number, (line, row)), at in itertools.product(enumerate(table.rows), runs_at):
-        key, name = table.join.keys[number], titles[at] if runs_at[1:] else "1" if class_at is None else row[class_at]
-        name = table.join.findings[number] if table.join.findings else name
+        key, name = table.join.keys[number], class_of(number, row, at)
         place = f"{table.table.path}, line {line}"
         if inputs[key][1:] or not (name or rle.is_empty(row[at])):
             raise ScanshardError(f"{place}: a row of runs must name one image and its class. Check --id-column.")

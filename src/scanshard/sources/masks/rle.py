@@ -61,9 +61,10 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
 
 def run_columns(table: Table, first: int, options: ConvertOptions) -> list[int]:
     """Some tables have a column for each class."""
-    named = columns.label_columns(table, options, usual=()) if options.label_column else []
+    if options.label_column and (named := columns.label_columns(table, options, usual=())):
+        return named
     held = {at for _, cells in table.rows() for at, cell in enumerate(cells) if _SEVERAL_RUNS.fullmatch(clean(cell))}
-    return named or sorted({first, *held})
+    return sorted({first, *held})
 
 
 def class_column(table: Table, taken: Collection[int | None]) -> int | None:
