@@ -103,3 +103,15 @@ def test_the_real_flowers(real, tmp_path, options, least):
     convert("images", real / "flowers", tmp_path / "d")
     scanshard.train(tmp_path / "d", tmp_path / "m", **options)
     assert scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")["macro_f1"] >= least
+
+
+def test_a_photo_with_damaged_exif_tags_is_rejected_and_the_rest_are_written(tmp_path):
+    source = write_photos(tmp_path / "in", 3)
+    good = len(list(source.rglob("*.*")))
+    damaged = next(source.rglob("*.*")).with_name("damaged.jpg")
+    # Without a resolution of its own, Pillow reads the tags on opening and hides the fault.
+    Image.new("RGB", (32, 32)).save(damaged, exif=b"Exif\0\0no tags here", dpi=(72, 72))
+    convert("images", source, tmp_path / "out", max_rejected=1)
+    reject = rejects(tmp_path / "out")[damaged.relative_to(source).as_posix()]
+    assert (reject["status"], len(index(tmp_path / "out"))) == ("rejected", good)
+    assert "EXIF tags cannot be read" in reject["reason"]

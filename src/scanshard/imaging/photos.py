@@ -101,7 +101,8 @@ def _unknown_to_pillow(content: bytes, name: str) -> Image.Image:
 
 def is_turned(image: Image.Image) -> bool:
     """Whether it is a JPEG that a viewer shows otherwise than it is stored."""
-    return image.format in ("JPEG", "MPO") and image.getexif().get(ExifTags.Base.Orientation, 1) not in (0, 1)
+    with rejecting("its EXIF tags cannot be read"):
+        return image.format in ("JPEG", "MPO") and image.getexif().get(ExifTags.Base.Orientation, 1) not in (0, 1)
 
 
 def read_photo(content: bytes, name: str, size: int | None) -> Photo:
