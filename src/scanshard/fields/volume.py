@@ -1,6 +1,7 @@
 """A 3-D image, which a dataset holds as one or more slabs of slices."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,6 +14,11 @@ from scanshard.imaging.volumes.grid import Grid
 QUANTILES = np.linspace(0, 1, 41) ** 2 * (3 - 2 * np.linspace(0, 1, 41))  # closer together at both ends
 
 _SAMPLED_VOXELS = 2**16
+
+
+def channel_titles(channels: Sequence[str], described: Sequence[str]) -> tuple[str, ...]:
+    """Channels are known by their files' names, or as they are `described` if those are only numbers."""
+    return tuple(map(str.casefold, described if channels[0].isdecimal() else channels))
 
 
 class Volume(Field):
@@ -61,7 +67,7 @@ class Volume(Field):
     @property
     def titles(self) -> tuple[str, ...]:
         """What tells the channels apart: their files' names, or `dataset.json`'s. Nothing if they are only numbered."""
-        names = tuple(map(str.casefold, self.modalities if self.channels[0].isdecimal() else self.channels))
+        names = channel_titles(self.channels, self.modalities)
         return names if names[1:] and len(set(names)) == len(names) else ()
 
     def has_the_channels_of(self, other: "Volume") -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from scanshard.config.options import ConvertOptions, Hints
 from scanshard.fields.label_map import BACKGROUND
+from scanshard.fields.volume import channel_titles
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.imaging.volumes.grid import Grid
 from scanshard.sources.base import Probe, Reject
@@ -153,8 +154,7 @@ def _value_name(probed: Mapping[str, Any], layer: int, value: int) -> str:
 
 def _order_as_in_model(case: Case, described: Sequence[str], hints: Hints) -> None:
     """`described` are the titles that `dataset.json` gives to numbered channels."""
-    is_numbered = case.channels[0].isdecimal()
-    titles, wanted = tuple(map(str.casefold, described if is_numbered else case.channels)), hints.channel_titles
+    titles, wanted = channel_titles(case.channels, described), hints.channel_titles
     if len(case.scans) == len(titles) and sorted(titles) == sorted(wanted):
         case.scans, case.channel_names = [case.scans[titles.index(title)] for title in wanted], hints.channels
     elif titles not in ((), wanted):

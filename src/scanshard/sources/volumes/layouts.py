@@ -39,7 +39,9 @@ def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]
 
 
 def require_plain_labels(descriptions: Iterable[Description], options: ConvertOptions) -> None:
-    for own in () if options.classes or options.hints else descriptions:
+    if options.classes or options.hints:
+        return
+    for own in descriptions:
         if "ignore" in own.labels.values():
             raise ScanshardError(
                 f"{own.path} has an `ignore` label, and voxels cannot be left out of a volume's loss. "
