@@ -31,7 +31,11 @@ test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 $(VENV)/torch: | $(READY)
 	$(BIN)/python -m pip install --quiet --target $@ torch==2.13.0
 
-test-slow: $(READY) $(VENV)/torch ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
+# Kept apart, because it needs an older tokenizers than Scanshard does.
+$(VENV)/transformers: | $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ transformers==5.27.1
+
+test-slow: $(READY) $(VENV)/torch $(VENV)/transformers ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
 	$(BIN)/pytest -n 2 -m 'slow and not containers and not tpu_compile' $(ARGS)
 
 test-containers: $(READY) ## Build the images with podman, and run the pipeline in them

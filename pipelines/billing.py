@@ -10,8 +10,11 @@ from scanshard.support.console import counted
 
 
 def describe_limits(config: Config, cloud: CloudOptions) -> str:
-    models = 0 if config.model else max(len(fold_folders(config)), 1)
-    jobs, hours = models * (2 if exam_stage_of(config) else 1) + 1, cloud.timeout_hours
+    models = max(len(fold_folders(config)), 1) if config.trains else 0
+    jobs, hours = (
+        models * (2 if exam_stage_of(config) else 1) + bool(config.embed) + (not config.only_embeds),
+        cloud.timeout_hours,
+    )
     steps = 3 + 2 * jobs + (models != 1)  # convert, verify and evaluate; two around each job; gather
     step_hours = hours * (1 + STEP_RETRIES)
     machine = find_accelerator(cloud.accelerator).machine["machine_type"]

@@ -2,10 +2,11 @@
 
 from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.config.file import Config
-from scanshard.config.options import RAW_OPTIONS
+from scanshard.config.options import CUTTING_OPTIONS, RAW_OPTIONS
 from scanshard.config.validation import given
 from scanshard.imaging.windows import parse_windows
 from scanshard.models import find_recipe
+from scanshard.models.transformers.files import find_transformer
 from scanshard.sources import check_kind
 from scanshard.sources.labelling.splits import own_folds
 from scanshard.support.errors import ScanshardError, did_you_mean
@@ -30,9 +31,12 @@ def _check(config: Config) -> None:
         raise ScanshardError("dry_run leaves nothing to train on. Use `scanshard convert --dry-run` instead.")
     if f"{config.output}/".startswith(f"{config.source}/"):
         raise ScanshardError("The output lies inside the source, so each run would change its own input. Move it.")
-    if train.model:
-        find_recipe(train.model)
+    for name in filter(None, [train.model, config.backbone]):
+        find_recipe(name)
+    if train.model and train.model.startswith("/"):
+        find_transformer(train.model)
     exam_stage_of(config)
+    _check_embedding(config, bool(folds) and config.trains and train.fold is None)
     for name in given(config.predict).keys() & RAW_OPTIONS:
         raise ScanshardError(
             f"`{name}` under predict is for raw input, and a pipeline converts first. Move it to convert."
@@ -45,4 +49,15 @@ def _check(config: Config) -> None:
     if config.predict.split not in (None, *splits):
         raise ScanshardError(
             f"Unknown split '{config.predict.split}'. {did_you_mean(str(config.predict.split), splits)}"
+        )
+
+
+def _check_embedding(config: Config, has_folds: bool) -> None:
+    if config.only_embeds and not (config.backbone or (config.embed and config.model)):
+        raise ScanshardError("With `train: off` only `embed` is left to do. Add it, with a `model`.")
+    if config.embed and not config.backbone and has_folds:
+        raise ScanshardError("Each fold has a model of its own. Name a backbone as the `model` under embed.")
+    for name in given(config.embed).keys() & {*RAW_OPTIONS, *CUTTING_OPTIONS, "kind"} if config.embed else ():
+        raise ScanshardError(
+            f"`{name}` under embed is for raw input, and a pipeline converts first. Move it to convert."
         )

@@ -10,7 +10,8 @@ from scanshard.cloud.jobs import JAX_IMAGE, backend_of, beam_values, image_optio
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
 from scanshard.config.validation import given
-from scanshard.models import HUB_PREFIX, is_custom
+from scanshard.models import is_custom
+from scanshard.models.transformers.files import is_for_keras_hub
 from scanshard.pipelines.checks import check_config
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.sources import is_custom_kind
@@ -75,7 +76,9 @@ def check_cloud_config(config: Config) -> CloudOptions:
 def backends_of(config: Config, cloud: CloudOptions) -> list[str]:
     """Those that the jobs run under, with training's first."""
     named = (
-        options.backend or config.train.backend for options in (config.train, config.exams, config.predict) if options
+        options.backend or config.train.backend
+        for options in (config.train, config.exams, config.embed, config.predict)
+        if options
     )
     return list(dict.fromkeys(backend_of(cloud, name) for name in named))
 
@@ -137,7 +140,7 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
 
 def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
     """Only the name of a stock image tells what it holds. Any other is taken on trust, with a warning."""
-    model = config.train.model or ""
+    model, backbone = config.train.model or "", config.backbone or ""
     if stock_name(cloud.image) not in (None, "scanshard", "scanshard-dataflow"):
         yield f"cloud.image is the {stock_name(cloud.image)} image, which cannot run the steps. Give the default one."
     if is_custom_kind(config.kind) and stock_name(cloud.image):
@@ -150,9 +153,11 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         if stock and (stock == JAX_IMAGE) != (backend == "jax"):
             yield f"cloud.{option} is the {stock} image, which cannot run {backend}. Change the image or `backend`."
         needs += ["JAX"] * (backend == "jax" and not option.startswith("tpu") and not stock)
-        needs += ["keras-hub"] * model.startswith(HUB_PREFIX) + [model.partition(":")[0]] * is_custom(model)
+        needs += ["keras-hub"] * any(map(is_for_keras_hub, [model, backbone])) + [model.partition(":")[0]] * is_custom(
+            model
+        )
         if needs and stock:
-            yield f"{model} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
+            yield f"{model or backbone} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
         elif needs:
             log.warning("The job fails at once unless cloud.%s holds %s.", option, " and ".join(needs))
 
@@ -196,6 +201,8 @@ def _paths(config: Config) -> dict[str, str]:
         "masks": config.convert.masks,
     }
     paths |= {"weights": config.train.weights, "tokenizer": config.convert.tokenizer}
+    paths |= {"train.model": config.train.model, "embeddings": config.train.embeddings}
+    paths |= {"embed.model": config.embed.model, "embed.weights": config.embed.weights} if config.embed else {}
     return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
 
 

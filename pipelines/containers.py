@@ -44,6 +44,9 @@ def container_runner(config: Config, image: str, error_file: str) -> Any:
         config.convert.masks,
         config.convert.tokenizer,
         config.train.weights,
+        config.train.model,
+        config.train.embeddings,
+        *((config.embed.model, config.embed.weights) if config.embed else ()),
     )
     mounts = {
         path: True

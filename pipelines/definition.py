@@ -1,4 +1,4 @@
-"""The pipeline: convert, verify, train (each fold), predict, evaluate.
+"""The pipeline: convert, verify, train (each fold), predict, evaluate, and embed where the config asks.
 
 It is the same on a laptop and in the cloud. There, a step that needs an accelerator first launches its command
 as a job, if there is anything to do, and then works from what the job wrote.
@@ -18,6 +18,7 @@ from scanshard.cloud.jobs import backend_of, dataflow_options, environment, imag
 from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.components.check_job import check_job
 from scanshard.components.convert import convert
+from scanshard.components.embed import embed
 from scanshard.components.evaluate import evaluate
 from scanshard.components.gather import gather
 from scanshard.components.predict import predict
@@ -34,9 +35,16 @@ from scanshard.pipelines.launching import job_pipeline
 from scanshard.support.console import TIMEOUT_VARIABLE
 
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
+EMBEDDINGS = "embeddings"
 STEP_RETRIES = 2
-_OF_RESULTS = ("by", "threshold", "positive")  # options of `predict` that no job needs
+_OF_RESULTS = ("by", "threshold", "positive", "explain")  # options of `predict` that no job needs
 _HEAVY_STEPS = (convert, verify, predict)
+
+
+def outcome_of(config: Config) -> str:
+    if config.only_embeds:
+        return f"The embeddings are in {storage.join(config.output, EMBEDDINGS)}"
+    return f"The report is {storage.join(config.output, 'predictions', 'report.html')}"
 
 
 def pipeline_name(config: Config) -> str:
@@ -52,8 +60,17 @@ def light_machine(cloud: CloudOptions) -> tuple[int, int]:
 
 def fold_folders(config: Config) -> dict[int, str]:
     """Where each fold's model is written. Empty if the pipeline trains one model, or none."""
-    folds = folds_of(config) if not config.model and config.train.fold is None else []
+    folds = folds_of(config) if config.trains and config.train.fold is None else []
     return {fold: storage.join(config.output, "model", f"fold{fold}") for fold in folds}
+
+
+def trains_on_embeddings(config: Config) -> bool:
+    """Whether the backbone of the `embed` step is the frozen encoder of training, so that all folds share its work."""
+    train, backbone = config.train, config.backbone
+    if not backbone or train.embeddings or train.model not in (None, backbone):
+        return False
+    is_frozen = train.by if train.freeze is None else train.freeze
+    return not train.model or bool(is_frozen and not (train.augment or train.mixup))
 
 
 def build_pipeline(config: Config, image: str, cloud: CloudOptions | None = None) -> Any:
@@ -80,7 +97,12 @@ class _Steps:
     def all(self) -> Any:
         dataset = self.convert()
         shards = dataset.outputs["dataset"]
-        model = self.models(dataset, self.step(verify, dataset, dataset=shards, **self.dataflow))
+        before, embedding = self.step(verify, dataset, dataset=shards, **self.dataflow), self.config.embed
+        embeds_first = embedding and (embedding.model or self.config.only_embeds)
+        before = self.embedded(dataset, before) if embeds_first else before
+        if self.config.only_embeds:
+            return before.outputs["Output"]
+        model = self.models(dataset, before)
         # The folds are named one by one, so that an earlier run's other folds get no vote.
         folds, out = [f"fold{fold}" for fold in self.fold_folders], self.place("predictions")
         paths = ",".join(self.fold_folders.values()) or self.model_folder, self.place("dataset"), out
@@ -89,7 +111,7 @@ class _Steps:
             predict,
             paths,
             options,
-            model,
+            self.embedded(dataset, model) if embedding and not embeds_first else model,
             {name: value for name, value in options.items() if name not in _OF_RESULTS} | {"stage": "outputs"},
             model=model.outputs["model"],
             dataset=shards,
@@ -167,7 +189,7 @@ class _Steps:
         labels = config.convert.labels
         if labels and labels.startswith(f"{config.source}/"):  # it goes with its data
             options["labels"], labels = self.source + labels.removeprefix(config.source), None
-        trains_all = not config.model and config.train.fold is None
+        trains_all = config.trains and config.train.fold is None
         folds = [f"fold{fold}" for fold in self.fold_folders] if trains_all else None
         compiled = {"source": config.source, "labels": labels, "folds": folds}
         template = {"source": self.source, "output": self.output, "labels": self.labels, "compiled": compiled}
@@ -179,6 +201,16 @@ class _Steps:
             options=json.dumps(options),
             **self.dataflow,
             **({"template": json.dumps(template)} if self.cloud else {}),
+        )
+
+    def embedded(self, dataset: Any, before: Any) -> Any:
+        assert self.config.embed
+        options, out = self.following_training(self.config.embed) | {"refresh": True}, self.place(EMBEDDINGS)
+        model = self.config.backbone or self.model_folder
+        options.pop("model", None)
+        paths = model, self.place("dataset"), out
+        return self.on_devices(
+            embed, paths, options, before, model=model, dataset=dataset.outputs["dataset"], destination=out
         )
 
     def models(self, dataset: Any, verified: Any) -> Any:
@@ -193,6 +225,7 @@ class _Steps:
     def _trained(self, dataset: Any, verified: Any, folder: str, **more: Any) -> Any:
         paths, shards = (self.place("dataset"), folder), dataset.outputs["dataset"]
         options = given(self.config.train) | {"refresh": True, **more}
+        options |= {"embeddings": self.place(EMBEDDINGS)} if trains_on_embeddings(self.config) else {}
         task = self.on_devices(train, paths, options, verified, dataset=shards, destination=folder)
         if (exams := exam_stage_of(self.config)) is None:
             return task

@@ -19,7 +19,7 @@ from scanshard import storage
 from scanshard.config.file import Config, read_config
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
-from scanshard.pipelines.definition import build_pipeline, fold_folders
+from scanshard.pipelines.definition import build_pipeline, fold_folders, outcome_of
 from scanshard.pipelines.stopping import stopping_steps
 from scanshard.prediction.ensemble import retire_other_models
 from scanshard.sources import is_custom_kind, source_class
@@ -62,14 +62,10 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
             except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
                 written = error_file.read_text() if error_file.exists() else ""
                 raise output.failure(checked, written, stopped.is_set()) from error
-    if not checked.model:
+    if checked.trains:
         models = storage.join(checked.output, "model")
         retire_other_models(models, fold_folders(checked).values() or [models])
-    log.info(
-        "Finished in %s. The report is %s",
-        duration(time.monotonic() - started),
-        storage.join(checked.output, "predictions", "report.html"),
-    )
+    log.info("Finished in %s. %s", duration(time.monotonic() - started), outcome_of(checked))
     return metrics
 
 
@@ -77,7 +73,7 @@ def _require_labels(config: Config) -> None:
     """Or training would say so only after the whole conversion."""
     convert = config.convert
     if (
-        config.model
+        not config.trains
         or convert.labels
         or convert.masks
         or convert.task in ("class", "mask")

@@ -16,10 +16,11 @@ from scanshard.cloud.jobs import peered_network
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import read_config
 from scanshard.pipelines.billing import describe_limits
-from scanshard.pipelines.cloud_checks import check_storage
+from scanshard.pipelines.cloud_checks import check_cloud_config, check_storage
 from scanshard.pipelines.compilation import compiled
-from scanshard.pipelines.definition import ERRORS, pipeline_name
+from scanshard.pipelines.definition import ERRORS, outcome_of, pipeline_name
 from scanshard.pipelines.launching import NEEDS_EXTRA
+from scanshard.pipelines.staging import staged
 from scanshard.pipelines.tpu_fit import can_check, check_fit
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, one_line
@@ -31,11 +32,17 @@ _ENDINGS = ("PIPELINE_STATE_SUCCEEDED", "PIPELINE_STATE_FAILED", "PIPELINE_STATE
 
 @as_guest()
 def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False) -> dict[str, Any]:
-    """Check the config and its files, then start the pipeline. Returns the request as plain data.
+    """Check the config and its files, copy its transformers to the bucket, and start the pipeline.
 
-    `wait` follows the run, and raises unless it succeeds. `dry_run` only builds the request, with no network.
+    Returns the request as plain data. `wait` follows the run, and raises unless it succeeds.
+    `dry_run` only builds the request, with no network.
     """
-    checked = read_config(config)
+    written = read_config(config)
+    checked = staged(written, dry_run=True)
+    if not dry_run:
+        _endpoint(check_cloud_config(checked))
+        check_storage(written)
+        checked = staged(written)
     spec, cloud = yaml.safe_load(compiled(checked)), checked.cloud
     assert cloud
     _endpoint(cloud)  # so that a dry run refuses a wrong one too
@@ -64,7 +71,6 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     if dry_run:
         return request
 
-    check_storage(checked)
     if can_check(checked):
         log.info("%s", check_fit(checked))
     errors = storage.join(checked.output, ERRORS)
@@ -77,7 +83,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     if wait:
         with _explained(cloud):
             _follow(client, name, link, cloud, errors)
-        log.info("Finished. The report is %s", storage.join(checked.output, "predictions", "report.html"))
+        log.info("Finished. %s", outcome_of(checked))
     return request
 
 

@@ -17,6 +17,8 @@ from scanshard.fields.classes import BINARY_CLASSES
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.schema import TARGETS
 from scanshard.models import DEFAULTS, ModelSpec, find_recipe
+from scanshard.models.transformers.files import find_transformer
+from scanshard.pipelines.definition import trains_on_embeddings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import KINDS, options_of_other_kinds
@@ -31,7 +33,12 @@ _USUAL_VOCABULARY = 120_000
 
 
 def trains_on_a_tpu(config: Config) -> bool:
-    return bool(config.cloud and not config.model and find_accelerator(config.cloud.accelerator).kind == "tpu")
+    return bool(
+        config.cloud
+        and config.trains
+        and not trains_on_embeddings(config)
+        and find_accelerator(config.cloud.accelerator).kind == "tpu"
+    )
 
 
 def can_check(config: Config) -> bool:
@@ -78,7 +85,7 @@ def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
             for name in ("size", "tile", "neighbors", "max_tokens", "spacing")
         ):
             plan = make_plan(dataset, train).on("tpu")
-            return plan.task.target, dataclasses.replace(plan.spec, weights="none"), False
+            return plan.task.target, _without_weights(plan.spec), False
     unused = options_of_other_kinds(config.kind)
     is_text, is_tiled, is_volume = (
         config.kind in KINDS and name not in unused for name in ("max_tokens", "tile", "spacing")
@@ -87,11 +94,25 @@ def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
         labels, patch = LabelMap(names=BINARY_CLASSES), map(int, sides_in(train.patch or _USUAL_PATCH, "patch"))
         name = train.model or DEFAULTS["volume", "pyramid"]
         return labels, ModelSpec(name, "segment", (*patch, 1), 2, spacing=(1, 1, 1), width=width_on("tpu")), True
-    side = train.size or convert.size or (convert.tile if is_tiled else None)
+    transformer = find_transformer(train.model, train.weights) if train.model and not is_text else None
+    side = train.size or (transformer and not is_tiled and transformer.side) or convert.size
+    side = side or (convert.tile if is_tiled else None)
     target = TARGETS["mask" if is_tiled else "class"].model_validate({"names": BINARY_CLASSES})
     task, shape = task_for(target), (convert.max_tokens,) if is_text else (side or _USUAL_SIDE, side or _USUAL_SIDE, 3)
     name = train.model or DEFAULTS["text" if is_text else "image", task.feature]
     spec = ModelSpec(
-        name, task.name, shape, task.outputs, _USUAL_VOCABULARY * is_text, train.dropout, "none", train.freeze
+        name,
+        task.name,
+        shape,
+        task.outputs,
+        _USUAL_VOCABULARY * is_text,
+        train.dropout,
+        train.weights,
+        bool(train.freeze),
     )
-    return target, spec, not (side or is_text)
+    return target, _without_weights(spec), not (side or is_text)
+
+
+def _without_weights(spec: ModelSpec) -> ModelSpec:
+    transformer = find_transformer(spec.name, spec.weights)
+    return dataclasses.replace(spec, name=transformer.place if transformer else spec.name, weights="none")

@@ -13,7 +13,7 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
 import scanshard
-from tests.support import index
+from tests.support import index, read_csv, write_csv
 
 
 def tissue(height=300, width=400, seed=0, channels=3, dtype=np.uint8, grain=12):
@@ -135,3 +135,46 @@ def write_changed_field(path, folder, density, coarser):
         geometry["coordinates"] = [np.divide(ring, coarser).tolist() for ring in geometry["coordinates"]]
     (folder / f"{path.stem}.json").write_text(json.dumps(features))
     return folder
+
+
+def write_witness_slides(folder, tile_of, count, side, seed=0):
+    """Synthetic slides of 4 x 4 tiles. Every other one is `tumour`, and has the finding in one or two of its tiles.
+
+    `tile_of(random, has_finding, split)` draws a tile. Returns each slide's tiles with the finding, as (left, top).
+    """
+    random, rows, witnesses = np.random.default_rng(seed), [["slide", "diagnosis", "split"]], {}
+    for number in range(count):
+        name, split = f"s{number:03d}.tif", "val" if number >= 0.7 * count else "train"
+        marked = random.choice(16, random.integers(1, 3) * (number % 2), replace=False)
+        tiles = np.array([tile_of(random, at in marked, split) for at in range(16)])
+        write_slide(folder / name, tiles.reshape(4, 4, side, side, 3).swapaxes(1, 2).reshape(4 * side, 4 * side, 3))
+        rows.append([name, "tumour" if len(marked) else "normal", split])
+        witnesses[name] = {(int(at % 4 * side), int(at // 4 * side)) for at in marked}
+    write_csv(folder / "labels.csv", rows)
+    return witnesses
+
+
+def photo_tiles(flowers, finding, side):
+    """A `tile_of` that cuts real photos, of which one class is the finding. No photo is in both splits."""
+    photos = {}
+    for at, path in enumerate(sorted(flowers.glob("*/*.jpg"))):
+        photos.setdefault((path.parent.name == finding, "val" if at % 10 < 3 else "train"), []).append(path)
+
+    def tile_of(random, has_finding, split):
+        photo = Image.open(random.choice(photos[has_finding, split])).convert("RGB")
+        length = min(photo.size) * random.uniform(0.8, 1)
+        left, top = (random.uniform(0, each - length) for each in photo.size)
+        return np.asarray(photo.resize((side, side), box=(left, top, left + length, top + length)))
+
+    return tile_of
+
+
+def attention_on_witnesses(dataset, predictions, witnesses):
+    """Of the slides with the finding: how often the tile with most attention has it, and such tiles' mean share."""
+    tiles, slides = {row["id"]: row for row in index(dataset)}, {}
+    for row in read_csv(predictions / "attention.csv"):
+        tile = tiles[row["id"]]
+        if own := witnesses[tile["input"]]:
+            slides.setdefault(tile["input"], []).append((float(row["attention"]), (tile["left"], tile["top"]) in own))
+    shares = [sum(share for share, is_witness in own if is_witness) for own in slides.values()]
+    return np.mean([max(own)[1] for own in slides.values()]), np.mean(shares)

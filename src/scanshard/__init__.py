@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scanshard.beam_jobs.verify import verify
     from scanshard.cloud.ledger import job_is_needed, record_job
     from scanshard.cloud.template import checking_template
+    from scanshard.commands.embed import embed
     from scanshard.commands.ending import reporting_errors
     from scanshard.commands.export import export
     from scanshard.commands.init import init
@@ -62,6 +63,7 @@ __all__ = [
     "convert",
     "demo",
     "doctor",
+    "embed",
     "export",
     "image_record",
     "init",
@@ -102,6 +104,7 @@ _HOMES = {
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
     "doctor": "pipelines.diagnosis",
+    "embed": "commands.embed",
     "export": "commands.export",
     "image_record": "sources.base",
     "init": "commands.init",

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 from isal import igzip, igzip_lib
 
@@ -235,3 +236,7 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
         for row in sheet.iter_rows(line, line, 1, width, values_only=True)
     ]
     return lambda: iter(rows)
+
+
+def write_columns(path: str, *columns: tuple[str, Sequence[Any]]) -> None:
+    write_table(path, [name for name, _ in columns], zip(*(values for _, values in columns), strict=True))

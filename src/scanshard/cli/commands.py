@@ -9,7 +9,14 @@ import typer
 
 import scanshard
 from scanshard.cli.flags import Verbose, WithOwnFlags, with_flags
-from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, ScoreOptions, TrainOptions
+from scanshard.config.options import (
+    ConvertOptions,
+    EmbedOptions,
+    ExamOptions,
+    PredictOptions,
+    ScoreOptions,
+    TrainOptions,
+)
 from scanshard.support.console import log
 
 app = typer.Typer(
@@ -173,6 +180,23 @@ def train(
     """
     scanshard.train(dataset, model_dir, **options)
     _suggest("predict", model_dir, dataset, "predictions")
+
+
+@app.command(epilog=_example("embed hf://facebook/dinov2-small dataset embeddings"))
+@with_flags(EmbedOptions)
+def embed(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A pretrained backbone, or a trained model's folder.")],
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the Parquet files.")],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Write one vector for each record.
+
+    A rerun resumes.
+    """
+    if not scanshard.embed(model, dataset, out, **options)["is_trained"]:
+        _suggest("train", "DATASET", "model", "--embeddings", out)
 
 
 @app.command(epilog=_example("train-exams dataset model"))

@@ -16,10 +16,12 @@ from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
+from scanshard.training import embeddings
 from scanshard.training.card import is_intact, read_card
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.exam_card import read_exam_card
 from scanshard.training.folders import Folders
+from scanshard.training.pooling_card import read_pooling_card
 
 
 def job_is_needed(job: str) -> bool:
@@ -31,7 +33,10 @@ def job_is_needed(job: str) -> bool:
     if "models" in described:  # all are trained by now
         retire_other_models(described["models"], described["paths"][0].split(","))
     if described["options"].get("overwrite"):
-        Checkpoints(Folders.of(described["paths"][1]).checkpoints).clear()
+        if described["command"] != "embed":
+            Checkpoints(Folders.of(described["paths"][1]).checkpoints).clear()
+        elif found := embeddings.Embeddings.find(described["paths"][2]):
+            found.claim(afresh=True)
         return True
     with suppress(ScanshardError):  # whatever is missing, the job will write it or say what is wrong
         if storage.read_bytes(described["record"]).decode() == _state(described):
@@ -48,13 +53,23 @@ def record_job(job: str) -> None:
 
 def _state(job: dict[str, Any]) -> str:
     named = [value for value in job["options"].values() if isinstance(value, str) and storage.is_remote(value)]
+    named += [storage.join(job["options"]["embeddings"], embeddings.CARD)] if "embeddings" in job["options"] else []
     files = [storage.checksum(path) for path in named if storage.exists(path)]
     return fingerprint([job, files, _STATES[job["command"]](*job["paths"])])
 
 
 def _of_training(dataset: str, model: str) -> Sequence[Any]:
     manifest = Dataset.open(dataset).manifest
-    return manifest.training_fingerprint or manifest.fingerprint, is_intact(model), read_card(model).network_crc32c
+    card = read_card(model)
+    stages = [read_pooling_card(model, card), card.options.get("by") and read_exam_card(model, card, warn=False)]
+    state = manifest.training_fingerprint or manifest.fingerprint, is_intact(model), card.network_crc32c
+    return *state, *(stage.network_crc32c for stage in stages if stage)
+
+
+def _of_embedding(model: str, dataset: str, out: str) -> Sequence[Any]:
+    manifest, found = Dataset.open(dataset).manifest, embeddings.Embeddings.open(out)
+    is_trained = found.card.is_trained and read_card(model).network_crc32c
+    return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], is_trained, sorted(found.written())
 
 
 def _of_exams(dataset: str, model: str) -> Sequence[Any]:
@@ -69,4 +84,9 @@ def _of_prediction(models: str, dataset: str, out: str) -> Sequence[Any]:
     return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], cards, outputs
 
 
-_STATES: dict[str, Any] = {"train": _of_training, "train-exams": _of_exams, "predict": _of_prediction}
+_STATES: dict[str, Any] = {
+    "train": _of_training,
+    "train-exams": _of_exams,
+    "embed": _of_embedding,
+    "predict": _of_prediction,
+}

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.sources import check_kind, is_custom_kind, source_class
-from scanshard.sources.base import Starter, is_litter
+from scanshard.sources.base import Starter
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
-from scanshard.sources.recognition import recognise
+from scanshard.sources.recognition import listed, recognised_kind
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import as_guest
@@ -49,14 +49,8 @@ def init(
     storage.require_utf8(source)
     if storage.exists(path) and not overwrite:
         raise ScanshardError(f"{path} exists. Add --overwrite, or name another file with --out.")
-    single = storage.stat(source)
-    root, files = (storage.parent(source), [single]) if single else (source, storage.list_files(source))
-    files = [file for file in files if not is_litter(file.path)]
-    kind = kind or recognise(root, files)
-    if kind is None:
-        raise ScanshardError(
-            f"{source} holds no DICOM, volumes, slides, photos, TFRecords or tables of text. Check the path."
-        )
+    root, files = listing = listed(source)
+    kind = kind or recognised_kind(source, listing)
 
     folder, _, file_name = path.rpartition("/")
     name = re.sub(r"\W+", "-", source.rpartition("/")[2].partition(".")[0]).strip("-") or "scanshard"

@@ -12,15 +12,17 @@ from scanshard.config.keywords import PredictKeywords
 from scanshard.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
 from scanshard.config.validation import flag, given, parse_options
 from scanshard.exports.base import Exporter, Request
+from scanshard.exports.showcase import with_explanations
 from scanshard.prediction import results
 from scanshard.prediction.cautions import cautions
-from scanshard.prediction.ensemble import Member, open_ensemble, require_same_windows
-from scanshard.prediction.inputs import DatasetInput, Input, require_fit
+from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit, require_same_windows
+from scanshard.prediction.explaining import require_explainable
+from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, require_fit
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import DRAWINGS, PARTS_FOLDER
-from scanshard.shards.manifest import MANIFEST, REJECTS, WORK_FOLDER
+from scanshard.shards.manifest import MANIFEST, REJECTS
 from scanshard.shards.summary import report_rejects
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
@@ -46,6 +48,8 @@ def predict(
     """
     checked = parse_options(PredictOptions, options)
     members, out = open_ensemble(model_dir), storage.absolute(out)
+    pooled = pooled_unit(members)
+    checked = dataclasses.replace(checked, by=checked.by or pooled)
     if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
     _refuse_strangers(out)
@@ -54,6 +58,8 @@ def predict(
         require_intact(member.folder, member.card.network_crc32c)
         require_fit(member, input)
         require_same_windows(member, members[0])
+        if checked.explain:
+            require_explainable(member)
     request, schema = Request(members, input, checked, out), schema_of(members[0].card)
     exporter = exporter_for(input.kind, schema)
     exporter.check(request)
@@ -61,7 +67,8 @@ def predict(
         raise ScanshardError("--min-size is for masks on the kind `slides`. Leave it out.")
     if checked.flips and schema.input.type != "text" and getattr(schema.input, "flips", "none") == "none":
         log.warning("--flips changes nothing here: the left and right of these images differ, so none is mirrored.")
-    embed, networks = exporter.needs_embeddings(request), [each.card.model_dump() for each in members]
+    embed: Any = "whole" if pooled else "exam" if exporter.needs_embeddings(request) else None
+    networks = [each.card.model_dump() for each in members]
     key = fingerprint([networks, input.key, affecting(checked, "outputs"), embed])
     if checked.stage == "results":
         return _write_from_outputs(request, exporter, Parts(out, key, None))
@@ -119,14 +126,14 @@ def _refuse_strangers(out: str) -> None:
 
 
 def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
-    if storage.exists(storage.join(path, MANIFEST)) or storage.list_files(storage.join(path, WORK_FOLDER)):
+    if is_dataset(path):
         for name in given(options).keys() & RAW_OPTIONS:
             raise ScanshardError(
                 f"{flag(name)} is for raw input, and {path} is a dataset. Give it to `convert` instead."
             )
         dataset = Dataset.open(path)
         return DatasetInput(dataset, _splits(dataset, members, options.split))
-    return RawInput(path, out, members[0], options)
+    return RawInput.for_model(path, out, members[0], options, results.is_result)
 
 
 def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> list[str]:
@@ -154,6 +161,7 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     if not len(rows):
         raise ScanshardError(f"Nothing in {input.name} could be read. {storage.join(out, REJECTS)} gives each reason.")
     found = exporter.write(request, parts, rows, rejects)
+    found = with_explanations(request, found) if request.options.explain else found
     found = dataclasses.replace(found, warnings=[*cautions(members, input, rows), *found.warnings])
     if found.metrics:
         storage.write_text(storage.join(out, results.METRICS), json.dumps(found.metrics, indent=1) + "\n")
@@ -189,6 +197,11 @@ def _log_metrics(unit: str, metrics: dict[str, Any]) -> None:
     ]
     if scores:
         log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in decided))
+    if plain := metrics.get("mean_of_records"):
+        log.info(
+            "  the mean of the records' own outputs would give %s",
+            "  ".join(f"{name} {value:.4f}" for name, value in plain.items()),
+        )
     if len(by_class := metrics.get("dice_by_class", {})) > 1:
         log.info(
             "  dice of %s",

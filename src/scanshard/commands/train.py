@@ -1,19 +1,31 @@
 """`train`: from a dataset to a model's folder."""
 
+import dataclasses
 from contextlib import nullcontext
-from typing import Unpack
+from typing import Any, Unpack, cast
 
 from scanshard import storage
+from scanshard.commands.train_exams import add_exam_stage
+from scanshard.competitions.rsna.stage import exam_options_of, pools_exams, require_whole_exams
 from scanshard.config.keywords import TrainKeywords
 from scanshard.config.options import TrainOptions
 from scanshard.config.validation import parse_options
+from scanshard.prediction.inputs import DatasetInput
 from scanshard.shards.dataset import Dataset
+from scanshard.storage.documents import write_document
 from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
-from scanshard.training import devices
-from scanshard.training.card import REPORT, ModelCard, read_card
+from scanshard.training import devices, pooling_card
+from scanshard.training.backends import Backend, wait_for_hosts
+from scanshard.training.backends.alone import Alone
+from scanshard.training.card import CARD, REPORT, ModelCard, read_card
+from scanshard.training.checkpoints import Checkpoints
+from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
+from scanshard.training.embeddings import IN_MODEL, Embeddings
 from scanshard.training.folders import Folders
-from scanshard.training.plan import make_plan
+from scanshard.training.plan import EMBEDS_ONCE, Plan, make_plan
+from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
 
 
@@ -27,15 +39,16 @@ def train(
     """
     checked = parse_options(TrainOptions, options)
     folders = Folders.of(model_dir)
-    plan = make_plan(Dataset.open(dataset), checked)
+    plan = _continuing(make_plan(Dataset.open(dataset), checked), checked, folders)
+    if has_exams := pools_exams(plan.dataset.manifest.kind, checked):
+        require_whole_exams(plan.dataset)
+    pooling = plan_pooling(plan, checked.by) if checked.by and not has_exams else None
     folders.refuse_strangers()
     warn_of_copies(plan.dataset, plan.training, plan.validation)
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
     from scanshard.feeding.reading import naming_damage
     from scanshard.feeding.volume_batches import naming_faults
-    from scanshard.reports.training import write_training_report
-    from scanshard.training.fitting import fit
 
     lock = storage.exclusive(folders.lock, folders.model)
     with (
@@ -43,13 +56,78 @@ def train(
         naming_damage(plan.dataset, plan.dataset.manifest.shards),
         naming_faults(),
     ):
-        card, progress, is_new = fit(plan.on(backend.accelerator), backend, folders)
-        if card is None:
-            return read_card(folders.model)
-        write_training_report(storage.join(folders.model, REPORT), card, progress.history)
-    log.info(
-        "%s Its curves are in %s.",
-        f"Wrote the model to {folders.model}." if is_new else f"{folders.model} is up to date.",
-        REPORT,
-    )
+        card = _fit_stages(plan.on(backend.accelerator), pooling, backend, folders)
+        if has_exams:
+            add_exam_stage(plan.dataset, folders.model, exam_options_of(checked), backend)
     return card
+
+
+def _continuing(plan: Plan, asked: TrainOptions, folders: Folders) -> Plan:
+    """A frozen run that the first release began goes on as it began, with the encoder in every step."""
+    may_be_one = plan.embeds_once and not (asked.overwrite or asked.embeddings)
+    checkpoint = Checkpoints(folders.checkpoints).latest() if may_be_one else None
+    if checkpoint is None or EMBEDS_ONCE in (before := checkpoint.progress.identity) or not before.get("freeze"):
+        return plan
+    options = dataclasses.replace(plan.options, augment=asked.augment is not False)
+    return dataclasses.replace(plan, options=options, embeds_once=False)
+
+
+def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folders: Folders) -> ModelCard:
+    """Fits the model of single records, and then the pooling on its embeddings. A head trains on the first host."""
+    from scanshard.reports.training import write_training_report
+    from scanshard.training.fitting import fit
+    from scanshard.training.frozen import Embedded
+    from scanshard.training.pooling import fit_pooling
+
+    is_first, embeddings = backend.host == 0, None
+    if plan.embeds_once:
+        identity = plan.identity(plan.batch_size(1, "cpu", warn=False))
+        folders.checkpoint_to_resume(identity, plan.options, plan.dataset.manifest.fingerprints)  # before the long part
+        frozen = pretrained_embedder(
+            plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.options.seed
+        )
+        embeddings = _embeddings(plan, frozen, backend, folders)
+        if is_first:
+            _, progress, is_new = fit(plan, cast(Backend, Alone(backend)), folders, Embedded(plan, embeddings))
+        wait_for_hosts(backend)
+    else:
+        _, progress, is_new = fit(plan, backend, folders)
+    card, pooled = read_card(folders.model), None
+    if is_first and card.options.get("by") != plan.options.by:  # the model of records is the same with and without it
+        card = card.model_copy(update={"options": card.options | {"by": plan.options.by}})
+        write_document(storage.join(folders.model, CARD), card)
+    if pooling and not plan.embeds_once:
+        embeddings = _embeddings(plan, trained_embedder(folders.model, card), backend, folders)
+    if is_first:
+        if pooling:
+            pooled = fit_pooling(plan, pooling, cast(Any, embeddings), card, backend, folders)
+        else:
+            storage.delete([storage.join(folders.model, pooling_card.FOLDER, CARD)])
+        write_training_report(storage.join(folders.model, REPORT), card, progress.history, pooled)
+        outcome = f"Wrote the model to {folders.model}." if is_new or pooled else f"{folders.model} is up to date."
+        log.info("%s Its curves are in %s.", outcome, REPORT)
+    wait_for_hosts(backend)  # a job ends when its first host does
+    return card
+
+
+def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folders) -> Any:
+    """On the first host, a row for each example of the plan's splits."""
+    from scanshard.prediction.embedding import embed_into
+
+    if plan.options.embeddings:
+        found = Embeddings.open(plan.options.embeddings)
+        if found.card.encoder != embedder.key:
+            raise ScanshardError(
+                f"{found.folder} was made by {found.card.model}, and {embedder.model} has other weights than that had. "
+                "Name the same model, or embed again."
+            )
+    else:
+        out, input = storage.join(folders.model, IN_MODEL), DatasetInput(plan.dataset, plan.splits)
+        on_devices = plan.options
+        if plan.embeds_once and (on_devices.batch_size or 0) > plan.recipe.batch_size * backend.replicas:
+            on_devices = dataclasses.replace(
+                on_devices, batch_size=None
+            )  # a head's batch may be too large for an encoder
+        found = embed_into(out, embedder, input, backend, on_devices, may_replace=True)
+    rows = plan.dataset.examples(["id", "digest"], plan.splits)
+    return found.of_records(rows, plan.dataset.folder) if backend.host == 0 else None

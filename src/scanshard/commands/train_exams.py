@@ -20,7 +20,7 @@ from scanshard.support.console import counted, log
 from scanshard.support.hashing import fingerprint
 from scanshard.support.host import as_guest
 from scanshard.training import devices
-from scanshard.training.backends import wait_for_hosts
+from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, read_card
 from scanshard.training.exam_card import FOLDER, FORMAT_VERSION, ExamCard, read_exam_card
 from scanshard.training.folders import Folders
@@ -35,7 +35,11 @@ def train_exams(
     `predict` then uses it. `options` are the command's flags. Hosts other than the first return None.
     """
     checked = parse_options(ExamOptions, options)
-    data, folder = Dataset.open(dataset), storage.absolute(model_dir)
+    return add_exam_stage(Dataset.open(dataset), storage.absolute(model_dir), checked)
+
+
+def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Backend | None = None) -> ExamCard | None:
+    """Starts the devices itself, unless it is given a `backend`."""
     member, out = Member(folder, read_card(folder)), storage.join(folder, FOLDER)
     splits = exam_splits(data, member)
     settings = affecting(checked, "run")
@@ -47,7 +51,7 @@ def train_exams(
     input = DatasetInput(data, splits)
     require_fit(member, input)
     devices.require_reachable(data.folder, checked)
-    backend = devices.start(checked)
+    backend = backend or devices.start(checked)
     from scanshard.competitions.rsna.exam_fitting import fit_exams
     from scanshard.prediction.inference import infer
     from scanshard.training.networks import save_network
@@ -55,7 +59,7 @@ def train_exams(
     key = fingerprint([member.card.network_crc32c, input.key, checked.precision])
     parts = Parts(out, key)
     on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
-    infer([member], input, parts, backend, PredictOptions(**on_devices), embed=True)
+    infer([member], input, parts, backend, PredictOptions(**on_devices), embed="exam")
     wait_for_hosts(backend)
     card = None
     if backend.host == 0:

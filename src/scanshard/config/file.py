@@ -8,14 +8,15 @@ import yaml
 
 from scanshard import storage
 from scanshard.config.cloud import CloudOptions
-from scanshard.config.options import ConvertOptions, ExamOptions, PredictOptions, TrainOptions
+from scanshard.config.options import ConvertOptions, EmbedStep, ExamOptions, PredictOptions, TrainOptions
 from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.support import limits
 from scanshard.support.charsets import text_encoding
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 FORMAT_VERSION = 1
-_KEYS = ("format_version", "name", "output", "model", "convert", "train", "exams", "predict", "cloud")
+_OFF = ("off", "false", "no")
+_KEYS = ("format_version", "name", "output", "model", "convert", "embed", "train", "exams", "predict", "cloud")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,17 @@ class Config:
     train: TrainOptions
     exams: ExamOptions | Literal[False] | None  # False for `exams: off`, and None if the config does not say
     predict: PredictOptions
+    embed: EmbedStep | None = None
+    only_embeds: bool = False  # for `train: off`
+
+    @property
+    def backbone(self) -> str | None:
+        """That the `embed` step runs, if it does not run the pipeline's own model."""
+        return self.embed.model if self.embed else None
+
+    @property
+    def trains(self) -> bool:
+        return not self.model and not self.only_embeds
 
 
 def _option_name(key: str) -> str:
@@ -100,10 +112,11 @@ def read_config(config: storage.AnyPath) -> Config:
     convert_options = parse_options(declared, convert, where=f"{path}, convert: ", start=start, also=("kind", "source"))
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
     name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
-    if document.get("model") and document.get("train"):
+    only_embeds = document.get("train") in _OFF
+    if document.get("model") and document.get("train") and not only_embeds:
         raise ScanshardError(f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them.")
     exams: ExamOptions | Literal[False] | None = None
-    if document.get("exams") in ("off", "false", "no"):
+    if document.get("exams") in _OFF:
         exams = False
     elif "exams" in document:
         exams = parse_options(ExamOptions, section("exams"), where=f"{path}, exams: ")
@@ -118,9 +131,15 @@ def read_config(config: storage.AnyPath) -> Config:
         kind=data.kind,
         source=storage.absolute(data.source, start),
         convert=convert_options,
-        train=parse_options(TrainOptions, section("train"), where=f"{path}, train: ", start=start),
+        train=parse_options(
+            TrainOptions, {} if only_embeds else section("train"), where=f"{path}, train: ", start=start
+        ),
         exams=exams,
         predict=parse_options(PredictOptions, section("predict"), where=f"{path}, predict: ", start=start),
+        embed=parse_options(EmbedStep, section("embed"), where=f"{path}, embed: ", start=start)
+        if "embed" in document
+        else None,
+        only_embeds=only_embeds,
     )
 
 

@@ -60,7 +60,9 @@ class DeviceKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(DeviceKeywords, total=False):
-    model: str | None
+    model: AnyPath | None
+    by: UnitName | None
+    embeddings: AnyPath | None
     epochs: int
     size: int | None
     patch: int | str | Sequence[int] | None
@@ -69,12 +71,18 @@ class TrainKeywords(DeviceKeywords, total=False):
     learning_rate: float | None
     schedule: Literal["constant", "cosine", "ramp"] | None
     weights: AnyPath | None
-    freeze: bool
+    freeze: bool | None
+    encoder_rate: float | None
+    warm_up: float | None
+    weight_decay: float | None
+    label_smoothing: float | None
+    mixup: float | None
+    ema: float | None
     dropout: float | None
     seed: int
     fold: int | None
     balance: bool | None
-    augment: bool
+    augment: bool | None
     keep: Literal["last", "best"] | None
     patience: int | None
     loop: Literal["fit", "custom"]
@@ -92,6 +100,7 @@ class PredictKeywords(DeviceKeywords, total=False):
     kind: str | None
     flips: bool
     by: UnitName | None
+    explain: bool
     threshold: float | None
     min_size: float | None
     positive: str | None
@@ -102,6 +111,26 @@ class PredictKeywords(DeviceKeywords, total=False):
     group_column: str | None
     where: str | None
     slide_mpp: float | None
+
+
+class EmbedKeywords(DeviceKeywords, total=False):
+    split: str
+    size: int | None
+    window: str | Sequence[str | tuple[float, float]] | None
+    weights: AnyPath | None
+    kind: str | None
+    labels: AnyPath | None
+    label_column: str | Sequence[str] | None
+    id_column: str | Sequence[str] | None
+    group_column: str | None
+    where: str | None
+    slide_mpp: float | None
+    mpp: float | None
+    tile: int | None
+    text_column: str | None
+    max_tokens: int | None
+    overwrite: bool
+    refresh: bool
 
 
 class ExamKeywords(DeviceKeywords, total=False):

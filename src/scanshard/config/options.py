@@ -29,7 +29,7 @@ class Declaration:
     kinds: tuple[str, ...] = ()  # the built-in kinds that use it, if not all do
     remembered: bool | tuple[str, ...] = False  # whether a model applies it to raw input, or which values it applies
     plans_only: bool = False  # whether it only chooses, labels or arranges items, and no built-in kind reads with it
-    path: bool | Literal["or name", "folder"] = False
+    path: bool | Literal["or name", "folder", "or model"] = False
     is_flag: bool = True
 
 
@@ -233,7 +233,16 @@ class DeviceOptions:
 class TrainOptions(DeviceOptions):
     """The flags of `train`."""
 
-    model: str | None = option(None, "run", "A model's name, or module:function.  [default: suits the dataset]")
+    model: str | None = option(
+        None,
+        "run",
+        "A model's name, hf://OWNER/MODEL, a transformer's folder, or module:function.  [default: suits the dataset]",
+        path="or model",
+    )
+    by: UnitName | None = option(None, "nothing", "Also learn one answer for each such unit, by attention pooling.")
+    embeddings: str | None = option(
+        None, "nothing", "A folder from `embed`, so that the frozen encoder need not run.", path="folder"
+    )
     epochs: Count = option(10, "nothing", "Passes over the training data.")
     size: Side | None = option(None, "run", "Side of the model's input.  [default: as stored]")
     patch: str | None = option(
@@ -250,14 +259,34 @@ class TrainOptions(DeviceOptions):
         None, "run", "How the rate changes.  [default: the model's]"
     )
     weights: str | None = option(
-        None, "run", "For a backbone: imagenet, none, or a file.  [default: imagenet]", path="or name"
+        None, "run", "For a backbone: imagenet, none, a file, or a copy of its hub folder.", path="or model"
     )
-    freeze: bool = option(False, "run", "Train only the layers on top of the backbone.")
+    freeze: bool | None = option(
+        None, "run", "Train only the layers on top of the backbone.  [default: with --by or --embeddings]"
+    )
+    encoder_rate: Annotated[float, Gt(0), Le(10)] | None = option(
+        None, "run", "Peak rate of the pretrained layers.  [default: the same, but at most 2e-5 for a transformer]"
+    )
+    warm_up: Annotated[float, Ge(0), Lt(1)] | None = option(
+        None, "run", "Share of the steps over which the rate rises.  [default: 0.05 for cosine, else none]"
+    )
+    weight_decay: Annotated[float, Ge(0), Le(10)] | None = option(None, "run", "As AdamW has it, such as 0.05.")
+    label_smoothing: Annotated[float, Ge(0), Lt(1)] | None = option(
+        None, "run", "Share of each label that is spread over all classes, such as 0.1."
+    )
+    mixup: Annotated[float, Ge(0), Le(100)] | None = option(
+        None, "run", "Blend pairs of images by shares from Beta(X, X), such as 0.2."
+    )
+    ema: Annotated[float, Ge(0), Lt(1)] | None = option(
+        None, "run", "Validate and save a running average of the weights with this decay, such as 0.999."
+    )
     dropout: Annotated[float, Ge(0), Lt(1)] | None = option(None, "run", "Dropout rate.  [default: the model's]")
     seed: Seed = option(0, "run", "Decides the first weights, the order and the augmentation.")
     fold: Annotated[int, Ge(0)] | None = option(None, "run", "Fold to validate on.  [default: 0]")
     balance: bool | None = option(None, "run", "Draw classes equally often.  [default: for masks only]")
-    augment: bool = option(True, "run", "Vary the training images as suits their kind.")
+    augment: bool | None = option(
+        None, "run", "Vary the training images as suits their kind.  [default: unless a frozen encoder can run once]"
+    )
     keep: Literal["last", "best"] | None = option(
         None, "run", "Save the last epoch or the one of least validation loss.  [default: best with --patience]"
     )
@@ -287,7 +316,10 @@ class PredictOptions(DeviceOptions):
     split: str | None = option(None, "nothing", "Split to predict, or 'all'.  [default: test, else the held-out one]")
     kind: str | None = option(None, "nothing", "For raw input: its kind.  [default: that of the training data]")
     flips: bool = option(False, "outputs", "Average over the flips that keep the label true.")
-    by: UnitName | None = option(None, "nothing", "Also give a result and metrics for each such unit.")
+    by: UnitName | None = option(
+        None, "nothing", "Also give a result and metrics for each such unit.  [default: as in training]"
+    )
+    explain: bool = option(False, "nothing", "Show heat maps of the most wrong and most right images.")
     threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
         None, "nothing", "Probability from which a finding counts.  [default: chosen on the validation data]"
     )
@@ -307,6 +339,47 @@ class PredictOptions(DeviceOptions):
 
 
 RAW_OPTIONS = ("labels", "masks", "label_column", "id_column", "group_column", "where", "slide_mpp")  # of `predict`
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedOptions(DeviceOptions):
+    """The flags of `embed`."""
+
+    split: str = option("all", "nothing", "Split to embed.")
+    size: Side | None = option(None, "outputs", "For a backbone: side of its input.  [default: its own, or 224]")
+    window: str | None = option(None, "outputs", "For a backbone: CT windows, as for `train`.")
+    weights: str | None = option(None, "outputs", "For a backbone: as for `train`.", path="or model")
+    kind: str | None = option(None, "nothing", "For raw input: its kind.  [default: the model's, or recognised]")
+    labels: str | None = option(None, "nothing", "For raw input: a table of labels to put beside them.", path=True)
+    label_column: str | None = option(None, "nothing", "For raw input: the column of its labels.")
+    id_column: str | None = option(None, "nothing", "For raw input: the column that names each file or text.")
+    group_column: str | None = option(None, "nothing", "For raw input: the column that names each patient.")
+    where: str | None = option(None, "nothing", "For raw DICOM: the files to keep.")
+    slide_mpp: Annotated[float, Gt(0), Le(1000)] | None = option(
+        None, "nothing", "For raw slides: microns a pixel of those that do not say."
+    )
+    mpp: Annotated[float, Gt(0), Le(1000)] | None = option(
+        None, "nothing", "For raw slides and a backbone: microns a pixel of the tiles."
+    )
+    tile: Annotated[int, Ge(8), Le(4096)] | None = option(
+        None, "nothing", "For raw slides and a backbone: side of a tile.  [default: that of its input]"
+    )
+    text_column: str | None = option(None, "nothing", "For raw text and a backbone: the column that holds it.")
+    max_tokens: Annotated[int, Gt(0), Le(100_000)] | None = option(
+        None, "nothing", "For raw text and a backbone: tokens kept of each.  [default: 256]"
+    )
+    overwrite: bool = option(False, "nothing", "Embed everything again, replacing the embeddings in OUT.")
+    refresh: bool = option(False, "nothing", "Start afresh only if the data, the model or the options have changed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedStep(EmbedOptions):
+    """The `embed` section of a config."""
+
+    model: str | None = option(None, "outputs", "A backbone.  [default: the pipeline's model]", path="or model")
+
+
+CUTTING_OPTIONS = ("mpp", "tile", "text_column", "max_tokens")  # of `embed`; a trained model remembers its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,8 @@ def parse_options(
         path = declaration_of(fields[name]).path
         if path in (True, "folder") or (path and checked[name].lower().endswith(_FILE_ENDINGS)):
             checked[name] = storage.absolute(checked[name], start)
+        elif path == "or model":
+            checked[name] = model_or_folder(checked[name], start)
     if checked.get("folds") and checked.get("validation"):
         raise ScanshardError(f"{where}'validation' and 'folds' are two ways to split. Keep one of them.")
     if checked.get("folds") and checked.get("negatives_per_positive"):
@@ -63,6 +65,18 @@ def parse_options(
         if name not in checked and field.default is field.default_factory:  # both are MISSING
             raise ScanshardError(f"{where}'{name}' is missing. Add it.")
     return declaration(**checked)
+
+
+def model_or_folder(text: str, start: str | None = None) -> str:
+    """A model's name as it is, or the whole path of its folder.
+
+    >>> model_or_folder("hf://owner/model"), model_or_folder("cnn"), model_or_folder("models/dino", "/runs")
+    ('hf://owner/model', 'cnn', '/runs/models/dino')
+    """
+    if ":" in text and not text.startswith(("/", "gs:/")):
+        return text
+    folder = storage.absolute(text, start)
+    return folder if "/" in text or os.path.exists(os.path.join(folder, "config.json")) else text
 
 
 def sides_in(text: str, name: str) -> tuple[float, float, float]:

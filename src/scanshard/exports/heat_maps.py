@@ -16,7 +16,7 @@ from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.results import Results
 from scanshard.sources.base import Reject
-from scanshard.tasks.base import Decision, Task
+from scanshard.tasks.base import Decision, Outputs, Task
 from scanshard.tasks.classification import MEANS_NO_FINDING
 
 _OPACITY = 0.55
@@ -24,30 +24,47 @@ _LUMINANCE = 0.299, 0.587, 0.114
 
 
 class HeatMapExporter(TableExporter):
-    """A heat map shows one output: the finding if there is one, or else the slide's highest."""
+    """A heat map shows one output: the finding if there is one, or else the slide's highest.
 
-    def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
-        rows = rows.sort_by("id")
+    For a model that pools, it shows the attention instead.
+    """
+
+    def outputs_in(self, parts: Parts, rows: pa.Table) -> Outputs:
         places = rows.select(["map_file", "map_offset", "map_length"]).to_batches(2**16)
         own = (MaskMap.unpacked(parts.read_map(row)).predicted for batch in places for row in batch.to_pylist())
-        outputs = np.array(list(own), np.float64)
-        results = self.write_records(request, rows, outputs)
+        return np.array(list(own), np.float64)
+
+    def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
+        results = self.write_tables(request, parts, rows.sort_by("id"))
+        assert results.outputs is not None
+        rows, outputs, attention = results.rows, results.outputs, results.attention
         task, decision = judging.record_task(request), judging.decision_for(request, "record")
         truth, form = judging.truth_of(request, rows), request.input.schema.slide
         titles, heats = _shown(task, outputs, decision)
         low, high = (heats.min(), heats.max()) if task.name == "regression" else (0, 1)
         gallery = Gallery(request.out)
         for slide in predicted_slides(rows, parts):
-            values, first = heats[slide.positions], truth[slide.positions[:1]]
-            shown = int(values.mean(axis=0).argmax())
-            caption, error = f": {titles[shown]} {values[:, shown].mean():.3g}", -np.inf
+            at, first = slide.positions, truth[slide.positions[:1]]
+            answer = (
+                attention.outputs[attention.units[at[:1]]] if attention else outputs[at].mean(axis=0, keepdims=True)
+            )
+            answers = _shown(task, answer, decision)[1][0]
+            shown = int(answers.argmax())
+            caption, error = f": {titles[shown]} {answers[shown]:.3g}", -np.inf
             if task.target.is_known(first)[0]:
                 caption += f"; true: {task.target.spell(first[0])}"
-                error = float(task.errors(first, outputs[slide.positions].mean(axis=0, keepdims=True), decision)[0][0])
-            picture = slide.picture(bool(form and form.is_dark))
-            picture = _heated(picture, slide, (values[:, shown] - low) / (high - low or 1))
-            gallery.add(slide, _with_key(picture, f"{titles[shown]}: blue {low:.3g}, red {high:.3g}"), caption, -error)
-        key = "Each picture says what its colours show. Under it stands the mean of that over the slide's tiles."
+                error = float(task.errors(first, answer, decision)[0][0])
+            values, title = (
+                (heats[at, shown] - low) / (high - low or 1),
+                f"{titles[shown]}: blue {low:.3g}, red {high:.3g}",
+            )
+            if attention:
+                most = attention.shown[at].max()
+                values, title = attention.shown[at] / (most or 1), f"attention: blue 0, red {most:.1%}"
+            picture = _heated(slide.picture(bool(form and form.is_dark)), slide, values)
+            gallery.add(slide, _with_key(picture, title), caption, -error)
+        under = "the pooled answer" if attention else "the mean of that over the slide's tiles"
+        key = f"Each picture says what its colours show. Under it stands {under}."
         return dataclasses.replace(results, overlays=gallery.overlays, overlay_key=key)
 
 

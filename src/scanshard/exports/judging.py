@@ -1,5 +1,6 @@
 """Sets a prediction beside its truth: whose labels count, at which thresholds, and what to warn of."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,10 +21,19 @@ def record_task(request: Request) -> RecordTask:
     return task
 
 
+def unit_task(request: Request) -> RecordTask:
+    """Pooling has the statistics of its training units, which give the baseline of units."""
+    task, pooling = record_task(request), request.members[0].pooling
+    return dataclasses.replace(task, statistics=pooling.statistics) if pooling else task
+
+
 def decision_for(request: Request, unit: str) -> Decision:
     """Several models share the mean of their thresholds, as they share the mean of their outputs."""
     # A second stage changes the outputs that the first one's thresholds were chosen for.
     each = [own.card.thresholds[unit] for own in request.members if unit in own.card.thresholds and not own.exams]
+    if unit != "record" and request.members[0].pooling:
+        cards = (own.pooling for own in request.members if own.pooling)
+        each = [card.thresholds for card in cards if card.thresholds and card.unit == unit]
     chosen = np.mean(each, axis=0).tolist() if each else []
     return record_task(request).decide(chosen, request.options.threshold, request.options.positive)
 
@@ -67,6 +77,11 @@ def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | No
     if names and names != schema.target.names:
         pairs = [f"'{given}' for {name}" for given, name in zip(schema.target.names, names, strict=True)]
         yield f"The columns are taken in the model's order: {some_of(pairs)}. Check that this is what you mean."
+    if (pooling := request.members[0].pooling) and pooling.unit != request.options.by:
+        yield (
+            f"The model learnt to pool the records of a {pooling.unit}, and here it pools those of a "
+            f"{request.options.by}. Check its answers against labels before you trust them."
+        )
     if evaluation is None:
         return
     found = {own.position_of(name) for name in names}

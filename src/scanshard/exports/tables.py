@@ -1,6 +1,6 @@
 """Writes a row for each record, and for each unit of `--by`, whatever the task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,15 @@ from scanshard.config.options import ScoreOptions
 from scanshard.exports import judging
 from scanshard.exports.base import Request
 from scanshard.exports.table_scores import score_table
-from scanshard.fields.base import Truth
+from scanshard.exports.units import write_units
 from scanshard.fields.schema import Schema
 from scanshard.prediction.parts import Parts, outputs_of
-from scanshard.prediction.results import PREDICTIONS, PROBABILITIES, SUBMISSION, UNITS, Results
+from scanshard.prediction.results import PREDICTIONS, PROBABILITIES, SUBMISSION, Pooled, Results
 from scanshard.sources.base import Reject
-from scanshard.support.errors import ScanshardError
-from scanshard.tables import write_table
-from scanshard.tasks.base import Outputs, RecordTask
-from scanshard.tasks.evaluation import Evaluation, evaluate
-from scanshard.tasks.units import Units
+from scanshard.tables import write_columns
+from scanshard.tasks.base import Outputs
+from scanshard.tasks.evaluation import evaluate
+from scanshard.tasks.units import Units, require_unit
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,8 @@ class TableExporter:
         return schema.target.feature == "label"
 
     def check(self, request: Request) -> None:
-        unit, known = request.options.by, request.input.schema.units
-        if unit and unit not in known:
-            remedy = f"Give its table of labels a column {unit}_id" + f", or use --by {' or '.join(known)}" * bool(
-                known
-            )
-            raise ScanshardError(f"{request.input.name} does not say which {unit} each record belongs to. {remedy}.")
+        if request.options.by:
+            require_unit(request.input.schema, request.options.by, request.input.name)
         judging.require_truth(request)
         judging.decision_for(request, "record")
 
@@ -48,32 +43,47 @@ class TableExporter:
         return False
 
     def write(self, request: Request, parts: Parts, rows: pa.Table, rejects: Sequence[Reject]) -> Results:
-        rows = rows.sort_by("id")
-        results = self.write_records(request, rows, outputs_of(rows).astype(np.float64))
+        results = self.write_tables(request, parts, rows.sort_by("id"))
+        rows = results.rows
         assert results.outputs is not None
         answers = self._answers(request, results.outputs)
-        _write_columns(storage.join(request.out, SUBMISSION), ("id", rows["id"].to_pylist()), *answers.items())
+        write_columns(storage.join(request.out, SUBMISSION), ("id", rows["id"].to_pylist()), *answers.items())
         return results
 
-    def write_records(self, request: Request, rows: pa.Table, outputs: Outputs) -> Results:
+    def write_tables(self, request: Request, parts: Parts, rows: pa.Table) -> Results:
         """Writes all but the submission. The rows are in the order of their ids."""
+        if not request.members[0].pooling:
+            return self.write_records(request, rows, self.outputs_in(parts, rows))
+        from scanshard.prediction.pooling import pool
+
+        units = Units.of(rows, request.input.schema, str(request.options.by))
+        pooled = pool(request.members, request.input.fingerprints, parts, rows, units)
+        return self.write_records(request, rows, pooled.records, pooled)
+
+    def outputs_in(self, parts: Parts, rows: pa.Table) -> Outputs:
+        return outputs_of(rows).astype(np.float64)
+
+    def write_records(
+        self, request: Request, rows: pa.Table, outputs: Outputs, pooled: Pooled | None = None
+    ) -> Results:
         task, decision = judging.record_task(request), judging.decision_for(request, "record")
         ids, truth = ("id", rows["id"].to_pylist()), judging.truth_of(request, rows)
-        _write_columns(storage.join(request.out, PREDICTIONS), ids, *task.columns(outputs, decision).items())
+        write_columns(storage.join(request.out, PREDICTIONS), ids, *task.columns(outputs, decision).items())
         if more := task.more_columns(outputs, decision):
-            _write_columns(storage.join(request.out, PROBABILITIES), ids, *more)
+            write_columns(storage.join(request.out, PROBABILITIES), ids, *more)
 
         subgroups = {
             name: rows[name].to_numpy() for name in request.input.schema.subgroups if name in rows.column_names
         }
         of_records = evaluate(task, "record", truth, outputs, rows["group"].to_numpy(), decision, subgroups)
         warnings = list(judging.warnings_about(request, rows, of_records))
-        of_units = _write_units(request, task, rows, truth, outputs, warnings) if request.options.by else None
-        metrics = of_records.as_metrics() if of_records else {}
-        if of_units:
-            metrics["units"] = of_units.as_metrics() | {"by": of_units.unit}
-        evaluations = [each for each in (of_records, of_units) if each]
-        return Results(rows, metrics, warnings, outputs, task.target.is_known(truth), evaluations)
+        metrics, known = of_records.as_metrics() if of_records else {}, task.target.is_known(truth)
+        if not request.options.by:
+            return Results(rows, metrics, warnings, outputs, known, [of_records] if of_records else [])
+        units = write_units(request, rows, truth, outputs, pooled)
+        metrics |= {"units": units.metrics} if units.metrics else {}
+        evaluations = [each for each in (of_records, units.evaluation) if each]
+        return Results(rows, metrics, warnings + units.warnings, outputs, known, evaluations, attention=units.attention)
 
     def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
         return score_table(truth, submission, options, probabilities=bool(self.probability_column), shares=self.shares)
@@ -87,38 +97,3 @@ class TableExporter:
             return {self.probability_column: columns["probability"]}
         are_numbers = all(name.lstrip("-").isdecimal() for name in names)
         return {"label": [names[each] for each in columns["label"]] if are_numbers else columns["label"]}
-
-
-def _write_units(
-    request: Request, task: RecordTask, rows: pa.Table, truth: Truth, outputs: Outputs, warnings: list[str]
-) -> Evaluation | None:
-    """A unit's output is the mean of its records' outputs."""
-    unit, target = str(request.options.by), task.target
-    units, decision = Units.of(rows, request.input.schema, unit), judging.decision_for(request, unit)
-    pooled, means, firsts = (
-        target.of_units(truth, units.numbers, decision.positive),
-        units.mean(outputs),
-        rows.take(units.first_rows),
-    )
-    labelled = np.bincount(units.numbers, target.is_known(truth)) > 0
-    if mixed := (labelled & ~target.is_known(pooled)).sum():
-        warnings.append(f"The records of a {unit} differ in their class {mixed:,} times, so those have no truth.")
-    _write_columns(
-        storage.join(request.out, UNITS),
-        ("first_id", firsts["id"].to_pylist()),
-        ("records", units.sizes.tolist()),
-        ("truth", list(_as_cells(pooled, target.is_known(pooled)))),
-        *task.columns(means, decision).items(),
-        *task.more_columns(means, decision),
-    )
-    return evaluate(task, unit, pooled, means, firsts["group"].to_numpy(), decision, {})
-
-
-def _as_cells(truth: Truth, known: Any) -> Iterator[str]:
-    """Several values share one cell, joined by bars in the order of their columns. An unknown one is blank."""
-    for values, is_known in zip(truth.reshape(len(truth), -1), known, strict=True):
-        yield "|".join("" if np.isnan(value) else f"{value:.10g}" for value in values) if is_known else ""
-
-
-def _write_columns(path: str, *columns: tuple[str, Sequence[Any]]) -> None:
-    write_table(path, [name for name, _ in columns], zip(*(values for _, values in columns), strict=True))

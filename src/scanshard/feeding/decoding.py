@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
 from scanshard.feeding.stored_pixels import stored_pixels
+from scanshard.feeding.texts import tokenised_again
 from scanshard.fields.classes import UNLABELLED
 from scanshard.imaging.hounsfield import AIR
 
@@ -35,7 +36,10 @@ def class_of(element: tf.Tensor | Example, stored: Stored) -> tf.Tensor:
 def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:
     """Training, validation, prediction and `load` all read through this."""
     common = {"id": _bytes()} | ({} if stored.target is None else {"label": _label(stored.target.label_shape)})
-    if isinstance(preprocessing, TextPreprocessing):
+    if isinstance(preprocessing, TextPreprocessing) and stored.tokenizer:
+        features = tf.io.parse_single_example(record, common | {"text": _bytes()})
+        example = {"inputs": {"tokens": tokenised_again(features["text"], preprocessing, stored.tokenizer)}}
+    elif isinstance(preprocessing, TextPreprocessing):
         features = tf.io.parse_single_example(record, common | _TOKEN_FEATURES)
         example = {"inputs": {"tokens": _tokens(features, preprocessing.max_tokens)}}
     else:

@@ -16,6 +16,7 @@ from scanshard.feeding.volume_preprocessing import VolumePreprocessing, choose_v
 from scanshard.fields.base import Target
 from scanshard.fields.image import Image
 from scanshard.fields.label_map import LabelMap
+from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.fields.volume import Volume
 from scanshard.imaging.windows import Window, parse_windows
@@ -67,7 +68,13 @@ class TextPreprocessing(BaseModel):
         return (self.max_tokens,)
 
 
-Preprocessing = ImagePreprocessing | TextPreprocessing | VolumePreprocessing
+class TransformerText(TextPreprocessing):
+    """A pretrained transformer's tokens. A text that is cut short keeps its closing token."""
+
+    padding: int  # is negative, since 0 is a real token in some vocabularies
+
+
+Preprocessing = ImagePreprocessing | TransformerText | TextPreprocessing | VolumePreprocessing
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class Stored:
     shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
     curves: bool = False
     target: Target | None = None  # None if the labels are not wanted
+    tokenizer: bytes | None = None  # the model's, if the stored tokens are of no use to it
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -128,6 +136,24 @@ def modalities_in(rows: pa.Table) -> list[str]:
     names = [name for name in ("modality", "hounsfield") if name in rows.column_names]
     forms = rows.group_by(names).aggregate([]).to_pylist() if names else [{}]
     return sorted({form.get("modality") or ("CT" if form.get("hounsfield") else PICTURE) for form in forms})
+
+
+def preprocessing_for_anything(schema: Schema, side: int, window: str | None) -> Preprocessing:
+    """For raw input that no model was trained on, whose forms are not known until it is read."""
+    field = schema.input
+    if isinstance(field, Tokens):
+        return TextPreprocessing(max_tokens=field.length, vocabulary=0, tokenizer_crc32c=0)
+    assert isinstance(field, Image)
+    windows, planes = (
+        parse_windows(window or field.window or _GENERAL_WINDOWS),
+        field.slide.channels if field.slide else 3,
+    )
+    if len(windows) not in (1, 3):
+        raise ScanshardError("A backbone takes grey or colour. Give 1 or 3 windows.")
+    windows = [] if field.slide else windows
+    return ImagePreprocessing(
+        height=side, width=side, planes=planes, colour=planes == 3, windows=windows, channels=planes
+    )
 
 
 def choose_preprocessing(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from scanshard.models.features import FeatureName
+from scanshard.models.transformers.files import HUB_PREFIX, find_transformer, is_folder
 from scanshard.support.errors import ScanshardError, did_you_mean
 
 ModelTask = Literal["classify", "segment", "multilabel", "regression"]
@@ -21,7 +22,7 @@ class ModelSpec:
     # Images are height, width, channels, with values in 0..1. Volumes have a depth first, and values around 0.
     input_shape: tuple[int, ...]
     outputs: int  # logits for each example or pixel: one for each class, label or number, or one for a yes or no
-    vocabulary: int = 0  # text only; token 0 is padding
+    vocabulary: int = 0  # text only; token 0 is padding, except for a pretrained transformer
     dropout: float | None = None
     weights: str | None = None
     freeze: bool = False
@@ -44,9 +45,11 @@ class Recipe:
     batch_size: int = 16  # for each accelerator
     beta_1: float = 0.9
     pretrained: bool = False
+    encoder_rate: float | None = None  # the most at which its pretrained layers learn
 
 
 _HERE = "scanshard.models"
+_BOTH: tuple[FeatureName, ...] = ("pooled", "pyramid")
 # A backbone's class in `keras.applications`, and the input scaling that its weights were trained with.
 APPLICATIONS = {
     "vgg16": ("VGG16", "caffe"),
@@ -60,20 +63,23 @@ APPLICATIONS = {
     **{f"resnet{depth}": (f"ResNet{depth}", "caffe") for depth in (50, 101, 152)},
     "resnet50v2": ("ResNet50V2", "symmetric"),
 }
-HUB_PREFIX = "hf://"
 RECIPES = {
     "cnn": Recipe(f"{_HERE}.classifiers:cnn", learning_rate=2e-3),
     "rsna-cnn": Recipe(
         f"{_HERE}.classifiers:rsna_cnn", learning_rate=5e-5, schedule="constant", batch_size=128, beta_1=0.1
     ),
     "unet": Recipe(f"{_HERE}.unet:unet", gives=("pyramid",), learning_rate=2e-3),
-    "unet3d": Recipe(f"{_HERE}.unet3d:unet3d", "volume", ("pooled", "pyramid"), learning_rate=5e-3, batch_size=2),
+    "unet3d": Recipe(f"{_HERE}.unet3d:unet3d", "volume", _BOTH, learning_rate=5e-3, batch_size=2),
     "bilstm": Recipe(f"{_HERE}.text:bilstm", "text", learning_rate=1e-4, schedule="constant"),
     "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", "text", learning_rate=5e-3, batch_size=32),
     **{
-        name: Recipe(f"{_HERE}.backbones:backbone", gives=("pooled", "pyramid"), learning_rate=2e-4, pretrained=True)
+        name: Recipe(f"{_HERE}.backbones:backbone", gives=_BOTH, learning_rate=2e-4, pretrained=True)
         for name in APPLICATIONS
     },
+}
+_TRANSFORMERS = {
+    takes: Recipe(f"{_HERE}.transformers.encoders:{builder}", takes, gives, pretrained=True, encoder_rate=2e-5)
+    for takes, builder, gives in (("image", "of_images", _BOTH), ("text", "of_text", _BOTH[:1]))
 }
 DEFAULTS = {
     ("image", "pooled"): "cnn",
@@ -85,15 +91,22 @@ DEFAULTS = {
 _DATA = {"cnn": "labelled images", "unet": "images with masks", "unet3d": "volumes", "bilstm-small": "text"}
 
 
-def recipe_for(name: str, input_type: str, feature: FeatureName) -> Recipe:
-    recipe, default = find_recipe(name), DEFAULTS[input_type, feature]
+def recipe_for(name: str, input_type: str, feature: FeatureName, weights: str | None = None) -> Recipe:
+    recipe, default = open_recipe(name, weights), DEFAULTS[input_type, feature]
     if not is_custom(name) and (recipe.takes != input_type or feature not in recipe.gives):
         raise ScanshardError(f"The model '{name}' does not take {_DATA[default]}. Use --model {default}.")
     return recipe
 
 
+def open_recipe(name: str, weights: str | None = None) -> Recipe:
+    """Reads a pretrained model's config to learn what sort it is."""
+    transformer = find_transformer(name, weights)
+    return _TRANSFORMERS[transformer.architecture.family.takes] if transformer else find_recipe(name)
+
+
 def find_recipe(name: str) -> Recipe:
-    if name.startswith(HUB_PREFIX):
+    """Judges by the name alone, so a transformer gets a convolutional backbone's recipe."""
+    if name.startswith(HUB_PREFIX) or is_folder(name):
         return RECIPES["resnet"]
     if is_custom(name):
         return Recipe(name)
@@ -104,4 +117,4 @@ def find_recipe(name: str) -> Recipe:
 
 
 def is_custom(name: str) -> bool:
-    return ":" in name and not name.startswith(HUB_PREFIX)
+    return ":" in name and not name.startswith(HUB_PREFIX) and not is_folder(name)

@@ -8,10 +8,11 @@ import numpy as np
 from keras import layers
 
 from scanshard import storage
-from scanshard.models import APPLICATIONS, HUB_PREFIX, ModelSpec
+from scanshard.models import APPLICATIONS, ModelSpec
 from scanshard.models.decoder import DECODER_FILTERS
 from scanshard.models.features import FeatureName, Features
 from scanshard.models.hub import Scaling, hub_encoder
+from scanshard.models.transformers.files import HUB_PREFIX
 from scanshard.support.errors import ScanshardError, one_line
 
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -26,15 +27,17 @@ _SCALINGS: dict[str, Scaling] = {  # from 0..1
 }
 
 
-def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
-    x = image = keras.Input(spec.input_shape, name="image")
-    if spec.input_shape[2] == 1:
-        x = layers.Concatenate()([x, x, x])
-    elif spec.input_shape[2] != 3:
-        mean = keras.initializers.Constant(1 / spec.input_shape[2])
-        x = layers.Conv2D(3, 1, kernel_initializer=mean, name="to_rgb")(x)
+def in_colour(image: Any) -> Any:
+    """Grey is repeated. Other counts of channels get a learnt mix, which starts as their mean."""
+    channels = image.shape[-1]
+    if channels in (1, 3):
+        return image if channels == 3 else layers.Concatenate()([image] * 3)
+    return layers.Conv2D(3, 1, kernel_initializer=keras.initializers.Constant(1 / channels), name="to_rgb")(image)
 
-    shape = (*spec.input_shape[:2], 3)
+
+def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
+    image = keras.Input(spec.input_shape, name="image")
+    x, shape = in_colour(image), (*spec.input_shape[:2], 3)
     if spec.name.startswith(HUB_PREFIX):
         encoder, scaling = hub_encoder(spec, shape)
     else:

@@ -1,4 +1,4 @@
-"""Backbones from the Hugging Face Hub, through keras-hub."""
+"""Convolutional backbones from the Hugging Face Hub, through keras-hub."""
 
 from typing import Any
 
@@ -14,7 +14,9 @@ def import_hub() -> Any:
         with quietly():
             import keras_hub
     except ImportError as error:
-        raise ScanshardError('An hf:// model needs keras-hub. Install it with: pip install ".[hub]"') from error
+        raise ScanshardError(
+            'A convolutional hf:// model needs keras-hub. Install it with: pip install ".[hub]"'
+        ) from error
     return keras_hub
 
 
@@ -32,5 +34,8 @@ def hub_encoder(spec: ModelSpec, shape: tuple[int, ...]) -> tuple[Any, Scaling]:
             "and that keras-hub has this architecture."
         ) from error
     if len(encoder.output_shape) != 4:
-        raise ScanshardError(f"{spec.name} gives no feature map. Choose a convolutional backbone.")
+        raise ScanshardError(
+            f"{spec.name} gives no feature map. Choose a convolutional backbone, or a transformer in the format of "
+            "the `transformers` library."
+        )
     return encoder, ([255.0 * float(each) for each in converter.scale], [float(each) for each in converter.offset])

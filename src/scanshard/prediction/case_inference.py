@@ -1,7 +1,7 @@
 """Runs the models on whole cases: volumes, and 2-D images whose masks have several classes."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from scanshard.imaging.volumes.grid import Box
 from scanshard.imaging.volumes.resampling import resample_labels
 from scanshard.prediction.ensemble import Member, exposures
 from scanshard.prediction.inputs import Chunk, Input
-from scanshard.prediction.mask_maps import MaskMap
+from scanshard.prediction.mask_maps import MaskMap, as_output
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.windows import blended_labels, overlap
 from scanshard.shards.cases import StoredCase
@@ -38,6 +38,7 @@ class CaseRunner:
 
     members: Sequence[Member]
     forwards: Mapping[str, Forward]
+    combine: Callable[[list[Any], Any], Any]  # one output of the members' votes, given the voters' places
     input: Input
     batch_size: int
 
@@ -72,7 +73,8 @@ class CaseRunner:
             for member in self.members
         }
         for at, case in enumerate(cases):
-            yield np.mean([votes[member.folder][at] for member in self._voters(case)], axis=0)
+            voters = list(map(self.members.index, self._voters(case)))
+            yield as_output(self.combine([votes[each.folder][at] for each in self.members], voters), self.members[0])
 
     def _volume(self, case: StoredCase) -> bytes:
         (whole, drawn), voters = case.with_source_mask(), self._voters(case)

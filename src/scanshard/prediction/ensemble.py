@@ -12,12 +12,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.config.options import UnitName
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
 from scanshard.training.exam_card import ExamCard, read_exam_card
 from scanshard.training.folders import Folders
+from scanshard.training.pooling_card import PoolingCard, read_pooling_card, require_pooling
 from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
 
 _STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
@@ -30,6 +32,12 @@ class Member:
     folder: str
     card: ModelCard
     exams: ExamCard | None = None
+    pooling: PoolingCard | None = None
+
+    @property
+    def embedding_width(self) -> int:
+        """How many numbers of each record its second stage reads."""
+        return self.pooling.width if self.pooling else self.exams.features if self.exams else 0
 
     @cached_property
     def seen(self) -> Seen | None:
@@ -56,6 +64,19 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
     ):
         log.warning("The folds in %s were trained on different data. Remove any that an earlier run left.", names[0])
     return members
+
+
+def pooled_unit(members: Sequence[Member]) -> UnitName | None:
+    """The unit that all the models were trained `--by`, if they were."""
+    units = {member.pooling.unit if member.pooling else None: member.folder for member in members}
+    for member in members:
+        require_pooling(member.folder, member.card, member.pooling)
+    if len(units) > 1:
+        raise ScanshardError(
+            f"{' and '.join(units.values())} were not trained --by the same unit, so they cannot be averaged. "
+            "Leave one out."
+        )
+    return next(iter(units))
 
 
 def require_same_windows(member: Member, first: Member) -> None:
@@ -97,7 +118,7 @@ def _member(folder: str) -> Member:
             "A run was stopped while it replaced the model in %s, so the one before is used. Run it again.", folder
         )
         folder = previous
-    return Member(folder, card, read_exam_card(folder, card))
+    return Member(folder, card, read_exam_card(folder, card), read_pooling_card(folder, card))
 
 
 def _folders(name: str) -> list[str]:

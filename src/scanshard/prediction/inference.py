@@ -1,15 +1,14 @@
 """Streams chunks of records through the models, and stores each chunk's outputs by id."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from scanshard.config.options import PredictOptions
+from scanshard.config.options import DeviceOptions, PredictOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.fields.image import Image
@@ -17,22 +16,21 @@ from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
 from scanshard.imaging.resize import resize_smoothly
 from scanshard.imaging.slides.sampling import scaled_size
-from scanshard.models import HUB_PREFIX
-from scanshard.models.hub import import_hub
 from scanshard.prediction.case_inference import CaseRunner
 from scanshard.prediction.ensemble import Member, candidates, exposures
-from scanshard.prediction.inputs import Chunk, Input
-from scanshard.prediction.mask_maps import MaskMap
+from scanshard.prediction.inputs import Chunk, Input, stored_for
+from scanshard.prediction.mask_maps import MaskMap, as_output
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
 from scanshard.shards.dataset import REPAIR
+from scanshard.shards.receipts import Receipt
 from scanshard.support import plugins
 from scanshard.support.console import counted, log, progress
 from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.card import schema_of, task_of
-from scanshard.training.networks import load_network, precision_policy, set_precision
-from scanshard.training.objectives import Predictor
+from scanshard.training.networks import load_model, precision_policy, set_precision
+from scanshard.training.objectives import Embed, Predictor
 from scanshard.training.plan import fitted_batch_size
 
 _BATCH_FOR_EACH_REPLICA, _PATCHES_FOR_EACH_REPLICA = 16, 2
@@ -47,9 +45,9 @@ def infer(
     backend: Backend,
     options: PredictOptions,
     *,
-    embed: bool = False,
+    embed: Embed = None,
 ) -> None:
-    """With `embed`, each record's output is followed by every member's logit and embedding."""
+    """With `embed`, each record's output is followed by every member's embedding."""
     finished = parts.finished()
     pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if chunk.name not in finished]
     if finished:
@@ -58,14 +56,7 @@ def infer(
         return
     schema = schema_of(members[0].card)
     are_volumes = isinstance(schema.input, Volume)
-    wanted = (
-        options.batch_size or (_PATCHES_FOR_EACH_REPLICA if are_volumes else _BATCH_FOR_EACH_REPLICA) * backend.replicas
-    )
-    batch_size = fitted_batch_size(wanted, backend.replicas, wanted)
-    if batch_size != wanted:
-        log.warning(
-            "Using a batch size of %d, not %d, to divide among %d replicas.", batch_size, wanted, backend.replicas
-        )
+    batch_size = batch_size_for(options, backend, are_volumes)
     forwards = {member.folder: _forward(member, backend, options, embed) for member in members}
 
     done = 0
@@ -75,24 +66,35 @@ def infer(
             by_case = are_volumes or (isinstance(schema.target, LabelMap) and not input.schema.slide)
             for start in range(0, len(chunks), at_once := 1 if by_case else input.chunks_at_once):
                 together = chunks[start : start + at_once]
-                combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
+                combine = partial(_with_embeddings, members, chosen, embed) if embed else _mean_of_voters
                 if by_case:
-                    CaseRunner(chosen, forwards, input, batch_size // backend.hosts).run(together[0], parts)
+                    CaseRunner(chosen, forwards, combine, input, batch_size // backend.hosts).run(together[0], parts)
                 else:
                     _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
                 show(done := done + sum(chunk.records for chunk in together))
 
 
-def _forward(member: Member, backend: Backend, options: PredictOptions, embed: bool) -> Forward:
+def batch_size_for(options: DeviceOptions, backend: Backend, are_volumes: bool) -> int:
+    each = _PATCHES_FOR_EACH_REPLICA if are_volumes else _BATCH_FOR_EACH_REPLICA
+    wanted = options.batch_size or each * backend.replicas
+    size = fitted_batch_size(wanted, backend.replicas, wanted)
+    if size != wanted:
+        log.warning("Using a batch size of %d, not %d, to divide among %d replicas.", size, wanted, backend.replicas)
+    return size
+
+
+def open_network(member: Member, options: DeviceOptions) -> Any:
     if options.import_module:
         plugins.resolve(f"{options.import_module}:__name__")
-    if member.card.model.startswith(HUB_PREFIX):
-        import_hub()  # registers its layers
+    return load_model(member.folder, member.card)
+
+
+def _forward(member: Member, backend: Backend, options: PredictOptions, embed: Embed) -> Forward:
     field = schema_of(member.card).input
     flips = _FLIPPED_AXES[field.flips] if options.flips and isinstance(field, Image) else []
     own = backend.of_this_host()  # another host may have fewer shards or none, so nothing here may wait for it
     with own.scope():
-        network = load_network(member.folder, member.card.network_crc32c)
+        network = open_network(member, options)
         set_precision(network, precision_policy(options, backend.accelerator))
         return own.forward(Predictor(network, task_of(member.card), flips, embed))
 
@@ -106,12 +108,14 @@ def _infer_chunks(
     parts: Parts,
     batch_size: int,
 ) -> None:
-    forms = {member.card.preprocessing.model_dump_json(): member.card.preprocessing for member in members}
-    stored = dataclasses.replace(input.stored, target=None)
+    forms = {
+        each.card.preprocessing.model_dump_json(): (each.card.preprocessing, stored_for(each, input))
+        for each in members
+    }
     segments = task_of(members[0].card).feature == "pyramid"
 
     def decoded(record: tf.Tensor) -> dict[str, Any]:
-        examples = [decode(record, form, stored) for form in forms.values()]
+        examples = [decode(record, *form) for form in forms.values()]
         sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in _TILE_FEATURES}
         if input.schema.slide:
             sides |= {
@@ -139,19 +143,30 @@ def _infer_chunks(
             for row, id in enumerate(ids):
                 own, voters = [vote[row] for vote in votes], np.flatnonzero(known[:, row] == known[:, row].min())
                 if input.schema.slide:
-                    outputs[id] = _slide_tile([own[at] for at in voters], batch, row)
+                    outputs[id] = _slide_tile(
+                        [own[at] for at in voters] if segments else [combine(own, voters)], batch, row
+                    )
                 elif segments:
                     outputs[id] = _packed_tile([own[at] for at in voters], batch, row)
                 else:
-                    outputs[id] = combine(own, voters)
+                    outputs[id] = as_output(combine(own, voters), members[0])
 
     contents = stream.contents()
+    for chunk, content, ids in zip(
+        chunks, contents, listed_ids(input, chunks, contents, outputs.keys(), count), strict=True
+    ):
+        parts.write(chunk.name, content, [outputs[id] for id in ids])
+
+
+def listed_ids(
+    input: Input, chunks: Sequence[Chunk], contents: Sequence[Receipt], read: Set[str], count: int
+) -> list[list[str]]:
+    """The ids of each chunk. Refuses to go on unless the `count` records that were `read` are just those."""
     listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
-    if count != len(outputs) or outputs.keys() != {id for ids in listed for id in ids}:
+    if count != len(read) or read != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)
         raise ScanshardError(f"The records in {names} of {input.name} are not those that its index lists. {REPAIR}")
-    for chunk, content, ids in zip(chunks, contents, listed, strict=True):
-        parts.write(chunk.name, content, [outputs[id] for id in ids])
+    return listed
 
 
 def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
@@ -177,8 +192,11 @@ def _mean_of_voters(votes: list[Any], voters: Any) -> Any:
     return np.mean([votes[at] for at in voters], axis=0)
 
 
-def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any], voters: Any) -> Any:
-    """The mean probability, then a block for each member: zeros for one that has no vote on this split."""
-    voted = {member.folder: vote[1:] for member, vote in zip(chosen, votes, strict=True)}
-    blocks = [voted.get(each.folder, np.zeros(each.exams.features if each.exams else 0)) for each in members]
-    return np.concatenate([[np.mean([votes[at][0] for at in voters])], *blocks])
+def _with_embeddings(
+    members: Sequence[Member], chosen: Sequence[Member], embed: Embed, votes: list[Any], voters: Any
+) -> Any:
+    """The mean outputs, then a block for each member: zeros for one that has no vote on this split."""
+    outputs = 1 if embed == "exam" or not chosen[0].pooling else len(votes[0]) - chosen[0].pooling.width
+    voted = {member.folder: vote[outputs:] for member, vote in zip(chosen, votes, strict=True)}
+    blocks = [voted.get(each.folder, np.zeros(each.embedding_width, np.float32)) for each in members]
+    return np.concatenate([np.mean([votes[at][:outputs] for at in voters], axis=0), *blocks])

@@ -1,5 +1,6 @@
 """What is predicted, in named chunks: the protocol, and a dataset's shards behind it."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +11,8 @@ import google_crc32c
 import pyarrow as pa
 
 from scanshard import storage
-from scanshard.feeding.preprocessing import Stored, TextPreprocessing
+from scanshard.feeding.preprocessing import Stored, TextPreprocessing, TransformerText
+from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image, SlideForm
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
@@ -18,13 +20,14 @@ from scanshard.fields.volume import Volume
 from scanshard.prediction.ensemble import Member, telling_columns
 from scanshard.shards.cases import StoredCase, stored_cases
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import MANIFEST, WORK_FOLDER
 from scanshard.shards.receipts import Receipt
 from scanshard.sources.base import Reject
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 from scanshard.support.threads import usable_cores
-from scanshard.training.card import schema_of
+from scanshard.training.card import read_tokenizer, schema_of
 from scanshard.training.seen import Rows
 
 VOLUMES_A_CHUNK = 8
@@ -71,23 +74,34 @@ class Input(Protocol):
     def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
         """Yields each image or volume whole, in NumPy, and adds to `rejects` those that cannot be read."""
 
+    def record(self, row: dict[str, Any]) -> Parsed:
+        """Reads the one record of a row again."""
+
     def attachment(self, name: str) -> bytes: ...
+
+
+def is_dataset(path: str) -> bool:
+    """Whether the path holds a dataset, finished or not, as against raw input."""
+    return storage.exists(storage.join(path, MANIFEST)) or bool(storage.list_files(storage.join(path, WORK_FOLDER)))
+
+
+def stored_for(member: Member, input: Input) -> Stored:
+    """Text that was tokenised for another model is tokenised again."""
+    form, stored = member.card.preprocessing, dataclasses.replace(input.stored, target=None)
+    if not isinstance(form, TextPreprocessing) or (
+        not isinstance(form, TransformerText)
+        and google_crc32c.value(input.attachment(TOKENIZER)) == form.tokenizer_crc32c
+    ):
+        return stored
+    return dataclasses.replace(stored, tokenizer=read_tokenizer(member.folder, member.card))
 
 
 def require_fit(member: Member, input: Input) -> None:
     """Refuses an input that the model cannot take."""
-    wanted, given, preprocessing = schema_of(member.card).input, input.schema.input, member.card.preprocessing
+    wanted, given = schema_of(member.card).input, input.schema.input
     if wanted.type != given.type:
         raise ScanshardError(
             f"{member.folder} takes {wanted.type} records, and {input.name} has none. Check the two paths."
-        )
-    if (
-        isinstance(preprocessing, TextPreprocessing)
-        and google_crc32c.value(input.attachment(TOKENIZER)) != preprocessing.tokenizer_crc32c
-    ):
-        raise ScanshardError(
-            f"{input.name} was tokenised otherwise than the model's training data. "
-            f"Convert it with --tokenizer {storage.join(member.folder, TOKENIZER)}, or predict on the table itself."
         )
     if isinstance(wanted, Volume) and isinstance(given, Volume) and not wanted.has_the_channels_of(given):
         raise ScanshardError(
@@ -167,6 +181,9 @@ class DatasetInput:
             return iter(self._volumes[chunk])
         rows = self._index.slice(self._first_rows[chunk], chunk.records).to_pylist()
         return (StoredCase([row], self.dataset.record) for row in rows)
+
+    def record(self, row: dict[str, Any]) -> Parsed:
+        return self.dataset.record(row)
 
     def attachment(self, name: str) -> bytes:
         return self.dataset.attachment(name)

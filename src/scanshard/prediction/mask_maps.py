@@ -8,6 +8,8 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from scanshard.prediction.ensemble import Member
+
 
 @dataclass(frozen=True)
 class MaskMap:
@@ -32,3 +34,8 @@ class MaskMap:
         content = io.BytesIO(whole := isal_zlib.decompress(packed))
         picture, predicted = np.load(content), np.load(content)
         return cls(predicted, np.load(content) if content.tell() < len(whole) else None, picture.tobytes())
+
+
+def as_output(values: NDArray[Any], member: Member) -> NDArray[Any] | bytes:
+    """Outputs with embeddings for pooling are packed, so that they can be read one unit at a time."""
+    return MaskMap(values, None, b"").packed() if member.pooling else values

@@ -2,22 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from scanshard import storage
-from scanshard.config.options import RAW_OPTIONS, ConvertOptions, Hints, PredictOptions, declaration_of
+from scanshard.config.options import RAW_OPTIONS, ConvertOptions, EmbedOptions, Hints, PredictOptions, declaration_of
 from scanshard.config.validation import options_of_kind
 from scanshard.feeding.preprocessing import Stored
+from scanshard.fields.base import Parsed
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import VOLUMES_A_CHUNK, Chunk, Stream
-from scanshard.prediction.results import is_result
 from scanshard.records.example import decode_example
 from scanshard.shards.cargo import digest
 from scanshard.shards.cases import StoredCase
@@ -39,10 +39,10 @@ from scanshard.training.card import schema_of
 _RAW_CHUNK_RECORDS = 2000
 
 
-def _convert_options(kind: str, member: Member, options: PredictOptions) -> ConvertOptions:
+def _convert_options(kind: str, member: Member, options: PredictOptions | EmbedOptions) -> ConvertOptions:
     """The options that the model remembers from its training data, under those that the user gave."""
     declared, before, schema = options_of_kind(kind), member.card.dataset_options, schema_of(member.card)
-    given = {name: value for name in RAW_OPTIONS if (value := getattr(options, name))}
+    given = {name: value for name in RAW_OPTIONS if (value := getattr(options, name, None))}
     check_kind(kind, ConvertOptions(**{name: value for name, value in given.items() if value != "all"}))
     values = {}
     for field in dataclasses.fields(declared):
@@ -79,39 +79,59 @@ class RawInput:
 
     chunks_at_once = 1
 
-    def __init__(self, path: str, out: str, member: Member, options: PredictOptions) -> None:
-        card = member.card
-        self.name, self.kind = path, options.kind or card.kind
-        if self.kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
-            raise ScanshardError(f"{member.folder} was trained on the custom kind '{card.kind}'. Name it with --kind.")
-        self._options = convert_options = _convert_options(self.kind, member, options)
-        listing = Listing.of(path, out, is_result, options.masks)
+    @classmethod
+    def for_model(
+        cls,
+        path: str,
+        out: str,
+        member: Member,
+        options: PredictOptions | EmbedOptions,
+        is_output: Callable[[str], bool],
+    ) -> Self:
+        """Reads the files as the model's training data was read."""
+        kind = options.kind or member.card.kind
+        if kind not in KINDS and not options.kind:  # a model's file must not choose what is imported
+            raise ScanshardError(f"{member.folder} was trained on the custom kind '{kind}'. Name it with --kind.")
+        return cls(path, out, kind, _convert_options(kind, member, options), options.split, is_output)
+
+    def __init__(
+        self,
+        path: str,
+        out: str,
+        kind: str,
+        options: ConvertOptions,
+        split: str | None,
+        is_output: Callable[[str], bool],
+    ) -> None:
+        """`is_output` tells the files in `out` that are no input, in case that folder lies inside `path`."""
+        self.name, self.kind, self._options = path, kind, options
+        listing = Listing.of(path, out, is_output, options.masks)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
         catalog = catalogued(
             self.kind,
             listing,
-            convert_options,
+            options,
             lambda function, files, _, more: map_ahead(
                 lambda file: probed(function, listing.root, file.path, more), files, self._ahead
             ),
         )
-        self.fingerprints = frozenset([source_fingerprint(self.kind, listing, convert_options)])
-        self.options, self.facts, self.rejects = shaping_options(convert_options), catalog.facts, catalog.rejects
+        self.fingerprints = frozenset([source_fingerprint(self.kind, listing, options)])
+        self.options, self.facts, self.rejects = shaping_options(options), catalog.facts, catalog.rejects
         self._attachments = catalog.attachments
         self.schema = completed_schema(
             catalog.schema, self.kind, catalog.classes, self.options, catalog.facts, catalog.attachments, None
         )
-        if options.labels or convert_options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}:
+        if options.labels or options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}:
             catalog.reading.pop("Splits", None)
             log.info("%s", describe_reading(self.kind, path, catalog))
-        self._source = open_source(self.kind, listing.root, convert_options)
+        self._source = open_source(self.kind, listing.root, options)
         if isinstance(self._source, SettlesAfterSplit):
             self._source.settle(catalog)
         if isinstance(self._source, UsesAttachments):
             self._source.use(catalog.attachments)
         self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
         self._items = self._chunked(
-            list(catalog.columns), options.split or ("all" if options.labels or catalog.predicts_all else None)
+            list(catalog.columns), split or ("all" if options.labels or catalog.predicts_all else None)
         )
         self.chunks = [
             Chunk(name, name.partition("-")[0], self._examples_in(items)) for name, items in self._items.items()
@@ -119,7 +139,7 @@ class RawInput:
         sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
         self._why_empty = catalog.why_empty
         chosen = Items.of(item for items in self._items.values() for item in items)
-        load = Loader(self.kind, convert_options, chosen, listing.files, [sides, digests(catalog.attachments)])
+        load = Loader(self.kind, options, chosen, listing.files, [sides, digests(catalog.attachments)])
         rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
         self.key = fingerprint(
             {name: digest(load(own).as_json()) for name, own in zip(self._items, rows, strict=False)}
@@ -130,6 +150,11 @@ class RawInput:
         known = {*(rows["input"].unique().to_pylist() if len(rows) else ()), *(each.path for each in rejects)}
         paths = {item.path for items in self._items.values() for item in items} - known
         return [Reject(path, "skipped", self._why_empty) for path in paths]
+
+    def record(self, row: dict[str, Any]) -> Parsed:
+        items = [item for own in self._items.values() for item in own if item.path == row["input"]]
+        records = (record for _, own in encoded_items(self._source, items, self._options, 1) for record in own)
+        return decode_example(next(payload for found, payload in records if found["id"] == row["id"]))
 
     def attachment(self, name: str) -> bytes:
         return self._attachments[name]

@@ -1,7 +1,7 @@
 """The files of a prediction, and what its report is made from."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard import storage
+from scanshard.prediction.picks import Picks
 from scanshard.shards.drawings import PARTS_FOLDER, is_drawing
 from scanshard.shards.manifest import REJECTS
 from scanshard.support.errors import ScanshardError
@@ -21,7 +22,9 @@ SUBMISSION = "submission.csv"
 METRICS = "metrics.json"
 REPORT = "report.html"
 STRUCTURES = "structures.csv"
-FILES = (PREDICTIONS, PROBABILITIES, UNITS, STRUCTURES, SUBMISSION, METRICS, REPORT)
+ATTENTION = "attention.csv"
+EXPLANATIONS = "explanations.npz"
+FILES = (PREDICTIONS, PROBABILITIES, UNITS, ATTENTION, EXPLANATIONS, STRUCTURES, SUBMISSION, METRICS, REPORT)
 
 
 def is_result(path: str) -> bool:
@@ -59,6 +62,34 @@ class Overlay:
 
 
 @dataclass(frozen=True)
+class Pooled:
+    """What attention pooling made of a prediction's records."""
+
+    records: NDArray[Any]  # each record's own outputs
+    units: NDArray[Any]  # each unit's
+    attention: NDArray[Any]  # of each record, for each output; a unit's adds up to 1
+
+
+@dataclass(frozen=True)
+class Attention:
+    """How much each record counted towards its unit's answer."""
+
+    unit: str
+    units: NDArray[Any]  # the number of each record's unit
+    shown: NDArray[Any]  # each record's share
+    outputs: NDArray[Any]  # a row for each unit
+    known: NDArray[Any]  # whether each unit has a truth
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """An image in grey, from 0 to 1, and a coarse map of the evidence for each of the target's names."""
+
+    picture: NDArray[Any]
+    heat: NDArray[Any]
+
+
+@dataclass(frozen=True)
 class Results:
     """What an exporter found, for `metrics.json` and the report."""
 
@@ -73,6 +104,9 @@ class Results:
     overlays: Sequence[Overlay] = ()
     overlay_key: str = ""  # says what their colours mean
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
+    attention: Attention | None = None
+    explained: Sequence[Picks] = ()
+    explanations: Mapping[str, Explanation] = field(default_factory=dict)  # by id
 
 
 def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:

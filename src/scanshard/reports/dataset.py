@@ -15,8 +15,9 @@ from scanshard.fields.schema import Opaque
 from scanshard.fields.tokens import Tokens
 from scanshard.fields.volume import Volume
 from scanshard.imaging.mask_views import colour_key
+from scanshard.prediction.picks import in_turn
 from scanshard.reports.charts import COLOURS, GREY, chart, drawn
-from scanshard.reports.examples import example_section, in_turn, short
+from scanshard.reports.examples import example_section, short
 from scanshard.reports.page import Page, Picture, Section, settings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest

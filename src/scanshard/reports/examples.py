@@ -77,19 +77,6 @@ def _volume_pictures(dataset: Dataset, pairs: Sequence[tuple[dict[str, Any], Map
         yield Picture(volume_view(whole.values[..., 0], case.grid.spacing, whole.mask, None), case.id, caption)
 
 
-def in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
-    """The first row of each label, then the second of each, so that a common label does not hide the others.
-
-    >>> in_turn(np.array([3, 2, 1, 0]), np.array([1, 0, 0, 0])).tolist()
-    [3, 0, 2, 1]
-    """
-    kinds = np.unique(np.nan_to_num(labels[rows].reshape(len(rows), -1)), axis=0, return_inverse=True)[1].ravel()
-    order = np.argsort(kinds, kind="stable")
-    turns = np.empty(len(rows), int)
-    turns[order] = np.arange(len(rows)) - np.searchsorted(kinds[order], kinds[order])
-    return rows[np.argsort(turns, kind="stable")]
-
-
 def _excerpt(dataset: Dataset, row: dict[str, Any], length: int = 240) -> str:
     text = " ".join(dataset.record(row)["text"][0].decode().split())
     return text if len(text) <= length else text[:length] + "..."

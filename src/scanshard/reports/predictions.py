@@ -1,12 +1,15 @@
 """A prediction's `report.html`."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from scanshard.prediction.picks import extremes
 from scanshard.prediction.results import Results
 from scanshard.reports.charts import drawn
-from scanshard.reports.examples import example_section, in_turn
+from scanshard.reports.examples import example_section
+from scanshard.reports.looks import attention_sections, heat_sections
 from scanshard.reports.masks import mask_sections, object_sections
 from scanshard.reports.metric_tables import label_table, overall_table
 from scanshard.reports.page import Page, Picture, Section
@@ -18,7 +21,6 @@ from scanshard.tasks.base import RecordTask
 from scanshard.tasks.evaluation import Evaluation
 from scanshard.training.card import ModelCard, task_of
 
-_SHOWN = 6
 _THRESHOLD_SOURCES = {
     "given": "as was asked for",
     "validation": "where sensitivity plus specificity was highest on the model's validation data",
@@ -30,8 +32,13 @@ def write_prediction_report(
     path: str, results: Results, cards: Sequence[ModelCard], input_name: str, dataset: Dataset | None
 ) -> None:
     card, task = cards[0], task_of(cards[0])
+    sections: Iterable[Section]
     if isinstance(task, RecordTask):
-        sections = _record_sections(task, results, card, dataset)
+        sections = itertools.chain(
+            _record_sections(task, results, card, dataset),
+            attention_sections(task, results, card, dataset),
+            heat_sections(task, results),
+        )
     elif results.overlays:
         sections = object_sections(results)
     else:
@@ -67,7 +74,7 @@ def _record_sections(task: RecordTask, results: Results, card: ModelCard, datase
             labels,
             charts if labels else (),
         )
-    if dataset:
+    if dataset and not results.explained and not results.attention:
         yield from _examples(task, results, card, dataset)
 
 
@@ -92,14 +99,7 @@ def _note(task: RecordTask, evaluation: Evaluation) -> str:
 
 
 def _examples(task: RecordTask, results: Results, card: ModelCard, dataset: Dataset) -> Iterator[Section]:
-    of_records, rows = results.evaluations[0], results.rows.filter(results.known)
-    truth, outputs, decision = of_records.truth, of_records.outputs, of_records.decision
-    errors, is_wrong = task.errors(truth, outputs, decision)
-    order = np.argsort(-errors, kind="stable")
-    for heading, ordered in (("Most wrong", order[is_wrong[order]]), ("Most right", order[~is_wrong[order]][::-1])):
-        if len(ordered):
-            chosen = in_turn(ordered, truth)[:_SHOWN]
-            facts = [
-                {"true": task.target.spell(truth[at]), "predicted": task.say(outputs[at], decision)} for at in chosen
-            ]
-            yield example_section(heading, "", dataset, card.preprocessing, rows.take(chosen).to_pylist(), facts)
+    assert results.known is not None
+    for picks in extremes(task, results.evaluations[0], np.flatnonzero(results.known)):
+        rows = results.rows.take(picks.rows).to_pylist()
+        yield example_section(picks.heading, "", dataset, card.preprocessing, rows, picks.facts)

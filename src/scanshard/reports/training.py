@@ -6,6 +6,10 @@ from scanshard.reports.charts import curves
 from scanshard.reports.page import Page, Section, settings
 from scanshard.sources import options_of_other_kinds
 from scanshard.training.card import ModelCard
+from scanshard.training.checkpoints import Progress
+from scanshard.training.pooling_card import PoolingCard
+
+History = Sequence[Mapping[str, float]]
 
 
 def provenance(card: ModelCard) -> list[tuple[str, str]]:
@@ -19,26 +23,41 @@ def provenance(card: ModelCard) -> list[tuple[str, str]]:
     ]
 
 
-def write_training_report(path: str, card: ModelCard, history: Sequence[Mapping[str, float]]) -> None:
-    scores = {name: value for name, value in card.metrics.items() if name != "epoch"}
-    validated = [name.removeprefix("val_") for name in scores if name.startswith("val_") and name != "val_loss"]
-    learning = [
-        *curves("Loss", history, {"loss": "training", "val_loss": "validation"}),
-        *(picture for name in validated for picture in curves(f"Validation {name}", history, {f"val_{name}": name})),
-        *curves("Learning rate", history, {"learning_rate": "rate"}),
-    ]
+def write_training_report(
+    path: str, card: ModelCard, history: History, pooled: tuple[PoolingCard, Progress] | None = None
+) -> None:
     pace = [
         *curves("Images a second", history, {"images_per_second": "images/s"}),
         *curves("Share of time waiting for input", history, {"input_wait": "share"}),
     ]
+    sections = _learning("Saved model", "Learning", card.metrics, history)
+    if pooled:
+        pooling, progress = pooled
+        sections = [
+            *_learning(f"Pooling by {pooling.unit}", "Learning to pool", pooling.metrics, progress.history),
+            *_learning("The model of single records", "Learning from single records", card.metrics, history),
+        ]
     Page(
         f"Training of {card.model}",
         f"The saved model is that of epoch {card.metrics['epoch']:.0f} of {len(history)}.",
         [
-            Section("Saved model", table=[list(scores), [f"{value:.4f}" for value in scores.values()]]),
-            Section("Learning", pictures=learning),
+            *sections,
             Section("Throughput", pictures=pace),
             Section("How it was made", table=[("What", "Value"), *provenance(card)]),
         ],
         [] if card.validated_on else ["There was no validation split, so nothing here shows overfitting."],
     ).write(path)
+
+
+def _learning(of_scores: str, of_curves: str, metrics: Mapping[str, float], history: History) -> list[Section]:
+    scores = {name: value for name, value in metrics.items() if name != "epoch"}
+    validated = [name.removeprefix("val_") for name in scores if name.startswith("val_") and name != "val_loss"]
+    pictures = [
+        *curves("Loss", history, {"loss": "training", "val_loss": "validation"}),
+        *(picture for name in validated for picture in curves(f"Validation {name}", history, {f"val_{name}": name})),
+        *curves("Learning rate", history, {"learning_rate": "rate"}),
+    ]
+    return [
+        Section(of_scores, table=[list(scores), [f"{value:.4f}" for value in scores.values()]]),
+        Section(of_curves, pictures=pictures),
+    ]

@@ -11,6 +11,7 @@ from scanshard.imaging.dicom_header import looks_like_dicom
 from scanshard.imaging.slides.tiff_pyramid import tiff_pyramid
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.records.framing import is_record_header
+from scanshard.sources.base import is_litter
 from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.sources.masks.pairing import pair
 from scanshard.sources.masks.rle import open_rle_table
@@ -25,6 +26,21 @@ _SLIDE_BYTES = 20e6  # a smaller TIFF with no mask beside it is more likely a ph
 _SLIDE_SIDE = 1024
 _WHOLE_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # the SOP class
 _RSNA_SLICE = re.compile(r"(train|test)/\w+/\w+/\w+\.dcm")
+
+
+def listed(source: str) -> tuple[str, list[FileInfo]]:
+    """The folder that holds a source's files, and those files. The source may be one file."""
+    single = storage.stat(source)
+    root, files = (storage.parent(source), [single]) if single else (source, storage.list_files(source))
+    return root, [file for file in files if not is_litter(file.path)]
+
+
+def recognised_kind(source: str, listing: tuple[str, list[FileInfo]] | None = None) -> str:
+    if kind := recognise(*(listing or listed(source))):
+        return kind
+    raise ScanshardError(
+        f"{source} holds no DICOM, volumes, slides, photos, TFRecords or tables of text. Check the path."
+    )
 
 
 def recognise(root: str, files: Sequence[FileInfo]) -> str | None:

@@ -75,7 +75,7 @@ class Encoder:
     """Turns texts into tokens with a stored tokenizer."""
 
     def __init__(self, content: bytes) -> None:
-        import tokenizers  # the training images need only this module's names
+        import tokenizers
 
         self._compiled = tokenizers.Tokenizer.from_str(content.decode()).compile()
 
@@ -83,6 +83,10 @@ class Encoder:
     def vocabulary(self) -> int:
         return max(self._compiled.get_vocab().values()) + 1
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """With `most`, the text is cut so that the tokens that open and close it still fit."""
+        import tokenizers
+
+        cut = tokenizers.Truncation(max_length=most) if most else None
         # A comment that spells "[PAD]" is text, not padding.
-        return list(self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=None).ids)
+        return list(self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=cut).ids)

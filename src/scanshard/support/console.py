@@ -109,4 +109,8 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "shard"), counted(1200, "record")
     ('1 shard', '1,200 records')
     """
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun if count == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    return {"series": "series", "study": "studies"}.get(noun, f"{noun}s")

@@ -53,6 +53,7 @@ class Task:
     feature: ClassVar[FeatureName] = "pooled"  # that the head stands on
     frozen_rate: ClassVar[float] = 1e-2  # the learning rate when only the head trains
     balances: ClassVar[bool | None] = None  # by default; None if there are no classes to draw equally
+    smooths: ClassVar[bool] = False  # whether it has `even_losses`
     moves_image: ClassVar[bool] = True  # whether a zoomed and shifted image keeps its label
 
     @classmethod
@@ -100,6 +101,10 @@ class Task:
 
     def losses(self, target: Any, logits: Any) -> Any:
         """One loss for each example and never for the batch, so that the count of replicas cannot change it."""
+        raise NotImplementedError
+
+    def even_losses(self, target: Any, logits: Any) -> Any:
+        """The losses if every answer were equally true, which label smoothing mixes in."""
         raise NotImplementedError
 
     def activate(self, logits: Any) -> Any:

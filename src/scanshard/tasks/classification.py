@@ -33,6 +33,7 @@ class Classification(RecordTask):
 
     name = "classify"
     balances = False
+    smooths = True
     headline = ("auc", "accuracy", "macro_f1")
 
     @classmethod
@@ -70,6 +71,13 @@ class Classification(RecordTask):
         if self.has_thresholds:
             return ops.binary_crossentropy(ops.cast(target, "float32"), logits[:, 0], from_logits=True)
         return ops.sparse_categorical_crossentropy(ops.cast(target, "int32"), logits, from_logits=True)
+
+    def even_losses(self, target: Any, logits: Any) -> Any:
+        from keras import ops
+
+        if self.has_thresholds:
+            return ops.softplus(logits[:, 0]) - logits[:, 0] / 2
+        return -ops.mean(ops.log_softmax(logits), axis=1)
 
     def activate(self, logits: Any) -> Any:
         from keras import ops

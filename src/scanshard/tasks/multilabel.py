@@ -22,6 +22,7 @@ class MultiLabel(RecordTask):
     """Binary cross-entropy over the labels that are known."""
 
     name = "multilabel"
+    smooths = True
     headline = ("auc",)
 
     @classmethod
@@ -54,6 +55,11 @@ class MultiLabel(RecordTask):
 
         truth, known = known_part(target)
         return ops.mean(known * ops.binary_crossentropy(truth, logits, from_logits=True), axis=1)
+
+    def even_losses(self, target: Any, logits: Any) -> Any:
+        from keras import ops
+
+        return ops.mean(known_part(target)[1] * (ops.softplus(logits) - logits / 2), axis=1)
 
     def activate(self, logits: Any) -> Any:
         from keras import ops

@@ -8,7 +8,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard.fields.schema import Schema
+from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import Outputs
+
+
+def require_unit(schema: Schema, unit: str, source: str) -> None:
+    if unit not in (known := schema.units):
+        remedy = f"Give its table of labels a column {unit}_id" + f", or use --by {' or '.join(known)}" * bool(known)
+        raise ScanshardError(f"{source} does not say which {unit} each record belongs to. {remedy}.")
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
+import google_crc32c
 from pydantic import BaseModel, ConfigDict, Field
 
 from scanshard import storage
-from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.feeding.preprocessing import Preprocessing, TextPreprocessing
 from scanshard.fields.schema import Schema
+from scanshard.fields.tokens import TOKENIZER
 from scanshard.models import ModelTask
 from scanshard.sources.version1 import schema_of_model
 from scanshard.storage.documents import read_document
@@ -53,6 +55,7 @@ class ModelCard(BaseModel):
     seen_crc32c: int | None = None
     training_fingerprint: str | None = None  # of the dataset without its test split
     run: str | None = None  # tells apart the runs that have used this folder
+    transformer: str | None = None  # the family of a pretrained one
 
 
 def was_trained_from(card: ModelCard, fingerprints: Collection[str]) -> bool:
@@ -75,6 +78,17 @@ def read_card(folder: str) -> ModelCard:
             f"{folder} holds no finished model: it has no {CARD}. Check the path, or let `scanshard train` finish."
         )
     return read_document(path, ModelCard, FORMAT_VERSION, "Run `scanshard train` again.")
+
+
+def read_tokenizer(folder: str, card: ModelCard) -> bytes | None:
+    """None for a model that takes no text."""
+    if not isinstance(card.preprocessing, TextPreprocessing):
+        return None
+    path = storage.join(folder, TOKENIZER)
+    content = storage.read_bytes(path) if storage.exists(path) else b""
+    if google_crc32c.value(content) != card.preprocessing.tokenizer_crc32c:
+        raise ScanshardError(f"{path} is missing, or is not the file that `train` wrote. Copy it again.")
+    return content
 
 
 def is_intact(folder: str) -> bool:

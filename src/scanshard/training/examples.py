@@ -26,7 +26,7 @@ def examples_to_learn(plan: Plan, backend: Backend, per_epoch: int, first: int) 
     if isinstance(plan.preprocessing, VolumePreprocessing):
         cases, truth = stored_cases(plan.dataset, plan.training), plan.dataset.truth(plan.training)
         patches = Patches(
-            cases, plan.preprocessing, truth, seed, plan.options.augment, plan.task.moves_image, plan.copies
+            cases, plan.preprocessing, truth, seed, bool(plan.options.augment), plan.task.moves_image, plan.copies
         )
         return training_patches(patches, plan.task.target, first)
     shards = plan.dataset.shards(plan.training)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import secrets
+from functools import partial
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from scanshard import storage
 from scanshard.feeding.batches import WaitClock
+from scanshard.feeding.mixup import mixed
 from scanshard.feeding.preprocessing import modalities_in
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.storage.documents import write_document
@@ -22,10 +24,12 @@ from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.examples import examples_to_learn
 from scanshard.training.folders import Folders
+from scanshard.training.frozen import Embedded
 from scanshard.training.logs import write_history
 from scanshard.training.monitor import Monitor
 from scanshard.training.networks import precision_policy, save_network, set_precision
-from scanshard.training.objectives import Learner
+from scanshard.training.objectives import Learner, training_losses
+from scanshard.training.optimizer import Optimizer, take_averages
 from scanshard.training.plan import Plan
 from scanshard.training.schedules import Schedule
 from scanshard.training.seeding import seed_generators
@@ -34,24 +38,29 @@ from scanshard.training.steps import restore, take_steps
 from scanshard.training.validation import Validator
 
 
-def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | None, Progress, bool]:
-    """Returns the card on the first host, the run's progress, and whether the model is new."""
+def fit(
+    plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | None = None
+) -> tuple[ModelCard | None, Progress, bool]:
+    """Returns the card on the first host, the run's progress, and whether the model is new.
+
+    With `embedded`, only the head is built and checkpointed, and it joins its encoder when the model is saved.
+    """
     options = plan.options
     if plan.records < backend.hosts:
         raise ScanshardError(f"{plan.dataset.folder} has fewer training records than hosts. Use a smaller machine.")
     batch_size = plan.batch_size(backend.replicas, backend.accelerator)
     per_epoch = math.ceil(plan.epoch_length / batch_size)
-    loop = loops.choose_loop(options, backend, per_epoch)
-    schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs)
+    loop = "fit" if embedded else loops.choose_loop(options, backend, per_epoch)
+    schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs, options.warm_up)
     identity = plan.identity(batch_size)
     checkpoint = folders.checkpoint_to_resume(identity, options, plan.dataset.manifest.fingerprints)
-    wait_clock = None if remote_tpu(options) else WaitClock()
+    wait_clock = None if embedded or remote_tpu(options) else WaitClock()
 
     with backend.scope():
-        model = _build(plan, backend, schedule)
+        model = _build(plan, backend, schedule, embedded)
         if checkpoint:
             restore(model, checkpoint, folders.checkpoints)
-        validate = Validator(plan, backend, model.network, batch_size) if plan.validation else None
+        validate = Validator(plan, backend, model.network, batch_size, embedded) if plan.validation else None
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity | {"run": secrets.token_hex(8)})
     best = checkpoint.best if checkpoint else []
@@ -67,34 +76,61 @@ def fit(plan: Plan, backend: Backend, folders: Folders) -> tuple[ModelCard | Non
     if monitor.steps_left:
         log.info(
             "Training %s (%s weights) on %s: %s of %s, batch %d.",
-            plan.spec.name,
+            f"a head on {plan.spec.name}" if embedded else plan.spec.name,
             f"{model.network.count_params():,}",
             plan.describe_examples(),
             counted(options.epochs, "epoch"),
             counted(per_epoch, "step"),
             batch_size,
         )
-        take_steps(monitor, lambda size: _batches(plan, backend, monitor, size), loop)
+        if (share := plan.encoder_share(schedule.peak)) != 1:
+            log.info(
+                "The pretrained layers learn at up to %.2g, and the new ones at %.2g.",
+                share * schedule.peak,
+                schedule.peak,
+            )
+        batches = (
+            partial(embedded.batches, first_step=progress.step)
+            if embedded
+            else partial(_batches, plan, backend, monitor)
+        )
+        take_steps(monitor, batches, loop)
     # Saving a finished model again would change its file, and so all that depends on it.
     card = read_card(folders.model) if backend.host == 0 and is_intact(folders.model) else None
     is_saved = card is not None and (card.run, card.steps) == (progress.identity.get("run"), progress.step)
     if not backend.sum_over_hosts(np.array([is_saved], np.float32))[0]:
+        take_averages(model, backend)
         if options.keeps_best:
             with backend.scope():
                 model.network.set_weights(monitor.best)
         thresholds = validate.thresholds(weights_changed=options.keeps_best) if validate else {}
-        card = _save(plan, monitor, thresholds) if backend.host == 0 else None
+        network = embedded.whole(model.network) if embedded else model.network
+        card = _save(plan, monitor, network, thresholds) if backend.host == 0 else None
     wait_for_hosts(backend)  # a job ends when its first host does
     return card, progress, not is_saved
 
 
-def _build(plan: Plan, backend: Backend, schedule: Schedule) -> Learner:
-    seed_generators(plan.options.seed)
-    network = plan.task.network(plan.recipe, plan.spec)
-    set_precision(network, precision_policy(plan.options, backend.accelerator))
-    model = Learner(network, plan.task, plan.drawn)
-    model.compile(keras.optimizers.Adam(schedule, beta_1=plan.recipe.beta_1), plan.task.losses, auto_scale_loss=False)
-    model.optimizer.build(model.trainable_weights)
+def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded | None) -> Learner:
+    options = plan.options
+    seed_generators(options.seed)
+    if embedded:
+        network = embedded.head()
+    else:
+        network = plan.task.network(plan.recipe, plan.spec)
+        set_precision(network, precision_policy(options, backend.accelerator))
+    optimizer = Optimizer(
+        network,
+        schedule,
+        beta_1=plan.recipe.beta_1,
+        decay=options.weight_decay,
+        encoder_share=plan.encoder_share(schedule.peak),
+        ema=options.ema,
+    )
+    model, losses = (
+        Learner(network, plan.task, plan.drawn),
+        training_losses(plan.task, options.label_smoothing, bool(options.mixup)),
+    )
+    model.compile(optimizer, losses, auto_scale_loss=False)
     return model
 
 
@@ -102,20 +138,23 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
     per_step = monitor.batch_size // backend.hosts
     per_epoch, first = monitor.schedule.steps_per_epoch * per_step, monitor.progress.step * per_step
     examples = examples_to_learn(plan, backend, per_epoch, first)
+    if plan.options.mixup:
+        examples = mixed(examples, plan.options.mixup, per_step, first, plan.options.seed + backend.host)
     # `repeat` never happens, but tells TensorFlow that no batch can be short, which keeps shapes static.
     batches = examples.batch(size, drop_remainder=True).repeat().prefetch(2 * per_step // size)
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches
 
 
-def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> ModelCard:
-    network, progress, folders = monitor.model.network, monitor.progress, monitor.folders
+def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[str, list[float]]) -> ModelCard:
+    progress, folders = monitor.progress, monitor.folders
     manifest, schema = plan.dataset.manifest, plan.dataset.schema
     checksum = save_network(network, folders.model)  # first: until the card follows, readers take the copy in previous/
     write_history(storage.join(folders.model, HISTORY), progress.history)
     if TOKENIZER in manifest.attachments:
-        storage.write_bytes(storage.join(folders.model, TOKENIZER), plan.dataset.attachment(TOKENIZER))
+        tokenizer = plan.stored.tokenizer or plan.dataset.attachment(TOKENIZER)
+        storage.write_bytes(storage.join(folders.model, TOKENIZER), tokenizer)
     card = ModelCard(
-        format_version=schema.format_version,
+        format_version=max(schema.format_version, 2 if plan.transformer else 1),
         model=plan.spec.name,
         task=plan.spec.task,
         kind=manifest.kind,
@@ -139,6 +178,7 @@ def _save(plan: Plan, monitor: Monitor, thresholds: dict[str, list[float]]) -> M
         seen_crc32c=Seen.of(plan.dataset, plan.training, plan.validation).write(folders.model),
         training_fingerprint=manifest.training_fingerprint,
         run=progress.identity.get("run"),
+        transformer=plan.transformer.config["model_type"] if plan.transformer else None,
     )
     write_document(storage.join(folders.model, CARD), card)
     return card

@@ -10,15 +10,19 @@ from scanshard.config.options import TrainOptions
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.training import exam_card
+from scanshard.training import exam_card, pooling_card
 from scanshard.training.card import CARD, HISTORY, NETWORK, PREVIOUS, REPORT, is_intact, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints
 from scanshard.training.seen import SEEN
 
 OUR_EVENTS = ".scanshard"  # ends the names of the TensorBoard files that a new run may delete
 
-_EXAM_FILES = [f"{exam_card.FOLDER}/{name}" for name in (NETWORK, HISTORY, CARD)]
-_MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_EXAM_FILES, CARD)  # the card is last, as it is written
+_STAGE_FILES = [
+    f"{stage}/{name}" for stage in (exam_card.FOLDER, pooling_card.FOLDER) for name in (NETWORK, HISTORY, CARD)
+]
+_MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_STAGE_FILES, CARD)  # the card is last, as it is written
+# Options that a checkpoint of the first release does not name. Its run did without them.
+_UNSET_AT_FIRST = dict.fromkeys(("encoder rate", "warm up", "weight decay", "label smoothing", "mixup", "ema"))
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class Folders:
             is_taken = storage.exists(storage.join(self.model, NETWORK))
             problem = "a model without checkpoints" if is_taken else None
         else:
-            before = {
+            before = _UNSET_AT_FIRST | {
                 name: value
                 for name, value in checkpoint.progress.identity.items()
                 if name != "dataset" or value not in fingerprints
@@ -117,6 +121,9 @@ class Folders:
         if not storage.exists(storage.join(self.model, CARD)):
             storage.delete(storage.join(self.model, name) for name in (NETWORK, HISTORY, SEEN, TOKENIZER))
         Checkpoints(self.checkpoints).clear()
+        self.clear_logs()
+
+    def clear_logs(self) -> None:
         storage.delete(
             storage.join(self.logs, file.path)
             for file in storage.list_files(self.logs)

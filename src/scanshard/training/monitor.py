@@ -23,6 +23,7 @@ from scanshard.training.checkpoints import Checkpoint, Checkpoints, Progress
 from scanshard.training.folders import Folders
 from scanshard.training.logs import Board, Tracer, write_history
 from scanshard.training.loops import steps_per_call
+from scanshard.training.optimizer import with_averages
 from scanshard.training.schedules import Schedule
 
 _INPUT_BOUND_SHARE = 0.3
@@ -128,13 +129,15 @@ class Monitor:
         if self.wait_clock:
             pace["input_wait"] = min((self.wait_clock.seconds() - self._waited_before) / seconds, 1.0)
         self.backend.refresh_variables(self.model)
-        scores = {"loss": state.epoch_loss / self._per_epoch, **(self.validate() if self.validate else {})}
+        with with_averages(self.model, self.backend):
+            scores = {"loss": state.epoch_loss / self._per_epoch, **(self.validate() if self.validate else {})}
+            weights = self.model.network.get_weights() if self.options.keeps_best else []
         self._require_finite(scores.get("val_loss", 0))
         epoch, rate = state.step // self._per_epoch, float(self.schedule(state.step - 1))
         state.history.append({"epoch": epoch, "step": state.step, **scores, "learning_rate": rate, **pace})
         state.epoch_loss = 0.0
         if self.options.keeps_best and state.best_epoch == epoch:
-            self.best = self.model.network.get_weights()
+            self.best = weights
         if self._board is None:
             return
 

@@ -8,8 +8,10 @@ import keras
 
 from scanshard import storage
 from scanshard.config.options import DeviceOptions
+from scanshard.models.hub import import_hub
+from scanshard.models.transformers.files import HUB_PREFIX
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.training.card import NETWORK, require_intact
+from scanshard.training.card import NETWORK, ModelCard, require_intact
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -38,6 +40,12 @@ def save_network(network: keras.Model, folder: str) -> int:
         content = storage.read_bytes(os.path.join(scratch, NETWORK))
     storage.write_bytes(storage.join(folder, NETWORK), content)
     return google_crc32c.value(content)
+
+
+def load_model(folder: str, card: ModelCard) -> keras.Model:
+    if card.model.startswith(HUB_PREFIX) and not card.transformer:
+        import_hub()  # registers its layers
+    return load_network(folder, card.network_crc32c)
 
 
 def load_network(folder: str, crc32c: int) -> keras.Model:

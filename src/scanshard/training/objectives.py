@@ -1,14 +1,17 @@
 """The thin models that put preprocessing and scoring on the device around a network."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import keras
 import numpy as np
 from keras import ops
 
 from scanshard.feeding.presentation import present
+from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import Task
+
+Embed = Literal["whole", "exam"] | None
 
 _EMBEDDING_WIDTH = 256
 
@@ -34,6 +37,22 @@ class Learner(_Around):
         return self.logits(present(inputs, ops), training) + self._shift
 
 
+def training_losses(task: Task, smoothing: float | None, mixes: bool = False) -> Callable[[Any, Any], Any]:
+    """The task's losses, with label smoothing, and against the pairs of targets that `feeding.mixup` makes."""
+
+    def smoothed(target: Any, logits: Any) -> Any:
+        found = task.losses(target, logits)
+        return (1 - smoothing) * found + smoothing * task.even_losses(target, logits) if smoothing else found
+
+    def mixed(packed: Any, logits: Any) -> Any:
+        shape = (*logits.shape[1:-1], 1) if task.feature == "pyramid" else task.target.label_shape
+        shares, pair = packed[:, 0], ops.split(packed[:, 1:], 2, axis=1)
+        own, other = (smoothed(ops.reshape(each, (-1, *shape)), logits) for each in pair)
+        return shares * own + (1 - shares) * other
+
+    return mixed if mixes else smoothed
+
+
 class Scorer(_Around):
     """For each example: its loss, and then the task's validation values."""
 
@@ -46,13 +65,13 @@ class Scorer(_Around):
 class Predictor(_Around):
     """The activated outputs, averaged over the image flipped along each of `flips`' sets of axes.
 
-    With `embed`, the logit and the embedding of the unflipped image follow them.
+    With `embed`, the embedding of the unflipped image follows them. For an exam, it is narrowed and follows its logit.
     """
 
-    def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]], embed: bool = False) -> None:
+    def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]], embed: Embed = None) -> None:
         super().__init__(network, task)
-        self.embedder = _with_embedding(network) if embed else None
-        self._flips = tuple(flips)
+        self.embedder = keras.Model(network.inputs[0], [network.outputs[0], embedding_of(network)]) if embed else None
+        self._flips, self._embed = tuple(flips), embed
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         seen = present(inputs, ops)
@@ -65,16 +84,31 @@ class Predictor(_Around):
             found = self.task.activate(self.logits(ops.flip(seen, axes)))
             total += ops.flip(found, axes) if self.task.feature == "pyramid" else found
         total /= 1 + len(self._flips)
-        return total if self.embedder is None else ops.concatenate([total, logits, _narrowed(embedding)], axis=1)
+        if self.embedder is None:
+            return total
+        return ops.concatenate([total, *([logits, _narrowed(embedding)] if self._embed == "exam" else [embedding])], 1)
 
 
-def _with_embedding(network: keras.Model) -> keras.Model:
-    """Also gives what the last layer sees; a flattened feature map is pooled instead."""
+class Plain(keras.Model):
+    """A network's own outputs, in float32."""
+
+    def __init__(self, network: keras.Model) -> None:
+        super().__init__(dtype="float32", autocast=False)
+        self.network, self.built = network, True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        return ops.cast(self.network(present(inputs, ops), training=training), "float32")
+
+
+def embedding_of(network: keras.Model) -> Any:
+    """What the last layer sees; a flattened feature map is pooled instead."""
     flatten = next((layer for layer in network.layers[-2:] if isinstance(layer, keras.layers.Flatten)), None)
-    embedding = network.layers[-1].input
     if flatten is not None and len(flatten.input.shape) == 4:
-        embedding = ops.concatenate([ops.mean(flatten.input, (1, 2)), ops.max(flatten.input, (1, 2))], axis=1)
-    return keras.Model(network.inputs[0], [network.outputs[0], embedding])
+        return ops.concatenate([ops.mean(flatten.input, (1, 2)), ops.max(flatten.input, (1, 2))], axis=1)
+    embedding = network.layers[-1].input
+    if len(getattr(embedding, "shape", ())) != 2:
+        raise ScanshardError(f"The model '{network.name}' has no embedding. End it in a Dense layer on one vector.")
+    return embedding
 
 
 def _narrowed(embedding: Any) -> Any:

@@ -1,19 +1,19 @@
 """What a run will do, settled from the dataset and the options before anything heavy is imported."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
-from scanshard import storage
 from scanshard.config.options import TrainOptions, affecting
-from scanshard.feeding.preprocessing import Preprocessing, Stored, choose_preprocessing
+from scanshard.feeding.preprocessing import Preprocessing, Stored, TextPreprocessing, choose_preprocessing
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
 from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
+from scanshard.models.transformers.files import Transformer
 from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
 from scanshard.support.console import counted, log
@@ -21,7 +21,13 @@ from scanshard.support.errors import ScanshardError
 from scanshard.tasks import TASKS, task_for
 from scanshard.tasks.base import Task
 from scanshard.training.devices import remote_tpu
+from scanshard.training.embeddings import Embeddings
+from scanshard.training.pretrained import checked_transformer, checksum_of_weights, starting_weights, text_form
+from scanshard.training.suiting import adopted, settled_options
 
+EMBEDS_ONCE = "way of freezing"  # in a run's identity
+
+_HEAD_STEPS = 1000  # in an epoch, at most; a head on embeddings spends its time in starting each step
 _RAMP_RATE = 5e-5  # for each replica
 _DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
 _PREPROCESSING = ("size", "window", "patch", "normalize")  # options whose outcome counts, and not their spelling
@@ -43,6 +49,12 @@ class Plan:
     recipe: Recipe
     spec: ModelSpec
     accelerator: str = "cpu"  # for which a volume's patch and the length of its training were chosen
+    transformer: Transformer | None = None
+    embeds_once: bool = False  # whether the frozen encoder runs before training, and not at every step
+
+    @property
+    def splits(self) -> list[str]:
+        return [*self.training, *filter(None, [self.validation])]
 
     @property
     def class_counts(self) -> list[int]:
@@ -118,12 +130,7 @@ class Plan:
     @property
     def copies(self) -> list[float] | None:
         """How often an epoch draws a record of each class, if not once."""
-        present = sum(map(bool, self.class_counts))
-        return (
-            [self.records / (present * count) if count else 0.0 for count in self.class_counts]
-            if self.balanced
-            else None
-        )
+        return equal_copies(self.class_counts) if self.balanced else None
 
     @property
     def drawn(self) -> list[float]:
@@ -142,10 +149,16 @@ class Plan:
         is_delicate = self.cuts_volumes and (self.spec.width > _WIDTHS["cpu"] or self.task.feature == "pooled")
         return self.options.learning_rate or (min(usual, _DELICATE_RATE) if is_delicate else usual)
 
-    def batch_size(self, replicas: int, accelerator: str) -> int:
-        wanted = self.options.batch_size or self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
+    def encoder_share(self, peak: float) -> float:
+        """The rate of the pretrained layers, as a share of the others'."""
+        rate = self.options.encoder_rate or min(self.recipe.encoder_rate or peak, peak)
+        return 1.0 if self.options.freeze else rate / peak
+
+    def batch_size(self, replicas: int, accelerator: str, *, warn: bool = True) -> int:
+        usual = self.recipe.batch_size * (1 if accelerator == "cpu" else replicas)
+        wanted = self.options.batch_size or max(usual, self.records // _HEAD_STEPS if self.embeds_once else 0)
         size = fitted_batch_size(wanted, replicas, self.epoch_length)
-        if size != wanted and self.options.batch_size:
+        if size != wanted and self.options.batch_size and warn:
             log.warning(
                 "Using a batch size of %d, not %d: it must divide among %d replicas and fit the %d training records.",
                 size,
@@ -166,20 +179,27 @@ class Plan:
             "schedule": self.schedule,
             "balance": self.balanced,
             "keep": options.keeps_best,
+            EMBEDS_ONCE: self.embeds_once,
         }
+        if self.transformer:
+            settled |= {"model": starting_weights(self.spec.name, options.weights), "weights": None}
         return {
             "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
             "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
-            "weights file": _checksum_of_weights(options.weights),
+            "weights file": checksum_of_weights(options.weights),
             **{name.replace("_", " "): value for name, value in settled.items() if name not in _PREPROCESSING},
         }
 
 
-def _checksum_of_weights(weights: str | None) -> int | None:
-    if weights and weights.startswith(("/", "gs://")) and storage.exists(weights):
-        return google_crc32c.value(storage.read_bytes(weights))
-    return None
+def equal_copies(counts: Sequence[int]) -> list[float]:
+    """How often to draw a member of each class, so that all classes come equally often.
+
+    >>> equal_copies([30, 10, 0])
+    [0.6666666666666666, 2.0, 0.0]
+    """
+    present = sum(map(bool, counts))
+    return [sum(counts) / (present * count) if count else 0.0 for count in counts]
 
 
 def fitted_batch_size(wanted: int, replicas: int, records: int) -> int:
@@ -212,31 +232,48 @@ def _for_device(
     task: Task | None,
     accelerator: str,
 ) -> Plan:
+    embeddings = Embeddings.open(options.embeddings) if options.embeddings else None
+    options, schema = adopted(options, embeddings) if embeddings else options, dataset.schema
+    transformer = checked_transformer(options.model, options.weights) if options.model else None
+    has_own_side = transformer and transformer.architecture.family.takes == schema.input.type == "image"
     preprocessing = choose_preprocessing(
         dataset,
         training,
-        options.size,
+        options.size
+        or (transformer.side if transformer and has_own_side and schema.target.feature != "mask" else None),
         options.window,
         patch=options.patch,
         normalize=options.normalize,
         accelerator=accelerator,
     )
     task = task or _task(dataset, training, options)
-    name = options.model or DEFAULTS[preprocessing.input, task.feature]
-    recipe = recipe_for(name, preprocessing.input, task.feature)
-    if not recipe.pretrained and not is_custom(name) and (options.freeze or options.weights not in (None, "none")):
-        raise ScanshardError(
-            f"--weights and --freeze are for a pretrained backbone, and '{name}' is not one. Leave them out."
-        )
+    name, stored = options.model or DEFAULTS[preprocessing.input, task.feature], Stored.of(dataset)
+    recipe = recipe_for(name, preprocessing.input, task.feature, options.weights)
+    preprocessing = embeddings.card.preprocessing if embeddings else preprocessing
+    if transformer and isinstance(preprocessing, TextPreprocessing):
+        preprocessing, tokenizer = text_form(transformer, preprocessing.max_tokens)
+        stored = dataclasses.replace(stored, tokenizer=tokenizer)
+    options, embeds_once = settled_options(options, name, recipe, task, preprocessing)
 
-    vocabulary = getattr(preprocessing, "vocabulary", 0)
+    vocabulary, freeze = getattr(preprocessing, "vocabulary", 0), bool(options.freeze)
     spec = ModelSpec(
-        name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, options.freeze
+        name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, freeze
     )
     if isinstance(preprocessing, VolumePreprocessing):
         spec = dataclasses.replace(spec, spacing=preprocessing.spacing, width=width_on(accelerator))
     return Plan(
-        dataset, options, training, validation, Stored.of(dataset), preprocessing, task, recipe, spec, accelerator
+        dataset,
+        options,
+        training,
+        validation,
+        stored,
+        preprocessing,
+        task,
+        recipe,
+        spec,
+        accelerator,
+        transformer,
+        embeds_once,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from scanshard.fields.schema import TARGETS
-from scanshard.models import ModelSpec, find_recipe
+from scanshard.models import ModelSpec, open_recipe
 from scanshard.tasks import TASKS, task_for
 
 ENVIRONMENT = {
@@ -63,7 +63,7 @@ def needed_bytes(
     field, shape = TARGETS[target["task"]].model_validate(target), checked.input_shape
     labels = np.stack([np.full(field.label_shape, value) for value in (0, 1)])  # they set first weights, and no shape
     task = task_for(field, TASKS[field.task].statistics_of(field, field.stacked(labels.tolist())))
-    network = task.network(find_recipe(checked.name), checked)
+    network = task.network(open_recipe(checked.name), checked)
     set_precision(network, precision)
     learner, predictor = Learner(network, task, [1.0] * len(task.target.names)), Predictor(network, task, ())
     learner.compile(keras.optimizers.Adam(), task.losses, auto_scale_loss=False)

@@ -10,6 +10,7 @@ from scanshard.tasks.base import Outputs, RecordTask
 from scanshard.tasks.units import Units
 from scanshard.training.backends import Backend
 from scanshard.training.examples import examples_to_score
+from scanshard.training.frozen import Embedded
 from scanshard.training.objectives import Scorer
 from scanshard.training.plan import Plan
 
@@ -17,22 +18,29 @@ from scanshard.training.plan import Plan
 class Validator:
     """Called after each epoch, on every host."""
 
-    def __init__(self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int, embedded: Embedded | None = None
+    ) -> None:
         assert plan.validation
-        self._plan, self._backend, self._batch_size = plan, backend, batch_size // backend.hosts
+        self._plan, self._backend = plan, backend
         self._index = plan.dataset.examples(
             ["id", *dict.fromkeys(plan.dataset.schema.units.values())], [plan.validation]
         )
         self._row_of = {id: row for row, id in enumerate(self._index["id"].to_pylist())}
         self._truth = plan.dataset.truth([plan.validation])
         self._values: Outputs | None = None  # from the latest call
-        self._examples, self._repeats = examples_to_score(plan, backend)
+        if embedded:
+            self._batches, self._repeats = lambda: embedded.held_out(list(self._row_of)), 1
+        else:
+            examples, self._repeats = examples_to_score(plan, backend)
+            size = batch_size // backend.hosts
+            self._batches = lambda: iter(()) if examples is None else padded_batches(examples, size)
         self._score = backend.forward(Scorer(network, plan.task))
 
     def __call__(self) -> dict[str, float]:
         task = self._plan.task
         table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
-        for ids, batch in padded_batches(self._examples, self._batch_size) if self._examples is not None else ():
+        for ids, batch in self._batches():
             rows = [self._row_of[id] for id in ids]
             scores = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
             np.add.at(table, rows, np.column_stack([np.ones(len(ids), np.float32), scores]))

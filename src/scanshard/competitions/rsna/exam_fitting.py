@@ -1,12 +1,10 @@
-"""Trains the exam network on one device: it is small, and the costly part is embedding the slices."""
+"""Trains the exam network on the competition's own loss."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 from numpy.typing import NDArray
 from scipy.special import logit
@@ -15,20 +13,16 @@ from scanshard.competitions.rsna.exam_network import exam_network, predict_exams
 from scanshard.competitions.rsna.rules import EXAM_WEIGHTS, SLICE_WEIGHT, Exam, rsna_loss
 from scanshard.competitions.rsna.sequences import pooled
 from scanshard.config.options import ExamOptions, TrainOptions
-from scanshard.feeding.batches import untuned
+from scanshard.feeding.drawn import Rows
 from scanshard.training.backends import Backend
-from scanshard.training.backends.alone import Alone
-from scanshard.training.checkpoints import Checkpoints, Progress
+from scanshard.training.checkpoints import Progress
 from scanshard.training.folders import Folders
-from scanshard.training.monitor import Monitor
-from scanshard.training.schedules import Schedule
+from scanshard.training.second_stage import Lessons, fit_second_stage
 from scanshard.training.seeding import seed_generators
-from scanshard.training.steps import restore, take_steps
 
 Labelled = tuple[list[int], Exam]  # an exam's rows of the features, in order, and its truth
 
-_BATCH = 8
-_LEAST_STEPS = 8  # an epoch's, so that a handful of exams still trains
+_LEAST_STEPS = 8
 # The metric ignores the slices of negative exams, but one left above a half makes the whole exam positive.
 _LEAST_POSITIVE_SHARE = 0.02
 
@@ -73,38 +67,26 @@ def fit_exams(
     length = min(options.length, max(len(rows) for rows, _ in training))
     shares = np.clip(np.mean([truth.labels for _, truth in training], axis=0), 0.002, 0.998)
     network = exam_network(length, features.shape[1], logit(shares).tolist())
-    schedule = Schedule("cosine", options.learning_rate, max(len(training) // _BATCH, _LEAST_STEPS), options.epochs)
-    model = ExamLearner(network)
-    model.compile(keras.optimizers.Adam(schedule), _weighted_loss, auto_scale_loss=False)
-    model.optimizer.build(model.trainable_weights)
-    checkpoints, progress = Checkpoints(folders.checkpoints), Progress(identity)
-    if (checkpoint := checkpoints.latest()) and checkpoint.progress.identity == identity:
-        restore(model, checkpoint, folders.checkpoints)
-        progress = checkpoint.progress
-    else:
-        checkpoints.clear()
 
-    def examples() -> Iterator[Any]:
-        random = np.random.default_rng(options.seed)
-        order = (number for _ in itertools.count() for number in random.permutation(len(training)))
-        for number in itertools.islice(order, first_example, None):
-            slices, counts, target = _example(features, training[number], length)
-            yield (slices, counts), target
-
-    def batches(size: int) -> tf.data.Dataset:
-        slices, counts, target = map(
-            tf.TensorSpec.from_tensor, map(tf.constant, _example(features, training[0], length))
+    def batch_of(exams: Rows, step: int) -> Any:
+        slices, counts, targets = map(
+            np.stack, zip(*(_example(features, training[at], length) for at in exams), strict=True)
         )
-        stream = tf.data.Dataset.from_generator(examples, output_signature=((slices, counts), target))
-        return untuned(stream.batch(size, drop_remainder=True).repeat())
+        return (slices, counts), targets
 
     def validate() -> dict[str, float]:
-        predicted = predict_exams(network, features, [rows for rows, _ in validation]) if validation else []
-        return {"val_rsna_loss": rsna_loss([truth for _, truth in validation], predicted)} if validation else {}
+        predicted = predict_exams(network, features, [rows for rows, _ in validation])
+        return {"val_rsna_loss": rsna_loss([truth for _, truth in validation], predicted)}
 
-    first_example, alone = progress.step * _BATCH, cast(Backend, Alone(backend))
-    plain = TrainOptions(epochs=options.epochs)
-    monitor = Monitor(plain, alone, model, folders, progress, [], schedule, _BATCH, validate, None, "exams")
-    if monitor.steps_left:
-        take_steps(monitor, batches)
-    return network, progress
+    lessons = Lessons("exams", len(training), batch_of, _LEAST_STEPS, free_axis=None)
+    plain = TrainOptions(epochs=options.epochs, learning_rate=options.learning_rate, seed=options.seed)
+    return network, fit_second_stage(
+        ExamLearner(network),
+        _weighted_loss,
+        lessons,
+        validate if validation else None,
+        plain,
+        backend,
+        folders,
+        identity,
+    )

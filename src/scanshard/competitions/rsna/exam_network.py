@@ -1,4 +1,4 @@
-"""The bidirectional GRU with attention, and its use on ordered exams."""
+"""Attention pooling with the heads that the competition scores, and its use on ordered exams."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +11,10 @@ from scipy.special import expit
 
 from scanshard.competitions.rsna.rules import SCORED_LABELS, Exam
 from scanshard.competitions.rsna.sequences import pooled, steps_of
+from scanshard.models.pooling import RECURRENT_UNITS, attention_over, in_context
 from scanshard.models.text import masked_max_and_mean
 
 _BATCH = 16
-_UNITS = 64
 _LOGIT_SCALE = 4.0
 
 
@@ -23,9 +23,9 @@ def exam_network(length: int, features: int, label_logits: Sequence[float]) -> k
     slices, counts = keras.Input((length, features), name="slices"), keras.Input((length,), name="counts")
     mask, logit = ops.greater(counts, 0), ops.tanh(slices[..., :1] / _LOGIT_SCALE)
     x = layers.Dropout(0.3)(layers.LayerNormalization()(slices[..., 1:]))
-    x = layers.Concatenate()([layers.Dense(_UNITS, activation="tanh")(x), logit * _LOGIT_SCALE])
-    x = layers.Bidirectional(layers.GRU(_UNITS, return_sequences=True, use_cudnn=False))(x, mask=mask)
-    attention = ops.softmax(ops.where(ops.expand_dims(mask, -1), layers.Dense(1)(x), -1e9), axis=1)
+    x = layers.Concatenate()([layers.Dense(RECURRENT_UNITS, activation="tanh")(x), logit * _LOGIT_SCALE])
+    x = in_context(x, mask)
+    attention = attention_over(layers.Dense(1)(x), mask)
     summary = [ops.sum(x * attention, axis=1), masked_max_and_mean(x, mask)[0], *masked_max_and_mean(logit, mask)]
     labels = layers.Dense(len(label_logits), kernel_initializer="zeros")(
         layers.Dropout(0.2)(layers.Concatenate()(summary))

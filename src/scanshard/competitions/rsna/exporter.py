@@ -22,6 +22,7 @@ from scanshard.prediction.results import SUBMISSION, Results
 from scanshard.sources.base import Reject
 from scanshard.sources.rsna_tables import EXAM_LABELS, SliceRow, read_slices
 from scanshard.support.console import log
+from scanshard.support.errors import ScanshardError
 from scanshard.tables import write_table
 from scanshard.tasks.base import Outputs
 from scanshard.tasks.intervals import middle, resampled_weights
@@ -32,6 +33,13 @@ class RsnaExporter(TableExporter):
 
     def takes(self, schema: Schema) -> bool:
         return isinstance(schema.target, Class) and len(schema.target.names) == 2
+
+    def check(self, request: Request) -> None:
+        if request.members[0].pooling:
+            raise ScanshardError(
+                f"{request.members[0].folder} pools other data than RSNA's. Predict with --kind dicom."
+            )
+        super().check(request)
 
     def needs_embeddings(self, request: Request) -> bool:
         return all(member.exams for member in request.members)

@@ -7,27 +7,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard.imaging.stacks import order_stacks
-
-_PLACE = ("series", "position", "orientation", "instance_number")
+from scanshard.training.bags import in_order
 
 
 def ordered_exams(rows: pa.Table) -> dict[str, list[int]]:
-    """Each study's rows: its largest stack in order, then any others, localisers last."""
+    """Each study's rows, in the order of its slices."""
     by_study = defaultdict(list)
     for row, study in enumerate(rows["study"].to_pylist()):
         by_study[study].append(row)
-    places = rows.select([name for name in _PLACE if name in rows.column_names])
-    exams = {}
-    for study, own in sorted(by_study.items()):
-        by_series = defaultdict(list)
-        for row, place in zip(own, places.take(own).to_pylist(), strict=True):
-            by_series[place["series"]].append({**place, "row": row})
-        stacks = [
-            [series[each]["row"] for each in stack] for series in by_series.values() for stack in order_stacks(series)
-        ]
-        exams[study] = [row for stack in sorted(stacks, key=len, reverse=True) for row in stack]
-    return exams
+    return {study: in_order(rows, own) for study, own in sorted(by_study.items())}
 
 
 def steps_of(slices: int, length: int) -> NDArray[np.int64]:

@@ -3,7 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from scanshard.training.backends import Backend, Batches
+from numpy.typing import NDArray
+
+from scanshard.training.backends import Backend, Batches, Forward
 
 
 class Alone:
@@ -19,6 +21,12 @@ class Alone:
 
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         return batches(batch_size)
+
+    def forward(self, model: Any) -> Forward:
+        return model.predict_on_batch
+
+    def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

@@ -1,0 +1,130 @@
+"""`embed`: from a model and a dataset, or raw input, to one vector for each record."""
+
+import dataclasses
+from typing import Any, Unpack
+
+from scanshard import storage
+from scanshard.config.keywords import EmbedKeywords
+from scanshard.config.options import CUTTING_OPTIONS, RAW_OPTIONS, EmbedOptions, affecting
+from scanshard.config.validation import flag, given, model_or_folder, options_of_kind, parse_options
+from scanshard.feeding.preprocessing import TextPreprocessing, choose_preprocessing, preprocessing_for_anything
+from scanshard.fields.image import Image
+from scanshard.models import ModelSpec, Recipe, open_recipe
+from scanshard.models.transformers.files import USUAL_SIDE, Transformer, is_folder
+from scanshard.prediction.ensemble import Member, open_ensemble
+from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, require_fit
+from scanshard.prediction.raw_input import RawInput
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import MANIFEST
+from scanshard.sources import check_kind, options_of_other_kinds
+from scanshard.sources.recognition import recognised_kind
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.support.host import as_guest
+from scanshard.training import devices
+from scanshard.training.card import CARD, schema_of
+from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
+from scanshard.training.embeddings import is_embeddings_file
+from scanshard.training.pretrained import checked_transformer, text_form
+
+_OF_RAW_INPUT = (*RAW_OPTIONS, *CUTTING_OPTIONS)
+
+
+@as_guest()
+def embed(
+    model: storage.AnyPath, dataset: storage.AnyPath, out: storage.AnyPath, **options: Unpack[EmbedKeywords]
+) -> dict[str, Any]:
+    """Write one vector for each record of a dataset, or of raw input, as Parquet files in `out`.
+
+    `model` is a trained model's folder, or a pretrained backbone as `train --model` takes it. A rerun resumes.
+    `options` are the command's flags. Returns the content of `_embeddings.json`.
+    """
+    checked, path, out = parse_options(EmbedOptions, options), storage.absolute(dataset), storage.absolute(out)
+    if out == path or any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
+        raise ScanshardError(f"{out} holds data or a model. Give the embeddings a folder of their own.")
+    for name in given(checked).keys() & _OF_RAW_INPUT if is_dataset(path) else ():
+        raise ScanshardError(f"{flag(name)} is for raw input, and {path} is a dataset. Give it to `convert` instead.")
+    name = str(model)
+    folder = model_or_folder(name) if ":" in name else storage.absolute(model)
+    is_trained = is_folder(folder) and any(storage.exists(storage.join(folder, own)) for own in (CARD, f"fold0/{CARD}"))
+    embedder, input = (
+        _of_trained(folder, path, out, checked)
+        if is_trained
+        else _of_backbone(model_or_folder(name), path, out, checked)
+    )
+    devices.require_reachable(input.name, checked)
+    backend = devices.start(checked)
+    from scanshard.prediction.embedding import embed_into
+
+    card = embed_into(
+        out, embedder, input, backend, checked, may_replace=checked.refresh, afresh=checked.overwrite
+    ).card
+    log.info("%s holds %s of %d numbers.", out, counted(card.records or 0, "embedding"), card.width)
+    return card.model_dump(mode="json")
+
+
+def _dataset_input(path: str, split: str) -> DatasetInput:
+    dataset = Dataset.open(path)
+    return DatasetInput(dataset, list(dataset.manifest.splits) if split == "all" else [split])
+
+
+def _of_trained(folder: str, path: str, out: str, options: EmbedOptions) -> tuple[Embedder, Input]:
+    member, *others = open_ensemble(folder)
+    if others:
+        raise ScanshardError(f"{folder} holds folds, whose embeddings cannot be compared. Name one: {member.folder}")
+    for name in given(options).keys() & {*affecting(options, "outputs"), *CUTTING_OPTIONS}:
+        raise ScanshardError(f"{flag(name)} is for a backbone. {folder} remembers its own, so leave it out.")
+    if schema_of(member.card).target.feature == "mask":
+        raise ScanshardError(f"{folder} draws masks, and has no one vector for a record. Name a backbone instead.")
+    input = _input_of(member, path, out, options)
+    require_fit(member, input)
+    return trained_embedder(member.folder, member.card), input
+
+
+def _input_of(member: Member, path: str, out: str, options: EmbedOptions) -> Input:
+    if is_dataset(path):
+        return _dataset_input(path, options.split)
+    return RawInput.for_model(path, out, member, options, is_embeddings_file)
+
+
+def _of_backbone(name: str, path: str, out: str, options: EmbedOptions) -> tuple[Embedder, Input]:
+    transformer, recipe = checked_transformer(name, options.weights), open_recipe(name, options.weights)
+    if not recipe.pretrained:
+        raise ScanshardError(f"'{name}' has no pretrained weights. Name a backbone, or the folder of a trained model.")
+    side = options.size or (transformer.side if transformer and recipe.takes == "image" else USUAL_SIDE)
+    input: Input = (
+        _dataset_input(path, options.split)
+        if is_dataset(path)
+        else _raw_input(path, out, recipe, transformer, side, options)
+    )
+    field, tokenizer = input.schema.input, None
+    if field.type != recipe.takes:
+        raise ScanshardError(f"{name} takes {recipe.takes} records, and {path} has none. Check the model and the path.")
+    if isinstance(input, DatasetInput):
+        size = side if isinstance(field, Image) else options.size
+        form = choose_preprocessing(input.dataset, list(input.dataset.manifest.splits), size, options.window)
+    else:
+        form = preprocessing_for_anything(input.schema, side, options.window)
+    if transformer and isinstance(form, TextPreprocessing):
+        form, tokenizer = text_form(transformer, form.max_tokens)
+    elif form.shape[-1] not in (1, 3):
+        log.warning("%s takes grey or colour, so it is given the mean of the %d channels.", name, form.shape[-1])
+    spec = ModelSpec(
+        name, "classify", form.shape, 1, getattr(form, "vocabulary", 0), weights=options.weights, freeze=True
+    )
+    return pretrained_embedder(recipe, spec, form, tokenizer), input
+
+
+def _raw_input(
+    path: str, out: str, recipe: Recipe, transformer: Transformer | None, side: int, options: EmbedOptions
+) -> RawInput:
+    """Reads as `convert` would with the same options. A slide is cut into tiles of the encoder's own size."""
+    kind = options.kind or ("text" if recipe.takes == "text" else recognised_kind(path))
+    values = {name: value for name, value in given(options).items() if name in _OF_RAW_INPUT}
+    if "tile" not in options_of_other_kinds(kind) and ":" not in kind:
+        values.setdefault("tile", side)
+    converting = parse_options(options_of_kind(kind), values)
+    check_kind(kind, converting)
+    if transformer and recipe.takes == "text":
+        converting = dataclasses.replace(converting, tokenizer=transformer.tokenizer_path)
+    return RawInput(path, out, kind, converting, options.split, is_embeddings_file)

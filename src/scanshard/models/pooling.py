@@ -1,0 +1,73 @@
+"""Networks on embeddings: a plain head for one record, and attention over all the records of a unit."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import layers, ops
+from numpy.typing import NDArray
+
+from scanshard.models.features import Features
+
+ATTENTION = "attention"  # the layer whose output says how much each record counts
+RECURRENT_UNITS = 64
+
+_HIDDEN, _GATE = 128, 64
+_SAMPLE = 20_000  # rows that are enough to find a mean and a spread
+_LENGTH = 8.0  # of a usual vector once it is scaled, so that one learning rate suits encoders of any width
+
+
+@dataclass(frozen=True)
+class Centring:
+    """Takes away what all embeddings share, and brings the rest to one size."""
+
+    factor: float
+    offset: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, embeddings: NDArray[Any], rows: NDArray[np.int64]) -> Self:
+        sample = embeddings[rows[:: -(-len(rows) // _SAMPLE)]]
+        factor = _LENGTH / (float(np.sqrt(sample.var(axis=0, dtype=np.float64).sum())) or 1.0)
+        return cls(factor, (-factor * sample.mean(axis=0, dtype=np.float64)).astype(np.float32))
+
+    def __call__(self, x: Any) -> Any:
+        return layers.Rescaling(self.factor, self.offset.tolist())(x)
+
+    def folded_into(self, kernel: NDArray[Any], bias: NDArray[Any]) -> list[NDArray[Any]]:
+        """The weights of a dense layer that gives the same on embeddings as they come."""
+        return [kernel * self.factor, bias + self.offset @ kernel]
+
+
+def of_one_record(centring: Centring, dropout: float) -> Features:
+    embedding = keras.Input((len(centring.offset),))
+    return Features("head", embedding, pooled=layers.Dropout(dropout)(centring(embedding)))
+
+
+def of_each_record(centring: Centring, ordered: bool, dropout: float) -> Features:
+    """A vector for each record of a unit. If they are `ordered`, it also tells of those before and after."""
+    embeddings = keras.Input((None, len(centring.offset)), name="embeddings")
+    is_record = keras.Input((None,), dtype="bool", name="is_record")  # as against padding
+    x = layers.Dense(_HIDDEN, activation="relu")(layers.Dropout(dropout)(centring(embeddings)))
+    x = layers.Concatenate()([x, in_context(x, is_record)]) if ordered else x
+    return Features("pooling", {"embeddings": embeddings, "is_record": is_record}, pooled=x)
+
+
+def pooled_by_attention(features: Features, logits: Any) -> keras.Model:
+    """Averages the records' own `logits`, with a gated attention for each output."""
+    gates = [layers.Dense(_GATE, activation=name)(features.pooled) for name in ("tanh", "sigmoid")]
+    scores = layers.Dense(logits.shape[-1])(gates[0] * gates[1])
+    answer = ops.sum(attention_over(scores, features.inputs["is_record"]) * logits, axis=1)
+    return keras.Model(features.inputs, answer, name=features.name)
+
+
+def in_context(x: Any, is_record: Any) -> Any:
+    """Reads ordered records in both directions."""
+    return layers.Bidirectional(layers.GRU(RECURRENT_UNITS, return_sequences=True, use_cudnn=False))(x, mask=is_record)
+
+
+def attention_over(scores: Any, is_record: Any) -> Any:
+    """Weights that add up to 1 over a unit's records, and leave out its padding."""
+    return layers.Activation("linear", name=ATTENTION)(
+        ops.softmax(ops.where(ops.expand_dims(is_record, -1), scores, -1e9), axis=1)
+    )

@@ -1,0 +1,158 @@
+"""A pretrained transformer's files: on the Hugging Face Hub, in a folder, or in a bucket."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from scanshard import storage
+from scanshard.fields.tokens import TOKENIZER
+from scanshard.models.transformers.architectures import FAMILIES, Architecture, architecture_of
+from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.hashing import fingerprint
+from scanshard.support.quiet import quietly
+
+HUB_PREFIX = "hf://"
+CONFIG = "config.json"
+USUAL_SIDE = 224
+
+_PROCESSOR, _WEIGHTS, _WEIGHTS_INDEX = "preprocessor_config.json", "model.safetensors", "model.safetensors.index.json"
+_FAMILIES = f"Scanshard builds the transformers {', '.join(FAMILIES)}"
+
+
+def is_folder(name: str | None) -> bool:
+    """Whether a checked option holds a path, as against a name."""
+    return bool(name and name.startswith(("/", "gs://")))
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """`place` is where the files of the model called `name` are read from."""
+
+    name: str
+    place: str
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        try:
+            return architecture_of(self.config)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"its {CONFIG} lacks {error}" if isinstance(error, KeyError) else one_line(error)
+            raise ScanshardError(f"{self.place} cannot be built: {cause}. Choose another model.") from error
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._document(CONFIG, "Give the folder that `save_pretrained` wrote")
+
+    @cached_property
+    def _processor(self) -> dict[str, Any]:
+        return self._document(_PROCESSOR, "It says how pixels are scaled. Save the image processor there too")
+
+    @property
+    def side(self) -> int:
+        """Of the images that the model is meant to be given."""
+        settings = self._processor
+        size = (settings.get("do_center_crop", True) and settings.get("crop_size")) or settings.get("size")
+        side = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
+        return int(side or USUAL_SIDE)
+
+    @property
+    def scaling(self) -> tuple[list[float], list[float]]:
+        """The factor and the offset of each channel, from values in 0..1."""
+        settings = self._processor
+        factor = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255.0
+        if not settings.get("do_normalize", True):
+            return [factor] * 3, [0.0] * 3
+        means, spreads = (settings.get(name) for name in ("image_mean", "image_std"))
+        if not (isinstance(means, list) and isinstance(spreads, list) and len(means) == len(spreads) == 3):
+            raise ScanshardError(f"{self.place}/{_PROCESSOR} lacks three values of image_mean or image_std. Add them.")
+        return [factor / each for each in spreads], [-mean / each for mean, each in zip(means, spreads, strict=True)]
+
+    @property
+    def tokenizer_path(self) -> str:
+        return self._path(TOKENIZER, "Load its tokenizer with `transformers`, and save that in a folder with the model")
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        if self._find(_WEIGHTS) is None and self._find(_WEIGHTS_INDEX):
+            return sorted(set(self._document(_WEIGHTS_INDEX, "").get("weight_map", {}).values()))
+        return [_WEIGHTS]
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The path of every file that the model needs, by its name."""
+        is_text = self.architecture.family.takes == "text"
+        names = [CONFIG, *[_WEIGHTS_INDEX] * (self.weight_files != [_WEIGHTS]), *self.weight_files]
+        found = {name: self._weights_path(name) for name in names}
+        return found | ({TOKENIZER: self.tokenizer_path} if is_text else {_PROCESSOR: self._path(_PROCESSOR, "Add it")})
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells the model by its content, wherever that lies."""
+        return fingerprint({name: storage.checksum(path) for name, path in self.files.items()})
+
+    @contextmanager
+    def local_weights(self, name: str) -> Iterator[str]:
+        with storage.local_copy(self._weights_path(name)) as path:
+            yield path
+
+    def _weights_path(self, name: str) -> str:
+        return self._path(name, "Load the model with `transformers`, and give the folder that `save_pretrained` writes")
+
+    def _document(self, name: str, remedy: str) -> dict[str, Any]:
+        path = self._path(name, remedy)
+        try:
+            return dict(json.loads(storage.read_bytes(path)))
+        except (TypeError, ValueError) as error:
+            raise ScanshardError(f"{path} is not JSON. Copy or download it again.") from error
+
+    def _path(self, name: str, remedy: str) -> str:
+        if path := self._find(name):
+            return path
+        raise ScanshardError(f"{self.place} has no {name}. {remedy}.")
+
+    def _find(self, name: str) -> str | None:
+        if is_folder(self.place):
+            return path if storage.exists(path := storage.join(self.place, name)) else None
+        return _from_hub(self.place, name)
+
+
+def _from_hub(model: str, name: str) -> str | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        with quietly():
+            return str(hf_hub_download(model.removeprefix(HUB_PREFIX), name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise ScanshardError(
+            f"Cannot fetch {name} of {model} ({one_line(error)[:120]}). Check the name and the network, and set "
+            "HF_TOKEN if the model is gated. Or download it elsewhere, and give its folder."
+        ) from error
+
+
+def find_transformer(name: str, weights: str | None = None) -> Transformer | None:
+    """Returns None for a model of any other sort. `weights` may be a folder with a copy of a hub model's files."""
+    if not (is_folder(name) or name.startswith(HUB_PREFIX)) or is_for_keras_hub(name):
+        return None
+    if is_folder(name) and not storage.holds_anything(name):
+        raise ScanshardError(f"There is no folder {name}. Check the path, or write a hub name as hf://OWNER/MODEL.")
+    if is_folder(name) and storage.exists(storage.join(name, "model.json")):
+        raise ScanshardError(f"{name} is a trained model. Name a pretrained one, or a folder with a {CONFIG}.")
+    found = Transformer(name, weights if weights and is_folder(weights) else name)
+    family = found.config.get("model_type")
+    if family in FAMILIES:
+        return found
+    if family or is_folder(found.place):
+        raise ScanshardError(f"{found.place} has the model_type {family}, and {_FAMILIES}. Choose one of those.")
+    return None
+
+
+def is_for_keras_hub(name: str) -> bool:
+    """As far as the name alone shows it."""
+    return name.startswith((f"{HUB_PREFIX}timm/", f"{HUB_PREFIX}keras/"))

@@ -1,0 +1,59 @@
+"""Gathers records into the units that attention pools over, with slices in their order."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from scanshard.imaging.stacks import order_stacks
+from scanshard.tasks.units import Units
+
+PLACE_COLUMNS = ("id", "study", "series", "position", "orientation", "instance_number")
+
+Bag = NDArray[np.int64]  # the rows of one unit
+
+
+def are_slices(rows: pa.Table, unit: str) -> bool:
+    """Whether the order of a unit's records means anything."""
+    has_places = "position" in rows.column_names and 2 * rows["position"].null_count < len(rows)
+    return unit == "series" or (has_places and unit != "slide")
+
+
+def bags_of(rows: pa.Table, units: Units, ordered: bool) -> list[Bag]:
+    bags = np.split(np.argsort(units.numbers, kind="stable"), np.cumsum(units.sizes)[:-1])
+    if not ordered:
+        return bags
+    ids = rows["id"].to_pylist()
+    return [np.array(in_order(rows, sorted(bag, key=lambda row: _by_number(ids[row])))) for bag in bags]
+
+
+def in_order(rows: pa.Table, own: Sequence[int]) -> list[int]:
+    """The largest stack of slices in order, then any others, localisers last. Those with no place keep their order."""
+    places = rows.select([name for name in PLACE_COLUMNS if name in rows.column_names]).take(own).to_pylist()
+    by_series = defaultdict(list)
+    for row, place in zip(own, places, strict=True):
+        by_series[place.get("study"), place.get("series")].append({**place, "row": row})
+    stacks = [[series[at]["row"] for at in stack] for series in by_series.values() for stack in order_stacks(series)]
+    return [row for stack in sorted(stacks, key=len, reverse=True) for row in stack]
+
+
+def _by_number(name: str) -> list[Any]:
+    """
+    >>> sorted(["10.png", "9.png", "a"], key=_by_number)
+    ['9.png', '10.png', 'a']
+    """
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def padded(embeddings: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Some units as the network takes them. The length is a power of two, so that few shapes are compiled."""
+    lengths = np.array([len(each) for each in embeddings])
+    length = 1 << int(max(lengths.max(), 16) - 1).bit_length()
+    found = np.zeros((len(embeddings), length, embeddings[0].shape[1]), np.float32)
+    for own, values in zip(found, embeddings, strict=True):
+        own[: len(values)] = values
+    return {"embeddings": found, "is_record": np.arange(length) < lengths[:, None]}

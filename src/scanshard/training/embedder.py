@@ -1,0 +1,56 @@
+"""What turns a record into one vector: a pretrained backbone, or a trained model without its head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.models import ModelSpec, Recipe
+from scanshard.support import plugins
+from scanshard.support.hashing import fingerprint
+from scanshard.training.card import ModelCard, read_tokenizer
+from scanshard.training.pretrained import starting_weights
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """`key` is the same for two embedders only if they give the same vectors."""
+
+    model: str
+    preprocessing: Preprocessing
+    tokenizer: bytes | None
+    key: str
+    network: Callable[[], Any]  # builds a Keras model, from what the network sees to the vector
+    weights: str | None = None
+    is_trained: bool = False
+
+
+def pretrained_embedder(
+    recipe: Recipe, spec: ModelSpec, preprocessing: Preprocessing, tokenizer: bytes | None, seed: int = 0
+) -> Embedder:
+    def network() -> Any:
+        import keras
+
+        from scanshard.training.seeding import seed_generators
+
+        seed_generators(seed)  # random weights must be the same each time that they are made
+        features = plugins.resolve(recipe.builder)(spec, "pooled")
+        return keras.Model(features.inputs, features.pooled)
+
+    start = starting_weights(spec.name, spec.weights)
+    key = fingerprint([start, seed if spec.weights == "none" else None, preprocessing.model_dump(mode="json")])
+    return Embedder(spec.name, preprocessing, tokenizer, key, network, spec.weights)
+
+
+def trained_embedder(folder: str, card: ModelCard) -> Embedder:
+    def network() -> Any:
+        import keras
+
+        from scanshard.training.networks import load_model
+        from scanshard.training.objectives import embedding_of
+
+        whole = load_model(folder, card)
+        return keras.Model(whole.inputs[0], embedding_of(whole))
+
+    key = fingerprint([card.network_crc32c, card.preprocessing.model_dump(mode="json")])
+    return Embedder(folder, card.preprocessing, read_tokenizer(folder, card), key, network, is_trained=True)

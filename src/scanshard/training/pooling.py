@@ -1,0 +1,136 @@
+"""Trains attention pooling over the embeddings of each unit, and runs it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard import storage
+from scanshard.config.options import TrainOptions
+from scanshard.feeding.drawn import Rows
+from scanshard.models.pooling import ATTENTION, Centring, of_each_record, pooled_by_attention
+from scanshard.storage.documents import write_document
+from scanshard.support.console import counted, log, plural
+from scanshard.tasks.base import Outputs
+from scanshard.training.backends import Backend
+from scanshard.training.bags import Bag, padded
+from scanshard.training.card import CARD, HISTORY, ModelCard
+from scanshard.training.checkpoints import Progress
+from scanshard.training.folders import Folders
+from scanshard.training.frozen import as_target
+from scanshard.training.logs import write_history
+from scanshard.training.networks import save_network
+from scanshard.training.objectives import Learner, training_losses
+from scanshard.training.plan import Plan, equal_copies
+from scanshard.training.pooling_card import FOLDER, FORMAT_VERSION, PoolingCard
+from scanshard.training.pooling_plan import PoolingPlan
+from scanshard.training.second_stage import Lessons, fit_second_stage
+from scanshard.training.seeding import seed_generators
+
+Attend = Callable[[NDArray[Any]], tuple[NDArray[Any], NDArray[Any]]]
+
+_RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.25, 32
+_MOST_RECORDS = 4096  # of a unit in one step of training; validation and prediction take them all
+# The options of `train` that also apply to the pooling.
+_SHARED = (
+    "epochs",
+    "seed",
+    "dropout",
+    "balance",
+    "warm_up",
+    "weight_decay",
+    "label_smoothing",
+    "ema",
+    "keep",
+    "patience",
+)
+
+
+def pooling_settings(options: TrainOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("by", *_SHARED)}
+
+
+def attending(network: keras.Model) -> Attend:
+    """Returns a function from one unit's embeddings to its logits, and to each record's attention for each logit."""
+    both = keras.Model(network.input, [network.output, network.get_layer(ATTENTION).output])
+
+    def attend(embeddings: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        logits, attention = both.predict_on_batch(padded([embeddings]))
+        return logits[0], attention[0, : len(embeddings)]
+
+    return attend
+
+
+def fit_pooling(
+    plan: Plan, pooling: PoolingPlan, embeddings: NDArray[Any], card: ModelCard, backend: Backend, folders: Folders
+) -> tuple[PoolingCard, Progress]:
+    """`embeddings` are those that the model of `card` gives to the examples of the plan's splits."""
+    task, training, held_out, settings = (
+        pooling.task,
+        pooling.training,
+        pooling.validation,
+        pooling_settings(plan.options),
+    )
+    options = TrainOptions(**settings, learning_rate=_RATE, steps_per_execution=1, overwrite=plan.options.overwrite)
+    options = options if held_out.bags else dataclasses.replace(options, keep=None, patience=None)
+    seed_generators(options.seed)
+    dropout = _DROPOUT if options.dropout is None else options.dropout
+    features = of_each_record(Centring.of(embeddings, np.concatenate(training.bags)), pooling.ordered, dropout)
+    network = pooled_by_attention(features, task.head(features))
+    attend, counts = attending(network), task.target.counts(training.truth)
+    copies = equal_copies(counts) if plan.balanced else [1.0] * len(counts)
+
+    def batch_of(units: Rows, step: int) -> Any:
+        random = np.random.default_rng([options.seed, step])
+        inputs = padded([embeddings[_at_most(training.bags[at], random)] for at in units])
+        return {"seen": inputs}, as_target(training.truth[units])
+
+    def held_out_outputs() -> tuple[float, Outputs]:
+        logits = keras.ops.convert_to_tensor(np.stack([attend(embeddings[bag])[0] for bag in held_out.bags]))
+        loss = float(np.mean(task.losses(as_target(held_out.truth), logits)))
+        return loss, np.asarray(task.activate(logits), np.float64)
+
+    def validate() -> dict[str, float]:
+        loss, outputs = held_out_outputs()
+        found = task.validation_metrics(held_out.truth, outputs) if np.isfinite(loss) else {}
+        return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
+
+    units = counted(len(training.bags), pooling.unit)
+    log.info("Training attention pooling on %s%s.", units, ", with their slices in order" * pooling.ordered)
+    weights = np.take(copies, training.truth) if plan.balanced else None
+    own = Folders(*(storage.join(each, FOLDER) for each in (folders.model, folders.checkpoints, folders.logs)))
+    identity = {name: value for name, value in settings.items() if name not in ("epochs", "patience")}
+    progress = fit_second_stage(
+        Learner(network, task, np.multiply(counts, copies).tolist()),
+        training_losses(task, options.label_smoothing),
+        Lessons(plural(pooling.unit), len(training.bags), batch_of, _LEAST_STEPS, weights),
+        validate if held_out.bags else None,
+        options,
+        backend,
+        own,
+        identity | {"keep": options.keeps_best, "network": card.network_crc32c, "run": card.run},
+    )
+    storage.delete([storage.join(own.model, CARD)])
+    write_history(storage.join(own.model, HISTORY), progress.history)
+    found = PoolingCard(
+        format_version=FORMAT_VERSION,
+        record_network_crc32c=card.network_crc32c,
+        unit=pooling.unit,
+        ordered=pooling.ordered,
+        width=embeddings.shape[1],
+        statistics=task.statistics,
+        thresholds=task.thresholds(held_out.truth, held_out_outputs()[1]) if held_out.bags else [],
+        options=settings,
+        steps=progress.step,
+        metrics=progress.scores(progress.best_epoch if options.keeps_best else len(progress.history)),
+        network_crc32c=save_network(network, own.model),
+    )
+    write_document(storage.join(own.model, CARD), found)
+    return found, progress
+
+
+def _at_most(bag: Bag, random: np.random.Generator) -> Bag:
+    return bag if len(bag) <= _MOST_RECORDS else bag[np.sort(random.choice(len(bag), _MOST_RECORDS, replace=False))]

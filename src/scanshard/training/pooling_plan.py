@@ -1,0 +1,71 @@
+"""What `train --by` will pool, worked out before anything is trained."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scanshard.config.options import UnitName
+from scanshard.fields.base import Truth
+from scanshard.support.console import counted, log
+from scanshard.support.errors import ScanshardError
+from scanshard.tasks import task_for
+from scanshard.tasks.base import RecordTask
+from scanshard.tasks.units import Units, require_unit
+from scanshard.training.bags import PLACE_COLUMNS, Bag, are_slices, bags_of
+from scanshard.training.plan import Plan
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Some units, each as its rows among the examples of the plan's splits."""
+
+    bags: list[Bag]
+    truth: Truth
+
+
+@dataclass(frozen=True)
+class PoolingPlan:
+    """The units of one run. The task has the statistics of their labels, and not of the records'."""
+
+    unit: UnitName
+    ordered: bool
+    task: RecordTask
+    training: Labelled
+    validation: Labelled
+
+
+def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
+    dataset, schema = plan.dataset, plan.dataset.schema
+    if not isinstance(plan.task, RecordTask):
+        raise ScanshardError(f"--by learns one answer for each {unit}, and {dataset.folder} has masks. Leave it out.")
+    require_unit(schema, unit, dataset.folder)
+    rows = dataset.examples(list(dict.fromkeys([*PLACE_COLUMNS, *schema.units.values()])), plan.splits)
+    units, ordered = Units.of(rows, schema, unit), are_slices(rows, unit)
+    if units.sizes.max() == 1:
+        raise ScanshardError(
+            f"Each {unit} of {dataset.folder} has one record, so there is nothing to pool. Leave out --by, "
+            f"or give its table of labels a column {unit}_id."
+        )
+    held_out = np.bincount(units.numbers, np.arange(len(rows)) >= plan.records)
+    if (is_divided := (held_out > 0) & (held_out < units.sizes)).any():
+        raise ScanshardError(
+            f"The {unit} of '{rows['id'][units.first_rows[is_divided][0]]}' has records in both training and "
+            f"validation in {dataset.folder}. Convert with a --group-column that keeps each {unit} together."
+        )
+    target, bags = plan.task.target, bags_of(rows, units, ordered)
+    truth = target.of_units(dataset.truth(plan.splits), units.numbers, plan.task.decide([], None, None).positive)
+    is_known = target.is_known(truth)
+    if not is_known.all():
+        log.warning(
+            "The records of a %s differ in their class %s. Those are left out.",
+            unit,
+            counted(int((~is_known).sum()), "time"),
+        )
+    training, validation = (
+        Labelled([bags[at] for at in np.flatnonzero(own)], truth[own])
+        for own in (is_known & (held_out == 0), is_known & (held_out > 0))
+    )
+    task = task_for(target, plan.task.statistics_of(target, training.truth))
+    assert isinstance(task, RecordTask)
+    task.check(training.truth, f"{dataset.folder}, taken by {unit},")
+    return PoolingPlan(unit, ordered, task, training, validation)
