@@ -1,11 +1,14 @@
 """Synthetic images with planted findings and a planted number."""
 
+import json
+import shutil
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 from PIL import Image
 
-from tests.support import dicom, save, write_csv
+from tests.support import dicom, read_csv, save, write_csv
 
 FINDINGS = ["nodule", "line", "patch"]
 
@@ -46,3 +49,33 @@ def write_planted(folder, count, *, kind="images", findings=True, number=False, 
             cells = [*[int(each in present) for each in FINDINGS] * findings, *[round(700 * radius, 1)] * number]
             rows.append([name, f"S{seed}P{patient}", *cells])
     return write_csv(folder / "labels.csv", rows)
+
+
+def heat_on_findings(source, predictions):
+    """For each explained disc or line: whether the peak of its map is within 5 pixels of it, and the peak's height."""
+    found, labels = (
+        np.load(predictions / "explanations.npz"),
+        {row["file"]: row for row in read_csv(source / "labels.csv")},
+    )
+    results = []
+    for id, heats in zip(found["ids"], found["heat"], strict=True):
+        pixels = np.asarray(Image.open(source / id))
+        for name, value in (("nodule", 235), ("line", 25)):
+            if labels[id][name] == "1":
+                heat = heats[list(found["names"]).index(name)]
+                peak = (np.array(np.unravel_index(heat.argmax(), heat.shape)) + 0.5) * len(pixels) / len(heat)
+                results.append((np.linalg.norm(np.argwhere(pixels == value) - peak, axis=1).min() < 5, heat.max()))
+    return results
+
+
+def with_shuffled_weights(model, copy, seed):
+    """A copy of a model in which each layer keeps its values, in a random order."""
+    import keras
+
+    shutil.copytree(model, copy)
+    network, random = keras.saving.load_model(copy / "model.keras"), np.random.default_rng(seed)
+    network.set_weights([random.permutation(each.ravel()).reshape(each.shape) for each in network.get_weights()])
+    network.save(copy / "model.keras")
+    checksum = {"network_crc32c": google_crc32c.value((copy / "model.keras").read_bytes())}
+    (copy / "model.json").write_text(json.dumps(json.loads((copy / "model.json").read_text()) | checksum))
+    return copy

@@ -174,7 +174,7 @@ def attention_on_witnesses(dataset, predictions, witnesses):
     tiles, slides = {row["id"]: row for row in index(dataset)}, {}
     for row in read_csv(predictions / "attention.csv"):
         tile = tiles[row["id"]]
-        if own := witnesses[tile["input"]]:
-            slides.setdefault(tile["input"], []).append((float(row["attention"]), (tile["left"], tile["top"]) in own))
+        if own := witnesses[tile["slide"] + ".tif"]:
+            slides.setdefault(tile["slide"], []).append((float(row["attention"]), (tile["left"], tile["top"]) in own))
     shares = [sum(share for share, is_witness in own if is_witness) for own in slides.values()]
     return np.mean([max(own)[1] for own in slides.values()]), np.mean(shares)

@@ -14,6 +14,8 @@ import scanshard
 from scanshard import ScanshardError, storage
 from scanshard.cli.commands import app
 from tests.cloud_configs import CLOUD, DATAFLOW_IMAGE, IMAGE, KEY, compiled, write_config
+from tests.support import write_comments
+from tests.tiny_transformers import write_roberta, write_vit
 from tests.vertex_player import Player
 
 GPU = {"accelerator": "l4", "gpu_image": IMAGE.replace("scanshard", "scanshard-gpu")}
@@ -172,3 +174,34 @@ def test_a_dry_run_states_the_most_that_can_be_billed(tmp_path, said):
         write_config(tmp_path, {"dataflow_image": DATAFLOW_IMAGE}, convert=WITH_MANY_WORKERS), dry_run=True
     )
     assert "144,000 hours of Dataflow workers: up to 500 in each job" in said()
+
+
+def test_submit_stages_a_transformer_and_the_jobs_need_nothing_else(service, tmp_path, monkeypatch):
+    hub = write_roberta(tmp_path / "hub")
+    write_comments(tmp_path / "texts/in.csv", 40)
+    storage.copy_folder(str(tmp_path / "texts"), "gs://bucket/texts")
+    sections = {
+        "convert": {"kind": "text", "source": "gs://bucket/texts", "folds": 2, "max_tokens": 12},
+        "embed": {"model": "hf://owner/words"},
+        "train": {"epochs": 1},
+    }
+    config = write_config(tmp_path, service.cloud | {"accelerator": "cpu"}, output="gs://bucket/staged", **sections)
+    assert "weights/words-DIGEST" in json.dumps(scanshard.submit(config, dry_run=True))
+    with monkeypatch.context() as patch:  # afterwards, asking the hub fails the test
+        patch.setattr("huggingface_hub.hf_hub_download", lambda _, name: hub / name)
+        spec = scanshard.submit(config)["pipelineJob"]["pipelineSpec"]
+    played = Player(spec, tmp_path)
+    commands = [job["worker_pool_specs"][0]["container_spec"]["args"][0] for job in played.jobs]
+    assert commands == ["embed", "train", "train", "predict"]
+    assert played.shown["metrics"]["metadata"]["records"] == 40
+    assert not storage.holds_anything("gs://bucket/staged/model/fold0/embeddings")
+    assert not Player(spec, tmp_path).jobs
+
+
+def test_a_local_transformer_is_uploaded_by_submit_and_refused_by_compile(service, tmp_path):
+    write_vit(tmp_path / "vit")
+    config = write_config(tmp_path, service.cloud, train={"model": "vit"})
+    with pytest.raises(ScanshardError, match="which the cloud cannot reach"):
+        compiled(config)
+    (folder,) = set(re.findall(r"gs://bucket/run/.pipeline/weights/vit-\w+", json.dumps(scanshard.submit(config))))
+    assert storage.read_bytes(f"{folder}/model.safetensors") == (tmp_path / "vit/model.safetensors").read_bytes()

@@ -1,6 +1,5 @@
 """Batches that are put together in NumPy, from rows that can be read in any order."""
 
-import itertools
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -31,10 +30,16 @@ def row_drawer(count: int, size: int, seed: int, weights: NDArray[Any] | None = 
 def numpy_batches(batch_at: Callable[[int], Any], first: int, free_axis: int | None = None) -> tf.data.Dataset:
     """The endless batches from step `first` on. Along `free_axis` of the inputs, their length may vary."""
 
-    def spec(values: NDArray[Any], free: int | None = None) -> tf.TensorSpec:
-        return tf.TensorSpec([None if axis == free else side for axis, side in enumerate(values.shape)], values.dtype)
+    example = batch_at(first)
+    parts = tf.nest.flatten(example)
 
-    inputs, target = batch_at(first)
-    signature = tf.nest.map_structure(lambda values: spec(values, free_axis), inputs), spec(target)
-    stream = tf.data.Dataset.from_generator(lambda: map(batch_at, itertools.count(first)), output_signature=signature)
-    return untuned(stream.repeat())  # `repeat` tells Keras that there is no end
+    # `from_generator` would complain on the console whenever Python freed it before its iterator.
+    def batch(step: tf.Tensor) -> Any:
+        types = [tf.as_dtype(each.dtype) for each in parts]
+        found = tf.numpy_function(lambda at: tf.nest.flatten(batch_at(int(at))), [step], types)
+        for tensor, own in zip(found, parts, strict=True):
+            is_input = own is not parts[-1]
+            tensor.set_shape([None if is_input and axis == free_axis else side for axis, side in enumerate(own.shape)])
+        return tf.nest.pack_sequence_as(example, found)
+
+    return untuned(tf.data.Dataset.counter(first).map(batch))

@@ -54,9 +54,9 @@ def of_each_record(centring: Centring, ordered: bool, dropout: float) -> Feature
 
 
 def pooled_by_attention(features: Features, logits: Any) -> keras.Model:
-    """Averages the records' own `logits`, with a gated attention for each output."""
+    """Averages the records' own `logits`, with a gated attention for each output. It starts out even."""
     gates = [layers.Dense(_GATE, activation=name)(features.pooled) for name in ("tanh", "sigmoid")]
-    scores = layers.Dense(logits.shape[-1])(gates[0] * gates[1])
+    scores = layers.Dense(logits.shape[-1], kernel_initializer="zeros")(gates[0] * gates[1])
     answer = ops.sum(attention_over(scores, features.inputs["is_record"]) * logits, axis=1)
     return keras.Model(features.inputs, answer, name=features.name)
 

@@ -1,7 +1,7 @@
 """Finds where in an image the evidence for each class lies, by covering one part after another.
 
 This needs no gradients and no knowledge of the layers, so it is the same for every model, backend and ensemble. The
-heat is a change of the logit, and so has a size: a model that has learnt nothing gives none.
+heat is a change of the logit, and so has a size: a model that has learnt nothing gives little.
 """
 
 import itertools

@@ -19,13 +19,14 @@ from scanshard.training.card import ModelCard
 
 _SIDE = 200
 _MOST_MAPS = 5  # of one image
-_FULL_HEAT = 1.0  # the least change of a logit that gets the full colour, so that a faint map looks faint
+_FULL_HEAT = 2.0  # the least change of a logit that gets the full colour, so that a faint map looks faint
 _OPACITY = 0.7
 _FOR, _AGAINST = (255, 40, 0), (0, 110, 255)
 _UNITS_SHOWN, _RECORDS_SHOWN = 3, 5
 _HEAT_KEY = (
     "Each part of the image was covered in turn. Red is where that lowered the score under the picture, and so is "
-    "evidence for it. Blue is evidence against it. The number is the largest fall of the logit."
+    "evidence for it. Blue is evidence against it. The number is the largest fall of the logit; random weights "
+    "can give one of up to about 1."
 )
 
 

@@ -32,7 +32,7 @@ from scanshard.training.seeding import seed_generators
 
 Attend = Callable[[NDArray[Any]], tuple[NDArray[Any], NDArray[Any]]]
 
-_RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.25, 32
+_RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.5, 32
 _MOST_RECORDS = 4096  # of a unit in one step of training; validation and prediction take them all
 # The options of `train` that also apply to the pooling.
 _SHARED = (
