@@ -74,6 +74,8 @@ ON_REQUEST = {
     "accuracy": accuracy.measure,
     "stains": pathology.stains,
     "planted": accuracy.planted,
+    "pooling": accuracy.pooling,
+    "heat": accuracy.heat,
 }
 
 
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=".bench", help="for the workloads, which are kept")
     parser.add_argument("--slices", type=int, default=7500)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0, help="the first, where each repeat has its own")
     parser.add_argument(
         "--only", action="append", help="run no baseline but the tuned script and this; may be repeated"
     )

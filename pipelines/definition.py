@@ -181,6 +181,7 @@ class _Steps:
         needed = self.step(check_job, before, job=job).outputs["Output"]
         launch = job_pipeline(self.cloud, pipeline_name(self.config), command, job_options, len(paths))
         places = dict(zip(("first", "second", "third"), paths, strict=False))
+        places |= {"embeddings": job_options["embeddings"]} if "embeddings" in job_options else {}
         launched = launch(needed=needed, error_file=self.place(ERRORS, name), **places).set_caching_options(False)
         return self.step(function, before, options=json.dumps(options), job=job, **arguments).after(launched)
 

@@ -24,15 +24,17 @@ def job_pipeline(cloud: CloudOptions, name: str, command: str, options: Mapping[
         raise ScanshardError(NEEDS_EXTRA) from error
 
     # No task may wait for one that stands under a condition, but it may wait for a pipeline that holds it.
-    def if_needed(needed: str, error_file: str, first: str, second: str, third: str = "") -> None:
+    def if_needed(needed: str, error_file: str, first: str, second: str, third: str = "", embeddings: str = "") -> None:
         arguments = [command, *map(str, (first, second, third)[:path_count])]
+        # A path may hold a parameter of the outer pipeline, which reaches this one only as an argument.
+        flags = {**options, "embeddings": str(embeddings)} if "embeddings" in options else options
         with dsl.If(needed == "yes", name="needed"):
             # Google's launcher reattaches after a restart, and cancels its job when the pipeline is cancelled.
             job = CustomTrainingJobOp(
                 project=cloud.project,
                 location=cloud.region,
                 display_name=f"{name}-{command}",
-                worker_pool_specs=[worker_pool(cloud, arguments, options, str(error_file))],
+                worker_pool_specs=[worker_pool(cloud, arguments, flags, str(error_file))],
                 service_account=cloud.service_account,
                 labels=cloud.labels,
                 strategy="SPOT" if cloud.spot else "FLEX_START" if cloud.flex_start else "STANDARD",

@@ -7,6 +7,7 @@ from scanshard import storage
 from scanshard.config.file import Config
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models.transformers.files import HUB_PREFIX, find_transformer, is_folder, is_for_keras_hub
+from scanshard.sources import KINDS, options_of_other_kinds
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 
@@ -25,7 +26,8 @@ def staged(config: Config, *, dry_run: bool = False) -> Config:
         changes["embed"] = dataclasses.replace(config.embed, model=name, weights=weights)
         places.append(weights or name)
     place = next((each for each in places if each and each.startswith(storage.join(config.output, STAGED))), None)
-    if place and config.kind == "text" and not config.convert.tokenizer:  # the default one would be downloaded
+    is_tokenised = config.kind in KINDS and "tokenizer" not in options_of_other_kinds(config.kind)
+    if place and is_tokenised and not config.convert.tokenizer:  # the default one would be downloaded
         changes["convert"] = dataclasses.replace(config.convert, tokenizer=storage.join(place, TOKENIZER))
     return dataclasses.replace(config, **changes)
 

@@ -13,10 +13,10 @@ from tests.support import dicom, read_csv, save, write_csv
 FINDINGS = ["nodule", "line", "patch"]
 
 
-def planted(random, findings, radius=0.0, side=64):
+def planted(random, findings, radius=0.0, side=64, ground=110):
     """Grey values: a bright disc, a dark line and a striped patch as `findings` say, and a blob of the radius."""
     y, x = np.mgrid[:side, :side]
-    picture = 110 + random.normal(0, 8, (side, side))
+    picture = ground + random.normal(0, 8, (side, side))
     (y0, x0), (y1, x1), (y2, x2) = random.integers(14, side - 14, (3, 2))
     picture[np.hypot(y - side / 2 - random.normal(0, 3), x - side / 2 - random.normal(0, 3)) < radius] += 60
     if "patch" in findings:
@@ -28,8 +28,11 @@ def planted(random, findings, radius=0.0, side=64):
     return picture.clip(0, 255).astype(np.uint8)
 
 
-def write_planted(folder, count, *, kind="images", findings=True, number=False, each=1, seed=0):
-    """Writes `each` images for each patient, and a labels.csv with a column for each finding or for `radius_um`."""
+def write_planted(folder, count, *, kind="images", findings=True, number=False, each=1, seed=0, ground_of=None):
+    """Writes `each` images for each patient, and a labels.csv with a column for each finding or for `radius_um`.
+
+    `ground_of(random)` gives what lies behind the findings, if that is not to be plain.
+    """
     random, folder = np.random.default_rng(seed), Path(folder)
     rows = [["file", "patient_id", *FINDINGS * findings, *["radius_um"] * number]]
     for patient in range(count):
@@ -38,7 +41,7 @@ def write_planted(folder, count, *, kind="images", findings=True, number=False, 
         for copy in range(each):
             name, pixels = (
                 f"s{seed}p{patient}-{copy}.{'dcm' if kind == 'dicom' else 'png'}",
-                planted(random, present, radius),
+                planted(random, present, radius, ground=ground_of(random) if ground_of else 110),
             )
             folder.mkdir(parents=True, exist_ok=True)
             if kind == "dicom":
@@ -49,6 +52,11 @@ def write_planted(folder, count, *, kind="images", findings=True, number=False, 
             cells = [*[int(each in present) for each in FINDINGS] * findings, *[round(700 * radius, 1)] * number]
             rows.append([name, f"S{seed}P{patient}", *cells])
     return write_csv(folder / "labels.csv", rows)
+
+
+def clutter(random):
+    """Blotches of other greys than the findings'."""
+    return np.asarray(Image.fromarray(random.integers(60, 190, (8, 8), np.uint8)).resize((64, 64), Image.BILINEAR))
 
 
 def heat_on_findings(source, predictions):

@@ -14,6 +14,7 @@ from scanshard.synthetic.ct import write_rsna
 from scanshard.synthetic.slides import write_hubmap
 from tests.cloud_configs import compiled
 from tests.support import ROOT, convert, read_csv, write_comments, write_flower_records, write_scans
+from tests.tiny_transformers import write_roberta, write_vit
 from tests.vertex_player import Player
 
 
@@ -41,6 +42,17 @@ REDUCED = {
     "flowers-transfer": (write_flower_records, {}, {"weights": "none"}, (["id", "label"], 4)),
     "flowers-fine-tuning": (write_flower_records, {}, {"weights": "none", "size": 71}, (["id", "label"], 4)),
     "toxic-comments": (small_jigsaw, {"tokenizer": "fit", "max_tokens": 12}, {}, (["id", "toxic"], 5)),
+}
+REDUCED |= {
+    "rsna-winners": (small_rsna, {"size": 32}, {"size": 32}, REDUCED["rsna-exams"][3]),
+    "hubmap-winners": (
+        REDUCED["hubmap"][0],
+        {"tile": 48, "overlap": 8, "folds": 2},
+        {"size": 32},
+        (["id", "predicted"], 1),
+    ),
+    "flowers-winners": (write_flower_records, {}, {"size": 32}, (["id", "label"], 4)),
+    "toxic-winners": REDUCED["toxic-comments"],
 }
 DEEP_BACKBONES = ("rsna-exams", "flowers-fine-tuning")
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml") if path.stem != "rsna-vertex")
@@ -73,6 +85,10 @@ def test_example(tmp_path, name):
     write(tmp_path / config["convert"]["source"])
     config["convert"] |= convert_options
     config["train"] |= train_options | {"epochs": 1}
+    if config["train"]["model"].startswith("hf://"):  # a small transformer stands in
+        config["train"]["model"] = str(
+            (write_roberta if config["convert"]["kind"] == "text" else write_vit)(tmp_path / "small")
+        )
     config.get("exams", {}).update(epochs=1)
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     run_steps(tmp_path / "config.yaml")

@@ -12,6 +12,9 @@ import yaml
 
 import scanshard
 from scanshard import storage
+from scanshard.config.options import TrainOptions
+from scanshard.shards.dataset import Dataset
+from scanshard.training.plan import make_plan
 from tests import public_interface
 from tests.support import ROOT, built_network, convert, index, manifest, probabilities, read_csv, records, shard_bytes
 from tests.vertex_player import Player
@@ -116,9 +119,17 @@ def test_every_flag_and_config_key_remains():
         assert now["commands"][name]["arguments"] == before["arguments"], name
         assert now["commands"][name]["flags"].items() >= before["flags"].items(), name
     for section, defaults in INTERFACE["config"].items():
-        kept = {name: value for name, value in defaults.items() if name != "steps_per_execution"}  # now more on a TPU
+        # These defaults now depend on the device or on the model. The next test holds them where they applied.
+        kept = {
+            name: each for name, each in defaults.items() if name not in ("steps_per_execution", "freeze", "augment")
+        }
         assert now["config"][section].items() >= kept.items(), section
         assert now["config"][section].keys() >= defaults.keys(), section
+
+
+def test_a_backbone_is_still_fine_tuned_on_varied_images_by_default(rsna_dataset):
+    options = make_plan(Dataset.open(rsna_dataset), TrainOptions(model="vgg16")).options
+    assert (options.freeze, options.augment) == (False, True)
 
 
 def test_a_stored_config_compiles_to_the_same_steps(tmp_path):

@@ -11,7 +11,7 @@ import scanshard
 from scanshard import ScanshardError
 from tests.planted import write_planted
 from tests.slide_support import square, tissue, write_geojson, write_slide
-from tests.support import convert, probabilities, write_comments, write_csv
+from tests.support import cli, convert, probabilities, write_comments, write_csv
 from tests.tiny_transformers import embeddings_in, write_roberta, write_vit
 
 
@@ -84,6 +84,16 @@ def test_text_is_tokenised_again_with_the_models_own_tokenizer(comments, roberta
     scanshard.predict(tmp_path / "m", comments.with_name("in.csv"), tmp_path / "raw", split="all")
     stored, raw = probabilities(tmp_path / "p"), probabilities(tmp_path / "raw")
     assert {id: raw[id] for id in stored} == pytest.approx(stored, abs=1e-5)
+
+
+@pytest.mark.parametrize(("backend", "text"), [("jax", False), ("jax", True), ("tensorflow", False)])
+@pytest.mark.slow
+def test_fine_tuning_as_on_a_tpu(pictures, comments, vit, roberta, tmp_path, backend, text):
+    dataset, model = (comments, roberta) if text else (pictures, vit)
+    flags = [f"--backend={backend}", "--replicas=4", "--precision=bfloat16", "--xla", "--steps-per-execution=2"]
+    cli("train", dataset, tmp_path / "m", "--model", model, "--epochs=2", "--ema=0.9", "--weight-decay=0.1", *flags)
+    expected = scanshard.open_ensemble(tmp_path / "m")[0].card.metrics["val_loss"]
+    assert scanshard.predict(tmp_path / "m", dataset, tmp_path / "p")["log_loss"] == pytest.approx(expected, abs=0.01)
 
 
 def test_padding_changes_nothing_and_a_long_text_keeps_its_closing_token(roberta, tmp_path, said):

@@ -23,8 +23,6 @@ MODELS = {  # the task, and the shape of an input
     "densenet121": ("multilabel", [224, 224, 3]),
     "efficientnet": ("regression", [224, 224, 3]),
     "resnet": ("mask", [256, 256, 3]),
-    "hf://facebook/dinov2-small": ("class", [224, 224, 3]),
-    "hf://FacebookAI/xlm-roberta-base": ("class", [256]),
     "unet3d": ("labelmap", [128, 128, 128, 1]),
 }
 

@@ -8,14 +8,20 @@ import pytest
 import scanshard
 from scanshard import ScanshardError
 from scanshard.prediction.explaining import heat_of
-from tests.planted import heat_on_findings, with_shuffled_weights, write_planted
+from tests.planted import clutter, heat_on_findings, with_shuffled_weights, write_planted
 from tests.support import convert, write_comments
 
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
-    convert("images", folder / "in", folder / "d", labels=write_planted(folder / "in", 400), task="multilabel")
+    convert(
+        "images",
+        folder / "in",
+        folder / "d",
+        labels=write_planted(folder / "in", 400, ground_of=clutter),
+        task="multilabel",
+    )
     scanshard.train(folder / "d", folder / "m")
     return folder
 
@@ -28,7 +34,6 @@ def test_heat_lies_on_the_planted_finding_and_goes_with_the_weights(planted, tmp
     is_on, heights = np.transpose(explained(planted / "m"))
     assert (len(is_on) >= 4, is_on.all(), heights.min() > 2) == (True, True, True)
     assert "evidence for it" in (tmp_path / "p/report.html").read_text()
-    # An image has few things in it, so a random model's faint peak often falls on the right one by chance.
     models = (with_shuffled_weights(planted / "m", tmp_path / str(seed), seed) for seed in range(5))
     by_chance, faint = np.transpose([each for model in models for each in explained(model)])
     assert by_chance.mean() < 0.5

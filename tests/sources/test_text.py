@@ -60,13 +60,13 @@ def test_auc_by_language_and_the_submission(jigsaw, tmp_path):
     assert probabilities(tmp_path / "raw") == pytest.approx(probabilities(tmp_path), abs=1e-6)
 
 
-def test_the_tokenizer_travels_and_another_is_refused(jigsaw, tmp_path):
+def test_the_tokenizer_travels_and_text_with_other_tokens_is_tokenised_again(jigsaw, tmp_path):
     table = write_comments(tmp_path / "new.csv", 9, seed=5)
     convert("text", table, tmp_path / "d", tokenizer="fit")
-    with pytest.raises(ScanshardError, match=r"--tokenizer .*model/tokenizer\.json"):
-        scanshard.predict(jigsaw / "model", tmp_path / "d", tmp_path / "p")
+    scanshard.predict(jigsaw / "model", tmp_path / "d", tmp_path / "again")
     convert("text", table, tmp_path / "d", tokenizer=jigsaw / "model/tokenizer.json", overwrite=True)
     assert scanshard.predict(jigsaw / "model", tmp_path / "d", tmp_path / "p")["records"] == 9
+    assert probabilities(tmp_path / "again") == probabilities(tmp_path / "p")
 
 
 def test_a_fitted_vocabulary_keeps_case_and_never_sees_validation(tmp_path):

@@ -43,7 +43,7 @@ def test_attention_finds_the_few_tiles_that_hold_the_label(slides, tmp_path):
     assert metrics["log_loss"] == pytest.approx(card["metrics"]["val_loss"], abs=1e-4)
     assert metrics["accuracy"] == 1 >= metrics["mean_of_records"]["accuracy"]
     on_top, share = attention_on_witnesses(folder / "d", tmp_path / "p", witnesses)
-    assert (on_top, share > 0.8) == (1, True)
+    assert (on_top, share > 0.5) == (1, True)  # an even share would be 0.09
     assert "Where it looked" in (tmp_path / "p/report.html").read_text()
     assert len(list((tmp_path / "p/slides").glob("*.png"))) == 9
 

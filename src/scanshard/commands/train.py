@@ -101,8 +101,8 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
     if is_first:
         if pooling:
             pooled = fit_pooling(plan, pooling, cast(Any, embeddings), card, backend, folders)
-        else:
-            storage.delete([storage.join(folders.model, pooling_card.FOLDER, CARD)])
+        elif storage.exists(stale := storage.join(folders.model, pooling_card.FOLDER, CARD)):
+            storage.delete([stale])
         write_training_report(storage.join(folders.model, REPORT), card, progress.history, pooled)
         outcome = f"Wrote the model to {folders.model}." if is_new or pooled else f"{folders.model} is up to date."
         log.info("%s Its curves are in %s.", outcome, REPORT)

@@ -19,7 +19,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
 from scanshard.training.exam_card import ExamCard, read_exam_card
 from scanshard.training.folders import Folders
-from scanshard.training.pooling_card import PoolingCard, read_pooling_card, require_pooling
+from scanshard.training.pooling_card import PoolingCard, read_pooling_card
 from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
 
 _STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
@@ -70,7 +70,12 @@ def pooled_unit(members: Sequence[Member]) -> UnitName | None:
     """The unit that all the models were trained `--by`, if they were."""
     units = {member.pooling.unit if member.pooling else None: member.folder for member in members}
     for member in members:
-        require_pooling(member.folder, member.card, member.pooling)
+        # A run that was stopped between its two stages must not pass for a model that averages.
+        if (unit := member.card.options.get("by")) and not (member.pooling or member.exams):
+            raise ScanshardError(
+                f"{member.folder} was to pool by {unit}, and that part is missing or unfinished. "
+                "Run the same `scanshard train` again."
+            )
     if len(units) > 1:
         raise ScanshardError(
             f"{' and '.join(units.values())} were not trained --by the same unit, so they cannot be averaged. "

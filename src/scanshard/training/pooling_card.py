@@ -7,7 +7,6 @@ from pydantic import BaseModel
 from scanshard import storage
 from scanshard.config.options import UnitName
 from scanshard.storage.documents import read_document
-from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import Statistics
 from scanshard.training.card import CARD, ModelCard
 
@@ -38,12 +37,3 @@ def read_pooling_card(model_folder: str, card: ModelCard) -> PoolingCard | None:
         return None
     found = read_document(path, PoolingCard, FORMAT_VERSION, "Run `scanshard train` again.")
     return found if found.record_network_crc32c == card.network_crc32c else None
-
-
-def require_pooling(model_folder: str, card: ModelCard, pooling: PoolingCard | None) -> None:
-    """A run that was stopped between its two stages must not pass for a model that averages."""
-    if card.options.get("by") and card.kind != "rsna" and not pooling:
-        raise ScanshardError(
-            f"{model_folder} was to pool by {card.options['by']}, and that part is missing or unfinished. "
-            "Run the same `scanshard train` again."
-        )

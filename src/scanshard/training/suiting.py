@@ -40,7 +40,12 @@ def settled_options(
     # A mask's features are larger than its image, and other channels than grey or colour pass a layer that learns.
     has_one_vector = task.feature == "pooled" and (form.input == "text" or form.shape[-1] in (1, 3))
     is_varied = bool(options.mixup or (options.augment and form.input != "text"))
-    embeds_once = freeze and recipe.pretrained and has_one_vector and not is_varied
+    embeds_once = freeze and recipe.pretrained and has_one_vector and not is_varied and not remote_tpu(options)
+    if remote_tpu(options) and (options.by or options.embeddings or isinstance(form, TransformerText)):
+        raise ScanshardError(
+            "--by, --embeddings and a transformer's tokenizer work on the TPU's own host. "
+            "Run the command on the TPU VM, without --tpu."
+        )
     if options.embeddings and not embeds_once:
         raise ScanshardError(
             "--embeddings stands in for a frozen encoder of grey or colour images or of text, so it does not go with "
@@ -56,7 +61,5 @@ def settled_options(
         raise ScanshardError("--mixup blends 2-D images, and this data has none. Leave it out.")
     if options.warm_up is not None and options.schedule == "ramp":
         raise ScanshardError("--schedule ramp has a warm-up of its own. Leave out --warm-up.")
-    if isinstance(form, TransformerText) and remote_tpu(options):
-        raise ScanshardError("Text is tokenised on the TPU's own host. Run the command on the TPU VM, without --tpu.")
     augment = not embeds_once and options.augment is not False
     return dataclasses.replace(options, freeze=freeze, augment=augment), embeds_once

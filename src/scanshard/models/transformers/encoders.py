@@ -60,7 +60,7 @@ def _image_encoder(blocks: Blocks, rows: int, columns: int, feature: FeatureName
 
     x = blocks.loaded(layers.Conv2D(width, patch, strides=patch), projection, pixels)
     x = layers.ZeroPadding1D((leading, 0))(layers.Reshape((rows * columns, width))(x))
-    x = blocks.dropped(layers.Add()([x, blocks.table(pixels[:, 0, 0, 0], x.shape[1], places)]))
+    x = blocks.dropped(x + blocks.table(pixels[:, 0, 0, 0], x.shape[1], places))
     depths = []
     for number in range(sizes.blocks):
         depths.append(x := blocks.block(x, number))
@@ -105,7 +105,7 @@ def _text_encoder(blocks: Blocks, length: int) -> keras.Model:
         return found[first : first + length]
 
     x = blocks.loaded(layers.Embedding(sizes.vocabulary, width), words, ops.maximum(tokens, 0))
-    x = layers.Add()([x, blocks.table(tokens[:, 0], length, places)])
+    x = x + blocks.table(tokens[:, 0], length, places)
     x, mask = blocks.dropped(blocks.norm(x, "embeddings.LayerNorm")), ops.expand_dims(is_token, 1)
     for number in range(sizes.blocks):
         x = blocks.block(x, number, mask)
