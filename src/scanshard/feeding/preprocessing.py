@@ -49,6 +49,11 @@ class ImagePreprocessing(BaseModel):
         return self.height, self.width, self.channels
 
     @property
+    def shown_channel(self) -> int:
+        """The one that holds the labelled slice in its first window."""
+        return 0 if self.colour else self.planes // 2 * (self.channels // self.planes)
+
+    @property
     def ct_window(self) -> NDArray[np.float32]:
         """The lowest and the highest value that each channel shows of a CT."""
         ends = [(level - width / 2, level + width / 2) for level, width in self.windows] or [(0, 1)]

@@ -51,14 +51,11 @@ def explain(members: Sequence[Member], input: Input, rows: pa.Table, options: Pr
             for at in np.flatnonzero(own).tolist() if network else ():
                 image = presented_image(records[at], form, input.stored)
                 heats[at] += heat_of(image, _evidence_of(member, network)) / votes[:, at].sum()
-                pictures[at] = image.mean(axis=2) if form.colour and not form.windows else image[..., _middle(form)]
+                pictures[at] = (
+                    image.mean(axis=2) if form.colour and not form.windows else image[..., form.shown_channel]
+                )
                 show(next(done))
     return {id: Explanation(pictures[at], np.asarray(heats[at])) for at, id in enumerate(rows["id"].to_pylist())}
-
-
-def _middle(form: ImagePreprocessing) -> int:
-    """The channel that shows the labelled slice in its first window."""
-    return 0 if form.colour else form.planes // 2 * (form.channels // form.planes)
 
 
 def _evidence_of(member: Member, network: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:

@@ -35,8 +35,7 @@ class Viewer:
         example = decode(self._dataset.payload(row), target, self._stored)
         seen = np.rint(present(example["inputs"], tf).numpy() * 255).astype(np.uint8)
         if not target.colour or row.get("hounsfield"):
-            middle = 0 if target.colour else target.planes // 2 * (target.channels // target.planes)
-            seen = np.repeat(seen[..., middle : middle + 1], 3, axis=2)
+            seen = seen[..., [target.shown_channel] * 3]
         return seen, example["mask"].numpy()[..., 0] if row.get("mask_pixels") is not None else None
 
 

@@ -41,7 +41,9 @@ def heat_sections(task: RecordTask, results: Results) -> Iterator[Section]:
             caption = "\n".join(f"{name}: {value}" for name, value in facts.items())
             pictures = [Picture(_drawn(own, None), id, caption)] + [
                 Picture(
-                    _drawn(own, own.heat[at]), f"{id}: {names[at]}", f"{names[at]}: {max(own.heat[at].max(), 0):.2f}"
+                    _drawn(own, own.heat[at]),
+                    f"{id}: {names[at]}",
+                    f"for {names[at]}: {max(own.heat[at].max(), 0):.2f}",
                 )
                 for at in sorted(shown[:_MOST_MAPS])
             ]

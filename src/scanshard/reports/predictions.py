@@ -21,6 +21,7 @@ from scanshard.tasks.base import RecordTask
 from scanshard.tasks.evaluation import Evaluation
 from scanshard.training.card import ModelCard, task_of
 
+_FIRST_STAGE = "These are the scores before pooling. They are low wherever few of a unit's records show its label. "
 _THRESHOLD_SOURCES = {
     "given": "as was asked for",
     "validation": "where sensitivity plus specificity was highest on the model's validation data",
@@ -67,7 +68,8 @@ def _record_sections(task: RecordTask, results: Results, card: ModelCard, datase
         by = f" by {evaluation.unit}" * (len(results.evaluations) > 1)
         charts = list(map(drawn, task.charts(evaluation.truth, evaluation.outputs, evaluation.decision)))
         labels = label_table(evaluation)
-        yield Section(f"Metrics{by}", _note(task, evaluation), overall_table(evaluation), () if labels else charts)
+        note = _FIRST_STAGE * bool(results.attention and evaluation.unit == "record") + _note(task, evaluation)
+        yield Section(f"Metrics{by}", note, overall_table(evaluation), () if labels else charts)
         yield Section(
             f"Each label{by}",
             "Each value stands over its 95% interval. The metrics above are their means.",
