@@ -55,7 +55,6 @@ def measure(settings: argparse.Namespace) -> None:
         "contrast-dinov2": ("dicom", contrast, labels, dinov2, "auc"),
         "kidney-dinov2": ("hubmap", fields, tiles, dinov2 | {"epochs": 5}, "dice"),
         "kidney-winners": ("hubmap", fields, tiles, _recipe("hubmap") | {"size": 64, "epochs": 5}, "dice"),
-        "comments-minilm": ("text", data / "text/validation.csv", comments, {"model": _MINILM, "freeze": True}, "auc"),
         "comments-winners": (
             *("text", data / "text/validation.csv", comments),
             *(_recipe("toxic") | {"model": _MINILM, "epochs": 1, "batch_size": 32}, "auc"),

@@ -55,6 +55,17 @@ def _check(config: Config) -> None:
 def _check_embedding(config: Config, has_folds: bool) -> None:
     if config.only_embeds and not (config.backbone or (config.embed and config.model)):
         raise ScanshardError("With `train: off` only `embed` is left to do. Add it, with a `model`.")
+    train = config.train
+    if (
+        config.trains
+        and config.backbone
+        and not train.model
+        and (train.augment or train.mixup or train.freeze is False)
+    ):
+        raise ScanshardError(
+            "Training would use the stored embeddings, which `augment`, `mixup` and `freeze: false` cannot change. "
+            "Remove those, or name the `model` under train too."
+        )
     if config.embed and not config.backbone and has_folds:
         raise ScanshardError("Each fold has a model of its own. Name a backbone as the `model` under embed.")
     for name in given(config.embed).keys() & {*RAW_OPTIONS, *CUTTING_OPTIONS, "kind"} if config.embed else ():

@@ -96,7 +96,8 @@ def _borrowing_kfp() -> Iterator[None]:
     paste = subprocess_task_handler.replace_python_executable
 
     def quoted(command: list[str], executable: str) -> list[str]:
-        return list(paste(command, shlex.quote(executable)))  # it goes into a shell script, and may hold spaces
+        # It goes into a shell script, and may hold spaces. Without -P, a folder called scanshard would be imported.
+        return list(paste(command, f"{shlex.quote(executable)} -P"))
 
     with (
         replaced(config.LocalExecutionConfig, "instance", None),

@@ -77,7 +77,7 @@ def test_raw_slides_are_tiled_and_a_broken_one_is_named(vit, tmp_path):
     for seed in range(2):
         write_slide(tmp_path / f"in/{seed}.tif", tissue(128, 128, seed))
     (tmp_path / "in/broken.tif").write_bytes((tmp_path / "in/0.tif").read_bytes()[:100])
-    assert scanshard.embed(vit, tmp_path / "in", tmp_path / "in/e", kind="slides", mpp=1)["records"] == 8
+    assert scanshard.embed(vit, tmp_path / "in", tmp_path / "in/e", mpp=1)["records"] == 8
     assert json.loads((tmp_path / "in/e/_rejects.jsonl").read_text())["path"] == "broken.tif"
     assert set(pq.read_table(tmp_path / "in/e")["left"].to_pylist()) == {0, 32}
 
@@ -115,11 +115,16 @@ def test_training_takes_embeddings_by_content_whatever_the_split(vit, tmp_path, 
         scanshard.train(tmp_path / "d", tmp_path / "m", embeddings=tmp_path / "e")
 
 
-def test_a_pipeline_may_end_with_the_embeddings(scans, vit, tmp_path):
+def test_a_pipeline_may_end_with_the_embeddings(scans, vit, tmp_path, monkeypatch):
     config = {"output": "out", "convert": {"kind": "dicom", "source": str(scans / "in")}, "train": "off"}
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     with pytest.raises(ScanshardError, match="only `embed` is left"):
         scanshard.run(tmp_path / "c.yaml")
+    (tmp_path / "c.yaml").write_text(json.dumps(config | {"embed": {"model": "vgg16"}, "train": {"mixup": 0.2}}))
+    with pytest.raises(ScanshardError, match="name the `model` under train too"):
+        scanshard.run(tmp_path / "c.yaml")
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"embed": {"model": str(vit)}}))
+    (tmp_path / "scanshard").mkdir()  # as a clone beside the data would be
+    monkeypatch.chdir(tmp_path)
     assert scanshard.run(tmp_path / "c.yaml") == {"embeddings": str(tmp_path / "out/embeddings")}
     assert len(embeddings_in(tmp_path / "out/embeddings")) == 20

@@ -1,5 +1,6 @@
 """`train --by`: one answer for a unit, by attention over its records."""
 
+import itertools
 import json
 
 import numpy as np
@@ -121,6 +122,24 @@ def test_folds_of_a_model_without_pretraining_under_the_other_tasks(tmp_path, ta
     else:
         assert metrics["auc"] > 0.97
     assert list(read_csv(tmp_path / "p/attention.csv")[0])[2:] == ["attention", "attention_red", "attention_blue"]
+
+
+def test_new_folders_of_pictures_are_pooled_as_in_training_with_or_without_their_table(vit, tmp_path):
+    for case, side, number in itertools.product(range(8), ("left", "right"), range(2)):
+        (folder := tmp_path / f"in/c{case}/{side}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(tissue(8, 8, 10 * case + len(side) * 2 + number)).save(folder / f"{number}.png")
+    # No usual name heads this table, so its first row of classes must not be taken for the header.
+    labels = write_csv(
+        tmp_path / "l.csv", [["biopsy", "grade"], *([f"c{at}", ("low", "high")[at % 2]] for at in range(8))]
+    )
+    convert("images", tmp_path / "in", tmp_path / "d", labels=labels)
+    scanshard.train(tmp_path / "d", tmp_path / "m", model=vit, by="series", epochs=1)
+    assert scanshard.predict(tmp_path / "m", tmp_path / "in", tmp_path / "a", labels=labels)["units"]["records"] == 8
+    scanshard.predict(tmp_path / "m", tmp_path / "in", tmp_path / "b")
+    with_table, without = (
+        [(row["records"], row["probability"]) for row in read_csv(tmp_path / own / "units.csv")] for own in "ab"
+    )
+    assert without == with_table
 
 
 def test_the_volumes_of_a_patient(tmp_path):

@@ -119,7 +119,10 @@ def _raw_input(
     path: str, out: str, recipe: Recipe, transformer: Transformer | None, side: int, options: EmbedOptions
 ) -> RawInput:
     """Reads as `convert` would with the same options. A slide is cut into tiles of the encoder's own size."""
-    kind = options.kind or ("text" if recipe.takes == "text" else recognised_kind(path))
+    are_slides = options.mpp or options.slide_mpp or options.tile
+    kind = options.kind or ("text" if recipe.takes == "text" else "slides" if are_slides else recognised_kind(path))
+    if not options.kind:
+        log.info("Reading %s as %s. Name another kind with --kind.", path, kind)
     values = {name: value for name, value in given(options).items() if name in _OF_RAW_INPUT}
     if "tile" not in options_of_other_kinds(kind) and ":" not in kind:
         values.setdefault("tile", side)

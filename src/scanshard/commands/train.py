@@ -81,8 +81,9 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
 
     is_first, embeddings = backend.host == 0, None
     if plan.embeds_once:
-        identity = plan.identity(plan.batch_size(1, "cpu", warn=False))
-        folders.checkpoint_to_resume(identity, plan.options, plan.dataset.manifest.fingerprints)  # before the long part
+        if not plan.options.refresh:  # another run's folder is refused before the long part
+            identity = plan.identity(plan.batch_size(1, "cpu", warn=False))
+            folders.checkpoint_to_resume(identity, plan.options, plan.dataset.manifest.fingerprints)
         frozen = pretrained_embedder(
             plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.options.seed
         )

@@ -61,6 +61,7 @@ class Hints:
     channels: tuple[str, ...] = ()  # of the model's volumes
     slide: dict[str, Any] | None = None  # the model's `SlideForm`
     channel_titles: tuple[str, ...] = ()  # what the channels are, where that is known
+    unit_depth: int = 0  # if each unit that the model pools was one folder: how many levels above its files
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,7 +112,8 @@ def _embed_chunks(
     size, embed = batch_size_for(options, backend, are_volumes) // backend.hosts, _cases if are_volumes else _records
     at_once = min(input.chunks_at_once, _RECORDS_AT_ONCE // max(1, *(chunk.records for chunk in chunks))) or 1
     total, done = sum(chunk.records for chunk in chunks), itertools.count(size, size)
-    log.info("Embedding %s with %s.", counted(total, "record"), embedder.model)
+    about = "about " * isinstance(input, RawInput)  # a slide's tiles are counted before its glass is left out
+    log.info("Embedding %s%s with %s.", about, counted(total, "record"), embedder.model)
     with progress("Embedding", total, "records") as show:
 
         def checked(inputs: Any) -> NDArray[Any]:

@@ -60,6 +60,7 @@ def _convert_options(kind: str, member: Member, options: PredictOptions | EmbedO
     if isinstance(schema.input, Volume):
         known |= {"channels": schema.input.channels, "channel_titles": schema.input.titles}
         values["spacing"] = ",".join(map(str, reversed(schema.input.spacing or ["native"])))
+    known["unit_depth"] = member.pooling.folder_depth if member.pooling else 0
     slide = schema.slide.model_dump() if schema.slide else None
     hints = Hints(schema.target.task, tuple(schema.target.names), slide=slide, **known)
     return declared(**values, hints=hints)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -102,6 +102,8 @@ class ImagesSource:
                 )
         elif options.task is None and not options.labels and not options.hints:
             _warn_of_drawn_classes(self._root, labels)
+        if options.hints and options.hints.unit_depth and not options.labels:
+            labels.folder = _folders_above(photos, options.hints.unit_depth)
         split_of, items = labels.split_keeper(options), []
         for path, photo in photos.items():
             label, units = labels.label.get(path), labels.units_of(path)
@@ -133,3 +135,13 @@ class ImagesSource:
         if photo.jpeg or self._options.size:  # the same pixels may come back without their notes, or as a PNG
             record.columns["plain_digest"] = content_digest(Image.raw_bytes(photo.full_size))
         yield record
+
+
+def _folders_above(paths: Iterable[str], depth: int) -> dict[str, str]:
+    """Without a table, new pictures are pooled by the folders that the model's units were."""
+    folders = {path: "/".join(path.split("/")[:-depth]) for path in paths}
+    log.info(
+        "As in training, each folder's pictures are pooled: %s.",
+        some_of(sorted({each or "." for each in folders.values()})),
+    )
+    return {path: pseudonym("folder", folder) for path, folder in folders.items()}

@@ -119,7 +119,8 @@ class Embeddings:
         if places:
             raise ScanshardError(
                 f"{self.folder} has no embedding of {len(places):,} records as {source} holds them: "
-                f"{some_of([id for id, _ in places], 3)}. Run `scanshard embed` on that dataset."
+                f"{some_of([id for id, _ in places], 3)}. Their content has changed, or `convert` has resized it. "
+                "Run `scanshard embed` on that dataset."
             )
         return found
 

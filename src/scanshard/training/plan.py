@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def examples_are(self) -> str:
-        return "patches" if self.cuts_volumes else "images"
+        return {"volume": "patches", "text": "texts"}.get(self.preprocessing.input, "images")
 
     def describe_examples(self) -> str:
         if not isinstance(form := self.preprocessing, VolumePreprocessing):

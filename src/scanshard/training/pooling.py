@@ -120,6 +120,7 @@ def fit_pooling(
         record_network_crc32c=card.network_crc32c,
         unit=pooling.unit,
         ordered=pooling.ordered,
+        folder_depth=pooling.folder_depth,
         width=embeddings.shape[1],
         statistics=task.statistics,
         thresholds=task.thresholds(held_out.truth, held_out_outputs()[1]) if held_out.bags else [],

@@ -21,6 +21,7 @@ class PoolingCard(BaseModel):
     record_network_crc32c: int  # of the model whose embeddings it reads
     unit: UnitName
     ordered: bool
+    folder_depth: int = 0  # if each unit was one folder: how many levels above its files
     width: int  # of an embedding
     statistics: Statistics  # of the training units' labels
     thresholds: list[float]

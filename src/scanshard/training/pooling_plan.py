@@ -1,5 +1,6 @@
 """What `train --by` will pool, worked out before anything is trained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,7 @@ class PoolingPlan:
 
     unit: UnitName
     ordered: bool
+    folder_depth: int
     task: RecordTask
     training: Labelled
     validation: Labelled
@@ -68,4 +70,13 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
     task = task_for(target, plan.task.statistics_of(target, training.truth))
     assert isinstance(task, RecordTask)
     task.check(training.truth, f"{dataset.folder}, taken by {unit},")
-    return PoolingPlan(unit, ordered, task, training, validation)
+    return PoolingPlan(unit, ordered, _folder_depth(rows["id"].to_pylist(), units), task, training, validation)
+
+
+def _folder_depth(paths: Sequence[str], units: Units) -> int:
+    """How many levels above the files lie folders that are just the units, or 0 if none do."""
+    for depth in range(1, min(path.count("/") for path in paths) + 1):
+        folders = [path.rsplit("/", depth)[0] for path in paths]
+        if len(set(folders)) == len(set(zip(folders, units.numbers, strict=True))) == len(units.sizes):
+            return depth
+    return 0

@@ -20,7 +20,9 @@ def expected_names(options: ConvertOptions) -> list[str]:
     """The names that help to tell a table's header from a title above it."""
     named = [options.id_column, options.label_column, options.group_column, options.split_column, options.text_column]
     given = [name for each in named if each for name in (each, *each.split(","))]
-    hinted = [options.hints.label_column or "", *options.hints.names] if options.hints else []
+    hints = options.hints
+    # The names of labels and numbers head columns. Those of classes fill them, and would make a header of a row.
+    hinted = [hints.label_column or "", *(hints.names if hints.task != "class" else ())] if hints else []
     return [*given, *filter(str.isidentifier, hinted), *ID_COLUMNS, *LABEL_COLUMNS, *UNIT_COLUMNS["patient"]]
 
 
