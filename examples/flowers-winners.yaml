@@ -2,7 +2,7 @@
 # Run:      scanshard run examples/flowers-winners.yaml
 # Data:     examples/data/flowers is the competition's folder, as downloaded.
 # Hardware: a GPU or 8 TPU cores.
-# Measured: never on the full data. @FLOWERS
+# Measured: never on the full data. docs/performance.md has its macro F1 on 500 photos, at size 126 on a CPU.
 name: flowers-winners
 convert: {kind: tfrecords, source: data/flowers/tfrecords-jpeg-331x331}
 train:

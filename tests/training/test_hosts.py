@@ -1,6 +1,7 @@
 """Every command that a job runs, on two hosts, under both backends. Each pair shares a private loopback."""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -9,7 +10,8 @@ import pytest
 
 import scanshard
 from scanshard.training.checkpoints import Checkpoints
-from tests.support import COMMAND, ROOT, convert, probabilities, read_csv, weights, without_network
+from tests.support import COMMAND, ROOT, convert, probabilities, read_csv, weights, without_network, write_scans
+from tests.tiny_transformers import write_vit
 
 BACKENDS = ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
 MODEL = ["--model=cnn", "--size=16"]
@@ -65,6 +67,20 @@ def test_a_whole_pipeline_equals_one_hosts(rsna_dataset, tmp_path, backend):
         for name in ("two", "one")
     )
     assert two == pytest.approx(one, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
+def test_hosts_share_the_embedding_and_the_first_trains_on_it(tmp_path, backend):
+    convert("dicom", tmp_path / "in", tmp_path / "d", labels=write_scans(tmp_path / "in"), shard_mb=0.003)
+    vit = write_vit(tmp_path / "vit")
+    logs = succeeded(
+        backend, tmp_path, "train", tmp_path / "d", tmp_path / "two", "--model", vit, "--by=patient", "--epochs=1"
+    )
+    assert sum(int(re.search(r"Embedding (\d+) record", log)[1]) for log in logs) == 20
+    succeeded(backend, tmp_path, "predict", tmp_path / "two", tmp_path / "d", tmp_path / "p")
+    expected = scanshard.open_ensemble(tmp_path / "two")[0].pooling.metrics["val_loss"]
+    assert scanshard.read_metrics(tmp_path / "p")["units"]["log_loss"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ _UNITS_SHOWN, _RECORDS_SHOWN = 3, 5
 _HEAT_KEY = (
     "Each part of the image was covered in turn. Red is where that lowered the score under the picture, and so is "
     "evidence for it. Blue is evidence against it. The number is the largest fall of the logit; random weights "
-    "can give one of up to about 1."
+    "seldom give more than 1."
 )
 
 
