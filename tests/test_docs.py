@@ -57,4 +57,4 @@ def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
         path = page.parent / target if target else page
         assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower().replace(",", ""), anchor
