@@ -112,7 +112,7 @@ def _of_backbone(name: str, path: str, out: str, options: EmbedOptions) -> tuple
     spec = ModelSpec(
         name, "classify", form.shape, 1, getattr(form, "vocabulary", 0), weights=options.weights, freeze=True
     )
-    return pretrained_embedder(recipe, spec, form, tokenizer), input
+    return pretrained_embedder(recipe, spec, form, tokenizer, transformer), input
 
 
 def _raw_input(

@@ -85,7 +85,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
             identity = plan.identity(plan.batch_size(1, "cpu", warn=False))
             folders.checkpoint_to_resume(identity, plan.options, plan.dataset.manifest.fingerprints)
         frozen = pretrained_embedder(
-            plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.options.seed
+            plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.transformer, plan.options.seed
         )
         embeddings = _embeddings(plan, frozen, backend, folders)
         if is_first:

@@ -1,6 +1,5 @@
 """`train_exams`: adds the second stage to a trained slice model."""
 
-import dataclasses
 from typing import Unpack
 
 from scanshard import storage
@@ -8,7 +7,7 @@ from scanshard.competitions.rsna.sequences import ordered_exams
 from scanshard.competitions.rsna.stage import exam_splits
 from scanshard.competitions.rsna.submission import exam_truths
 from scanshard.config.keywords import ExamKeywords
-from scanshard.config.options import DeviceOptions, ExamOptions, PredictOptions, affecting
+from scanshard.config.options import ExamOptions, PredictOptions, affecting
 from scanshard.config.validation import parse_options
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput, require_fit
@@ -58,8 +57,7 @@ def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Ba
 
     key = fingerprint([member.card.network_crc32c, input.key, checked.precision])
     parts = Parts(out, key)
-    on_devices = {field.name: getattr(checked, field.name) for field in dataclasses.fields(DeviceOptions)}
-    infer([member], input, parts, backend, PredictOptions(**on_devices), embed="exam")
+    infer([member], input, parts, backend, PredictOptions(**checked.on_devices()), embed="exam")
     wait_for_hosts(backend)
     card = None
     if backend.host == 0:

@@ -229,6 +229,10 @@ class DeviceOptions:
     import_module: str | None = option(None, "nothing", "Module that registers the model's custom layers.")
     batch_size: Count | None = option(None, "nothing", "Examples a step, over all replicas.")
 
+    def on_devices(self) -> dict[str, Any]:
+        """These options alone, for a later stage that runs where this one does."""
+        return {each.name: getattr(self, each.name) for each in fields(DeviceOptions)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(DeviceOptions):

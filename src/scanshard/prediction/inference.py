@@ -66,7 +66,7 @@ def infer(
             by_case = are_volumes or (isinstance(schema.target, LabelMap) and not input.schema.slide)
             for start in range(0, len(chunks), at_once := 1 if by_case else input.chunks_at_once):
                 together = chunks[start : start + at_once]
-                combine = partial(_with_embeddings, members, chosen, embed) if embed else _mean_of_voters
+                combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
                 if by_case:
                     CaseRunner(chosen, forwards, combine, input, batch_size // backend.hosts).run(together[0], parts)
                 else:
@@ -192,11 +192,9 @@ def _mean_of_voters(votes: list[Any], voters: Any) -> Any:
     return np.mean([votes[at] for at in voters], axis=0)
 
 
-def _with_embeddings(
-    members: Sequence[Member], chosen: Sequence[Member], embed: Embed, votes: list[Any], voters: Any
-) -> Any:
+def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any], voters: Any) -> Any:
     """The mean outputs, then a block for each member: zeros for one that has no vote on this split."""
-    outputs = 1 if embed == "exam" or not chosen[0].pooling else len(votes[0]) - chosen[0].pooling.width
+    outputs = len(votes[0]) - chosen[0].pooling.width if chosen[0].pooling else 1
     voted = {member.folder: vote[outputs:] for member, vote in zip(chosen, votes, strict=True)}
     blocks = [voted.get(each.folder, np.zeros(each.embedding_width, np.float32)) for each in members]
     return np.concatenate([np.mean([votes[at][:outputs] for at in voters], axis=0), *blocks])

@@ -6,6 +6,7 @@ from typing import Any
 
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.models import ModelSpec, Recipe
+from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
 from scanshard.support.hashing import fingerprint
 from scanshard.training.card import ModelCard, read_tokenizer
@@ -26,7 +27,12 @@ class Embedder:
 
 
 def pretrained_embedder(
-    recipe: Recipe, spec: ModelSpec, preprocessing: Preprocessing, tokenizer: bytes | None, seed: int = 0
+    recipe: Recipe,
+    spec: ModelSpec,
+    preprocessing: Preprocessing,
+    tokenizer: bytes | None,
+    transformer: Transformer | None,
+    seed: int = 0,
 ) -> Embedder:
     def network() -> Any:
         import keras
@@ -37,7 +43,7 @@ def pretrained_embedder(
         features = plugins.resolve(recipe.builder)(spec, "pooled")
         return keras.Model(features.inputs, features.pooled)
 
-    start = starting_weights(spec.name, spec.weights)
+    start = starting_weights(spec.name, spec.weights, transformer)
     key = fingerprint([start, seed if spec.weights == "none" else None, preprocessing.model_dump(mode="json")])
     return Embedder(spec.name, preprocessing, tokenizer, key, network, spec.weights)
 

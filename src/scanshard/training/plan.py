@@ -182,7 +182,7 @@ class Plan:
             EMBEDS_ONCE: self.embeds_once,
         }
         if self.transformer:
-            settled |= {"model": starting_weights(self.spec.name, options.weights), "weights": None}
+            settled |= {"model": starting_weights(self.spec.name, options.weights, self.transformer), "weights": None}
         return {
             "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),

@@ -42,9 +42,9 @@ def text_form(transformer: Transformer, length: int) -> tuple[TransformerText, b
     return form, tokenizer
 
 
-def starting_weights(name: str, weights: str | None) -> Any:
+def starting_weights(name: str, weights: str | None, transformer: Transformer | None) -> Any:
     """Tells files by their content, so that a copy elsewhere counts as the same."""
-    if transformer := find_transformer(name, weights):
+    if transformer:
         return fingerprint(transformer.config) if weights == "none" else transformer.digest
     return [name.lower(), checksum_of_weights(weights) or weights or "imagenet"]
 

@@ -1,9 +1,7 @@
 """Says when the exam stage runs, and what it can be trained on."""
 
-import dataclasses
-
 from scanshard.config.file import Config
-from scanshard.config.options import DeviceOptions, ExamOptions, TrainOptions
+from scanshard.config.options import ExamOptions, TrainOptions
 from scanshard.prediction.ensemble import Member
 from scanshard.shards.dataset import Dataset
 from scanshard.support.errors import ScanshardError
@@ -15,8 +13,7 @@ def pools_exams(kind: str, options: TrainOptions) -> bool:
 
 
 def exam_options_of(options: TrainOptions) -> ExamOptions:
-    on_devices = {field.name: getattr(options, field.name) for field in dataclasses.fields(DeviceOptions)}
-    return ExamOptions(**on_devices, seed=options.seed)
+    return ExamOptions(**options.on_devices(), seed=options.seed)
 
 
 def require_whole_exams(data: Dataset) -> None:
