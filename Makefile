@@ -28,6 +28,10 @@ demo: $(READY) ## Run the whole pipeline on synthetic data
 test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+# Kept apart, so that the other tests show that Scanshard needs no pandas.
+$(VENV)/pandas: | $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps 'pandas>=3,<4'
+
 $(VENV)/torch: | $(READY)
 	$(BIN)/python -m pip install --quiet --target $@ torch==2.13.0
 

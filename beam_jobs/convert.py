@@ -9,6 +9,7 @@ from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
 from scanshard.shards.manifest import MANIFEST, Manifest
+from scanshard.shards.summary import displayed_dataset
 from scanshard.shards.survey import Estimate
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
@@ -53,4 +54,4 @@ def convert(
             executor.warm_up()
         if checked.dry_run:
             return estimate_conversion(kind, listing, checked, executor)
-        return run_conversion(kind, listing, destination, checked, executor)
+        return displayed_dataset(run_conversion(kind, listing, destination, checked, executor), destination)

@@ -6,9 +6,12 @@ from scanshard import storage
 from scanshard.beam_jobs.executor import BeamExecutor
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
+from scanshard.shards.summary import displayed_dataset
 from scanshard.shards.verification import check_dataset, note_verified, unverified
+from scanshard.support.host import as_guest
 
 
+@as_guest()
 def verify(
     dataset: storage.AnyPath, *, changed_only: bool = False, beam_options: Sequence[str] = (), beam_above_gb: float = 0
 ) -> Manifest:
@@ -26,4 +29,4 @@ def verify(
         manifest = check_dataset(data, to_read, None)
     if changed_only:
         note_verified(data)
-    return manifest
+    return displayed_dataset(manifest, data.folder)

@@ -1,8 +1,4 @@
-"""A kind of data and a model of your own. From this folder:
-
-scanshard convert custom:NumpyArrays arrays dataset
-scanshard train dataset model --model custom:linear
-"""
+"""A kind of data, a model and a task of your own. docs/extending.md goes through them."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -57,3 +53,19 @@ def linear(spec: ModelSpec) -> Any:
     import keras  # here, so that conversion does not load it
 
     return keras.Sequential([keras.Input(spec.input_shape), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)])
+
+
+class Grades:
+    """For classes that are ordered grades, where a near miss is better than a far one."""
+
+    def losses(self, target: Any, outputs: Any, usual: Any) -> Any:
+        from keras import ops
+
+        grades = ops.arange(outputs.shape[1], dtype="float32")
+        distances = ops.abs(grades - ops.cast(ops.reshape(target, (-1, 1)), "float32"))
+        return usual + ops.sum(outputs * distances, axis=1)
+
+    def metrics(self, truth: Any, outputs: Any) -> dict[str, float]:
+        chosen = outputs.argmax(axis=1)
+        by_chance = np.mean(truth**2) - 2 * truth.mean() * chosen.mean() + np.mean(chosen**2)
+        return {"quadratic_kappa": 1 - np.mean((truth - chosen) ** 2) / by_chance if by_chance else np.nan}

@@ -10,6 +10,7 @@ from scanshard.models.transformers.files import find_transformer
 from scanshard.sources import check_kind
 from scanshard.sources.labelling.splits import own_folds
 from scanshard.support.errors import ScanshardError, did_you_mean
+from scanshard.tasks.own import check_own_task
 
 
 def check_config(config: Config) -> None:
@@ -35,6 +36,8 @@ def _check(config: Config) -> None:
         find_recipe(name)
     if train.model and train.model.startswith("/"):
         find_transformer(train.model)
+    for name in filter(None, [train.task, config.predict.task]):
+        check_own_task(name)
     exam_stage_of(config)
     _check_embedding(config, bool(folds) and config.trains and train.fold is None)
     for name in given(config.predict).keys() & RAW_OPTIONS:

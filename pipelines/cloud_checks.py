@@ -145,6 +145,8 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         yield f"cloud.image is the {stock_name(cloud.image)} image, which cannot run the steps. Give the default one."
     if is_custom_kind(config.kind) and stock_name(cloud.image):
         yield f"cloud.image lacks the module of {config.kind}. Extend that image, under another name."
+    if (task := config.train.task or config.predict.task) and stock_name(cloud.image):
+        yield f"cloud.image lacks the module of {task}. Extend that image, under another name."
     if problem := _dataflow_image_problem(config, cloud):  # a smaller source never uses it, and runs well
         log.warning("A source over %g GB will fail: %s", cloud.dataflow_above_gb, problem)
     for backend in backends_of(config, cloud):
@@ -153,11 +155,11 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         if stock and (stock == JAX_IMAGE) != (backend == "jax"):
             yield f"cloud.{option} is the {stock} image, which cannot run {backend}. Change the image or `backend`."
         needs += ["JAX"] * (backend == "jax" and not option.startswith("tpu") and not stock)
-        needs += ["keras-hub"] * any(map(is_for_keras_hub, [model, backbone])) + [model.partition(":")[0]] * is_custom(
-            model
-        )
+        needs += ["keras-hub"] * any(map(is_for_keras_hub, [model, backbone]))
+        needs += [name.partition(":")[0] for name in (model, task or "") if is_custom(name)]
         if needs and stock:
-            yield f"{model or backbone} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
+            user = model or backbone or task
+            yield f"{user} needs {needs[0]}, which the {stock} image lacks. Extend it, under another name."
         elif needs:
             log.warning("The job fails at once unless cloud.%s holds %s.", option, " and ".join(needs))
 

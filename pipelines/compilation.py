@@ -4,6 +4,7 @@ import os
 import tempfile
 
 from scanshard import storage
+from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config, read_config
 from scanshard.pipelines.cloud_checks import check_cloud_config
 from scanshard.pipelines.definition import build_pipeline
@@ -14,15 +15,14 @@ from scanshard.support.host import as_guest
 @as_guest()
 def compile(config: storage.AnyPath, out: storage.AnyPath) -> None:
     """Write the config's pipeline as a KFP v2 spec. Needs no network."""
-    path = storage.absolute(out)
-    storage.write_text(path, compiled(read_config(config)))
+    path, checked = storage.absolute(out), read_config(config)
+    storage.write_text(path, compiled(checked, check_cloud_config(checked)))
     log.info("Wrote %s.", path)
 
 
-def compiled(config: Config) -> str:
+def compiled(config: Config, cloud: CloudOptions) -> str:
     from kfp import compiler
 
-    cloud = check_cloud_config(config)
     with tempfile.TemporaryDirectory() as scratch:
         path = os.path.join(scratch, "pipeline.yaml")
         compiler.Compiler().compile(build_pipeline(config, str(cloud.image), cloud), path)

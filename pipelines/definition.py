@@ -7,6 +7,7 @@ as a job, if there is anything to do, and then works from what the job wrote.
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,7 +38,7 @@ from scanshard.support.console import TIMEOUT_VARIABLE
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
 EMBEDDINGS = "embeddings"
 STEP_RETRIES = 2
-_OF_RESULTS = ("by", "threshold", "positive", "explain")  # options of `predict` that no job needs
+_OF_RESULTS = ("by", "task", "threshold", "positive", "explain")  # options of `predict` that no job needs
 _HEAVY_STEPS = (convert, verify, predict)
 
 
@@ -82,7 +83,12 @@ def build_pipeline(config: Config, image: str, cloud: CloudOptions | None = None
     def in_the_cloud(source: str = config.source, output: str = config.output, labels: str = "") -> str:
         return _Steps(config, image, cloud, str(source), str(output), str(labels)).all()
 
-    return dsl.pipeline(in_the_cloud if cloud else on_this_machine, name=pipeline_name(config))
+    # kfp inspects the whole call stack for each setting of each step. That takes seconds under a notebook's frames,
+    # and a new thread has none of those.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(
+            dsl.pipeline, in_the_cloud if cloud else on_this_machine, name=pipeline_name(config)
+        ).result()
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,8 @@ class _Steps:
         # The folds are named one by one, so that an earlier run's other folds get no vote.
         folds, out = [f"fold{fold}" for fold in self.fold_folders], self.place("predictions")
         paths = ",".join(self.fold_folders.values()) or self.model_folder, self.place("dataset"), out
-        options = self.following_training(self.config.predict)
+        own_task = {"task": self.config.train.task} if self.config.train.task else {}
+        options = own_task | self.following_training(self.config.predict)
         predictions = self.on_devices(
             predict,
             paths,

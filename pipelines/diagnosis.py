@@ -10,10 +10,11 @@ from scanshard.config.file import read_config
 from scanshard.config.options import DeviceOptions
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.pipelines.checks import check_config
-from scanshard.pipelines.cloud_checks import check_storage
+from scanshard.pipelines.cloud_checks import check_cloud_config, check_storage
 from scanshard.pipelines.compilation import compiled
 from scanshard.pipelines.tpu_fit import can_check, check_fit, trains_on_a_tpu
 from scanshard.support.console import counted, log
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
 from scanshard.support.threads import usable_cores
@@ -39,7 +40,7 @@ def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
         log.info("%-6s %-11s %s", "FAILED" if name in failed else "ok", name, found[name])
     if failed:
         raise ScanshardError(f"{counted(len(failed), 'check')} failed: {', '.join(failed)}. The remedy is beside each.")
-    return found
+    return Result(found, f"All {len(found)} checks passed.")
 
 
 def _versions() -> str:
@@ -80,7 +81,7 @@ def _config(path: storage.AnyPath) -> str:
     config = read_config(path)
     check_config(config)
     if config.cloud and config.cloud.project:
-        compiled(config)
+        compiled(config, check_cloud_config(config))
     check_storage(config)
     return "its options and paths are sound" + (
         ", and it compiles for Vertex AI" if config.cloud and config.cloud.project else ""

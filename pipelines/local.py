@@ -22,11 +22,14 @@ from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders, outcome_of
 from scanshard.pipelines.stopping import stopping_steps
 from scanshard.prediction.ensemble import retire_other_models
+from scanshard.reports.summaries import displayed_prediction
 from scanshard.sources import is_custom_kind, source_class
 from scanshard.storage.files import Files
 from scanshard.support.console import duration, is_verbose, log
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest, replaced
+from scanshard.support.progress import RELAY_VARIABLE, Relay, can_draw
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 _STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
@@ -57,7 +60,7 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
         local.init(runner, steps, os.path.join(scratch, "work"))
         with contextlib.nullcontext(threading.Event()) if containers else stopping_steps() as stopped:
             try:
-                with contextlib.redirect_stdout(output):
+                with contextlib.redirect_stdout(output), output.relay:
                     metrics = json.loads(pipeline().output)
             except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
                 written = error_file.read_text() if error_file.exists() else ""
@@ -66,7 +69,11 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
         models = storage.join(checked.output, "model")
         retire_other_models(models, fold_folders(checked).values() or [models])
     log.info("Finished in %s. %s", duration(time.monotonic() - started), outcome_of(checked))
-    return metrics
+    if checked.only_embeds:
+        return Result(metrics, outcome_of(checked))
+    return displayed_prediction(
+        metrics, storage.join(checked.output, "predictions"), checked.predict.by or checked.train.by
+    )
 
 
 def _require_labels(config: Config) -> None:
@@ -93,7 +100,11 @@ def _borrowing_kfp() -> Iterator[None]:
     """Gives back the host program's own runner afterwards, and mends how kfp starts this Python."""
     from kfp.local import config, subprocess_task_handler
 
-    paste = subprocess_task_handler.replace_python_executable
+    paste, start = subprocess_task_handler.replace_python_executable, subprocess_task_handler.run_local_subprocess
+    variables = {RELAY_VARIABLE: "1"} if can_draw() and not is_verbose() else {}
+
+    def relaying(full_command: list[str], env_vars: dict[str, str] | None = None) -> int:
+        return int(start(full_command, variables | (env_vars or {})))
 
     def quoted(command: list[str], executable: str) -> list[str]:
         # It goes into a shell script, and may hold spaces. Without -P, a folder called scanshard would be imported.
@@ -102,6 +113,7 @@ def _borrowing_kfp() -> Iterator[None]:
     with (
         replaced(config.LocalExecutionConfig, "instance", None),
         replaced(subprocess_task_handler, "replace_python_executable", quoted),
+        replaced(subprocess_task_handler, "run_local_subprocess", relaying),
     ):
         yield
 
@@ -112,6 +124,7 @@ class _StepOutput(io.TextIOBase):
     def __init__(self) -> None:
         self._partial, self._step, self._error = "", "", ""
         self._depth = 0
+        self.host_stream, self.relay = sys.stdout, Relay()
 
     def write(self, text: str) -> int:
         if is_verbose():
@@ -129,12 +142,15 @@ class _StepOutput(io.TextIOBase):
 
     def _relay(self, line: str) -> None:
         line = line.rstrip("\r")
+        if self.relay.takes(line.strip()):
+            return
         if line.strip() == "{" or self._depth:  # kfp's executor prints its arguments as JSON
             self._depth += line.count("{") - line.count("}")
         elif line.lstrip().startswith("Error: ") or (self._error and line.strip()):
             self._error += line + "\n"
         elif line.strip() and not _KFP_LINE.match(line.strip()) and not is_verbose():
-            log.info("%s", line)
+            is_warning = line.startswith("Warning: ")
+            (log.warning if is_warning else log.info)("%s", line.removeprefix("Warning: "))
 
     def failure(self, config: Config, written: str, stopped: bool) -> ScanshardError:
         logged = self._error.strip().removeprefix("Error: ").strip()

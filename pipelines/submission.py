@@ -23,6 +23,7 @@ from scanshard.pipelines.launching import NEEDS_EXTRA
 from scanshard.pipelines.staging import staged
 from scanshard.pipelines.tpu_fit import can_check, check_fit
 from scanshard.support.console import log
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import as_guest
 
@@ -39,13 +40,12 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     """
     written = read_config(config)
     checked = staged(written, dry_run=True)
+    cloud = check_cloud_config(checked)
+    _endpoint(cloud)  # so that a wrong one is refused before anything is copied
     if not dry_run:
-        _endpoint(check_cloud_config(checked))
         check_storage(written)
         checked = staged(written)
-    spec, cloud = yaml.safe_load(compiled(checked)), checked.cloud
-    assert cloud
-    _endpoint(cloud)  # so that a dry run refuses a wrong one too
+    spec = yaml.safe_load(compiled(checked, cloud))
     try:
         # The plain client: the SDK's PipelineJob would create a mistyped bucket, and edit its permissions.
         from google.cloud import aiplatform_v1 as vertex
@@ -69,7 +69,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
     message = vertex.CreatePipelineJobRequest.from_json(json.dumps(request))
     log.info("%s", describe_limits(checked, cloud))
     if dry_run:
-        return request
+        return Result(request, f"The request for the run {id}. Nothing was sent.")
 
     if can_check(checked):
         log.info("%s", check_fit(checked))
@@ -84,7 +84,7 @@ def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False
         with _explained(cloud):
             _follow(client, name, link, cloud, errors)
         log.info("Finished. %s", outcome_of(checked))
-    return request
+    return Result(request, f"The run {id} is at {link}")
 
 
 def _endpoint(cloud: CloudOptions) -> tuple[str, bool]:

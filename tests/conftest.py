@@ -1,4 +1,3 @@
-import ctypes
 import ipaddress
 import logging
 import os
@@ -28,20 +27,6 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
 )
 tf.config.list_logical_devices()
-
-
-@pytest.fixture(autouse=True)
-def lasting_replica_iterators(monkeypatch):
-    """Freeing TensorFlow's iterator of each replica waits up to a minute for its autotuner, in any later test."""
-    from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
-
-    create = OwnedMultiDeviceIterator.__init__
-
-    def create_for_good(self, *arguments, **keywords):
-        create(self, *arguments, **keywords)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
-    monkeypatch.setattr(OwnedMultiDeviceIterator, "__init__", create_for_good)
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from scanshard.commands.init import init
     from scanshard.commands.inspect import inspect
     from scanshard.commands.load import load
+    from scanshard.commands.metrics import read_metrics
     from scanshard.commands.predict import predict
     from scanshard.commands.read import read
     from scanshard.commands.score import score
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from scanshard.pipelines.local import run
     from scanshard.pipelines.submission import submit
     from scanshard.prediction.ensemble import open_ensemble
-    from scanshard.prediction.results import read_metrics
     from scanshard.shards.manifest import Manifest
     from scanshard.shards.survey import Estimate
     from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
@@ -115,7 +115,7 @@ _HOMES = {
     "open_ensemble": "prediction.ensemble",
     "predict": "commands.predict",
     "read": "commands.read",
-    "read_metrics": "prediction.results",
+    "read_metrics": "commands.metrics",
     "reporting_errors": "commands.ending",
     "run": "pipelines.local",
     "score": "commands.score",

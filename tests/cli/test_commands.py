@@ -1,9 +1,13 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
+from scanshard.cli.commands import app
 from tests.support import cli, manifest, write_scans
 
 
@@ -48,3 +52,26 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(tmp_path, arguments, message
     assert line.startswith("Error: ")
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def help_of(*arguments):
+    """The flags under each heading."""
+    text = CliRunner().invoke(app, [*arguments, "--help"]).output
+    sections = re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.MULTILINE)
+    return {heading: re.findall(r"^  (?:-\w, )?(--[\w-]+)", body, re.MULTILINE) for heading, body in sections}
+
+
+@pytest.mark.parametrize("command", ["convert", "train", "predict", "embed", "train-exams", "score"])
+def test_help_lists_every_flag_once_under_a_heading(command):
+    options = [
+        each for each in typer.main.get_command(app).commands[command].params if each.param_type_name == "option"
+    ]
+    listed = [flag for flags in help_of(command).values() for flag in flags]
+    assert sorted(listed) == sorted(["--help", *(each.opts[0] for each in options)])
+
+
+def test_help_for_a_kind_has_only_its_options():
+    assert help_of("convert")["Text"] == ["--text-column", "--tokenizer", "--max-tokens"]
+    assert help_of("convert", "volumes")["Volumes"] == ["--spacing"]
+    assert "Text" not in help_of("convert", "volumes")
+    assert help_of("convert", "examples.custom:NumpyArrays")["Options of this kind"] == ["--transpose"]

@@ -1,12 +1,17 @@
 import base64
+import itertools
 import re
 
+import imagecodecs
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 import scanshard
+from scanshard.reports.charts import drawn
 from scanshard.synthetic.slides import write_hubmap
-from tests.support import convert, dicom, noise, save, stand_ins, write_csv, write_photos
+from scanshard.tasks.charts import Bars, Confusion, Histogram, Plot, Series
+from tests.support import convert, dicom, noise, save, stand_ins, write_csv, write_photos, write_scans
 
 PLANTED = {
     "Identical records are in two splits": lambda number: {"pixels": noise()},
@@ -76,3 +81,49 @@ def test_class_names_in_any_script_are_drawn(tmp_path):
     scanshard.inspect(tmp_path / "d", html=tmp_path / "d.html")
     charts = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", (tmp_path / "d.html").read_text())
     assert any("肺炎</text>" in base64.b64decode(chart).decode() for chart in charts)
+
+
+LONG = [f"Well differentiated adenocarcinoma {number}" for number in range(20)]
+CROWDED = [
+    Bars("W" * 60, "%", LONG[:3], {name: np.ones(3) for name in LONG[:5]}),
+    Bars("Classes", "%", LONG, {"train": np.ones(20), "validation": np.ones(20)}),
+    Confusion(np.full((12, 12), 12345), LONG[:12]),
+    Confusion(np.full((2, 2), 3), ["WWWWWWWWWWWWWWWW", "MMMMMMMMMMMMMMMM"]),
+    Histogram("Volume", LONG[0], {"train": np.linspace(-123456.5, 123456.5, 50)}),
+    Plot("Small", "x", "y", [Series([0.0001234, 0.0009], [1, 2], label=name) for name in LONG[:3]]),
+]
+
+
+@pytest.mark.parametrize("wanted", CROWDED, ids=lambda wanted: type(wanted).__name__)
+def test_no_label_covers_another_or_leaves_the_chart(monkeypatch, wanted):
+    boxes, draw = [], Text.draw
+
+    def noting(text, renderer):
+        draw(text, renderer)
+        if text.get_visible() and text.get_text():
+            boxes.append((text.get_text(), text.get_window_extent(renderer)))
+
+    monkeypatch.setattr(Text, "draw", noting)
+    height, width, _ = imagecodecs.png_decode(drawn(wanted).content).shape
+    assert len(boxes) > 5
+    assert [text for text, box in boxes if box.x0 < 0 or box.y0 < 0 or box.x1 > width or box.y1 > height] == []
+    assert [(one, other) for (one, a), (other, b) in itertools.combinations(boxes, 2) if a.overlaps(b)] == []
+
+
+def test_reports_count_patients_and_leave_out_what_says_nothing(tmp_path):
+    labels = write_scans(tmp_path / "scans", patients=10, each=3)
+    convert("dicom", tmp_path / "scans", tmp_path / "d", labels=labels)
+    scanshard.inspect(tmp_path / "d", html=tmp_path / "d.html")
+    scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:tiny", epochs=2, schedule="constant")
+    scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")
+    dataset, model, results = ((tmp_path / name).read_text() for name in ("d.html", "m/report.html", "p/report.html"))
+    assert "come from 10 patients" in dataset
+    assert "<td>train</td><td>24</td><td>8 patients</td>" in dataset
+    assert "24 examples from 8 patients, and was validated on 6 examples from 2 patients" in model
+    assert "6 with labels, from 2 patients, " in results
+    assert ('alt="Loss"' in model, 'alt="Learning rate"' in model, "Shard sizes" in dataset) == (True, False, False)
+
+
+def test_the_sizes_of_several_shards_are_shown(rsna_dataset, tmp_path):
+    scanshard.inspect(rsna_dataset, html=tmp_path / "d.html")
+    assert "Shard sizes" in (tmp_path / "d.html").read_text()

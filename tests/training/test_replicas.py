@@ -212,3 +212,16 @@ def test_jax_trains_a_backbone_from_scratch(rsna_dataset, tmp_path):
     flags = ["--backend=jax", "--model=resnet", "--weights=none", "--epochs=1", "--replicas=2"]
     cli("train", rsna_dataset, tmp_path, *flags)
     assert np.isfinite(history(tmp_path, "loss")).all()
+
+
+def test_no_iterator_has_an_autotuner_for_which_the_host_would_wait(rsna_dataset, tmp_path, monkeypatch):
+    iterate, are_tuned = tf.data.Dataset.__iter__, []
+
+    def noting(dataset):
+        are_tuned.append(dataset.options().autotune.enabled is not False)
+        return iterate(dataset)
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", noting)
+    scanshard.train(rsna_dataset, tmp_path, model="tests.custom_model:tiny", epochs=1, replicas=2)
+    assert len(are_tuned) > 2
+    assert not any(are_tuned)

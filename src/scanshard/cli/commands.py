@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import scanshard
-from scanshard.cli.flags import Verbose, WithOwnFlags, with_flags
+from scanshard.cli.flags import ForAKind, Verbose, with_flags
+from scanshard.cli.help import WithTopics
 from scanshard.config.options import (
     ConvertOptions,
     EmbedOptions,
@@ -80,7 +81,10 @@ def init(
 
 
 @app.command(epilog=_example("doctor scanshard.yaml"))
-def doctor(config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = None, verbose: Verbose = False) -> None:
+def doctor(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A config to check too.")] = None,
+    verbose: Verbose = False,
+) -> None:
     """Check decoders, accelerator, versions and a config."""
     scanshard.doctor(config)
 
@@ -88,7 +92,7 @@ def doctor(config: Annotated[str | None, typer.Argument(metavar="[CONFIG]")] = N
 @app.command(
     epilog=_example("convert dicom scans dataset --labels labels.csv --label-column contrast"),
     context_settings={"allow_extra_args": True},
-    cls=WithOwnFlags,
+    cls=ForAKind,
 )
 @with_flags(ConvertOptions)
 def convert(
@@ -106,7 +110,7 @@ def convert(
 ) -> None:
     """Convert raw data to TFRecord shards.
 
-    A rerun resumes. Anything after `--` goes to Beam.
+    A rerun resumes. Anything after `--` goes to Beam. `convert KIND --help` lists only the options of that kind.
     """
     if context.args and not context.args[0].startswith("-"):
         raise scanshard.ScanshardError(
@@ -166,7 +170,7 @@ def verify(
     _suggest("inspect", dataset, "--html", "dataset.html")
 
 
-@app.command(epilog=_example("train dataset model --size 128 --epochs 40"))
+@app.command(epilog=_example("train dataset model --size 128 --epochs 40"), cls=WithTopics)
 @with_flags(TrainOptions)
 def train(
     dataset: DatasetPath,
@@ -182,7 +186,7 @@ def train(
     _suggest("predict", model_dir, dataset, "predictions")
 
 
-@app.command(epilog=_example("embed hf://facebook/dinov2-small dataset embeddings"))
+@app.command(epilog=_example("embed hf://facebook/dinov2-small dataset embeddings"), cls=WithTopics)
 @with_flags(EmbedOptions)
 def embed(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A pretrained backbone, or a trained model's folder.")],
@@ -199,7 +203,7 @@ def embed(
         _suggest("train", "DATASET", "model", "--embeddings", out)
 
 
-@app.command(epilog=_example("train-exams dataset model"))
+@app.command(epilog=_example("train-exams dataset model"), cls=WithTopics)
 @with_flags(ExamOptions)
 def train_exams(
     dataset: DatasetPath,
@@ -212,7 +216,7 @@ def train_exams(
     _suggest("predict", model_dir, dataset, "predictions")
 
 
-@app.command(epilog=_example("predict model dataset predictions --split validation"))
+@app.command(epilog=_example("predict model dataset predictions --split validation"), cls=WithTopics)
 @with_flags(PredictOptions)
 def predict(
     model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")],
@@ -227,12 +231,12 @@ def predict(
         log.info("Next: open %s/report.html", out.rstrip("/"))
 
 
-@app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"))
+@app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"), cls=WithTopics)
 @with_flags(ScoreOptions)
 def score(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of data, as convert takes it.")],
-    truth: Annotated[str, typer.Argument(metavar="TRUTH_CSV")],
-    submission: Annotated[str, typer.Argument(metavar="SUBMISSION_CSV")],
+    truth: Annotated[str, typer.Argument(metavar="TRUTH_CSV", help="A table of the true labels.")],
+    submission: Annotated[str, typer.Argument(metavar="SUBMISSION_CSV", help="A table of answers.")],
     verbose: Verbose = False,
     **options: Any,
 ) -> None:
@@ -254,7 +258,9 @@ def run(
 
 @app.command(epilog=_example("compile config.yaml pipeline.yaml"))
 def compile(
-    config: ConfigPath, out: Annotated[str, typer.Argument(metavar="OUT.yaml")], verbose: Verbose = False
+    config: ConfigPath,
+    out: Annotated[str, typer.Argument(metavar="OUT.yaml", help="The file to write.")],
+    verbose: Verbose = False,
 ) -> None:
     """Write the pipeline as Vertex AI will run it."""
     scanshard.compile(config, out)

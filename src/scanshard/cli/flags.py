@@ -4,12 +4,12 @@ import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
-from typer.core import TyperCommand
 
+from scanshard.cli.help import Option, WithTopics, with_default
 from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.support.console import VERBOSE_VARIABLE
 
@@ -38,18 +38,22 @@ def with_flags(declaration: type, without: Container[str] = ()) -> Callable[[Cal
         ]
         command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
         command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
+        command.declaration = declaration  # type: ignore[attr-defined]
         return command
 
     return decorate
 
 
-class WithOwnFlags(TyperCommand):
-    """A command that also takes the options of a user's own kind, and leaves their values in `context.obj`."""
+class ForAKind(WithTopics):
+    """A command whose first argument is a kind of data, and whose help then lists only that kind's options.
+
+    It also takes the options of a user's own kind, and leaves their values in `context.obj`.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
         words = [word for before, word in zip(["", *args], args, strict=False) if before not in takes_value]
-        kind = next((word for word in words if not word.startswith("-")), "")
+        kind = ctx.meta["kind"] = next((word for word in words if not word.startswith("-")), "")
         own = ctx.meta["own flags"] = _flags_of_kind(kind) if re.fullmatch(r"[\w.]+:\w+", kind) else []
         rest = super().parse_args(ctx, args)
         ctx.obj = {each.name: ctx.params.pop(each.name, None) for each in own}
@@ -57,6 +61,17 @@ class WithOwnFlags(TyperCommand):
 
     def get_params(self, ctx: Any) -> list[Any]:
         return [*super().get_params(ctx), *ctx.meta.get("own flags", ())]
+
+    def options_to_list(self, ctx: Any) -> Iterable[Option]:
+        kind, options = ctx.meta.get("kind"), list(super().options_to_list(ctx))
+        if ctx.meta.get("own flags"):
+            from scanshard.config.validation import options_of_kind
+
+            return dataclasses.fields(options_of_kind(kind))
+        takers = [declaration_of(option).kinds for option in options]
+        if not any(kind in kinds for kinds in takers):
+            return options
+        return [option for option, kinds in zip(options, takers, strict=True) if kind in (kinds or [kind])]
 
 
 def _flags_of_kind(kind: str) -> list[Any]:
@@ -68,11 +83,9 @@ def _flags_of_kind(kind: str) -> list[Any]:
     return list(typer.main.get_command(app).params)
 
 
-def _flag(field: dataclasses.Field[Any], annotation: Any) -> inspect.Parameter:
+def _flag(field: Option, annotation: Any) -> inspect.Parameter:
     kind, name, declared = _plain(annotation), "--" + field.name.replace("_", "-"), declaration_of(field)
-    text = f"{', '.join(declared.kinds)}: {declared.help}" if declared.kinds else declared.help
-    if not any(field.default is each for each in (None, False, dataclasses.MISSING)):
-        text += f"  [default: {'on' if field.default is True else field.default}]"
+    text = with_default(field)
     if kind is bool:
         option = typer.Option(name if field.default is False else f"{name}/--no-{name[2:]}", help=text)
     elif get_origin(kind) is Literal:

@@ -19,6 +19,7 @@ from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import check_kind, options_of_other_kinds
 from scanshard.sources.recognition import recognised_kind
 from scanshard.support.console import counted, log
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
 from scanshard.training import devices
@@ -59,8 +60,9 @@ def embed(
     card = embed_into(
         out, embedder, input, backend, checked, may_replace=checked.refresh, afresh=checked.overwrite
     ).card
-    log.info("%s holds %s of %d numbers.", out, counted(card.records or 0, "embedding"), card.width)
-    return card.model_dump(mode="json")
+    summary = f"{out} holds {counted(card.records or 0, 'embedding')} of {card.width} numbers."
+    log.info("%s", summary)
+    return Result(card.model_dump(mode="json"), summary)
 
 
 def _dataset_input(path: str, split: str) -> DatasetInput:

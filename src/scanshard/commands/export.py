@@ -17,9 +17,10 @@ from scanshard.fields.volume import Volume
 from scanshard.imaging.volumes.files import as_nifti
 from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import counted, log, progress
+from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
+from scanshard.support.progress import progress
 from scanshard.tables import write_table
 
 CASES = "cases.csv"

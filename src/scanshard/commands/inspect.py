@@ -1,6 +1,7 @@
 """`inspect`: a dataset's summary, or one of its records."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from scanshard.fields.image import Image
 from scanshard.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
-from scanshard.shards.summary import describe_dataset, describe_series, describe_structures
+from scanshard.shards.summary import describe_dataset, describe_series, describe_structures, page_of_dataset
 from scanshard.support.console import log
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import as_guest
 
@@ -29,19 +31,21 @@ def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.An
     data = Dataset.open(dataset)
     problems = find_problems(data.manifest, data.index(COLUMNS)) if html or id is None else []
     if html:
-        from scanshard.reports.dataset import write_dataset_report
+        from scanshard.reports.dataset import dataset_page
 
-        write_dataset_report(storage.absolute(html), data, problems)
+        dataset_page(data, problems).write(storage.absolute(html))
         log.info("Wrote %s.", storage.absolute(html))
     if id is None:
-        return data.manifest.model_dump(mode="json") | {"warnings": problems}
+        found = data.manifest.model_dump(mode="json") | {"warnings": problems}
+        return Result(found, as_text(found), partial(page_of_dataset, data.folder))
     index = data.index()
     rows = index.filter(pc.field("id") == id).to_pylist()
     if not rows:
         raise ScanshardError(f"{data.folder} has no record '{id}'. Its ids look like '{index['id'][0]}'.")
     features = data.record(rows[0])
     shown = {name: _summarised(name, features) for name in features}
-    return shown | {name: value for name, value in rows[0].items() if value is not None and name not in _BULKY}
+    shown |= {name: value for name, value in rows[0].items() if value is not None and name not in _BULKY}
+    return Result(shown, as_text(shown))
 
 
 def as_text(found: dict[str, Any]) -> str:

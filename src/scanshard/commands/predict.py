@@ -20,6 +20,7 @@ from scanshard.prediction.explaining import require_explainable
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, require_fit
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
+from scanshard.reports.summaries import describe_metrics, displayed_prediction
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import DRAWINGS, PARTS_FOLDER
 from scanshard.shards.manifest import MANIFEST, REJECTS
@@ -28,9 +29,10 @@ from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
 from scanshard.support.host import as_guest
+from scanshard.tasks.own import with_own
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
-from scanshard.training.card import CARD, require_intact, schema_of, was_trained_from
+from scanshard.training.card import CARD, require_intact, schema_of, task_of, was_trained_from
 
 _WRITTEN = f"{PARTS_FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
 
@@ -62,6 +64,7 @@ def predict(
             require_explainable(member)
     request, schema = Request(members, input, checked, out), schema_of(members[0].card)
     exporter = exporter_for(input.kind, schema)
+    with_own(task_of(members[0].card), checked.task)  # so that a wrong name is refused before the model runs
     exporter.check(request)
     if checked.min_size and not (input.schema.slide and schema.target.feature == "mask"):
         raise ScanshardError("--min-size is for masks on the kind `slides`. Leave it out.")
@@ -172,42 +175,10 @@ def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[s
     written = {name: storage.checksum(storage.join(out, name)) for name in _results_in(out)}
     storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
     log.info("Wrote predictions for %s to %s.", counted(len(rows), "case" if found.cases else "record"), out)
-    _log_metrics("slide" if "dice_per_slide" in found.metrics else "case" if found.cases else "record", found.metrics)
-    _log_metrics(str(request.options.by), found.metrics.get("units", {}))
+    for line in describe_metrics(found.metrics, request.options.by):
+        log.info("%s", line)
+    if (own_task := members[0].card.options.get("task")) and found.metrics and not request.options.task:
+        log.info("The model was trained with a task of your own. For any metrics that it has, add --task %s.", own_task)
     for warning in found.warnings:
         log.warning("%s", warning)
-    return found.metrics
-
-
-def _log_metrics(unit: str, metrics: dict[str, Any]) -> None:
-    if "groups" in metrics:
-        positive = f"; the positive class is {metrics['positive_class']}" if "positive_class" in metrics else ""
-        log.info(
-            "By %s (%s with labels, in %s%s):",
-            unit,
-            f"{metrics['records']:,}",
-            counted(metrics["groups"], "group"),
-            positive,
-        )
-    scores = {name: value for name, value in metrics.items() if isinstance(value, float) and name != "threshold"}
-    decided = [
-        name
-        for name in ("sensitivity", "specificity", "ppv", "npv")
-        if name in scores and "threshold_source" in metrics
-    ]
-    if scores:
-        log.info("  %s", "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if name not in decided))
-    if plain := metrics.get("mean_of_records"):
-        log.info(
-            "  the mean of the records' own outputs would give %s",
-            "  ".join(f"{name} {value:.4f}" for name, value in plain.items()),
-        )
-    if len(by_class := metrics.get("dice_by_class", {})) > 1:
-        log.info(
-            "  dice of %s",
-            some_of([f"{name}: {value:.4f}" for name, value in by_class.items() if value is not None], 12),
-        )
-    if decided:
-        where = f"a threshold of {metrics['threshold']:.3g}" if "threshold" in metrics else "each label's threshold"
-        shown = "  ".join(f"{name} {scores[name]:.4f}" for name in decided)
-        log.info("  at %s (%s): %s", where, metrics["threshold_source"], shown)
+    return displayed_prediction(found.metrics, out, request.options.by)

@@ -7,7 +7,9 @@ from scanshard.competitions import scorer_for
 from scanshard.config.keywords import ScoreKeywords
 from scanshard.config.options import ScoreOptions
 from scanshard.config.validation import parse_options
+from scanshard.reports.summaries import describe_metrics
 from scanshard.sources import KINDS, is_custom_kind, source_class
+from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError, did_you_mean
 from scanshard.support.host import as_guest
 
@@ -31,4 +33,5 @@ def score(
         raise ScanshardError(f"There is no metric for '{kind}'. {did_you_mean(kind, KINDS)}")
     if is_custom_kind(kind) and (own := getattr(source_class(kind), "score", None)):
         return dict(own(*paths))
-    return scorer_for(kind).score(*paths, checked)
+    metrics = scorer_for(kind).score(*paths, checked)
+    return Result(metrics, "\n".join(describe_metrics(metrics)))

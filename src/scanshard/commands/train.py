@@ -11,6 +11,7 @@ from scanshard.config.keywords import TrainKeywords
 from scanshard.config.options import TrainOptions
 from scanshard.config.validation import parse_options
 from scanshard.prediction.inputs import DatasetInput
+from scanshard.reports.summaries import displayed_model
 from scanshard.shards.dataset import Dataset
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
@@ -59,7 +60,7 @@ def train(
         card = _fit_stages(plan.on(backend.accelerator), pooling, backend, folders)
         if has_exams:
             add_exam_stage(plan.dataset, folders.model, exam_options_of(checked), backend)
-    return card
+    return displayed_model(card, folders.model)
 
 
 def _continuing(plan: Plan, asked: TrainOptions, folders: Folders) -> Plan:
@@ -89,10 +90,10 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
         )
         embeddings = _embeddings(plan, frozen, backend, folders)
         if is_first:
-            _, progress, is_new = fit(plan, cast(Backend, Alone(backend)), folders, Embedded(plan, embeddings))
+            progress, is_new = fit(plan, cast(Backend, Alone(backend)), folders, Embedded(plan, embeddings))
         wait_for_hosts(backend)
     else:
-        _, progress, is_new = fit(plan, backend, folders)
+        progress, is_new = fit(plan, backend, folders)
     card, pooled = read_card(folders.model), None
     if is_first and card.options.get("by") != plan.options.by:  # the model of records is the same with and without it
         card = card.model_copy(update={"options": card.options | {"by": plan.options.by}})
@@ -104,7 +105,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
             pooled = fit_pooling(plan, pooling, cast(Any, embeddings), card, backend, folders)
         elif storage.exists(stale := storage.join(folders.model, pooling_card.FOLDER, CARD)):
             storage.delete([stale])
-        write_training_report(storage.join(folders.model, REPORT), card, progress.history, pooled)
+        write_training_report(storage.join(folders.model, REPORT), card, plan.dataset, progress.history, pooled)
         outcome = f"Wrote the model to {folders.model}." if is_new or pooled else f"{folders.model} is up to date."
         log.info("%s Its curves are in %s.", outcome, REPORT)
     wait_for_hosts(backend)  # a job ends when its first host does

@@ -12,6 +12,7 @@ from scanshard.config.validation import parse_options
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput, require_fit
 from scanshard.prediction.parts import Parts, outputs_of
+from scanshard.reports.summaries import spelled_scores
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.storage.documents import write_document
@@ -34,7 +35,9 @@ def train_exams(
     `predict` then uses it. `options` are the command's flags. Hosts other than the first return None.
     """
     checked = parse_options(ExamOptions, options)
-    return add_exam_stage(Dataset.open(dataset), storage.absolute(model_dir), checked)
+    folder = storage.absolute(model_dir)
+    card = add_exam_stage(Dataset.open(dataset), folder, checked)
+    return card and card.displayed_as(f"The exam stage in {folder}\n  {spelled_scores(card.metrics)}")
 
 
 def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Backend | None = None) -> ExamCard | None:

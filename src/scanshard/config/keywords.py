@@ -1,4 +1,4 @@
-"""The options as keyword arguments, for editors and type checkers. `options.py` gives their meanings and defaults."""
+"""The options as keyword arguments, for editors and type checkers. `options/` gives their meanings and defaults."""
 
 from collections.abc import Sequence
 from typing import Literal, TypedDict
@@ -61,6 +61,7 @@ class DeviceKeywords(TypedDict, total=False):
 
 class TrainKeywords(DeviceKeywords, total=False):
     model: AnyPath | None
+    task: str | None
     by: UnitName | None
     embeddings: AnyPath | None
     epochs: int
@@ -100,6 +101,7 @@ class PredictKeywords(DeviceKeywords, total=False):
     kind: str | None
     flips: bool
     by: UnitName | None
+    task: str | None
     explain: bool
     threshold: float | None
     min_size: float | None

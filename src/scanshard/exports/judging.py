@@ -12,11 +12,12 @@ from scanshard.prediction.ensemble import telling_columns, were_validated_on
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tasks.base import Decision, RecordTask
 from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.own import with_own
 from scanshard.training.card import task_of
 
 
 def record_task(request: Request) -> RecordTask:
-    task = task_of(request.members[0].card)
+    task = with_own(task_of(request.members[0].card), request.options.task)
     assert isinstance(task, RecordTask)
     return task
 

@@ -23,8 +23,9 @@ from scanshard.prediction.results import PREDICTIONS, STRUCTURES, CaseResult, Re
 from scanshard.shards.cases import source_grid
 from scanshard.shards.drawings import MASKS_FOLDER
 from scanshard.sources.base import Reject
-from scanshard.support.console import counted, progress
+from scanshard.support.console import counted
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.progress import progress
 from scanshard.tables import write_table
 from scanshard.tasks.mask_scores import MEASURES, StructureScore, mask_metrics, score_structures
 from scanshard.tasks.metrics import mean_of_known

@@ -19,7 +19,7 @@ from scanshard.prediction.parts import Parts
 from scanshard.prediction.results import Overlay
 from scanshard.prediction.tile_maps import overlay_scale
 from scanshard.shards.drawings import SLIDES_FOLDER
-from scanshard.support.console import progress
+from scanshard.support.progress import progress
 
 _SHOWN, _SHOWN_SIDE = 24, 1000
 

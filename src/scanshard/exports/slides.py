@@ -29,8 +29,9 @@ from scanshard.prediction.tile_maps import overlay_scale, tile_picture, tile_pro
 from scanshard.shards.drawings import SLIDES_FOLDER
 from scanshard.sources.base import Reject
 from scanshard.sources.hubmap_annotations import read_masks
-from scanshard.support.console import log, progress
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.progress import progress
 from scanshard.support.threads import map_ahead
 from scanshard.tables import write_table
 from scanshard.tasks.metrics import dice

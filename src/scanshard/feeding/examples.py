@@ -23,14 +23,16 @@ from scanshard.records.example import decode_example
 from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.places import Places
+from scanshard.support.console import counted
 from scanshard.support.errors import ScanshardError
 from scanshard.support.memory import encourage_reuse
+from scanshard.support.notebook import Display, Displayed
 from scanshard.support.threads import map_ahead
 
 Example = dict[str, Any]
 
 
-class Examples(Sequence[Example]):
+class Examples(Displayed, Sequence[Example]):
     """The records of a split, in the order of the index. Each is read from its shard when it is asked for.
 
     It can be pickled and forked, so it works as it is in PyTorch's `DataLoader` and in Grain. A slice of it is another
@@ -48,6 +50,11 @@ class Examples(Sequence[Example]):
             self._cases = CaseReader(stored_cases(dataset, [split]), self._schema.target, preprocessing)
         self._rows = range(len(self._cases.cases if self._cases else self._places))
         encourage_reuse()
+
+    @property
+    def _display(self) -> Display:  # type: ignore[override]
+        where = f"of the split {self._split} of {self._dataset.folder}"
+        return Display(f"{counted(len(self), 'example')} {where}. The target is {self._schema.target.describe()}.")
 
     @property
     def classes(self) -> list[str]:
@@ -107,6 +114,8 @@ class Examples(Sequence[Example]):
     def __getitems__(self, positions: Sequence[SupportsIndex]) -> list[Example]:
         """A `DataLoader` asks for a batch at once, so its requests to a bucket can overlap."""
         return list(map_ahead(self.__getitem__, positions, storage.requests_ahead(self._dataset.folder)))
+
+    _repr_pretty_ = Displayed._repr_pretty_  # IPython would otherwise prefer this class's own `__repr__`
 
     def __repr__(self) -> str:
         """Grain compares this when it restores a checkpoint."""

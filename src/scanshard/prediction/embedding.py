@@ -26,9 +26,10 @@ from scanshard.shards.summary import report_rejects
 from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
 from scanshard.support import plugins
-from scanshard.support.console import counted, log, progress
+from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
+from scanshard.support.progress import progress
 from scanshard.training.backends import Backend, Forward, wait_for_hosts
 from scanshard.training.embedder import Embedder
 from scanshard.training.embeddings import (

@@ -19,8 +19,8 @@ from scanshard.feeding.preprocessing import ImagePreprocessing
 from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.results import Explanation
-from scanshard.support.console import progress
 from scanshard.support.errors import ScanshardError
+from scanshard.support.progress import progress
 from scanshard.training.card import schema_of, task_of
 
 CELLS = 10  # along each side

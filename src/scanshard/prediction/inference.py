@@ -25,8 +25,9 @@ from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_pictu
 from scanshard.shards.dataset import REPAIR
 from scanshard.shards.receipts import Receipt
 from scanshard.support import plugins
-from scanshard.support.console import counted, log, progress
+from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.progress import progress
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.card import schema_of, task_of
 from scanshard.training.networks import load_model, precision_policy, set_precision

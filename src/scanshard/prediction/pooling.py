@@ -12,7 +12,7 @@ from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.results import Pooled
-from scanshard.support.console import progress
+from scanshard.support.progress import progress
 from scanshard.tasks import task_for
 from scanshard.tasks.units import Units
 from scanshard.training.bags import bags_of

@@ -7,14 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from scanshard.reports.examples import short
+from scanshard.reports.legibility import make_legible
 from scanshard.reports.page import Picture
 from scanshard.tasks.charts import Bars, Chart, Confusion, Histogram, Plot
 
@@ -24,11 +26,10 @@ _STYLE: Any = {
     "axes.prop_cycle": matplotlib.cycler(color=COLOURS),  # type: ignore[attr-defined]
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 11,
-    "axes.titleweight": "bold",
     "font.size": 9,
     "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "same",
     "text.parse_math": False,  # a class may be called $x$
 }
 _MARKS: dict[str, dict[str, Any]] = {
@@ -38,7 +39,7 @@ _MARKS: dict[str, dict[str, Any]] = {
     "mark": {"linestyle": "", "marker": "o", "color": COLOURS[1], "clip_on": False},
     "guide": {"linestyle": "--", "color": GREY},
 }
-_TITLE_LENGTH, _NAMED_CLASSES = 42, 12
+_TITLE_LENGTH, _NAMED_CLASSES = 40, 12
 
 
 @dataclass
@@ -52,19 +53,20 @@ class Drawing:
 @contextmanager
 def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Drawing]:
     """Draw on `axes` inside the block, and take `picture` after it."""
-    with matplotlib.rc_context(_STYLE):
+    # A notebook may have a style of its own, such as a dark one.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         figure = Figure((4.2, height), dpi=150, layout="constrained")
-        drawing = Drawing(figure.add_subplot(title=short(title, _TITLE_LENGTH), xlabel=x, ylabel=y))
+        FigureCanvasAgg(figure)  # which measures the labels
+        figure.suptitle(short(title, _TITLE_LENGTH), x=0.02, ha="left", size=11, weight="bold")
+        drawing = Drawing(figure.add_subplot(xlabel=x, ylabel=y))
         yield drawing
-        if len(drawing.axes.get_legend_handles_labels()[0]) > 1:
-            figure.legend(loc="outside lower center", ncols=3)  # inside, it would cover what it explains
+        warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
+        make_legible(figure, drawing.axes)
         content = io.BytesIO()
         if _has_glyphs_for(figure):
             figure.savefig(content, format="png")
         else:  # the browser has fonts for every script, so it is given the text to draw
-            with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "same"}), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
-                figure.savefig(content, format="svg", metadata={"Date": None})
+            figure.savefig(content, format="svg", metadata={"Date": None})
     drawing.picture = Picture(content.getvalue(), title)
 
 
@@ -88,22 +90,22 @@ def drawn(wanted: Chart) -> Picture:
                 width, places = 0.8 / len(heights), np.arange(len(names))
                 for position, (label, own) in enumerate(heights.items()):
                     drawing.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
-                drawing.axes.set_xticks(places, [short(name, 14) for name in names], rotation=90 * (len(names) > 3))
+                drawing.axes.set_xticks(places, [short(name, 14) for name in names])
                 drawing.axes.margins(y=0.3)
         case Confusion():
-            with chart("Confusion matrix", "predicted", "true") as drawing:
+            with chart(
+                "Confusion matrix", "predicted", "true", height=3.0 if len(wanted.names) < 6 else 4.2
+            ) as drawing:
                 _draw_confusion(drawing.axes, wanted)
     return drawing.picture
 
 
 def _draw_confusion(axes: Any, confusion: Confusion) -> None:
     shares = confusion.counts / np.maximum(confusion.counts.sum(axis=1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares, cmap="Blues", aspect="auto", vmin=0, vmax=1)
     names = [short(name, 14) for name in confusion.names]
     if len(names) <= _NAMED_CLASSES:
-        axes.set_xticks(
-            range(len(names)), names, rotation=35 * (len(names) > 2), ha="right" if len(names) > 2 else "center"
-        )
+        axes.set_xticks(range(len(names)), names)
         axes.set_yticks(range(len(names)), names)
         for (row, column), count in np.ndenumerate(confusion.counts):
             axes.text(
@@ -112,9 +114,9 @@ def _draw_confusion(axes: Any, confusion: Confusion) -> None:
 
 
 def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[str, str]) -> list[Picture]:
-    """Columns of the history against the epoch, under their display names; nothing if it has none of them."""
+    """Columns of the history against the epoch, under their display names. There is no chart if nothing changes."""
     present = {column: name for column, name in columns.items() if any(column in row for row in history)}
-    if not present:
+    if not any(len({row[column] for row in history if column in row}) > 1 for column in present):
         return []
     with chart(title, "epoch") as drawing:
         for column, name in present.items():

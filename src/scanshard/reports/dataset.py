@@ -1,6 +1,7 @@
 """A dataset's report: what is in the shards, and what is wrong with it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,36 +19,55 @@ from scanshard.imaging.mask_views import colour_key
 from scanshard.prediction.picks import in_turn
 from scanshard.reports.charts import COLOURS, GREY, chart, drawn
 from scanshard.reports.examples import example_section, short
+from scanshard.reports.findings import COLUMNS, find_problems
+from scanshard.reports.headcount import headcount
 from scanshard.reports.page import Page, Picture, Section, settings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import describe_series, describe_structures, group_rejects
 from scanshard.sources import options_of_other_kinds
 from scanshard.support.console import byte_size, counted
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.host import as_guest
 from scanshard.tasks import task_for
 
 _EXAMPLES, _SLIDES = 18, 12
 
 
-def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -> None:
+@as_guest()
+def page_to_display(folder: str) -> str | None:
+    """The report for a notebook, or None if the dataset has gone since."""
+    with suppress(ScanshardError):
+        dataset = Dataset.open(folder)
+        return dataset_page(dataset, find_problems(dataset.manifest, dataset.index(COLUMNS))).html()
+    return None
+
+
+def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
     manifest, index, inputs = dataset.manifest, dataset.index(), dataset.manifest.inputs
     splits = [
-        (name, f"{s.records:,}", f"{s.groups:,}", len(s.shards), byte_size(s.bytes))
-        for name, s in manifest.splits.items()
+        (
+            name,
+            f"{own.records:,}",
+            headcount(index.filter(pc.field("split") == name)),
+            len(own.shards),
+            byte_size(own.bytes),
+        )
+        for name, own in manifest.splits.items()
     ]
     rejects = [
         (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
         for g in group_rejects(dataset.rejects())
     ]
     rows = _sample(dataset, dataset.examples())
-    charts = [*_label_charts(dataset), _shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
-    Page(
+    charts = [*_label_charts(dataset), *_shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
+    return Page(
         f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
-        f"{counted(inputs.found, 'input')}: "
+        f"They come from {headcount(index, manifest.reading.get('Groups'))}. "
+        f"The source had {counted(inputs.found, 'input')}: "
         f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
-            Section("Splits", table=[("Split", "Records", "Groups", "Shards", "Size"), *splits], pictures=charts),
+            Section("Splits", table=[("Split", "Records", "From", "Shards", "Size"), *splits], pictures=charts),
             Section(
                 "How the source was read",
                 table=[("What", "Reading"), *manifest.reading.items()] if manifest.reading else (),
@@ -71,7 +91,7 @@ def write_dataset_report(path: str, dataset: Dataset, problems: Sequence[str]) -
             ),
         ],
         problems,
-    ).write(path)
+    )
 
 
 def _sample(dataset: Dataset, index: pa.Table) -> list[dict[str, Any]]:
@@ -107,7 +127,9 @@ def _label_charts(dataset: Dataset) -> Iterator[Picture]:
         yield from map(drawn, task_for(target).label_charts(labelled))
 
 
-def _shard_sizes(manifest: Manifest) -> Picture:
+def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
+    if all(len(split.shards) < 2 for split in manifest.splits.values()):  # then no shard was meant to be full
+        return
     with chart("Shard sizes", "shard", "MB") as drawing:
         first, target = 0, manifest.options["shard_mb"]
         for name, split in manifest.splits.items():
@@ -122,7 +144,7 @@ def _shard_sizes(manifest: Manifest) -> Picture:
         drawing.axes.axhline(target, color=GREY, linestyle="--", label="target")
         drawing.axes.xaxis.get_major_locator().set_params(integer=True)
         drawing.axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
-    return drawing.picture
+    yield drawing.picture
 
 
 def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str, Any]]) -> Iterator[Picture]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.feeding.arrays import presented_image, presented_mask
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.label_map import LabelMap
@@ -14,7 +15,6 @@ from scanshard.imaging.mask_views import image_view, volume_view
 from scanshard.reports.page import Picture, Section
 from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
-from scanshard.support.quiet import import_tensorflow
 
 _VOLUMES_SHOWN = 8
 
@@ -27,16 +27,13 @@ class Viewer:
 
     def view(self, row: dict[str, Any]) -> tuple[NDArray[np.uint8], NDArray[Any] | None]:
         """An RGB picture, and its mask if it has one. CT shows its first window, of the middle slice."""
-        tf = import_tensorflow()
-        from scanshard.feeding.decoding import decode
-        from scanshard.feeding.presentation import present
-
-        target = self._preprocessing
-        example = decode(self._dataset.payload(row), target, self._stored)
-        seen = np.rint(present(example["inputs"], tf).numpy() * 255).astype(np.uint8)
+        target, record = self._preprocessing, self._dataset.record(row)
+        seen = np.rint(presented_image(record, target, self._stored) * 255).astype(np.uint8)
         if not target.colour or row.get("hounsfield"):
             seen = seen[..., [target.shown_channel] * 3]
-        return seen, example["mask"].numpy()[..., 0] if row.get("mask_pixels") is not None else None
+        return seen, presented_mask(record, target, self._stored)[..., 0] if row.get(
+            "mask_pixels"
+        ) is not None else None
 
 
 def example_section(

@@ -8,6 +8,7 @@ import numpy as np
 from scanshard.fields.volume import Volume
 from scanshard.imaging.mask_views import colour_key
 from scanshard.prediction.results import STRUCTURES, Results
+from scanshard.reports.headcount import group_noun
 from scanshard.reports.metric_tables import spelled_interval
 from scanshard.reports.page import Picture, Section
 from scanshard.support.console import counted
@@ -29,7 +30,7 @@ def mask_sections(results: Results, card: ModelCard) -> Iterator[Section]:
         means = ("mean", *(_cell(metrics, measure, None) for measure in MEASURES), "")
         yield Section(
             "Metrics",
-            f"{counted(metrics['records'], 'case')} of {counted(metrics['groups'], 'patient')} or other groups, on the "
+            f"{counted(metrics['records'], 'case')} of {counted(metrics['groups'], group_noun(results.rows))}, on the "
             "source's own grid. Each mean stands over its 95% interval. A structure that was missed has a Dice of 0 "
             f"and no distance, and one that neither mask has is left out. {STRUCTURES} has every case, with its sizes.",
             [header, *rows, *[means] * (len(rows) > 1)],
@@ -60,7 +61,7 @@ def object_sections(results: Results) -> Iterator[Section]:
         means = ("mean", *(_cell(metrics, measure, None) for measure in measures), "", "")
         yield Section(
             "Metrics",
-            f"{counted(metrics['records'], 'slide')} of {counted(metrics['groups'], 'patient')} or other groups. Each "
+            f"{counted(metrics['records'], 'slide')} of {counted(metrics['groups'], group_noun(results.rows))}. Each "
             "value stands over its 95% interval. An object is found if it shares over half of its union with a true "
             f"one. {STRUCTURES} has every slide, with its areas.",
             [("Class", "Dice", "Precision", "Recall", "Objects", "True objects"), *rows, *[means] * (len(rows) > 1)],

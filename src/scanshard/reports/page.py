@@ -45,10 +45,13 @@ class Page:
     sections: Sequence[Section]
     warnings: Sequence[str] = field(default_factory=list)
 
-    def write(self, path: str) -> None:
+    def html(self) -> str:
         source = resources.files(__package__).joinpath("page.html").read_text()
-        html = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source).render(page=self)
-        storage.write_bytes(path, html.encode(errors="backslashreplace"))
+        text = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source).render(page=self)
+        return text.encode(errors="backslashreplace").decode()  # a file's name may hold bytes that are no text
+
+    def write(self, path: str) -> None:
+        storage.write_text(path, self.html())
 
 
 def settings(values: Mapping[str, Any], hidden: Container[str] = ()) -> str:

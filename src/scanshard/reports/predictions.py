@@ -9,6 +9,7 @@ from scanshard.prediction.picks import extremes
 from scanshard.prediction.results import Results
 from scanshard.reports.charts import drawn
 from scanshard.reports.examples import example_section
+from scanshard.reports.headcount import group_noun, headcount
 from scanshard.reports.looks import attention_sections, heat_sections
 from scanshard.reports.masks import mask_sections, object_sections
 from scanshard.reports.metric_tables import label_table, overall_table
@@ -50,9 +51,10 @@ def write_prediction_report(
         pictures=[Picture(each.picture, each.caption, each.caption) for each in results.overlays],
         layout="wide",
     )
+    groups_are = dataset.manifest.reading.get("Groups") if dataset else None
     Page(
         f"Predictions of {card.model}" + (f", {len(cards)} models averaged" if len(cards) > 1 else ""),
-        f"{counted(len(results.rows), 'record')} of {input_name}."
+        f"{counted(len(results.rows), 'record')} from {headcount(results.rows, groups_are)}, in {input_name}."
         + ("" if results.metrics else " They have no labels, so there are no metrics."),
         [*sections, overlays, Section("How it was made", table=[("What", "Value"), *provenance(card)])],
         results.warnings,
@@ -68,7 +70,7 @@ def _record_sections(task: RecordTask, results: Results, card: ModelCard, datase
         by = f" by {evaluation.unit}" * (len(results.evaluations) > 1)
         charts = list(map(drawn, task.charts(evaluation.truth, evaluation.outputs, evaluation.decision)))
         labels = label_table(evaluation)
-        note = _FIRST_STAGE * bool(results.attention and evaluation.unit == "record") + _note(task, evaluation)
+        note = _FIRST_STAGE * bool(results.attention and evaluation.unit == "record") + _note(task, evaluation, results)
         yield Section(f"Metrics{by}", note, overall_table(evaluation), () if labels else charts)
         yield Section(
             f"Each label{by}",
@@ -80,10 +82,10 @@ def _record_sections(task: RecordTask, results: Results, card: ModelCard, datase
         yield from _examples(task, results, card, dataset)
 
 
-def _note(task: RecordTask, evaluation: Evaluation) -> str:
+def _note(task: RecordTask, evaluation: Evaluation, results: Results) -> str:
     details, decision = evaluation.details, evaluation.decision
     sentences = [
-        f"{len(evaluation.truth):,} with labels, from {counted(evaluation.groups, 'patient')} or other groups, "
+        f"{len(evaluation.truth):,} with labels, from {counted(evaluation.groups, group_noun(results.rows))}, "
         "which the intervals resample whole.",
         task.baseline_note,
     ]

@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
+from scanshard.reports import headcount
 from scanshard.reports.charts import curves
 from scanshard.reports.page import Page, Section, settings
+from scanshard.shards.dataset import Dataset
 from scanshard.sources import options_of_other_kinds
+from scanshard.support.console import counted
 from scanshard.training.card import ModelCard
 from scanshard.training.checkpoints import Progress
 from scanshard.training.pooling_card import PoolingCard
+
+_NOTABLE_WAIT = 0.05
 
 History = Sequence[Mapping[str, float]]
 
@@ -24,12 +29,11 @@ def provenance(card: ModelCard) -> list[tuple[str, str]]:
 
 
 def write_training_report(
-    path: str, card: ModelCard, history: History, pooled: tuple[PoolingCard, Progress] | None = None
+    path: str, card: ModelCard, dataset: Dataset, history: History, pooled: tuple[PoolingCard, Progress] | None = None
 ) -> None:
-    pace = [
-        *curves("Images a second", history, {"images_per_second": "images/s"}),
-        *curves("Share of time waiting for input", history, {"input_wait": "share"}),
-    ]
+    pace = curves("Examples a second", history, {"images_per_second": "pace"})
+    if any(row.get("input_wait", 0) > _NOTABLE_WAIT for row in history):
+        pace += curves("Share of time waiting for input", history, {"input_wait": "share"})
     sections = _learning("Saved model", "Learning", card.metrics, history)
     if pooled:
         pooling, progress = pooled
@@ -39,7 +43,7 @@ def write_training_report(
         ]
     Page(
         f"Training of {card.model}",
-        f"The saved model is that of epoch {card.metrics['epoch']:.0f} of {len(history)}.",
+        f"The saved model is that of epoch {card.metrics['epoch']:.0f} of {len(history)}. {_whom(card, dataset)}",
         [
             *sections,
             Section("Throughput", pictures=pace),
@@ -47,6 +51,17 @@ def write_training_report(
         ],
         [] if card.validated_on else ["There was no validation split, so nothing here shows overfitting."],
     ).write(path)
+
+
+def _whom(card: ModelCard, dataset: Dataset) -> str:
+    def count(splits: Sequence[str]) -> str:
+        rows = dataset.examples(headcount.COLUMNS, splits)
+        return (
+            f"{counted(len(rows), 'example')} from {headcount.headcount(rows, dataset.manifest.reading.get('Groups'))}"
+        )
+
+    validation = f", and was validated on {count([card.validated_on])}" if card.validated_on else ""
+    return f"It learnt from {count(card.trained_on)}{validation}."
 
 
 def _learning(of_scores: str, of_curves: str, metrics: Mapping[str, float], history: History) -> list[Section]:

@@ -10,6 +10,7 @@ from scanshard.fields.base import Target
 from scanshard.fields.classes import Class
 from scanshard.fields.schema import Schema
 from scanshard.storage.documents import read_document
+from scanshard.support.displayed import Document
 
 FORMAT_VERSION = 2  # the newest; a dataset is written in the oldest that can hold it
 MANIFEST = "manifest.json"
@@ -68,7 +69,7 @@ class Inputs(BaseModel):
     rejected: NonNegativeInt
 
 
-class Manifest(BaseModel):
+class Manifest(Document):
     """The content of a dataset's `manifest.json`."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -83,7 +84,7 @@ class Manifest(BaseModel):
     attachments: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")], Attachment]
     splits: dict[str, Split]
     record_schema: Schema | None = Field(None, alias="schema")  # the first release wrote none
-    reading: dict[str, str] = {}  # how the source was understood
+    reading: dict[str, str] = Field({})  # how the source was understood
     training_fingerprint: str | None = None  # of the records outside the test split
     source_fingerprint: str | None = None  # of the options and the inputs' times, when these records were first written
 

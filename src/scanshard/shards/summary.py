@@ -4,10 +4,12 @@ import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from scanshard import storage
 from scanshard.shards.manifest import Manifest
 from scanshard.sources.base import Catalog, Reject
+from scanshard.support import plugins
 from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import some_of
 
@@ -57,6 +59,16 @@ def describe_dataset(manifest: Manifest) -> str:
             + (manifest.target.describe_counts(split.class_counts) if any(split.class_counts) else "no labels")
         )
     return "\n".join(lines)
+
+
+def displayed_dataset(manifest: Manifest, folder: str) -> Manifest:
+    summary = f"The dataset {folder} ({manifest.kind})\n{describe_dataset(manifest)}"
+    return manifest.displayed_as(summary, partial(page_of_dataset, folder))
+
+
+def page_of_dataset(folder: str) -> str | None:
+    """Finds the report's code by name, since conversion may import nothing that draws or trains."""
+    return plugins.resolve("scanshard.reports.dataset:page_to_display")(folder)
 
 
 def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:

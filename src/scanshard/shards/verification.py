@@ -17,8 +17,9 @@ from scanshard.shards.shard_check import shard_problem
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import VERIFIED, Workspace, read_origin
 from scanshard.sources.base import OPAQUE
-from scanshard.support.console import byte_size, counted, log, progress
+from scanshard.support.console import byte_size, counted, log
 from scanshard.support.errors import MissingFileError, ScanshardError, some_of
+from scanshard.support.progress import progress
 from scanshard.support.threads import map_ahead, usable_cores
 
 Listed = Callable[[Shard], dict[str, Any]]  # gives the arguments of `shard_problem`

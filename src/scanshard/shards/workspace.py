@@ -14,9 +14,9 @@ from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, SHA
 from scanshard.shards.receipts import Receipt, read_receipt
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.writer import PARTS
-from scanshard.support.console import progress
 from scanshard.support.errors import MissingFileError, ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
+from scanshard.support.progress import progress
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"

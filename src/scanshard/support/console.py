@@ -1,26 +1,27 @@
-"""What Scanshard says while it works: log lines, and a progress bar on a terminal."""
+"""What Scanshard says while it works, and how it spells counts, sizes and times."""
 
 import logging
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+
+from scanshard.support.notebook import in_notebook
 
 log = logging.getLogger("scanshard")
 
 VERBOSE_VARIABLE = "SCANSHARD_VERBOSE"  # a variable, so that workers and pipeline steps inherit it
 ERROR_FILE_VARIABLE = "SCANSHARD_ERROR_FILE"  # gets a copy of the message that ends the process
 TIMEOUT_VARIABLE = "SCANSHARD_TIMEOUT_SECONDS"  # after which the process stops itself
-_SECONDS_BETWEEN_LINES = 10
 
 
-class _ToStandardError(logging.Handler):
+class _ToConsole(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
         # Looked up each time: a progress bar swaps the stream to keep lines above itself.
-        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
-        sys.stderr.flush()
+        stream = sys.stderr
+        if not prefix and in_notebook():  # which paints standard error red
+            stream = getattr(sys.stdout, "host_stream", sys.stdout)  # `run` stands in for standard output
+        stream.write(f"{prefix}{record.getMessage()}\n")
+        stream.flush()
 
 
 def _as_printable(record: logging.LogRecord) -> bool:
@@ -30,51 +31,13 @@ def _as_printable(record: logging.LogRecord) -> bool:
 
 
 log.addFilter(_as_printable)
-log.addHandler(_ToStandardError())
+log.addHandler(_ToConsole())
 log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
 
 def is_verbose() -> bool:
     return bool(os.environ.get(VERBOSE_VARIABLE))
-
-
-@contextmanager
-def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the amount done so far."""
-    if not log.isEnabledFor(logging.INFO) or not sys.stderr.isatty():
-        yield _plain_lines(title, total, unit)
-        return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    started = time.monotonic()
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[pace]}")
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task(title, total=total, pace="")
-        yield lambda done: bar.update(task, completed=done, pace=_pace(done, total, unit, started))
-
-
-def _plain_lines(title: str, total: int, unit: str) -> Callable[[int], None]:
-    started = last_line = time.monotonic()
-
-    def update(done: int) -> None:
-        nonlocal last_line
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            log.info("%s: %s", title, _pace(done, total, unit, started))
-
-    return update
-
-
-def _pace(done: int, total: int, unit: str, started: float) -> str:
-    count = f"{done:,} of {total:,} {unit}"
-    if not done:
-        return count
-    rate = done / max(time.monotonic() - started, 1e-6)
-    pace = f"{rate:,.1f}/s" if rate >= 1 else f"{duration(1 / rate)} each"
-    return f"{count}, {pace}, {duration((total - done) / rate)} left"
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,10 @@ from typing import NoReturn
 class ScanshardError(Exception):
     """A fault that the user can act on. The command line prints it without a traceback."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputChanged(ScanshardError):
     """A file was replaced between planning and reading."""

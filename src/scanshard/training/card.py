@@ -5,7 +5,7 @@ from importlib import metadata
 from typing import Any
 
 import google_crc32c
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from scanshard import storage
 from scanshard.feeding.preprocessing import Preprocessing, TextPreprocessing
@@ -14,6 +14,7 @@ from scanshard.fields.tokens import TOKENIZER
 from scanshard.models import ModelTask
 from scanshard.sources.version1 import schema_of_model
 from scanshard.storage.documents import read_document
+from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Statistics, Task
@@ -26,7 +27,7 @@ REPORT = "report.html"
 PREVIOUS = "previous"  # the folder that keeps the model before
 
 
-class ModelCard(BaseModel):
+class ModelCard(Document):
     """The content of a model's `model.json`."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -49,9 +50,9 @@ class ModelCard(BaseModel):
     network_crc32c: int
     versions: dict[str, str]
     record_schema: Schema | None = Field(None, alias="schema")  # of the training data; the first release wrote none
-    statistics: Statistics = {}  # of the training labels
-    thresholds: dict[str, list[float]] = {}  # chosen on the validation split, for records and for each kind of unit
-    modalities: list[str] = []  # of the training images
+    statistics: Statistics = Field({})  # of the training labels
+    thresholds: dict[str, list[float]] = Field({})  # chosen on the validation split, for records and for each unit
+    modalities: list[str] = Field([])  # of the training images
     seen_crc32c: int | None = None
     training_fingerprint: str | None = None  # of the dataset without its test split
     run: str | None = None  # tells apart the runs that have used this folder

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
 from scanshard import storage
 from scanshard.storage.documents import read_document
 from scanshard.support.console import log
+from scanshard.support.displayed import Document
 from scanshard.training.card import CARD, ModelCard
 
 FORMAT_VERSION = 1
 FOLDER = "exams"
 
 
-class ExamCard(BaseModel):
+class ExamCard(Document):
     """The content of the second stage's `model.json`."""
 
     format_version: int

@@ -38,10 +38,8 @@ from scanshard.training.steps import restore, take_steps
 from scanshard.training.validation import Validator
 
 
-def fit(
-    plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | None = None
-) -> tuple[ModelCard | None, Progress, bool]:
-    """Returns the card on the first host, the run's progress, and whether the model is new.
+def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | None = None) -> tuple[Progress, bool]:
+    """Returns the run's progress, and whether the model is new.
 
     With `embedded`, only the head is built and checkpointed, and it joins its encoder when the model is saved.
     """
@@ -105,9 +103,10 @@ def fit(
                 model.network.set_weights(monitor.best)
         thresholds = validate.thresholds(weights_changed=options.keeps_best) if validate else {}
         network = embedded.whole(model.network) if embedded else model.network
-        card = _save(plan, monitor, network, thresholds) if backend.host == 0 else None
+        if backend.host == 0:
+            _save(plan, monitor, network, thresholds)
     wait_for_hosts(backend)  # a job ends when its first host does
-    return card, progress, not is_saved
+    return progress, not is_saved
 
 
 def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded | None) -> Learner:
@@ -145,7 +144,7 @@ def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.da
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches
 
 
-def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[str, list[float]]) -> ModelCard:
+def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[str, list[float]]) -> None:
     progress, folders = monitor.progress, monitor.folders
     manifest, schema = plan.dataset.manifest, plan.dataset.schema
     checksum = save_network(network, folders.model)  # first: until the card follows, readers take the copy in previous/
@@ -181,4 +180,3 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[s
         transformer=plan.transformer.config["model_type"] if plan.transformer else None,
     )
     write_document(storage.join(folders.model, CARD), card)
-    return card

@@ -22,7 +22,7 @@ _STAGE_FILES = [
 ]
 _MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_STAGE_FILES, CARD)  # the card is last, as it is written
 # Options that a checkpoint of the first release does not name. Its run did without them.
-_UNSET_AT_FIRST = dict.fromkeys(("encoder rate", "warm up", "weight decay", "label smoothing", "mixup", "ema"))
+_UNSET_AT_FIRST = dict.fromkeys(("encoder rate", "warm up", "weight decay", "label smoothing", "mixup", "ema", "task"))
 
 
 @dataclass(frozen=True)

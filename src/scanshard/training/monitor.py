@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from scanshard import storage
 from scanshard.config.options import TrainOptions
 from scanshard.feeding.batches import WaitClock
-from scanshard.support.console import log, progress
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, Stopped
+from scanshard.support.progress import progress
 from scanshard.training.backends import Backend
 from scanshard.training.card import HISTORY
 from scanshard.training.checkpoints import Checkpoint, Checkpoints, Progress

@@ -16,14 +16,24 @@ Embed = Literal["whole", "exam"] | None
 _EMBEDDING_WIDTH = 256
 
 
-class _Around(keras.Model):
-    def __init__(self, network: keras.Model, task: Task) -> None:
+class Plain(keras.Model):
+    """A network's own outputs, in float32."""
+
+    def __init__(self, network: keras.Model) -> None:
         super().__init__(dtype="float32", autocast=False)
-        self.network, self.task = network, task
-        self.built = True
+        self.network, self.built = network, True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        return self.logits(present(inputs, ops), training)
 
     def logits(self, seen: Any, training: bool = False) -> Any:
         return ops.cast(self.network(seen, training=training), "float32")
+
+
+class _Around(Plain):
+    def __init__(self, network: keras.Model, task: Task) -> None:
+        super().__init__(network)
+        self.task = task
 
 
 class Learner(_Around):
@@ -87,17 +97,6 @@ class Predictor(_Around):
         if self.embedder is None:
             return total
         return ops.concatenate([total, *([logits, _narrowed(embedding)] if self._embed == "exam" else [embedding])], 1)
-
-
-class Plain(keras.Model):
-    """A network's own outputs, in float32."""
-
-    def __init__(self, network: keras.Model) -> None:
-        super().__init__(dtype="float32", autocast=False)
-        self.network, self.built = network, True
-
-    def call(self, inputs: Any, training: bool = False) -> Any:
-        return ops.cast(self.network(present(inputs, ops), training=training), "float32")
 
 
 def embedding_of(network: keras.Model) -> Any:

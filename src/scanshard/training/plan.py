@@ -20,6 +20,7 @@ from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import TASKS, task_for
 from scanshard.tasks.base import Task
+from scanshard.tasks.own import with_own
 from scanshard.training.devices import remote_tpu
 from scanshard.training.embeddings import Embeddings
 from scanshard.training.pretrained import checked_transformer, checksum_of_weights, starting_weights, text_form
@@ -187,6 +188,7 @@ class Plan:
             "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
             "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
+            "task's code": plugins.code_of(options.task) if options.task else None,
             "weights file": checksum_of_weights(options.weights),
             **{name.replace("_", " "): value for name, value in settled.items() if name not in _PREPROCESSING},
         }
@@ -290,7 +292,7 @@ def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
     statistics = TASKS[target.task].statistics_of(target, truth)
     if counts := dataset.manifest.facts.get("class_counts_before_thinning"):
         statistics["shares"] = [count / sum(counts) for count in counts]
-    task = task_for(target, statistics)
+    task = with_own(task_for(target, statistics), options.task)
     task.check(truth, dataset.folder)
     if options.balance and task.balances is None and not _are_masked_tiles(dataset.schema):
         raise ScanshardError(

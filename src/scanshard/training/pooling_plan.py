@@ -1,7 +1,7 @@
 """What `train --by` will pool, worked out before anything is trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from scanshard.config.options import UnitName
 from scanshard.fields.base import Truth
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
-from scanshard.tasks import task_for
 from scanshard.tasks.base import RecordTask
 from scanshard.tasks.units import Units, require_unit
 from scanshard.training.bags import PLACE_COLUMNS, Bag, are_slices, bags_of
@@ -67,8 +66,7 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
         Labelled([bags[at] for at in np.flatnonzero(own)], truth[own])
         for own in (is_known & (held_out == 0), is_known & (held_out > 0))
     )
-    task = task_for(target, plan.task.statistics_of(target, training.truth))
-    assert isinstance(task, RecordTask)
+    task = replace(plan.task, statistics=plan.task.statistics_of(target, training.truth))
     task.check(training.truth, f"{dataset.folder}, taken by {unit},")
     return PoolingPlan(unit, ordered, _folder_depth(rows["id"].to_pylist(), units), task, training, validation)
 

@@ -24,7 +24,7 @@ def restore(model: keras.Model, checkpoint: Checkpoint, folder: str) -> None:
 def take_steps(monitor: Monitor, batches: Batches, loop: str = "fit") -> None:
     model, backend, per_call = monitor.model, monitor.backend, loops.steps_per_call(monitor.options, monitor.backend)
     stream = backend.distribute(batches, monitor.batch_size)
-    with monitor.running():
+    with monitor.running(), backend.iterating():
         if loop == "jax":
             from scanshard.training.jax_loop import run_jax
 

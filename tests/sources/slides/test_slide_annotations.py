@@ -42,10 +42,10 @@ def shapes_in(path):
     for annotation in ElementTree.parse(path).iter("Annotation"):
         if annotation.get("Type") in ("Polygon", "Spline") and len(list(annotation.iter("Coordinate"))) > 2:
             found[annotation.get("PartOfGroup").replace("None", "")].append(ring(annotation.iter("Coordinate")))
+        name = "CaP" if b"CaP" in ElementTree.tostring(annotation) else f"layer {annotation.get('Id')}"
         for region in annotation.iter("Region"):
             assert region.get("Type") in ("0", "1")  # freehand, or a rectangle's four corners
             assert region.get("NegativeROA") == "0"
-            name = "CaP" if b"CaP" in ElementTree.tostring(annotation) else f"layer {annotation.get('Id')}"
             found[name].append(ring(region.iter("Vertex")))
     return found
 

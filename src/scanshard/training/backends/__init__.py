@@ -32,6 +32,9 @@ class Backend(Protocol):
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         """What `fit` or the custom loop iterates, for a global batch size."""
 
+    def iterating(self) -> AbstractContextManager[Any]:
+        """The loop that iterates those batches runs inside this."""
+
     def forward(self, model: Any) -> Forward:
         """A compiled inference function over this host's devices."""
 

@@ -86,6 +86,9 @@ class JaxBackend:
     def scope(self) -> AbstractContextManager[Any]:
         return self._distribution.scope() if self._distribution else nullcontext()
 
+    def iterating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def of_this_host(self) -> "JaxBackend":
         own = copy.copy(self)
         own._distribution = None  # `forward` copies the weights to this host's devices by itself

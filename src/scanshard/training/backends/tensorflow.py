@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from scanshard.config.options import DeviceOptions
+from scanshard.feeding.batches import untuned
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.host import replaced
 from scanshard.training.backends import Batches, Forward, first_devices
 from scanshard.training.devices import remote_tpu
 
@@ -102,6 +104,19 @@ class TensorFlowBackend:
 
         options = tf.distribute.InputOptions(experimental_fetch_to_device=self.accelerator != "cpu")
         return self.strategy.distribute_datasets_from_function(per_worker, options)
+
+    def iterating(self) -> AbstractContextManager[Any]:
+        """Turns off the autotuner of the iterator that TensorFlow gives each CPU replica.
+
+        Freeing such an iterator can wait up to a minute for its autotuner to wake, and stalls the host program at
+        whatever moment that happens. No public option reaches these iterators. Those on accelerators have no autotuner.
+        """
+        from tensorflow.python.data.ops import multi_device_iterator_ops as iterators
+
+        create = getattr(iterators, "_create_device_dataset", None)
+        if self.accelerator != "cpu" or self.replicas == 1 or create is None:
+            return nullcontext()
+        return replaced(iterators, "_create_device_dataset", lambda *arguments: untuned(create(*arguments)))
 
     def forward(self, model: Any) -> Forward:
         local = self.replicas // self.hosts

@@ -1,0 +1,12 @@
+"""`read_metrics`: the metrics of a prediction that was made earlier."""
+
+from typing import Any
+
+from scanshard import storage
+from scanshard.prediction import results
+from scanshard.reports.summaries import displayed_prediction
+
+
+def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:
+    """Returns the metrics of a finished prediction. They are empty if its records had no labels."""
+    return displayed_prediction(results.read_metrics(predictions), storage.absolute(predictions))

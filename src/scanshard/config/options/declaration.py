@@ -1,0 +1,79 @@
+"""What is declared about each option: its help, where it is listed, and which work a change of it makes stale."""
+
+from dataclasses import Field, dataclass, field, fields
+from enum import Enum
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+
+Count = Annotated[int, Gt(0)]
+Side = Annotated[int, Gt(0), Le(16_384)]
+Seed = Annotated[int, Ge(0), Lt(2**31)]
+Rate = Annotated[float, Gt(0), Le(10)]
+Share = Annotated[float, Ge(0), Lt(1)]
+Microns = Annotated[float, Gt(0), Le(1000)]
+UnitName = Literal["series", "study", "patient", "slide"]
+# Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
+Affects = Literal["shards", "run", "outputs", "nothing"]
+
+
+class Topic(Enum):
+    """The headings of `--help` and of the reference, in their order."""
+
+    OWN = "Options of this kind"
+    MODEL = "The model"
+    RESULTS = "Results"
+    LABELS = "Labels"
+    SPLITS = "Splits"
+    MASKS = "Masks"
+    DECISIONS = "Classes and labels"
+    PIXELS = "Images"
+    DICOM = "DICOM"
+    VOLUMES = "Volumes"
+    SLIDES = "Slides"
+    TEXT = "Text"
+    RSNA = "RSNA"
+    BACKBONES = "Pretrained backbones"
+    LEARNING = "Learning"
+    REGULARISING = "Against overfitting"
+    RAW = "Raw input"
+    DEVICES = "Devices"
+    PROJECT = "Project"
+    IMAGES = "Container images"
+    MACHINES = "Machines and limits"
+    NETWORK = "Network and keys"
+    RUNNING = "Running"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What is known about an option besides its type and its default."""
+
+    topic: Topic = Topic.OWN
+    help: str = ""
+    affects: Affects = "shards"
+    kinds: tuple[str, ...] = ()  # the built-in kinds that use it, if not all do
+    remembered: bool | tuple[str, ...] = False  # whether a model applies it to raw input, or which values it applies
+    plans_only: bool = False  # whether it only chooses, labels or arranges items, and no built-in kind reads with it
+    path: bool | Literal["or name", "folder", "or model"] = False
+    is_flag: bool = True
+
+
+def option(topic: Topic, default: Any, affects: Affects, help: str, **more: Any) -> Any:
+    """A field of an options class. The default `dict` stands for a new, empty one."""
+    metadata = {"declaration": Declaration(topic, help, affects, **more)}
+    return (
+        field(default_factory=dict, metadata=metadata) if default is dict else field(default=default, metadata=metadata)
+    )
+
+
+def declaration_of(option: Field[Any]) -> Declaration:
+    """A plain field of a user's own kind is taken to shape its records."""
+    return option.metadata.get("declaration") or Declaration(help=option.metadata.get("help", ""), remembered=True)
+
+
+def affecting(options: Any, affects: Affects) -> dict[str, Any]:
+    """The values of the options that affect one thing."""
+    return {
+        each.name: getattr(options, each.name) for each in fields(options) if declaration_of(each).affects == affects
+    }
