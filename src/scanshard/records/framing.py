@@ -8,6 +8,7 @@ from typing import BinaryIO, cast
 import google_crc32c
 from isal import igzip, igzip_lib
 
+from scanshard.records.compression import gzip_member
 from scanshard.support import limits
 
 RAW_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
@@ -29,7 +30,7 @@ def pack_record(payload: bytes, level: int = RAW_LEVEL) -> bytes:
     """One record as a gzip member of its own. Members laid end to end are a GZIP TFRecord file."""
     length = struct.pack("<Q", len(payload))
     framed = b"".join((length, _checksum(length), payload, _checksum(payload)))
-    return igzip_lib.compress(framed, level, flag=igzip_lib.COMP_GZIP)
+    return gzip_member(framed, level)
 
 
 def unpack_record(member: bytes) -> bytes:
