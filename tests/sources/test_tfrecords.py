@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
+from scanshard.sources import tfrecords
 from tests.support import (
     convert,
     index,
@@ -82,6 +83,16 @@ def test_flower_shards_train_directly(tmp_path):
     assert read_csv(tmp_path / "p/submission.csv") == [
         {"id": f"0000{number}e001", "label": str(number % 3)} for number in range(4)
     ]
+
+
+def test_a_file_is_read_once_for_each_split_and_not_for_each_record(tmp_path, monkeypatch):
+    source, read, own = write_flower_records(tmp_path / "in"), [], tfrecords.TFRecordsSource.read
+    monkeypatch.setattr(
+        tfrecords.TFRecordsSource, "read", lambda self, item: read.append(item.records) or own(self, item)
+    )
+    written = convert("tfrecords", source / "train", tmp_path / "d")
+    assert sorted(read) == sorted(2 * [split.records for split in written.splits.values()])  # on trial, and for good
+    assert all(row["label"] == int(row["id"].partition("#")[2]) % 3 for row in index(tmp_path / "d"))
 
 
 def test_a_huge_file_of_other_records_is_cut_up_byte_for_byte(tmp_path):

@@ -18,6 +18,7 @@ from scanshard.imaging.runs import Runs
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, read_records
 from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
+from scanshard.sources.items import Items
 from scanshard.sources.labelling.splits import split_in, split_to_keep
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
 from scanshard.storage import FileInfo
@@ -152,13 +153,13 @@ class TFRecordsSource:
     def settle(self, catalog: Catalog) -> None:
         """Joins each file's records by split: a GZIP file can only be read from its start."""
         joined: dict[tuple[str, str | None], Item] = {}
-        for item in catalog.items:
+        for item in catalog.columns:
             first = joined.setdefault((item.path, item.split), item)
             if first is not item:
                 first.details["numbers"].extend(item.details["numbers"])
                 first.weight, first.records = first.weight + item.weight, first.records + 1
             first.part, first.label = str(item.split), None
-        catalog.items = list(joined.values())
+        catalog.columns = Items.of(joined.values())
 
     def read(self, item: Item) -> Iterator[Record]:
         wanted: Container[int] = set(item.details["numbers"]) if "numbers" in item.details else range(item.records)
