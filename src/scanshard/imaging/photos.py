@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.resize import resize_area
 from scanshard.imaging.streams import jpeg_header, jpeg_is_closed, jpeg_without_filler
-from scanshard.imaging.tiff_photos import SEVERAL_FRAMES, TIFF_STARTS, only_page, suits_pillow, tiff_pixels
+from scanshard.imaging.tiff_photos import SEVERAL_FRAMES, TIFF_MAGIC, only_page, suits_pillow, tiff_pixels
 from scanshard.imaging.transparency import on_white
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -90,7 +90,7 @@ def _opened_by_pillow(content: bytes) -> Image.Image | None:
 def _unknown_to_pillow(content: bytes, name: str) -> Image.Image:
     if not _PICTURE_NAME.search(name):
         raise SkippedInput("not a picture")
-    if content.startswith(TIFF_STARTS):
+    if content.startswith(TIFF_MAGIC):
         return _OtherTiff(content)
     header = jpeg_header(content) if content.startswith(b"\xff\xd8") else None
     if header and (header.bits != 8 or header.is_lossless):

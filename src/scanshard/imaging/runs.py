@@ -13,6 +13,7 @@ from scanshard.support import limits
 
 Integers = NDArray[np.int64]
 
+SEVERAL_RUNS = re.compile(r"\d+ +\d+(?: +\d+ +\d+){2,}+")  # three pairs or more, which are hardly anything but RLE
 _AS_ZEROS_AND_SPACES = bytes.maketrans(b"123456789\t\n\r\f\v", b"0" * 9 + b" " * 5)
 
 

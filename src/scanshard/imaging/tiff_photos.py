@@ -13,7 +13,7 @@ from scanshard.imaging.transparency import on_white
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput
 
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SEVERAL_FRAMES = "it holds several frames; save each as a picture of its own"
 
 _GREYS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)

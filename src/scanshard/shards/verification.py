@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from scanshard import storage
 from scanshard.shards.dataset import REPAIR, Dataset
-from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, WORK_FOLDER, Manifest, Shard
+from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
 from scanshard.shards.shard_check import shard_problem
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import VERIFIED, Workspace, read_origin
@@ -92,9 +92,7 @@ def _as_tasks(data: Dataset, shards: Sequence[Shard], listed: Listed, executor: 
     workspace, run = Workspace(Job(data.manifest.kind, data.folder, {}, data.folder), executor), secrets.token_hex(8)
     tasks = [workspace.task("verify", 1, [run, shard.path], **listed(shard)) for shard in shards]
     found = list(workspace.results(tasks))
-    storage.delete(
-        workspace.path(name) for task in tasks for name in (task.result, f"{WORK_FOLDER}/tasks/{task.key}.json")
-    )
+    storage.delete(workspace.path(name) for task in tasks for name in (task.result, task.file))
     return found
 
 

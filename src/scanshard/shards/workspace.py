@@ -49,6 +49,10 @@ class Task:
     bulk: Callable[[], dict[str, Any]]  # its long arguments, which are made only when they are needed
 
     @property
+    def file(self) -> str:
+        return f"{WORK_FOLDER}/tasks/{self.key}.json"
+
+    @property
     def result(self) -> str:
         if self.stage in ("write", "join"):
             return f"{_RECEIPTS}/{self.key}.parquet"
@@ -161,7 +165,7 @@ class Workspace:
         storage.delete(map(self.path, doomed - first))
 
     def _write_task(self, task: Task, more: dict[str, Any]) -> str:
-        path = self.path(f"{WORK_FOLDER}/tasks/{task.key}.json")
+        path = self.path(task.file)
         job, result = dataclasses.asdict(self.job), self.path(task.result)
         storage.write_text(
             path,

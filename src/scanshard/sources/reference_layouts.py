@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from scanshard.fields.base import Parsed
 from scanshard.fields.mask import Mask
 from scanshard.imaging.photos import read_photo
 from scanshard.sources.base import Record, image_record
 from scanshard.support.hashing import pseudonym
 
-Features = dict[str, list[Any]]
-Translation = Callable[[Features, str, int], Record]  # also given the file's path and the record's number
+Translation = Callable[[Parsed, str, int], Record]  # also given the file's path and the record's number
 
 
-def layout_of(features: Features) -> str | None:
+def layout_of(features: Parsed) -> str | None:
     if features.keys() >= {"image_raw", "height", "width", "study_id", "img_name"}:
         return "rsna"
     if features.keys() >= {"img_bytes", "mask"}:
@@ -49,7 +49,7 @@ def _from_base64(value: bytes) -> str:
     return text if text.isprintable() else value.decode()
 
 
-def _rsna(features: Features, path: str, number: int) -> Record:
+def _rsna(features: Parsed, path: str, number: int) -> Record:
     values = np.frombuffer(features["image_raw"][0], "<f8").reshape(features["height"][0], features["width"][0])
     whole = np.nan_to_num(values).clip(-(2**15), 2**15 - 1).astype(np.int16)
     id = _from_base64(features["img_name"][0]).removesuffix(".dcm")
@@ -61,7 +61,7 @@ def _rsna(features: Features, path: str, number: int) -> Record:
     return _grouped(record, pseudonym("study", record.columns["study"]), features.get("pred_label", [None])[0])
 
 
-def _hubmap(features: Features, path: str, number: int) -> Record:
+def _hubmap(features: Parsed, path: str, number: int) -> Record:
     """Each tile stands as a slide of its own, since these files do not say how large their slide is."""
     side = math.isqrt(len(features["mask"][0]))
     if features.get("height", [side]) != [side]:
@@ -89,7 +89,7 @@ def tile_group(path: str) -> str:
     return pseudonym("slide", slide[0] if slide else path)
 
 
-def _flowers(features: Features, path: str, number: int) -> Record:
+def _flowers(features: Parsed, path: str, number: int) -> Record:
     id = features["id"][0].decode() if "id" in features else f"{path}#{number}"
     photo = read_photo(features["image"][0], "record.jpg", None)
     record = image_record(id, photo.pixels, photo.jpeg)

@@ -49,6 +49,10 @@ class Files(Sequence[FileInfo]):
         paths = list(map(self.paths.__getitem__, rows.data))
         return type(self)(paths, self.sizes[rows], self.highs[rows], self.lows[rows], self.checksums[rows])
 
+    def only(self, paths: Iterable[str]) -> Self:
+        """Returns the files with these paths, all of which must be in the listing."""
+        return self.take(self.rows_of(sorted(paths)))
+
     def without(self, rows: Sequence[int] | NDArray[Any]) -> Self:
         return self.take(np.delete(np.arange(len(self)), rows)) if len(rows) else self
 

@@ -13,8 +13,8 @@ from scanshard.imaging.photos import read_photo
 from scanshard.imaging.slides.dicom_pyramid import dicom_pyramid
 from scanshard.imaging.slides.openslide_pyramid import OPENSLIDE_SUFFIX, openslide_pyramid
 from scanshard.imaging.slides.pyramid import Box, Pyramid
-from scanshard.imaging.slides.tiff_layout import TIFF_MAGIC
 from scanshard.imaging.slides.tiff_pyramid import tiff_pyramid
+from scanshard.imaging.tiff_photos import TIFF_MAGIC
 
 PHOTO_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|webp)$", re.IGNORECASE)
 

@@ -11,10 +11,10 @@ import tifffile
 
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.slides.tiff_notes import NOT_TISSUE, STACK, ome_images, own_description
+from scanshard.imaging.tiff_photos import TIFF_MAGIC
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
 
-TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|ndpi|btf|tf8)$", re.IGNORECASE)
 _PAGES_READ = 256
 _NDPI_MAGNIFICATION = 65421  # a tag

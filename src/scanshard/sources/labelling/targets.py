@@ -11,6 +11,7 @@ from scanshard.fields.cells import UNCERTAIN, Column, flag_in, is_gap, number_in
 from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
 from scanshard.fields.labels import Labels
 from scanshard.fields.schema import TARGETS, AnyTarget
+from scanshard.imaging.runs import SEVERAL_RUNS
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tables import column_key
@@ -18,8 +19,6 @@ from scanshard.tables import column_key
 _NO_FINDING = ("nofinding", "nofindings", "normal", "none", "negative", "healthy")
 _SEPARATORS = "|;,"
 _USUAL_CLASSES = 10
-_RUN_LENGTHS = re.compile(r"\d+ +\d+(?: +\d+ +\d+){2,}+")
-
 T = TypeVar("T")
 
 
@@ -116,7 +115,7 @@ def _shares(column: Column) -> dict[str, float]:
 
 def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares: bool) -> Labelled:
     notes = []
-    if not is_declared and (runs := next(filter(_RUN_LENGTHS.fullmatch, column.filled), None)):
+    if not is_declared and (runs := next(filter(SEVERAL_RUNS.fullmatch, column.filled), None)):
         raise ScanshardError(
             f"{column.places[runs]}: column '{column.name}' holds lists of numbers, like the RLE of a mask, and each "
             "would become a class. For masks add --task mask, and for lists of findings --task multilabel."

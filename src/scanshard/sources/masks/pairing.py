@@ -191,7 +191,7 @@ class _Finder:
     """Tries the surest ways of pairing first. No way pairs two names that differ in a number."""
 
     def __init__(self, images: Sequence[Name], series: Collection[str], has_channels: bool) -> None:
-        self._series, self._has_channels = series, has_channels
+        self._has_channels = has_channels
         self._exact: dict[Words, list[Name]] = defaultdict(list)
         self._longer: dict[Words, list[Name]] = defaultdict(list)
         self._in_folder: dict[Words, list[Name]] = defaultdict(list)

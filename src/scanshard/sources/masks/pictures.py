@@ -208,7 +208,7 @@ def _from_pictures(
 ) -> MaskedImages:
     masks_of = {images[0]: masks for images, masks in pairing.masks_of.items() if images[0] in wanted}
     used = sorted({mask for masks in masks_of.values() for mask in masks})
-    probed, unusable = probe(probe_mask, files.take(files.rows_of(used)))
+    probed, unusable = probe(probe_mask, files.only(used))
     reasons = {each.path: each.reason for each in unusable}
     rejects = [
         Reject(image, "rejected", f"its mask {mask} cannot be used: {reasons[mask]}")

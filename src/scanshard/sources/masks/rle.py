@@ -9,7 +9,7 @@ import numpy as np
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
-from scanshard.imaging.runs import Runs
+from scanshard.imaging.runs import SEVERAL_RUNS, Runs
 from scanshard.sources.labelling import columns
 from scanshard.support.errors import ScanshardError
 from scanshard.tables import Table, clean, column_key, read_table
@@ -19,7 +19,6 @@ Form: TypeAlias = Literal["absolute", "relative"]
 CLASS_COLUMNS = ("class", "class_id", "class_name", "label", "category", "category_id", "organ", "structure")
 _USUAL_NAMES = ("EncodedPixels", "rle", "encoding", "segmentation", "rle_mask", "mask", "annotation")
 _EMPTY = ("", "-1", "-1.0", "nan", "na", "none", "null")
-_SEVERAL_RUNS = re.compile(r"\d+ +\d+(?: +\d+ +\d+){2,}+")
 _ONE_RUN = re.compile(r"\d+ +\d+")
 
 
@@ -53,7 +52,7 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
     for _, cells in table.rows():
         for at in named or range(len(cells)):
             is_expected = at in likely or (is_declared and at in named)
-            if _SEVERAL_RUNS.fullmatch(clean(cells[at])) or (is_expected and _ONE_RUN.match(clean(cells[at]))):
+            if SEVERAL_RUNS.fullmatch(clean(cells[at])) or (is_expected and _ONE_RUN.match(clean(cells[at]))):
                 return table, at
     only_empty = [at for at in named or likely if all(is_empty(clean(cells[at])) for _, cells in table.rows())]
     return (table, only_empty[0]) if is_declared and only_empty else None
@@ -63,7 +62,7 @@ def run_columns(table: Table, first: int, options: ConvertOptions) -> list[int]:
     """Some tables have a column for each class."""
     if options.label_column and (named := columns.label_columns(table, options, usual=())):
         return named
-    held = {at for _, cells in table.rows() for at, cell in enumerate(cells) if _SEVERAL_RUNS.fullmatch(clean(cell))}
+    held = {at for _, cells in table.rows() for at, cell in enumerate(cells) if SEVERAL_RUNS.fullmatch(clean(cell))}
     return sorted({first, *held})
 
 
@@ -100,7 +99,7 @@ def choose_form(cells: Sequence[Encoded], given: Form | None, table: str) -> For
         remedy = "Correct it, or remove the row" if problems[other] else f"All rows fit --rle {other}, so use that"
         raise ScanshardError(f"{problems[form][0]}. {remedy}.")
     # Gaps do not grow and grow by chance, so starts that do are absolute.
-    is_plain = any(_SEVERAL_RUNS.fullmatch(cell.text) and _rises(cell.text) for cell in cells)
+    is_plain = any(SEVERAL_RUNS.fullmatch(cell.text) and _rises(cell.text) for cell in cells)
     if not given and cells and not any(problems.values()) and not is_plain:
         raise ScanshardError(
             f"The runs in {table} fit two readings. Add --rle absolute if each start counts from the image's first "

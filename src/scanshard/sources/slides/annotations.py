@@ -80,7 +80,7 @@ def read_annotations(found: Found, files: Files, probe: Probe) -> Annotations:
     spool, contents, summaries, flat = Spool(), dict[str, Spooled](), dict[str, Any](), dict[str, int]()
     unused = [path for path in found.pairing.masks if not owner.get(path) and not OUTLINES_SUFFIX.search(path)]
     for function, paths in ((probe_outlines, outlines), (probe_mask_picture, pictures)):
-        for path, own in probe.each(function, files.take(files.rows_of(paths)), _FILES_A_TASK):
+        for path, own in probe.each(function, files.only(paths), _FILES_A_TASK):
             slide = owner.get(path)
             if isinstance(own, Reject) and (own.status == "skipped" or not slide):
                 found.rejects.append(Reject(path, "skipped", own.reason))

@@ -100,13 +100,10 @@ def pair_annotations(paths: Collection[str], root: str, masks: str | None, dicom
 
 
 def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> Found:
-    def subset(paths: Collection[str]) -> Files:
-        return files.take(files.rows_of(sorted(paths)))
-
     rejects = list(_never_read(files.paths))
     paths = sorted(set(files.paths) - {each.path for each in rejects})
     unknown = {path for path in paths if not _KNOWN.search(path) and not path.endswith(ANATOMY)}
-    levels, unusable = probe(probe_dicom_level, subset(unknown))
+    levels, unusable = probe(probe_dicom_level, files.only(unknown))
     series = _dicom_slides({path: level for path, level in levels.items() if level})
     places = _places(series)
     pairing = pair_annotations(paths, root, masks, places.values())
@@ -121,8 +118,8 @@ def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> Fou
     }
     found, spool = Found({}, pairing, rejects), Spool()
     outcomes = [
-        probe.each(probe_slide, subset(plain), _SLIDES_A_TASK),
-        probe.each(probe_slide, subset(series), _SLIDES_A_TASK, others=others),
+        probe.each(probe_slide, files.only(plain), _SLIDES_A_TASK),
+        probe.each(probe_slide, files.only(series), _SLIDES_A_TASK, others=others),
     ]
     for path, layout in (each for own in outcomes for each in own):
         members = series.get(path, [path])

@@ -51,9 +51,6 @@ class Found:
 
 
 def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *, with_masks: bool) -> Found:
-    def subset(paths: Sequence[str]) -> Files:
-        return files.take(files.rows_of(sorted(paths)))
-
     spool, descriptions = Spool(), read_descriptions(root, files.paths)
     volumes, foreign = (list(filter(form.search, files.paths)) for form in (VOLUME_SUFFIX, _OTHER_FORMATS))
     described = [path for path in files.paths if posixpath.basename(path) == DESCRIPTION]
@@ -67,7 +64,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
         raise ScanshardError(f"No file in {root} fits --where '{options.where}'. It holds {listed}. Change the rule.")
     scans = {scan.id: scan for scan in dicom.scans}
     pairing = pair(volumes, root, options.masks, suffix=VOLUME_SUFFIX, series=scans.keys())
-    probed, rejects = probe(probe_volume, subset([*set(volumes) - set(pairing.masks)]))
+    probed, rejects = probe(probe_volume, files.only([*set(volumes) - set(pairing.masks)]))
     scans |= {path: Scan.of_file(path, each, files, spool) for path, each in probed.items()}
     rejects += [
         *dicom.rejects,
@@ -85,7 +82,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
         log.warning("The sform is used, and some viewers will use the qform, which mirrors it, in: %s.", some_of(torn))
 
     paired = [mask for masks in pairing.masks_of.values() for mask in masks] if with_masks else []
-    labels = dict(probe.each(probe_label_image, subset(paired), _MASKS_A_TASK))
+    labels = dict(probe.each(probe_label_image, files.only(paired), _MASKS_A_TASK))
     hints = options.hints or Hints()
     cases, masks_of, unpaired = gather(scans, pairing, labels, [*hints.channels, *hints.channel_titles])
     if with_masks:
