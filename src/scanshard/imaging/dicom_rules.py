@@ -36,6 +36,11 @@ class Condition:
         return are_numbers and not self.keyword.endswith("ID") and float(value) == float(choice)
 
 
+def fits_rule(dataset: Dataset, rule: str | None) -> bool:
+    """Whether a file is chosen. Without a rule, every file is."""
+    return not rule or all(condition.holds(dataset) for condition in parse_rule(rule))
+
+
 @cache
 def parse_rule(rule: str) -> tuple[Condition, ...]:
     """Returns the conditions, all of which must hold.

@@ -14,7 +14,7 @@ from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.dicom_headers import Headers, read_header
 from scanshard.sources.dicom_records import dicom_records, open_dicom
 from scanshard.sources.dicom_sampling import sampled_headers
-from scanshard.sources.dicom_series import count_series, describe_choice
+from scanshard.sources.dicom_series import count_series, describe_choice, nothing_fits
 from scanshard.sources.items import Items
 from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
@@ -79,10 +79,7 @@ class DicomSource:
                 f"JPEG holds only 8 bits, and the images in {self._root} have more. Use --encoding packed."
             )
         if found and not headers:
-            listed = some_of([f"{row['modality']} '{row['description']}'" for row in series], 8)
-            raise ScanshardError(
-                f"No file in {self._root} fits --where '{options.where}'. It holds {listed}. Change the rule."
-            )
+            raise nothing_fits(self._root, options.where, series)
         has_patients = _tell_patients_apart(headers)
         masked = label_by_masks(options, self._root, found, headers, pairing, files, probe, has_patients=has_patients)
         rejects += masked.rejects if masked else []

@@ -8,39 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.imaging.dicom_header import frame_count, is_hounsfield, numbers, text
-from scanshard.imaging.dicom_rules import parse_rule
+from scanshard.imaging.dicom_rules import fits_rule
 from scanshard.imaging.faults import rejecting
+from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
 from scanshard.sources.dicom_records import open_header
 from scanshard.sources.dicom_series import description_of
-from scanshard.sources.labelling.groups import person
-from scanshard.support.hashing import pseudonym
 from scanshard.support.lookup import SortedNames
 
 Header = dict[str, Any]
 
 _NO_INSTANCE = bytes(12)  # as long as a pseudonym
-_IDENTIFIERS = {
-    "patient": "PatientID",
-    "study": "StudyInstanceUID",
-    "series": "SeriesInstanceUID",
-    "instance": "SOPInstanceUID",
-}
 
 
 def read_header(path: str, where: str | None = None) -> dict[str, Any]:
     """What planning needs. Identifiers are hashed here, so that not even a work file holds them."""
     dataset = open_header(path, whole=bool(where))
-    identifiers = {key: text(dataset, keyword) for key, keyword in _IDENTIFIERS.items()}
     bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
     with rejecting("its header cannot be read"):
-        is_chosen = not where or all(condition.holds(dataset) for condition in parse_rule(where))
+        is_chosen = fits_rule(dataset, where)
     return {
         "chosen": is_chosen,
         "hounsfield": is_hounsfield(dataset),
         "modality": text(dataset, "Modality"),
         "description": description_of(dataset),
-        **{key: pseudonym(key, value) for key, value in identifiers.items() if value},
-        "person": person(identifiers["patient"]) if identifiers["patient"] else None,
+        **pseudonyms_in(dataset, "patient", "study", "series", "instance"),
+        "person": person_in(dataset),
         "frames": frame_count(dataset),
         "pixels": int(dataset.Rows) * int(dataset.Columns),
         "pixel_bytes": max(bits / 8, 1),

@@ -16,7 +16,7 @@ from scanshard.storage.local import explained
 from scanshard.support.errors import MissingFileError, RejectedInput
 from scanshard.support.hashing import content_digest
 
-_HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
+HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
 
 
 def open_dicom(path: str) -> Dataset:
@@ -31,7 +31,7 @@ def open_dicom(path: str) -> Dataset:
 def open_header(path: str, *, whole: bool = False) -> Dataset:
     """Unless it is `whole`, it may have only the attributes that `dicom_sifting` keeps."""
     with explained("read", path), storage.open_read(path) as file:
-        if not whole and (dataset := read_quickly(file.read(_HEADER_BYTES), pixels=False)):
+        if not whole and (dataset := read_quickly(file.read(HEADER_BYTES), pixels=False)):
             return dataset
         file.seek(0)
         return read_dicom(file, path, pixels=False)

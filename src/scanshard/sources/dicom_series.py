@@ -9,7 +9,7 @@ from pydicom.dataset import Dataset
 
 from scanshard.imaging.dicom_header import text
 from scanshard.support.console import log
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, some_of
 
 _MOST_LISTED = 200
 
@@ -45,6 +45,11 @@ def count_series(headers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         for (modality, description), own in sorted(members.items(), key=lambda pair: (-len(pair[1]), pair[0]))
     ]
     return rows[:_MOST_LISTED]
+
+
+def nothing_fits(root: str, rule: str | None, series: Sequence[Mapping[str, Any]]) -> ScanshardError:
+    listed = some_of([f"{row['modality']} '{row['description']}'" for row in series], 8)
+    return ScanshardError(f"No file in {root} fits --where '{rule}'. It holds {listed}. Change the rule.")
 
 
 def describe_choice(rule: str | None, series: Sequence[Mapping[str, Any]]) -> dict[str, str]:

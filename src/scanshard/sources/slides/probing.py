@@ -15,15 +15,13 @@ from scanshard.imaging.slides.formats import is_dicom, open_pyramid
 from scanshard.imaging.slides.mask_layers import read_layers
 from scanshard.imaging.slides.tissue import survey_tissue
 from scanshard.imaging.slides.xml_outlines import read_xml_outlines
-from scanshard.sources.labelling.groups import person
+from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
 from scanshard.sources.slide_files import origin_of
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
 from scanshard.support.hashing import pseudonym
 
 OUTLINES_SUFFIX = re.compile(r"\.(xml|(geo)?json)$", re.IGNORECASE)
-
-_IDENTIFIERS = {"patient": "PatientID", "study": "StudyInstanceUID", "series": "SeriesInstanceUID"}
 
 
 def probe_dicom_level(path: str) -> dict[str, Any]:
@@ -34,9 +32,9 @@ def probe_dicom_level(path: str) -> dict[str, Any]:
         header = parse_dicom(file, path, pixels=False)
     with rejecting("its header cannot be read"):
         require_tissue(header)
-    found = {key: pseudonym(key, value) for key, keyword in _IDENTIFIERS.items() if (value := text(header, keyword))}
-    return found | {
-        "person": person(text(header, "PatientID")) if "patient" in found else None,
+    return {
+        **pseudonyms_in(header, "patient", "study", "series"),
+        "person": person_in(header),
         "container": pseudonym("container", text(header, "ContainerIdentifier")),
         "pixels": header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns,
     }

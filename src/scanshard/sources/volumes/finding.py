@@ -14,6 +14,7 @@ from scanshard.fields.volume import channel_titles
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.imaging.volumes.grid import Grid
 from scanshard.sources.base import Probe, Reject
+from scanshard.sources.dicom_series import nothing_fits
 from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.pictures import warn_of_orphans
@@ -29,7 +30,7 @@ from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, pr
 from scanshard.sources.volumes.scans import Scan, sort_dicom
 from scanshard.storage.files import Files
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import some_of
 from scanshard.support.spool import Spool
 from scanshard.tables import TABLE_NAME
 
@@ -60,8 +61,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     volumes = [path for path in volumes if path not in instances]
     dicom = sort_dicom(probe.each(probe_dicom, others, where=options.where), files, spool)
     if options.where and dicom.series and not any(row["kept"] for row in dicom.series):
-        listed = some_of([f"{row['modality']} '{row['description']}'" for row in dicom.series], 8)
-        raise ScanshardError(f"No file in {root} fits --where '{options.where}'. It holds {listed}. Change the rule.")
+        raise nothing_fits(root, options.where, dicom.series)
     scans = {scan.id: scan for scan in dicom.scans}
     pairing = pair(volumes, root, options.masks, suffix=VOLUME_SUFFIX, series=scans.keys())
     probed, rejects = probe(probe_volume, files.only([*set(volumes) - set(pairing.masks)]))

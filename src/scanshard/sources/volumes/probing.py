@@ -9,7 +9,7 @@ from pydicom.dataset import Dataset
 
 from scanshard import storage
 from scanshard.imaging.dicom_header import parse_dicom, require_image, text
-from scanshard.imaging.dicom_rules import parse_rule
+from scanshard.imaging.dicom_rules import fits_rule
 from scanshard.imaging.dicom_sifting import sifted
 from scanshard.imaging.faults import rejecting
 from scanshard.imaging.volumes import rtstruct, seg
@@ -17,23 +17,16 @@ from scanshard.imaging.volumes.files import open_volume
 from scanshard.imaging.volumes.grid import filled_box
 from scanshard.imaging.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
 from scanshard.imaging.volumes.suv import suv_factor
+from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
+from scanshard.sources.dicom_records import HEADER_BYTES
 from scanshard.sources.dicom_series import description_of
-from scanshard.sources.labelling.groups import person
 from scanshard.storage.local import explained
 from scanshard.support.errors import RejectedInput
 from scanshard.support.hashing import content_digest, pseudonym
 
-_HEADER_BYTES = 2**15
 _DRAWINGS = ("RTSTRUCT", "SEG")
 _MOST_VALUES = 2**16
 _REFERENCES_KEPT = 64
-_IDENTIFIERS = {
-    "patient": "PatientID",
-    "study": "StudyInstanceUID",
-    "series": "SeriesInstanceUID",
-    "instance": "SOPInstanceUID",
-    "frame": "FrameOfReferenceUID",
-}
 
 
 def probe_volume(path: str) -> dict[str, Any]:
@@ -85,12 +78,12 @@ def read_object(path: str) -> Dataset:
 
 def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
     with explained("read", path), storage.open_read(path) as file:
-        dataset = None if where else sifted(file.read(_HEADER_BYTES), pixels=False, also=PLANE_TAGS)
+        dataset = None if where else sifted(file.read(HEADER_BYTES), pixels=False, also=PLANE_TAGS)
         if dataset is None or text(dataset, "Modality") in ("PT", *_DRAWINGS) or is_mosaic(dataset):
             file.seek(0)
             dataset = parse_dicom(file, path, pixels=False)
     modality = text(dataset, "Modality")
-    found = {key: pseudonym(key, value) for key, keyword in _IDENTIFIERS.items() if (value := text(dataset, keyword))}
+    found = pseudonyms_in(dataset, "patient", "study", "series", "instance", "frame")
     with rejecting("its header cannot be read"):
         if modality in _DRAWINGS:
             return found | (_structure_set(dataset) if modality == "RTSTRUCT" else _segmentation(read_object(path)))
@@ -98,8 +91,8 @@ def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
         return found | {
             "modality": modality,
             "description": description_of(dataset),
-            "chosen": not where or all(condition.holds(dataset) for condition in parse_rule(where)),
-            "person": person(text(dataset, "PatientID")) if "patient" in found else None,
+            "chosen": fits_rule(dataset, where),
+            "person": person_in(dataset),
             "planes": planes_of(dataset),
             "whole": has_whole_values(dataset),
             "suv": suv_factor(dataset) if modality == "PT" else 1.0,
