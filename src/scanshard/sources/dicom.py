@@ -1,6 +1,6 @@
 """Any folder of DICOM images."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from scanshard import storage
@@ -10,12 +10,12 @@ from scanshard.fields.schema import Schema
 from scanshard.imaging.dicom_codecs import require_decoders
 from scanshard.imaging.dicom_header import text
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
-from scanshard.sources.dicom_folders import are_class_folders
 from scanshard.sources.dicom_headers import Headers, read_header
 from scanshard.sources.dicom_records import dicom_records, open_dicom
 from scanshard.sources.dicom_sampling import sampled_headers
 from scanshard.sources.dicom_series import count_series, describe_choice, nothing_fits
 from scanshard.sources.items import Items
+from scanshard.sources.labelling.class_folders import are_class_folders, takes_as_classes
 from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
@@ -120,14 +120,9 @@ class DicomSource:
             found,
             rejects,
             wanted=headers,
-            are_classes=lambda folders: self._are_classes(folders, headers),
+            are_classes=lambda folders: takes_as_classes(self._options, folders, headers),
             has_patients=_tell_patients_apart(headers),
         )
-
-    def _are_classes(self, folders: Mapping[str, str], headers: Headers) -> bool:
-        if hints := self._options.hints:  # a model is being scored, and it knows its classes
-            return {name.casefold() for name in folders.values()} <= {name.casefold() for name in hints.names}
-        return self._options.task == "class" or are_class_folders(folders, headers)
 
     def _items(self, headers: Headers, labels: Labelling, shared: set[str]) -> Iterator[Item]:
         options, split_of = self._options, labels.split_keeper(self._options)

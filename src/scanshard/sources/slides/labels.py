@@ -8,7 +8,7 @@ from typing import Any
 
 from scanshard.config.options import ConvertOptions
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_folders import are_class_folders
+from scanshard.sources.labelling.class_folders import takes_as_classes
 from scanshard.sources.labelling.files import group_files, label_files
 from scanshard.sources.labelling.groups import patient_in, person
 from scanshard.sources.labelling.labelling import Labelling
@@ -77,10 +77,8 @@ def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptio
         )
 
     def are_classes(folders: Mapping[str, str]) -> bool:
-        if options.hints:
-            return set(map(str.casefold, folders.values())) <= set(map(str.casefold, options.hints.names))
         known = {path: {**headers[path], "patient": patient_of(found.slides[path], True)[0]} for path in folders}
-        return options.task == "class" or are_class_folders(folders, known)
+        return takes_as_classes(options, folders, known)
 
     unusable = [each for each in found.rejects if each.status == "rejected"]
     has_patients = _have_patients(headers)

@@ -11,7 +11,7 @@ from typing import Any
 from scanshard.config.options import ConvertOptions
 from scanshard.imaging.volumes.files import VOLUME_SUFFIX
 from scanshard.sources.base import COMPANIONS, Item
-from scanshard.sources.dicom_folders import are_class_folders
+from scanshard.sources.labelling.class_folders import takes_as_classes
 from scanshard.sources.labelling.files import group_files, label_files, read_folders
 from scanshard.sources.labelling.finders import loose
 from scanshard.sources.labelling.groups import patient_in, person
@@ -82,10 +82,8 @@ def label_cases(found: Found, options: ConvertOptions, root: str, *, is_required
     else:
 
         def are_classes(folders: Mapping[str, str]) -> bool:
-            if options.hints:
-                return set(map(str.casefold, folders.values())) <= set(map(str.casefold, options.hints.names))
             known = {id: {**headers[id], "patient": patients[id]} for id in headers}
-            return options.task == "class" or are_class_folders(folders, known)
+            return takes_as_classes(options, folders, known)
 
         classes, unusable = None, [each for each in found.rejects if each.status == "rejected"]
         labels = label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=True)

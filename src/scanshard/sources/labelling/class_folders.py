@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from scanshard.config.options import ConvertOptions
 from scanshard.sources.labelling.files import read_folders
 from scanshard.support.console import log
 from scanshard.support.errors import some_of
@@ -15,6 +16,15 @@ _NOT_A_CLASS = re.compile(
     r"set|fold|dicom|data|images|scans|series|study|patient|subject)s?(?![a-z])|\d{4}",
     re.IGNORECASE,
 )
+
+
+def takes_as_classes(
+    options: ConvertOptions, folders: Mapping[str, str], headers: Mapping[str, Mapping[str, Any]]
+) -> bool:
+    """Whether a conversion labels files by their folders. A model that is being scored, or `--task`, decides first."""
+    if options.hints:
+        return set(map(str.casefold, folders.values())) <= set(map(str.casefold, options.hints.names))
+    return options.task == "class" or are_class_folders(folders, headers)
 
 
 def are_class_folders(folders: Mapping[str, str], headers: Mapping[str, Mapping[str, Any]]) -> bool:
