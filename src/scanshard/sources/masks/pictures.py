@@ -27,9 +27,11 @@ from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.sources.masks import rle
 from scanshard.sources.masks.classes import Classes, Structure, choose_classes
 from scanshard.sources.masks.pairing import PICTURE_SUFFIX, Pairing, may_be_a_mask, pair
+from scanshard.sources.masks.unpaired import warn_of_orphans, warn_of_unmasked
+from scanshard.sources.masks.wanted import wants_masks
 from scanshard.storage import FileInfo
 from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support.console import log
 from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, some_of
 from scanshard.support.spool import Spool
 
@@ -67,18 +69,6 @@ class MaskedImages:
             own = self.details.get(item.path)
             files = json.dumps([each[:3] for each in (own or {}).get("pictures", ())])
             yield dataclasses.replace(item, details={**item.details, _DETAIL: own, COMPANIONS: files})
-
-
-def wants_masks(options: ConvertOptions) -> bool | None:
-    """Returns None where the data is to decide."""
-    is_told = bool(options.masks or options.classes or options.rle or options.unannotated == "ignore")
-    if options.task not in (None, "mask") and is_told:
-        raise ScanshardError(
-            f"--task {options.task} has no masks. Leave it out, or the options about masks, such as --classes."
-        )
-    if options.hints:
-        return options.hints.task == "labelmap"
-    return options.task == "mask" if options.task else is_told or None
 
 
 def mask_pictures(paths: Collection[str], options: ConvertOptions, root: str) -> Pairing | None:
@@ -139,20 +129,6 @@ def label_by_masks(
         [path for path in wanted if path not in found.details and path not in found.unusable], found.labels
     )
     return found
-
-
-def warn_of_unmasked(paths: Sequence[str], labels: Labelling) -> None:
-    if unmasked := [path for path in paths if labels.split.get(path) != "test"]:
-        log.warning("No mask was found for %s: %s.", counted(len(unmasked), "image"), some_of(unmasked))
-    labels.facts["unlabelled_files"] = len(unmasked)
-
-
-def warn_of_orphans(masks: Sequence[str]) -> list[Reject]:
-    if masks:
-        log.warning(
-            "No image was found for %s: %s. A mask needs its image's name.", counted(len(masks), "mask"), some_of(masks)
-        )
-    return [Reject(path, "skipped", "it is a mask, and no image was found for it") for path in masks]
 
 
 def _labelled(classes: Classes, structures: Mapping[str, Collection[Structure]], origin: str) -> Labelling:

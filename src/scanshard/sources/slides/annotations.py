@@ -16,7 +16,8 @@ from scanshard.imaging.slides.painting import Layer
 from scanshard.sources import hubmap_annotations
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.masks.classes import Structure
-from scanshard.sources.masks.pictures import value_names, warn_of_orphans
+from scanshard.sources.masks.pictures import value_names
+from scanshard.sources.masks.unpaired import warn_of_orphans
 from scanshard.sources.slides.finding import Found, FoundSlide
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_mask_picture, probe_outlines
 from scanshard.storage.files import Files

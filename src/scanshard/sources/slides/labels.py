@@ -14,8 +14,8 @@ from scanshard.sources.labelling.groups import patient_in, person
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.sources.masks.classes import Classes, Structure, choose_classes
-from scanshard.sources.masks.pictures import wants_masks
 from scanshard.sources.masks.rle import open_rle_table
+from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
 from scanshard.sources.slides.annotations import UNCLASSIFIED, Annotations, annotations_from_runs, read_annotations
 from scanshard.sources.slides.finding import Found, FoundSlide
 from scanshard.storage.files import Files
@@ -50,12 +50,10 @@ def header_of(stem: str, dicom: Mapping[str, Any]) -> dict[str, Any]:
 def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptions, root: str) -> Labelled:
     wanted = wants_masks(options)
     has_runs = bool(options.labels and wanted is not False and open_rle_table(options.labels, options))
-    # A table may be there only for its groups or splits.
-    is_about_groups = not options.label_column and bool(options.group_column or options.split_column)
     annotations = Annotations()
     if has_runs:
         annotations = annotations_from_runs(found, str(options.labels))
-    elif (not options.labels or is_about_groups) if wanted is None else wanted:
+    elif looks_for_masks(options):
         annotations = read_annotations(found, files, probe)
         annotations.of |= {path: [] for path in _healthy(found, annotations)}
     elif not options.region:

@@ -17,7 +17,7 @@ from scanshard.sources.base import Probe, Reject
 from scanshard.sources.dicom_series import nothing_fits
 from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing, pair
-from scanshard.sources.masks.pictures import warn_of_orphans
+from scanshard.sources.masks.unpaired import warn_of_orphans
 from scanshard.sources.volumes.cases import Case, Drawing, attach_drawings, gather, misfit
 from scanshard.sources.volumes.layouts import (
     DESCRIPTION,

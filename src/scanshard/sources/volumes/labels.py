@@ -20,7 +20,7 @@ from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_file
 from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.masks.pairing import Pairing, pair
-from scanshard.sources.masks.pictures import warn_of_unmasked
+from scanshard.sources.masks.unpaired import warn_of_unmasked
 from scanshard.sources.volumes.cases import Case
 from scanshard.sources.volumes.finding import Found
 from scanshard.sources.volumes.layouts import case_name, given_splits

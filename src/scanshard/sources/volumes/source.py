@@ -21,7 +21,7 @@ from scanshard.sources.items import Items
 from scanshard.sources.labelling.labelling import units_in
 from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.labelling.table import require_table
-from scanshard.sources.masks.pictures import wants_masks
+from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
 from scanshard.sources.volumes.finding import Found, find_cases
 from scanshard.sources.volumes.labels import case_items, label_cases, suggest_labels
 from scanshard.sources.volumes.slabs import slab_depth, slab_records
@@ -64,10 +64,7 @@ class VolumesSource:
         if options.encoding == "jpeg":
             raise ScanshardError("JPEG cannot hold a volume. Use --encoding packed.")
         wanted = wants_masks(options)
-        # A table may be there only for its groups or splits.
-        is_about_groups = not options.label_column and bool(options.group_column or options.split_column)
-        with_masks = (not options.labels or is_about_groups) if wanted is None else wanted
-        found = find_cases(self._root, listed, probe, options, with_masks=with_masks)
+        found = find_cases(self._root, listed, probe, options, with_masks=looks_for_masks(options))
         labelled = label_cases(found, options, self._root, is_required=bool(wanted and not options.hints))
         items = list(case_items(found.cases, labelled, listed, options))
         modalities = Counter(case.scans[0].header.get("modality", "") for case in found.cases)
