@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     ordered = sorted(cases, key=_natural_order)
     members = _by_rule(options.classes, ordered, root, bool(options.hints)) if options.classes else _by_name(ordered)
     erased = members.pop(BACKGROUND, [])
-    is_by_name = options.classes and not re.search(r"(^|[=+,])\s*\d", options.classes)
+    is_by_name = options.classes and not any(each[:1].isdecimal() for each in structures_named(options.classes))
     if is_by_name and cases and not any(members.values()) and all(each.name == each.value for each in cases):
         raise ScanshardError(
             f"The masks of {root} hold only the numbers {some_of([each.name for each in ordered])}, and the model "
@@ -78,6 +78,22 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     index_of |= dict.fromkeys(erased, 0)
     _warn_of_misspellings(found, index_of)
     return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
+
+
+def structures_named(rule: str) -> list[str]:
+    """Returns the names and values that a rule of `--classes` looks for in the masks.
+
+    >>> structures_named("liver, cup=0, lesion = 2 + cyst*")
+    ['liver', '0', '2', 'cyst*']
+    """
+    return [part.strip() for _, name, sources in _entries(rule) for part in (sources or name).split("+")]
+
+
+def _entries(rule: str) -> Iterator[tuple[str, str, str]]:
+    """Yields each entry of `--classes` as it is written, with the parts before and after its equals sign."""
+    for entry in filter(None, map(str.strip, rule.split(","))):
+        name, _, sources = entry.partition("=")
+        yield entry, name.strip(), sources.strip()
 
 
 def _natural_order(structure: Structure) -> list[Any]:
@@ -112,8 +128,7 @@ def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: 
 
     members: dict[str, list[Structure]] = {}
     owners: dict[Structure, str] = {}
-    for entry in filter(None, map(str.strip, rule.split(","))):
-        name, _, sources = (part.strip() for part in entry.partition("="))
+    for entry, name, sources in _entries(rule):
         if _plain(name) == BACKGROUND and not sources:
             continue
         name = BACKGROUND if _plain(name) == BACKGROUND else name

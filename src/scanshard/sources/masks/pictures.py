@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +24,7 @@ from scanshard.sources.labelling.files import group_files
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.table import LabelTable, file_finders
 from scanshard.sources.masks import rle
-from scanshard.sources.masks.classes import Classes, Structure, choose_classes
+from scanshard.sources.masks.classes import Classes, Structure, choose_classes, structures_named
 from scanshard.sources.masks.pairing import PICTURE_SUFFIX, Pairing, may_be_a_mask, pair
 from scanshard.sources.masks.unpaired import warn_of_orphans, warn_of_unmasked
 from scanshard.sources.masks.wanted import wants_masks
@@ -39,7 +38,6 @@ _PAIRED_AT_LEAST = 10  # one file in so many
 _MASKS_TRIED = 5
 _MOSTLY_ON = 0.9
 _DETAIL = "mask"
-_NAMES_BLACK = re.compile(r"(^|[=+,])\s*0\s*($|[+,])")
 
 
 def probe_mask(path: str) -> dict[str, Any]:
@@ -200,7 +198,7 @@ def _from_pictures(
             "Black is taken as background, and these masks have little. If it is a class, name it: --classes cup=0."
         )
     values = value_names(probed)
-    if _NAMES_BLACK.search(options.classes or ""):
+    if "0" in structures_named(options.classes or ""):  # black is then a class, and no longer the background
         values = {path: own | {0: "0"} for path, own in values.items()}
     named = pairing.structures(masks_of, {path: set(own.values()) for path, own in values.items()})
     structures = {image: [each for mask in masks for each in named[mask].values()] for image, masks in masks_of.items()}
