@@ -58,14 +58,17 @@ class LabelTable:
         paths: Collection[str],
         finders: Sequence[Finder],
         *,
-        opened: Table | None = None,
+        opened: tuple[Table, list[Row]] | None = None,
         others: list[int] | None = None,
     ) -> None:
-        """Where the labels are masks, `others` are the columns that hold them, and no other label is looked for."""
+        """`opened` is the table with its cleaned rows, if the caller has already read them.
+
+        If the labels are masks, `others` are the columns that hold them, and no other label is looked for.
+        """
         assert options.labels
         self._options, self._root = options, root
-        self.table = table = opened or read_table(options.labels, columns.expected_names(options))
-        self.rows = cleaned_rows(table)
+        table = opened[0] if opened else read_table(options.labels, columns.expected_names(options))
+        self.table, self.rows = table, opened[1] if opened else cleaned_rows(table)
         self._split_at = split_column(table, self.rows, options)
         labels_at = columns.label_columns(table, options) if others is None else others
         self._units_at = columns.unit_columns(table, labels_at)

@@ -33,6 +33,7 @@ from scanshard.storage.files import Files
 from scanshard.support.console import log
 from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, some_of
 from scanshard.support.spool import Spool
+from scanshard.tables import cleaned_rows
 
 _PAIRED_AT_LEAST = 10  # one file in so many
 _MASKS_TRIED = 5
@@ -107,11 +108,13 @@ def label_by_masks(
 ) -> MaskedImages | None:
     """Returns None if the labels are not masks. `headers` has the count of each image's `pixels`."""
     is_wanted = wants_masks(options)
-    table = rle.open_rle_table(options.labels, options) if options.labels and is_wanted is not False else None
+    rle_table = rle.open_rle_table(options.labels, options) if options.labels and is_wanted is not False else None
     joined = None
-    if table and not options.masks:
-        runs_at = rle.run_columns(*table, options)
-        joined = LabelTable(options, root, headers, file_finders(root, headers), opened=table[0], others=runs_at)
+    if rle_table and not options.masks:
+        table, first = rle_table
+        rows = cleaned_rows(table)
+        runs_at = rle.run_columns(table, rows, first, options)
+        joined = LabelTable(options, root, headers, file_finders(root, headers), opened=(table, rows), others=runs_at)
         found = _from_runs(joined, runs_at, headers, wanted, options, root)
     elif pairing:
         joined = LabelTable(options, root, headers, file_finders(root, headers), others=[]) if options.labels else None

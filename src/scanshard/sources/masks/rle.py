@@ -12,7 +12,7 @@ from scanshard.config.options import ConvertOptions
 from scanshard.imaging.runs import SEVERAL_RUNS, Runs
 from scanshard.sources.labelling import columns
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import Table, clean, column_key, read_table
+from scanshard.tables import Row, Table, clean, column_key, read_table
 
 Form: TypeAlias = Literal["absolute", "relative"]
 
@@ -58,12 +58,12 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
     return (table, only_empty[0]) if is_declared and only_empty else None
 
 
-def run_columns(table: Table, first: int, options: ConvertOptions) -> list[int]:
+def run_columns(table: Table, rows: Sequence[Row], first: int, options: ConvertOptions) -> list[int]:
     """Some tables have a column for each class."""
     if options.label_column and (named := columns.label_columns(table, options, usual=())):
         return named
-    held = {at for _, cells in table.rows() for at, cell in enumerate(cells) if SEVERAL_RUNS.fullmatch(clean(cell))}
-    return sorted({first, *held})
+    every = range(len(table.columns))
+    return [at for at in every if at == first or any(SEVERAL_RUNS.fullmatch(cells[at]) for _, cells in rows)]
 
 
 def class_column(table: Table, taken: Collection[int | None]) -> int | None:
