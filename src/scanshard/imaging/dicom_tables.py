@@ -60,16 +60,16 @@ def _expanded(data: Sequence[int], size: int) -> list[int]:
     table: list[int] = []
 
     def add(position: int, may_refer: bool) -> int:
-        kind, length = data[position : position + 2]
+        opcode, length = data[position : position + 2]
         start = position + 2
-        if kind == _DISCRETE and length:
+        if opcode == _DISCRETE and length:
             table.extend(data[start : start + length])
             return start + length
-        if kind == _LINEAR and length and table:
+        if opcode == _LINEAR and length and table:
             step = (data[start] - table[-1]) / length
             table.extend(np.rint(np.linspace(table[-1] + step, data[start], length)).astype(int).tolist())
             return start + 1
-        if kind == _INDIRECT and may_refer:
+        if opcode == _INDIRECT and may_refer:
             parts = data[start : start + 4 // size]
             copied = sum(part << 8 * size * number for number, part in enumerate(parts)) // size  # it counts bytes
             for _ in range(length):

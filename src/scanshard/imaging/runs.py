@@ -52,11 +52,11 @@ class Runs:
         """
         if len(text) > limits.MAX_RLE_RUNS * 24 or text.count(" ") > limits.MAX_RLE_RUNS * 2:
             raise ValueError(f"it is over the limit of {limits.MAX_RLE_RUNS:,} runs")
-        kinds = text.encode(errors="replace").translate(_AS_ZEROS_AND_SPACES)  # far quicker than the search
-        may_be_wrong = kinds.translate(None, b"0 ") or b"0" * 16 in kinds
+        masked = text.encode(errors="replace").translate(_AS_ZEROS_AND_SPACES)  # far quicker than the search
+        may_be_wrong = masked.translate(None, b"0 ") or b"0" * 16 in masked
         if may_be_wrong and (stray := re.search(r"[^0-9\s]\S{0,9}|[0-9]{16}", text, re.ASCII)):
             raise ValueError(f"'{stray[0]}' is not a pixel number")
-        numbers = np.fromstring(text, np.int64, sep=" ") if b"0" in kinds else np.zeros(0, np.int64)
+        numbers = np.fromstring(text, np.int64, sep=" ") if b"0" in masked else np.zeros(0, np.int64)
         if len(numbers) % 2:
             cut = "; Excel cuts a cell at this length" if 32_750 <= len(text) <= 32_767 else ""
             raise ValueError(f"it has an odd count of numbers, so it may be cut short{cut}")

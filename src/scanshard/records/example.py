@@ -89,6 +89,6 @@ def decode_example(payload: bytes) -> dict[str, list[Any]]:
     """Each feature's values. Raises protobuf's `DecodeError` if the payload is no Example."""
     features = {}
     for entry in _example_type().FromString(payload).features.feature:
-        kind = entry.value.WhichOneof("kind")
-        features[entry.key] = list(getattr(entry.value, kind).value) if kind else []
+        list_name = entry.value.WhichOneof("kind")
+        features[entry.key] = list(getattr(entry.value, list_name).value) if list_name else []
     return features

@@ -16,7 +16,7 @@ from scanshard.shards.layout import PlannedShard, lay_out
 from scanshard.shards.manifest import SHARD_NAME, Shard
 from scanshard.shards.receipts import Piece, Receipt
 from scanshard.shards.stock import Stock
-from scanshard.shards.workspace import Task, Workspace
+from scanshard.shards.workspace import WorkerTask, Workspace
 from scanshard.sources.base import Reject
 from scanshard.support.console import counted, log
 from scanshard.support.errors import StorageError
@@ -36,7 +36,11 @@ class Assembly:
 
 
 def assemble(
-    workspace: Workspace, writes: Sequence[Task], target: Target, found: dict[str, Receipt], finished: Dataset | None
+    workspace: Workspace,
+    writes: Sequence[WorkerTask],
+    target: Target,
+    found: dict[str, Receipt],
+    finished: Dataset | None,
 ) -> Assembly:
     """`found` are the receipts in the folder, and `finished` its dataset. Neither is disturbed."""
     sizes = workspace.sizes()
@@ -48,8 +52,8 @@ def assemble(
     staged, stock = bool(finished) or has_others, Stock(others, sizes, finished)
     copied: list[int] = []
 
-    def write(tasks: Sequence[Task]) -> None:
-        def more(task: Task) -> dict[str, Any]:
+    def write(tasks: Sequence[WorkerTask]) -> None:
+        def more(task: WorkerTask) -> dict[str, Any]:
             copies = stock.copies_for(Cargo.from_json(task.bulk()["cargo"])) if stock else {}
             copied.extend(map(len, copies.values()))
             return {"stock": copies, "staged": staged}
@@ -92,11 +96,11 @@ def assemble(
 
 def _with_lost_pieces(
     workspace: Workspace,
-    writes: Sequence[Task],
+    writes: Sequence[WorkerTask],
     receipts: Mapping[str, Receipt],
     layout: Mapping[str, list[PlannedShard]],
     found: Mapping[str, Receipt],
-) -> list[Task]:
+) -> list[WorkerTask]:
     """The tasks to run again. Parts are deleted once joined, and only a shard that is not there needs them."""
     sizes = workspace.sizes()
     joined = {path for path, task in _joins(workspace, layout).items() if _is_whole(found.get(task.result), sizes)}
@@ -111,7 +115,7 @@ def _with_lost_pieces(
 
 def _join(
     workspace: Workspace,
-    joins: Mapping[str, Task],
+    joins: Mapping[str, WorkerTask],
     receipts: Mapping[str, Receipt],
     found: Mapping[str, Receipt],
     staged: bool,
@@ -120,7 +124,7 @@ def _join(
     sizes = workspace.sizes()
     pieces = {piece.path: piece for receipt in receipts.values() for piece in receipt.pieces}
 
-    def more(task: Task) -> dict[str, Any]:
+    def more(task: WorkerTask) -> dict[str, Any]:
         spans = [(_place_of(workspace, pieces[span.path], sizes), *span[1:]) for span in task.arguments["spans"]]
         return {"spans": spans, "staged": staged or task.arguments["path"] in sizes}
 
@@ -134,7 +138,7 @@ def _is_whole(receipt: Receipt | None, sizes: Mapping[str, int]) -> bool:
     return receipt is not None and all(piece.found_in(sizes) for piece in receipt.pieces)
 
 
-def _delete_damaged(workspace: Workspace, tasks: Sequence[Task], receipts: Mapping[str, Receipt]) -> None:
+def _delete_damaged(workspace: Workspace, tasks: Sequence[WorkerTask], receipts: Mapping[str, Receipt]) -> None:
     """A task that runs a second time trusts any part that it finds under its own name."""
     pieces = [piece for task in tasks if task.result in receipts for piece in receipts[task.result].pieces]
     sizes = workspace.sizes() if pieces else {}
@@ -147,7 +151,7 @@ def _place_of(workspace: Workspace, piece: Piece, sizes: Mapping[str, int]) -> s
     raise StorageError(f"{workspace.path(piece.shard or piece.path)} changed during the job. Run the command again.")
 
 
-def _by_split(writes: Sequence[Task], receipts: Mapping[str, Receipt]) -> dict[str, list[Receipt]]:
+def _by_split(writes: Sequence[WorkerTask], receipts: Mapping[str, Receipt]) -> dict[str, list[Receipt]]:
     by_split = defaultdict(list)
     for task in writes:
         if receipts[task.result].pieces:
@@ -156,7 +160,7 @@ def _by_split(writes: Sequence[Task], receipts: Mapping[str, Receipt]) -> dict[s
 
 
 def _layout(
-    workspace: Workspace, writes: Sequence[Task], receipts: Mapping[str, Receipt]
+    workspace: Workspace, writes: Sequence[WorkerTask], receipts: Mapping[str, Receipt]
 ) -> dict[str, list[PlannedShard]]:
     dropped = {reject.path for receipt in receipts.values() for reject in receipt.rejects}
     layout = {
@@ -166,7 +170,7 @@ def _layout(
     return {split: shards for split, shards in layout.items() if shards}
 
 
-def _joins(workspace: Workspace, layout: Mapping[str, list[PlannedShard]]) -> dict[str, Task]:
+def _joins(workspace: Workspace, layout: Mapping[str, list[PlannedShard]]) -> dict[str, WorkerTask]:
     return {
         shard.path: workspace.task("join", 1, [shard.path, shard.spans], path=shard.path, spans=shard.spans)
         for planned in layout.values()

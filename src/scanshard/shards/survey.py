@@ -20,7 +20,7 @@ from scanshard.shards.inputs import Listing, Prober, catalogued
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.splits import assign_splits
 from scanshard.shards.summary import describe_reading
-from scanshard.shards.workspace import Task, Workspace
+from scanshard.shards.workspace import WorkerTask, Workspace
 from scanshard.sources import open_source
 from scanshard.sources.base import Catalog, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.sources.items import Items
@@ -50,7 +50,7 @@ class Survey:
     """A planned conversion."""
 
     catalog: Catalog
-    tasks: list[Task]
+    tasks: list[WorkerTask]
     estimate: Estimate
 
     @property
@@ -81,7 +81,7 @@ def survey(
         listed = None if files is listing.files else listing.files.versions(at)
         return {"cargo": text, "checksums": checksums.known[at].tolist(), "listed": listed}
 
-    def write(batch: plan.Batch) -> Task:
+    def write(batch: plan.Batch) -> WorkerTask:
         cargo = load(batch.rows).as_json()
         identity = [batch.split, batch.number, workspace.job.shard_bytes, digest(cargo)]
         arguments = partial(bulk, batch.rows, spool.put(isal_zlib.compress(cargo.encode(), 1)))
@@ -108,7 +108,7 @@ def _probe(
     name = plugins.name_of(function)
     code = plugins.code_of(name)
 
-    def task(chunk: slice) -> Task:
+    def task(chunk: slice) -> WorkerTask:
         identity, bulk = [name, code, more, files[chunk]], partial(as_arguments, files, chunk)
         return workspace.task("probe", chunk.stop - chunk.start, identity, bulk, function=name, more=more)
 

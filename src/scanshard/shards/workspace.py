@@ -39,7 +39,7 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerTask:
     """A piece of a conversion's work, which any worker can do."""
 
     stage: str
@@ -107,12 +107,16 @@ class Workspace:
 
     def task(
         self, stage: str, size: int, identity: Any, bulk: Callable[[], dict[str, Any]] = dict, **arguments: Any
-    ) -> Task:
+    ) -> WorkerTask:
         """`identity` is all that decides the task's result."""
-        return Task(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]), bulk)
+        return WorkerTask(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]), bulk)
 
     def run(
-        self, tasks: Sequence[Task], *, nearby: bool = False, more: Callable[[Task], dict[str, Any]] = lambda _: {}
+        self,
+        tasks: Sequence[WorkerTask],
+        *,
+        nearby: bool = False,
+        more: Callable[[WorkerTask], dict[str, Any]] = lambda _: {},
     ) -> None:
         """Run tasks of one stage, largest first so that the last round is even. `more` adds to their arguments."""
         if not tasks:
@@ -132,7 +136,7 @@ class Workspace:
                 f"{self.job.folder}. Give paths that every worker can reach, such as gs://, and run it again."
             )
 
-    def results(self, tasks: Sequence[Task], *, nearby: bool = False) -> Iterator[Any]:
+    def results(self, tasks: Sequence[WorkerTask], *, nearby: bool = False) -> Iterator[Any]:
         """The JSON results of the tasks, running those that have none yet."""
         if not tasks:
             return iter(())
@@ -142,7 +146,7 @@ class Workspace:
         paths = [self.path(task.result) for task in tasks]
         return map(json.loads, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
 
-    def receipts(self, tasks: Iterable[Task] | None = None) -> dict[str, Receipt]:
+    def receipts(self, tasks: Iterable[WorkerTask] | None = None) -> dict[str, Receipt]:
         """The receipts that exist, by their path: those of the tasks, or all."""
         names = [name for name in self.sizes() if name.startswith(_RECEIPTS) and name.endswith(".parquet")]
         if tasks is not None:
@@ -164,7 +168,7 @@ class Workspace:
         storage.delete(map(self.path, first))
         storage.delete(map(self.path, doomed - first))
 
-    def _write_task(self, task: Task, more: dict[str, Any]) -> str:
+    def _write_task(self, task: WorkerTask, more: dict[str, Any]) -> str:
         path = self.path(task.file)
         job, result = dataclasses.asdict(self.job), self.path(task.result)
         storage.write_text(
@@ -182,7 +186,7 @@ class Workspace:
         return path
 
     @contextmanager
-    def _watching(self, tasks: Sequence[Task]) -> Iterator[None]:
+    def _watching(self, tasks: Sequence[WorkerTask]) -> Iterator[None]:
         """Show progress by counting results as they appear, which works under every runner."""
         folder = self.path(storage.parent(tasks[0].result))
         sizes = {task.result.rpartition("/")[2]: task.size for task in tasks}

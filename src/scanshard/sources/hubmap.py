@@ -15,7 +15,7 @@ from scanshard.imaging.runs import Runs
 from scanshard.imaging.slides.jpegs import tiles_with_jpegs
 from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
 from scanshard.imaging.slides.tiff_reader import Pixels, Slide
-from scanshard.imaging.slides.tiling import Grid, has_tissue
+from scanshard.imaging.slides.tiling import TileGrid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
@@ -42,7 +42,7 @@ class HubmapSource:
 
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
-        self._grid = Grid(options.tile, options.overlap, options.downscale)
+        self._grid = TileGrid(options.tile, options.overlap, options.downscale)
 
     @staticmethod
     def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:

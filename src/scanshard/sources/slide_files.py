@@ -12,7 +12,7 @@ from scanshard.imaging.runs import Runs
 from scanshard.imaging.slides.jpegs import is_lossy_colour
 from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
 from scanshard.imaging.slides.tiff_reader import Slide
-from scanshard.imaging.slides.tiling import Grid
+from scanshard.imaging.slides.tiling import TileGrid
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.hubmap_annotations import masks_from_images
 from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
@@ -71,7 +71,7 @@ def are_lossy(root: str, files: Sequence[FileInfo]) -> bool:
 
 
 def block_shape(
-    path: str, grid: Grid, segment: Sequence[int], shrink: float, columns: int, shard_mb: float
+    path: str, grid: TileGrid, segment: Sequence[int], shrink: float, columns: int, shard_mb: float
 ) -> tuple[int, int]:
     """The rows and columns of tiles that one worker takes. `shrink` is a tile's pixels to one of the `segment`'s."""
     tall, wide = segment

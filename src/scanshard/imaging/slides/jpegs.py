@@ -8,9 +8,9 @@ import imagecodecs
 import numpy as np
 
 from scanshard.imaging.slides.pyramid import Box
-from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, Level
+from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, TiffLevel
 from scanshard.imaging.slides.tiff_reader import Pixels, Slide, stored_range
-from scanshard.imaging.slides.tiling import Grid
+from scanshard.imaging.slides.tiling import TileGrid
 from scanshard.imaging.streams import jpeg_header
 
 _NEW_STYLE_JPEG, _RGB = 7, 2  # values of TIFF tags
@@ -20,9 +20,9 @@ _HOLDS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"  # without thi
 
 
 def tiles_with_jpegs(
-    grid: Grid, slide: Slide, column: int, row: int, columns: int, rows: int
+    grid: TileGrid, slide: Slide, column: int, row: int, columns: int, rows: int
 ) -> Iterator[tuple[int, int, Pixels, bytes | None]]:
-    """As `Grid.tiles`, with a JPEG that any decoder turns into the same pixels, where the slide has one."""
+    """As `TileGrid.tiles`, with a JPEG that any decoder turns into the same pixels, where the slide has one."""
     page = _page_on(grid, slide)
     if page is None:
         yield from ((*tile, None) for tile in grid.tiles(slide, column, row, columns, rows))
@@ -59,7 +59,7 @@ def is_lossy_colour(slide: Slide) -> bool:
     return not (header and header.is_lossless)
 
 
-def stored_jpeg(slide: Slide, level: Level, box: Box) -> bytes | None:
+def stored_jpeg(slide: Slide, level: TiffLevel, box: Box) -> bytes | None:
     """The JPEG of the level's tile that is just this box, if there is one."""
     page, (left, top, right, bottom) = level.pages[0], box
     if not _has_jpeg_tiles(page, bottom - top, right - left) or left % page.tilewidth or top % page.tilelength:
@@ -79,7 +79,7 @@ def _has_jpeg_tiles(page: Any, height: int, width: int) -> bool:
     return is_jpeg and page.is_tiled and (page.tilelength, page.tilewidth) == (height, width)
 
 
-def _page_on(grid: Grid, slide: Slide) -> Any:
+def _page_on(grid: TileGrid, slide: Slide) -> Any:
     level = slide.level_for(grid.downscale)
     agrees = _has_jpeg_tiles(level.pages[0], grid.tile, grid.tile) and not grid.overlap
     return level.pages[0] if agrees and level.factor == grid.downscale else None

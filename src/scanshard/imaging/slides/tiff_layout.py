@@ -29,7 +29,7 @@ GREY, RGB, PALETTE, YCBCR = 1, 2, 3, 6  # a page's photometric interpretation
 
 
 @dataclass(frozen=True)
-class Level:
+class TiffLevel:
     pages: list[Any]  # one, or a grey one for each channel
     factor: float  # full-resolution pixels to one of its own
     notes: str = ""  # what the file's description says of it
@@ -68,7 +68,7 @@ def samples_in(page: Any) -> int:
     return page.samplesperpixel - len(page.extrasamples) * (page.photometric == RGB)
 
 
-def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[Level]:
+def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[TiffLevel]:
     """The full picture first, then its pyramid. Thumbnails, labels and overviews are left out.
 
     Unless `any_picture` will do, it must be 8-bit grey or RGB, and only levels of a whole factor are kept.
@@ -96,13 +96,13 @@ def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[Level]:
         if not by_size:
             raise SkippedInput("a slide's label or overview, which is never stored")
         full, *smaller = (by_size[size] for size in sorted(by_size, key=lambda size: -size[0] * size[1]))
-        levels = [Level(full, 1, own_description(top[0], full[0]))]
+        levels = [TiffLevel(full, 1, own_description(top[0], full[0]))]
         for pages in smaller:
             if _may_be_a_level(pages, full, pages[0] in nested):
                 factor = (
                     _any_factor(pages[0], full[0], levels[-1].factor) if any_picture else _factor(pages[0], full[0])
                 )
-                levels += [Level(pages, factor)] if factor else []
+                levels += [TiffLevel(pages, factor)] if factor else []
         if any_picture:
             _require_one_scene([image.size for image in listed if image.size not in others], levels)
         for level in levels:
@@ -156,7 +156,7 @@ def _any_factor(page: Any, base: Any, before: float) -> float | None:
     return whole or (ratio if _fits(page, base, ratio) else None)
 
 
-def _require_one_scene(listed: list[tuple[int, int]], levels: list[Level]) -> None:
+def _require_one_scene(listed: list[tuple[int, int]], levels: list[TiffLevel]) -> None:
     """`listed` are the sizes of an OME-TIFF's pictures. Some writers list each level as one."""
     full = levels[0]
     scenes = [(tall, wide) for tall, wide in listed if abs(wide * full.height / full.width - tall) > 2]
@@ -164,7 +164,7 @@ def _require_one_scene(listed: list[tuple[int, int]], levels: list[Level]) -> No
         raise RejectedInput("it holds several scenes, of which only one could be read; export each to its own file")
 
 
-def _require_one_plane(level: Level) -> None:
+def _require_one_plane(level: TiffLevel) -> None:
     page, count = level.pages[0], len(level.pages)
     if (
         STACK.search(level.notes)
@@ -180,7 +180,7 @@ def _require_one_plane(level: Level) -> None:
     _require_colours(page, (GREY, RGB, PALETTE))
 
 
-def _require_rgb(level: Level) -> None:
+def _require_rgb(level: TiffLevel) -> None:
     pages, page = level.pages, level.pages[0]
     planes = list(map(samples_in, pages))
     if planes not in ([1], [3], [1, 1, 1]) or page.imagedepth != 1:

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from scanshard.imaging.slides import tiff_notes
 from scanshard.imaging.slides.jpegs import is_lossy_colour, stored_jpeg
 from scanshard.imaging.slides.pyramid import Box, Pyramid
-from scanshard.imaging.slides.tiff_layout import PALETTE, Level, samples_in
+from scanshard.imaging.slides.tiff_layout import PALETTE, TiffLevel, samples_in
 from scanshard.imaging.slides.tiff_reader import Slide
 from scanshard.support.errors import RejectedInput
 
 
 @dataclass(frozen=True)
-class _TiffLevel:
+class _ReadableLevel:
     slide: Slide
-    own: Level
+    own: TiffLevel
     height: int
     width: int
     factor: float
@@ -48,7 +48,7 @@ def tiff_pyramid(path: str, *, is_mask: bool = False) -> Pyramid:
     channels, names = sum(map(samples_in, full.pages)), tiff_notes.channel_names(notes, full.pages)
     is_guessed = full.pages[1:] and not names and not tiff_notes.ARE_CHANNELS.search(notes)
     return Pyramid(
-        [_TiffLevel(slide, own, own.height, own.width, own.factor, own.segment) for own in slide.levels],
+        [_ReadableLevel(slide, own, own.height, own.width, own.factor, own.segment) for own in slide.levels],
         channels,
         page.dtype,
         tiff_notes.microns_a_pixel(notes, page),

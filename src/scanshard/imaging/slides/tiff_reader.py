@@ -13,7 +13,7 @@ from scanshard.imaging.faults import rejecting
 from scanshard.imaging.slides.pyramid import Box
 from scanshard.imaging.slides.ranges import fetch_ranges
 from scanshard.imaging.slides.sampling import by_channel
-from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, Level, is_plain, read_levels
+from scanshard.imaging.slides.tiff_layout import JPEG_COMPRESSIONS, TiffLevel, is_plain, read_levels
 
 Pixels: TypeAlias = NDArray[np.uint8]  # rows x columns x 3
 
@@ -31,7 +31,7 @@ class Slide:
             self.levels = read_levels(file, path, any_picture=any_picture)
         self.height, self.width = self.levels[0].height, self.levels[0].width
 
-    def level_for(self, downscale: int) -> Level:
+    def level_for(self, downscale: int) -> TiffLevel:
         """The smallest level from which whole pixels average to the wanted scale."""
         return max((level for level in self.levels if downscale % level.factor == 0), key=lambda level: level.factor)
 
@@ -46,7 +46,7 @@ class Slide:
         return RowStream(_finished_rows(planes, bottom - top, step, inside, (width, height)))
 
     def page_rows(
-        self, level: Level, at: int, left: int, top: int, right: int, bottom: int, fill: float = BACKGROUND
+        self, level: TiffLevel, at: int, left: int, top: int, right: int, bottom: int, fill: float = BACKGROUND
     ) -> Iterator[NDArray[Any]]:
         """A box of one of a level's pages, in slabs of rows."""
         page = level.pages[at]
@@ -79,7 +79,7 @@ class Slide:
                     target[:] = piece[: len(target), : target.shape[1]]
             yield slab
 
-    def _in_place_of(self, level: Level, at: int, absent: Box, fill: float) -> NDArray[Any]:
+    def _in_place_of(self, level: TiffLevel, at: int, absent: Box, fill: float) -> NDArray[Any]:
         """A box that a level does not store. Scanners leave out glass, and some lose tissue from a reduced level."""
         (planes, _, _, _, samples), (left, top, right, bottom) = level.pages[at].shaped, absent
         box = np.full((bottom - top, right - left, planes * samples), fill, level.pages[at].dtype)
@@ -95,7 +95,7 @@ class Slide:
                 box[: len(small), : small.shape[1]] = small
         return box
 
-    def _stores_any(self, level: Level, at: int, box: Box) -> bool:
+    def _stores_any(self, level: TiffLevel, at: int, box: Box) -> bool:
         """Whether a level or a finer one has a piece in a box. Most absent pieces are glass at every level."""
         for own in (own for own in self.levels if own.factor <= level.factor):
             page, (left, top, right, bottom) = own.pages[at], (edge * level.factor / own.factor for edge in box)
@@ -109,7 +109,7 @@ class Slide:
                 return True
         return False
 
-    def _plain_rows(self, level: Level, at: int, top: int, bottom: int, fill: float) -> Iterator[NDArray[Any]]:
+    def _plain_rows(self, level: TiffLevel, at: int, top: int, bottom: int, fill: float) -> Iterator[NDArray[Any]]:
         page = level.pages[at]
         planes, _, height, width, samples = page.shaped
         row_bytes, strips = width * samples * page.dtype.itemsize, -(-height // page.rowsperstrip)

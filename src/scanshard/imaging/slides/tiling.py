@@ -13,7 +13,7 @@ _SAMPLED_SIDE = 64
 
 
 @dataclass(frozen=True)
-class Grid:
+class TileGrid:
     tile: int  # in downscaled pixels, like the overlap
     overlap: int
     downscale: int
@@ -25,7 +25,7 @@ class Grid:
     def count(self, full_length: int) -> int:
         """How many tiles cover a side of the slide.
 
-        >>> Grid(64, 32, 4).count(1920), Grid(512, 0, 1).count(513)
+        >>> TileGrid(64, 32, 4).count(1920), TileGrid(512, 0, 1).count(513)
         (14, 2)
         """
         return max(-(-(-(-full_length // self.downscale) - self.overlap) // self.stride), 1)

@@ -89,12 +89,12 @@ def _may_cut(negative: NDArray[np.float64], ring: NDArray[np.float64]) -> bool:
 
 
 def _aperio_ring(region: Element) -> NDArray[np.float64] | None:
-    points, kind = _points(region.iter("Vertex")), region.get("Type", _APERIO_FREEHAND)
-    if kind == _APERIO_ELLIPSE and 2 <= len(points) <= 4:  # its points span the box around it
+    points, shape = _points(region.iter("Vertex")), region.get("Type", _APERIO_FREEHAND)
+    if shape == _APERIO_ELLIPSE and 2 <= len(points) <= 4:  # its points span the box around it
         low, high = points.min(axis=0), points.max(axis=0)
         angles = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS, endpoint=False)
         return (low + high + (high - low) * np.stack([np.cos(angles), np.sin(angles)], axis=1)) / 2
-    if kind == _APERIO_RECTANGLE and len(points) == 2:
+    if shape == _APERIO_RECTANGLE and len(points) == 2:
         (left, top), (right, bottom) = points
         return np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-    return points if kind in (_APERIO_FREEHAND, _APERIO_RECTANGLE, _APERIO_ELLIPSE) and len(points) > 2 else None
+    return points if shape in (_APERIO_FREEHAND, _APERIO_RECTANGLE, _APERIO_ELLIPSE) and len(points) > 2 else None

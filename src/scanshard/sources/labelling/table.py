@@ -19,7 +19,7 @@ from scanshard.sources.labelling.groups import group_names, person, warn_of_unus
 from scanshard.sources.labelling.join import Join, choose_join, join_by_parts
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import likely_split_column, read_splits, split_column
-from scanshard.sources.labelling.targets import Labelled, LabelRow, disagreement, read_labels
+from scanshard.sources.labelling.targets import ColumnLabels, LabelRow, disagreement, read_labels
 from scanshard.sources.labelling.value_columns import ValueColumns
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
@@ -159,7 +159,7 @@ class LabelTable:
             log.warning("%s of %s matched no file: %s.", counted(len(unmatched), "row"), self.table.path, shown)
         found.facts["unmatched_rows"] = len(unmatched)
 
-    def read(self, numbers: Sequence[int], *, shares: bool = False) -> Labelled:
+    def read(self, numbers: Sequence[int], *, shares: bool = False) -> ColumnLabels:
         """The labels of some rows, by their keys."""
         hints = self._options.hints
         expected = hints.names if hints and hints.task == "multilabel" else ()

@@ -36,7 +36,7 @@ class LabelRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Labelled:
+class ColumnLabels:
     """What some label columns were found to say. A key with no known value has no label."""
 
     target: AnyTarget
@@ -64,7 +64,7 @@ def read_labels(
     *,
     expected: Sequence[str] = (),
     shares: bool = False,
-) -> Labelled:
+) -> ColumnLabels:
     """Reads the columns called `names`.
 
     `expected` are a model's labels, which count as findings even if one is called "normal". With `shares`, a fraction
@@ -113,7 +113,7 @@ def _shares(column: Column) -> dict[str, float]:
     return {cell: float(share >= 0.5) for cell, share in shares.items() if share is not None}
 
 
-def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares: bool) -> Labelled:
+def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares: bool) -> ColumnLabels:
     notes = []
     if not is_declared and (runs := next(filter(SEVERAL_RUNS.fullmatch, column.filled), None)):
         raise ScanshardError(
@@ -129,7 +129,7 @@ def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares
     if not is_declared:
         _warn_unless_classes(column, names, rows)
     labels = _one_for_each_key(rows, [class_of.get(row.cells[0]) for row in rows])
-    return Labelled(Class(names=names), {key: label for key, label in labels.items() if label is not None}, notes)
+    return ColumnLabels(Class(names=names), {key: label for key, label in labels.items() if label is not None}, notes)
 
 
 def _warn_unless_classes(column: Column, names: Sequence[str], rows: Sequence[LabelRow]) -> None:
@@ -170,7 +170,7 @@ def _are_joined(column: Column, separator: str) -> bool:
     return any(separator in cell for cell in column.filled) and len(set(pieces)) < len(pieces)
 
 
-def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str]) -> Labelled:
+def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str]) -> ColumnLabels:
     """A cell names the findings that are present, and an id may have several rows."""
     separator = next((each for each in _SEPARATORS if any(each in cell for cell in column.filled)), "|")
     spaced = [cell.split() for cell in column.filled]
@@ -207,7 +207,7 @@ def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str])
     if not names:
         raise ScanshardError(f"{rows[0].table} names no finding in column '{column.name}'. Check --label-column.")
     labels: dict[str, Label] = {key: [float(name in own) for name in names] for key, own in found.items()}
-    return Labelled(Labels(names=names), labels, notes)
+    return ColumnLabels(Labels(names=names), labels, notes)
 
 
 def _is_long(columns: Sequence[Column], rows: Sequence[LabelRow]) -> bool:
@@ -223,7 +223,7 @@ def _is_long(columns: Sequence[Column], rows: Sequence[LabelRow]) -> bool:
     return in_first <= len(rows) / 2 < in_second
 
 
-def _from_long(field_type: type[Vector], columns: Sequence[Column], rows: Sequence[LabelRow]) -> Labelled:
+def _from_long(field_type: type[Vector], columns: Sequence[Column], rows: Sequence[LabelRow]) -> ColumnLabels:
     findings, value_of = columns[0], field_type.read_column(columns[1])
     if "" in findings.places:
         raise findings.refuse("", "should name a finding. Fill it in, or remove the row.")
@@ -239,7 +239,7 @@ def _vectors(
     names: Sequence[str],
     known: Mapping[str, Sequence[float | None]],
     columns: Sequence[Column],
-) -> Labelled:
+) -> ColumnLabels:
     labels: dict[str, Label] = {
         key: [math.nan if value is None else value for value in values]
         for key, values in known.items()
@@ -252,4 +252,4 @@ def _vectors(
         unsure := sorted({cell for column in columns for cell in column.filled if flag_in(cell) == UNCERTAIN})
     ):
         notes.append(f"{some_of(unsure)} counts as unknown")
-    return Labelled(cast(AnyTarget, field_type.model_validate({"names": names})), labels, notes)
+    return ColumnLabels(cast(AnyTarget, field_type.model_validate({"names": names})), labels, notes)

@@ -157,14 +157,14 @@ def _from_runs(
             return titles[at]
         return "1" if class_at is None else row[class_at]
 
-    cells: dict[str, list[tuple[Structure, rle.Encoded]]] = {path: [] for own in inputs.values() for path in own}
+    cells: dict[str, list[tuple[Structure, rle.RleCell]]] = {path: [] for own in inputs.values() for path in own}
     for (number, (line, row)), at in itertools.product(enumerate(table.rows), runs_at):
         key, name = table.join.keys[number], class_of(number, row, at)
         place = f"{table.table.path}, line {line}"
         if inputs[key][1:] or not (name or rle.is_empty(row[at])):
             raise ScanshardError(f"{place}: a row of runs must name one image and its class. Check --id-column.")
         for path in () if rle.is_empty(row[at]) else inputs[key]:
-            cells[path].append((Structure(name), rle.Encoded(place, row[at], headers[path]["pixels"])))
+            cells[path].append((Structure(name), rle.RleCell(place, row[at], headers[path]["pixels"])))
     form = rle.choose_form([cell for own in cells.values() for _, cell in own], options.rle, table.table.path)
     structures = {path: [structure for structure, _ in own] for path, own in cells.items()}
     classes, spool = choose_classes(list(structures.values()), options, table.table.path), Spool()

@@ -22,7 +22,7 @@ _EMPTY = ("", "-1", "-1.0", "nan", "na", "none", "null")
 _ONE_RUN = re.compile(r"\d+ +\d+")
 
 
-class Encoded(NamedTuple):
+class RleCell(NamedTuple):
     """One cell, with the count of its image's pixels."""
 
     place: str
@@ -90,7 +90,7 @@ def parse(text: str, form: Form, pixels: int) -> Runs:
     return runs
 
 
-def choose_form(cells: Sequence[Encoded], given: Form | None, table: str) -> Form:
+def choose_form(cells: Sequence[RleCell], given: Form | None, table: str) -> Form:
     """The form that every cell fits. Refuses a form that one does not fit, and asks if both are as likely."""
     problems: dict[Form, list[str]] = {form: _problems(cells, form) for form in ("absolute", "relative")}
     form = given or min(problems, key=lambda each: len(problems[each]))
@@ -113,7 +113,7 @@ def _rises(text: str) -> bool:
     return len(starts) > 4 and bool((np.diff(starts) > 0).all())
 
 
-def _problems(cells: Sequence[Encoded], form: Form) -> list[str]:
+def _problems(cells: Sequence[RleCell], form: Form) -> list[str]:
     found = []
     for cell in cells:
         try:

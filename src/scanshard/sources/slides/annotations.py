@@ -18,7 +18,7 @@ from scanshard.sources.base import Probe, Reject
 from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pictures import value_names
 from scanshard.sources.masks.unpaired import warn_of_orphans
-from scanshard.sources.slides.finding import Found, FoundSlide
+from scanshard.sources.slides.finding import FoundSlide, FoundSlides
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_mask_picture, probe_outlines
 from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
@@ -72,7 +72,7 @@ def outlines_on(slide: FoundSlide, probed: Mapping[str, Any]) -> Iterator[Outlin
         yield Outline(name, [ring - corner for ring in rings], cuts=[ring - corner for ring in cuts])
 
 
-def read_annotations(found: Found, files: Files, probe: Probe) -> Annotations:
+def read_annotations(found: FoundSlides, files: Files, probe: Probe) -> Annotations:
     """A slide whose annotations cannot be used is rejected."""
     by_place = {slide.place: slide for slide in found.slides.values()}
     owner = {mask: by_place.get(images[0]) for images, masks in found.pairing.masks_of.items() for mask in masks}
@@ -115,7 +115,7 @@ def read_annotations(found: Found, files: Files, probe: Probe) -> Annotations:
     )
 
 
-def _reject_rivals(found: Found, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
+def _reject_rivals(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
     """Two files that draw one class on one slide are two versions, or two people's, and their union is neither."""
     for slide, paths in masks_of.items():
         for first, second in itertools.combinations(paths, 2):
@@ -124,7 +124,7 @@ def _reject_rivals(found: Found, masks_of: Mapping[str, Sequence[str]], names: N
                 found.reject(slide, f"{reason}; keep one, or name the folder of the right ones with --masks")
 
 
-def _warn_of_longer_names(found: Found, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
+def _warn_of_longer_names(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
     """`B12_tumor.geojson` may hold a class of `B12.tif`, but `B12_CD3.geojson` was drawn on another slide."""
     doubtful = [
         f"{path} on {slide}"
@@ -143,7 +143,7 @@ def _summary(probed: Mapping[str, Any]) -> dict[str, Any]:
     return {"names": {name for name, rings, _ in probed["outlines"] if rings}}
 
 
-def _names(found: Found, masks_of: Mapping[str, Sequence[str]], summaries: Mapping[str, Any]) -> Names:
+def _names(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], summaries: Mapping[str, Any]) -> Names:
     """Where a slide has a file for each class, a shape without a class is named by its file."""
     pictures = {path: own for path, own in summaries.items() if "codes" in own}
     values = value_names(pictures)
@@ -187,7 +187,7 @@ def _misfit(slide: FoundSlide, path: str, probed: Mapping[str, Any]) -> str:
     return ""
 
 
-def annotations_from_runs(found: Found, table: str) -> Annotations:
+def annotations_from_runs(found: FoundSlides, table: str) -> Annotations:
     """From a table of run lengths down the columns, as HuBMAP's."""
     masks, spool, annotations = hubmap_annotations.read_masks(table), Spool(), Annotations()
     for path, slide in found.slides.items():

@@ -10,7 +10,7 @@ from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import SlideForm
 from scanshard.imaging.slides.painting import Drawing
 from scanshard.imaging.slides.sampling import level_and_step, scaled_size
-from scanshard.imaging.slides.tiling import Grid
+from scanshard.imaging.slides.tiling import TileGrid
 from scanshard.imaging.slides.tissue import Lighting, TissueMap
 from scanshard.sources.base import Item
 from scanshard.sources.slide_files import block_shape
@@ -30,7 +30,7 @@ def block_items(
     spool: Spool,
 ) -> Iterator[Item]:
     """`whole` has what all of the slide's items share. `drawings` may hold its `mask` and its `region`."""
-    layout, grid, scale = slide.layout, Grid(options.tile, options.overlap, 1), scale_of(slide, form)
+    layout, grid, scale = slide.layout, TileGrid(options.tile, options.overlap, 1), scale_of(slide, form)
     columns, rows = map(grid.count, scaled_size(layout["width"], layout["height"], scale))
     factor, (tall, wide) = layout["levels"][level_and_step([each for each, _ in layout["levels"]], scale)[0]]
     budget = min(options.shard_mb, _MOST_SOURCE_PIXELS / (scale[0] / factor) ** 2 / 1e6 * 8)

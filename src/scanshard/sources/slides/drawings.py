@@ -10,7 +10,7 @@ from scanshard.imaging.polygons import Outline, ring_area
 from scanshard.imaging.slides.painting import Drawing, Layer
 from scanshard.sources.masks.classes import Classes
 from scanshard.sources.slides.annotations import Shapes, outlines_on
-from scanshard.sources.slides.finding import ANATOMY, SLIDE_NAME, Found, FoundSlide
+from scanshard.sources.slides.finding import ANATOMY, SLIDE_NAME, FoundSlide, FoundSlides
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
 from scanshard.storage.files import Files
 from scanshard.support.console import log
@@ -57,7 +57,7 @@ def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
         )
 
 
-def region_drawing(found: Found, slide: FoundSlide, files: Files, root: str, region: str) -> Drawing:
+def region_drawing(found: FoundSlides, slide: FoundSlide, files: Files, root: str, region: str) -> Drawing:
     """From the slide's own outlines, or from a file of anatomy beside it. Raises `RejectedInput` if it has none."""
     anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
     paths = [anatomy] * (files.row_of(anatomy) >= 0) + found.pairing.masks_of.get((slide.place,), [])

@@ -61,7 +61,7 @@ class FoundSlide:
 
 
 @dataclass
-class Found:
+class FoundSlides:
     """The slides of a source, by their paths."""
 
     slides: dict[str, FoundSlide]
@@ -99,7 +99,7 @@ def pair_annotations(paths: Collection[str], root: str, masks: str | None, dicom
     return found
 
 
-def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> Found:
+def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> FoundSlides:
     rejects = list(_never_read(files.paths))
     paths = sorted(set(files.paths) - {each.path for each in rejects})
     unknown = {path for path in paths if not _KNOWN.search(path) and not path.endswith(ANATOMY)}
@@ -116,7 +116,7 @@ def find_slides(root: str, files: Files, probe: Probe, masks: str | None) -> Fou
     others = {
         storage.join(root, first): [posixpath.basename(path) for path in own[1:]] for first, own in series.items()
     }
-    found, spool = Found({}, pairing, rejects), Spool()
+    found, spool = FoundSlides({}, pairing, rejects), Spool()
     outcomes = [
         probe.each(probe_slide, files.only(plain), _SLIDES_A_TASK),
         probe.each(probe_slide, files.only(series), _SLIDES_A_TASK, others=others),
@@ -173,7 +173,7 @@ def _places(series: Collection[str]) -> dict[str, str]:
     return {path: folder if counts[folder := posixpath.dirname(path)] == 1 and folder else path for path in series}
 
 
-def _require_largest_level(found: Found, unusable: Sequence[Reject]) -> None:
+def _require_largest_level(found: FoundSlides, unusable: Sequence[Reject]) -> None:
     """A DICOM file that cannot be read may be the largest level, in whose pixels the annotations are."""
     broken = {posixpath.dirname(each.path): each.path for each in unusable if each.status == "rejected"}
     for path, slide in list(found.slides.items()):

@@ -17,7 +17,7 @@ from scanshard.sources.masks.classes import Classes, Structure, choose_classes
 from scanshard.sources.masks.rle import open_rle_table
 from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
 from scanshard.sources.slides.annotations import UNCLASSIFIED, Annotations, annotations_from_runs, read_annotations
-from scanshard.sources.slides.finding import Found, FoundSlide
+from scanshard.sources.slides.finding import FoundSlide, FoundSlides
 from scanshard.storage.files import Files
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError, some_of
@@ -29,7 +29,7 @@ _HEALTHY_FOLDER = re.compile(r"(^|/)(normal|negative|healthy)/", re.IGNORECASE)
 
 
 @dataclass
-class Labelled:
+class SlideLabels:
     """What is to be learnt from the slides."""
 
     labels: Labelling
@@ -47,7 +47,7 @@ def header_of(stem: str, dicom: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptions, root: str) -> Labelled:
+def label_slides(found: FoundSlides, files: Files, probe: Probe, options: ConvertOptions, root: str) -> SlideLabels:
     wanted = wants_masks(options)
     has_runs = bool(options.labels and wanted is not False and open_rle_table(options.labels, options))
     annotations = Annotations()
@@ -67,7 +67,7 @@ def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptio
         labels = _by_masks(found, annotations, classes, structures, options)
         table = LabelTable(options, root, headers, file_finders(root, headers), others=[]) if options.labels else None
         group_files(labels, table, headers, options, has_patients=_have_patients(headers))
-        return Labelled(labels, annotations, classes)
+        return SlideLabels(labels, annotations, classes)
     if wanted and not options.hints and found.slides:
         raise ScanshardError(
             f"No annotations were found for any slide in {root}, such as {min(found.slides)}. "
@@ -85,10 +85,10 @@ def label_slides(found: Found, files: Files, probe: Probe, options: ConvertOptio
     if has_patients and not options.group_column and len(set(labels.group.values())) == len(labels.group):
         labels.group, labels.person = {}, {}  # CAMELYON17's column `patient` names each slide
         labels.reading.pop("Groups", None)
-    return Labelled(labels)
+    return SlideLabels(labels)
 
 
-def _healthy(found: Found, annotations: Annotations) -> list[str]:
+def _healthy(found: FoundSlides, annotations: Annotations) -> list[str]:
     """The slides in a folder such as CAMELYON's `normal`, which have no file since there is nothing to draw."""
     paths = list(filter(_HEALTHY_FOLDER.search, found.slides))
     return paths if annotations.of and not any(path in annotations.of for path in paths) else []
@@ -116,7 +116,7 @@ def _without_region(structures: set[Structure], options: ConvertOptions) -> set[
 
 
 def _by_masks(
-    found: Found,
+    found: FoundSlides,
     annotations: Annotations,
     classes: Classes,
     structures: Mapping[str, set[Structure]],
@@ -156,7 +156,7 @@ def patient_of(slide: FoundSlide, trusts_header: bool) -> tuple[str, str | None,
     return pseudonym("slide", slide.layout["origin"]), None, "slides"
 
 
-def patients_of(found: Found) -> tuple[dict[str, tuple[str, str | None]], str]:
+def patients_of(found: FoundSlides) -> tuple[dict[str, tuple[str, str | None]], str]:
     """An anonymiser may have given every DICOM slide the same patient."""
     trusts_headers = len({slide.header.get("patient") for slide in found.slides.values() if slide.header}) > 1
     patients, ways = {}, defaultdict[str, int](int)

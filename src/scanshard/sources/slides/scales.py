@@ -10,7 +10,7 @@ from scanshard.fields.image import SlideForm
 from scanshard.imaging.slides.pyramid import Scale
 from scanshard.imaging.slides.sampling import SAME_SCALE, level_and_step
 from scanshard.imaging.slides.tissue import Lighting
-from scanshard.sources.slides.finding import Found, FoundSlide
+from scanshard.sources.slides.finding import FoundSlide, FoundSlides
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
 
@@ -19,7 +19,7 @@ _ENLARGED = 0.8
 _LEAST_SCALE = 1 / 16
 
 
-def settle_form(found: Found, learnt: Collection[str], options: ConvertOptions) -> tuple[SlideForm, str]:
+def choose_slide_form(found: FoundSlides, learnt: Collection[str], options: ConvertOptions) -> tuple[SlideForm, str]:
     """Returns the form of the tiles, and their scale in words. The `learnt` slides decide it, unless a model has."""
     for slide in found.slides.values():
         slide.layout["mpp"] = slide.layout["mpp"] or (options.slide_mpp and (options.slide_mpp,) * 2)
@@ -66,7 +66,7 @@ def _form_of(slides: Sequence[FoundSlide], options: ConvertOptions) -> SlideForm
     )
 
 
-def _keep_alike(found: Found, form: SlideForm) -> None:
+def _keep_alike(found: FoundSlides, form: SlideForm) -> None:
     """A model takes the same channels of every slide."""
     renamed = []
     for path, slide in list(found.slides.items()):

@@ -15,7 +15,7 @@ from scanshard.sources.slides import drawings
 from scanshard.sources.slides.blocks import block_items
 from scanshard.sources.slides.finding import find_slides
 from scanshard.sources.slides.labels import label_slides, patients_of
-from scanshard.sources.slides.scales import require_one_scale, settle_form
+from scanshard.sources.slides.scales import choose_slide_form, require_one_scale
 from scanshard.sources.slides.suggestions import suggest_slides
 from scanshard.sources.slides.tiles import tile_records
 from scanshard.storage import FileInfo
@@ -48,7 +48,7 @@ class SlidesSource:
         labelled = label_slides(found, listed, probe, options, root)
         labels, classes = labelled.labels, labelled.classes
         split_of = labels.split_keeper(options)
-        form, scale = settle_form(found, [path for path in found.slides if split_of(path) != "test"], options)
+        form, scale = choose_slide_form(found, [path for path in found.slides if split_of(path) != "test"], options)
         (patients, how), spool, items = patients_of(found), Spool(), list[Item]()
         hidden: dict[tuple[str, str], str] = {}
         for path, slide in found.slides.items():

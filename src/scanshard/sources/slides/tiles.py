@@ -17,7 +17,7 @@ from scanshard.imaging.slides.jpegs import holds
 from scanshard.imaging.slides.painting import Drawing
 from scanshard.imaging.slides.pyramid import Box, Pyramid
 from scanshard.imaging.slides.sampling import Sampler
-from scanshard.imaging.slides.tiling import Grid
+from scanshard.imaging.slides.tiling import TileGrid
 from scanshard.imaging.slides.tissue import Lighting
 from scanshard.sources.base import Item, Record, image_record
 
@@ -29,7 +29,7 @@ def _opened(root: str, files: tuple[tuple[Any, ...], ...]) -> Pyramid:
 
 
 def tile_records(root: str, item: Item, options: ConvertOptions) -> Iterator[Record]:
-    details, grid = item.details, Grid(options.tile, options.overlap, 1)
+    details, grid = item.details, TileGrid(options.tile, options.overlap, 1)
     pyramid, scale = _opened(root, tuple(map(tuple, details["files"]))), tuple(details["scale"])
     lighting, marks = Lighting(*details["lighting"]), details["marks"]
     sampler = Sampler(pyramid, scale, lighting.fill)

@@ -19,7 +19,7 @@ _UNUSED = "it is the mask of an image that is not converted"
 
 
 @dataclass
-class Drawing:
+class DrawingFile:
     """One file of masks: a label image, an RTSTRUCT or a SEG."""
 
     path: str
@@ -34,7 +34,7 @@ class Case:
 
     scans: list[Scan]
     channel_names: tuple[str, ...] = ()  # if there are several scans
-    drawings: list[Drawing] = field(default_factory=list)
+    drawings: list[DrawingFile] = field(default_factory=list)
     problem: str = ""  # why it cannot be used
 
     @property
@@ -148,7 +148,7 @@ def attach_drawings(cases: Sequence[Case], dicom: DicomContents) -> Iterator[Rej
         else:
             step = fitting[0].grid.spacing[0]
             structures = [(key, Structure(name), area * step) for key, name, area in drawn["structures"]]
-            fitting[0].drawings.append(Drawing(path, drawn["drawing"], structures))
+            fitting[0].drawings.append(DrawingFile(path, drawn["drawing"], structures))
 
 
 def _lies_on(grid: Grid, drawn: Mapping[str, Any]) -> bool:

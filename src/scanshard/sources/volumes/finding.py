@@ -18,7 +18,7 @@ from scanshard.sources.dicom_series import nothing_fits
 from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.unpaired import warn_of_orphans
-from scanshard.sources.volumes.cases import Case, Drawing, attach_drawings, gather, misfit
+from scanshard.sources.volumes.cases import Case, DrawingFile, attach_drawings, gather, misfit
 from scanshard.sources.volumes.layouts import (
     DESCRIPTION,
     Description,
@@ -40,7 +40,7 @@ _MASKS_A_TASK = 8  # each is read whole
 
 
 @dataclass
-class Found:
+class FoundCases:
     """The cases of a source."""
 
     cases: list[Case]
@@ -51,7 +51,7 @@ class Found:
     titles: tuple[str, ...] = ()  # as `dataset.json` does
 
 
-def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *, with_masks: bool) -> Found:
+def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *, with_masks: bool) -> FoundCases:
     spool, descriptions = Spool(), read_descriptions(root, files.paths)
     volumes, foreign = (list(filter(form.search, files.paths)) for form in (VOLUME_SUFFIX, _OTHER_FORMATS))
     described = [path for path in files.paths if posixpath.basename(path) == DESCRIPTION]
@@ -96,7 +96,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
             Reject(path, "skipped", "it is a mask, and the task is another")
             for path in (*pairing.masks, *dicom.drawings)
         ]
-    found = Found(cases, rejects, pairing, dicom.series)
+    found = FoundCases(cases, rejects, pairing, dicom.series)
     for case in cases if hints.channel_titles else ():
         _order_as_in_model(case, description_for(case.id, descriptions).channels, hints)
     _keep_alike(found, options)
@@ -135,7 +135,7 @@ def _attach_label_images(
                 structure = named[path][values[path][layer, value]]
                 title = name or listed.get(structure.value, structure.name)
                 structures.append((f"{layer}/{value}", Structure(title, "" if name else structure.value), count * size))
-            case.drawings.append(Drawing(path, "label image", structures, by_index))
+            case.drawings.append(DrawingFile(path, "label image", structures, by_index))
 
 
 def _is_one_hot(probed: Mapping[str, Any]) -> bool:
@@ -159,7 +159,7 @@ def _order_as_in_model(case: Case, described: Sequence[str], hints: Hints) -> No
         case.problem = case.problem or f"{problem}; name and order them as in the training data"
 
 
-def _keep_alike(found: Found, options: ConvertOptions) -> None:
+def _keep_alike(found: FoundCases, options: ConvertOptions) -> None:
     """A model takes the same channels of every case. Sets aside the cases that have others, or a problem."""
     usable = [case for case in found.cases if not case.problem]
     votes = Counter(case.channels for case in [case for case in usable if case.drawings] or usable)

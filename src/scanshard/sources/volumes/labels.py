@@ -22,7 +22,7 @@ from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.masks.unpaired import warn_of_unmasked
 from scanshard.sources.volumes.cases import Case
-from scanshard.sources.volumes.finding import Found
+from scanshard.sources.volumes.finding import FoundCases
 from scanshard.sources.volumes.layouts import case_name, given_splits
 from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
@@ -39,7 +39,7 @@ _VISIT = re.compile(
 
 
 @dataclass(frozen=True)
-class Labelled:
+class CaseLabels:
     """The cases' labels, and for each case the patient that its header or its path names."""
 
     labels: Labelling
@@ -63,7 +63,7 @@ def suggest_labels(root: str, files: Sequence[FileInfo]) -> Suggestion:
     return found
 
 
-def label_cases(found: Found, options: ConvertOptions, root: str, *, is_required: bool) -> Labelled:
+def label_cases(found: FoundCases, options: ConvertOptions, root: str, *, is_required: bool) -> CaseLabels:
     cases = found.cases
     patients, how = _patients(cases, found.pairing)
     headers = {case.id: _header(case) for case in cases}
@@ -87,7 +87,7 @@ def label_cases(found: Found, options: ConvertOptions, root: str, *, is_required
 
         classes, unusable = None, [each for each in found.rejects if each.status == "rejected"]
         labels = label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=True)
-    return Labelled(labels, classes, patients, {"Groups": how} | labels.reading)
+    return CaseLabels(labels, classes, patients, {"Groups": how} | labels.reading)
 
 
 def _header(case: Case) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def _by_masks(cases: Sequence[Case], classes: Classes) -> Labelling:
     return labels
 
 
-def case_items(cases: Sequence[Case], labelled: Labelled, files: Files, options: ConvertOptions) -> Iterator[Item]:
+def case_items(cases: Sequence[Case], labelled: CaseLabels, files: Files, options: ConvertOptions) -> Iterator[Item]:
     labels, index_of = labelled.labels, labelled.classes.index_of if labelled.classes else {}
     split_of, spool = labels.split_keeper(options), Spool()
     for case in cases:

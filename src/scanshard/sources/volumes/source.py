@@ -22,7 +22,7 @@ from scanshard.sources.labelling.labelling import units_in
 from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.labelling.table import require_table
 from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
-from scanshard.sources.volumes.finding import Found, find_cases
+from scanshard.sources.volumes.finding import FoundCases, find_cases
 from scanshard.sources.volumes.labels import case_items, label_cases, suggest_labels
 from scanshard.sources.volumes.slabs import slab_depth, slab_records
 from scanshard.storage import FileInfo
@@ -159,7 +159,7 @@ class VolumesSource:
         return slab_records(self._root, item)
 
 
-def _described(found: Found) -> str:
+def _described(found: FoundCases) -> str:
     series = sum(bool(case.scans[0].header) for case in found.cases)
     counts = {"DICOM stack": series, "NIfTI or NRRD image": len(found.cases) - series}
     text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
