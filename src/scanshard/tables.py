@@ -76,7 +76,7 @@ class Table:
         return position
 
     def under_header(self, columns: list[str]) -> "Table":
-        """For a table that has no header, so that what was taken for one is its first row."""
+        """Gives a header to a table that has none. The line that was taken for its header becomes the first row."""
         first = (1, [*self.columns, *[""] * (len(columns) - len(self.columns))])
         return Table(self.path, columns, lambda: itertools.chain([first], self._body()))
 
@@ -110,7 +110,7 @@ def read_table(path: str, expected: Iterable[str] = ()) -> Table:
 
 
 def cleaned_rows(table: Table) -> list[Row]:
-    """For a table of ids and labels, whose cells are all to be cleaned."""
+    """Returns all rows with `clean` applied to each cell. This suits ids and labels, but not free text."""
     return [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
 
 
@@ -165,7 +165,7 @@ def _unpacked(path: str, content: bytes) -> bytes:
 
 
 def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
-    """One reading of the file for each separator that it might use."""
+    """Returns a function for each possible separator, which reads the file's rows with that separator."""
     encoding = text_encoding(path, content)
     content = content if encoding.startswith(("utf-16", "utf-32")) else content.removesuffix(b"\x1a")  # DOS's end mark
 
@@ -194,7 +194,10 @@ def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
 
 
 def _is_unquoted(lines: Iterable[str]) -> bool:
-    """Whether each line is a whole row of tabs, even though some quotation mark is left open at a line's end."""
+    """Whether a TSV file treats quotation marks as plain text.
+
+    That is so if every line has the same number of tabs, although some line leaves a quotation mark open.
+    """
     tabs, is_open = set(), False
     for line in filter(str.strip, lines):
         tabs.add(line.count("\t"))

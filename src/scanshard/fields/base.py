@@ -1,4 +1,4 @@
-"""What every field offers, and what a field that is learnt offers besides."""
+"""The base classes of all fields, and of the fields that are learnt."""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -44,7 +44,7 @@ class Target(Field):
 
     @property
     def label_shape(self) -> tuple[int, ...]:
-        """No dimensions for a whole number, and one for a vector of floats."""
+        """The shape of one label: empty for a class's index, and one dimension for a vector of floats."""
         raise NotImplementedError
 
     def stacked(self, labels: Sequence[Label | None]) -> Truth:
@@ -71,7 +71,10 @@ class Target(Field):
         raise NotImplementedError
 
     def contrasts(self, truth: Truth) -> dict[str, NDArray[np.int64]]:
-        """Divides the records into classes, with -1 for unknown, in each way that a shortcut could predict."""
+        """Returns named ways to divide the records into classes, with -1 for unknown.
+
+        The check for shortcuts tests whether a column of the index predicts any of them.
+        """
         raise NotImplementedError
 
     def counts(self, truth: Truth) -> list[int]:

@@ -18,7 +18,7 @@ _GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", *ARCHIVE_GAPS
 
 @dataclass(frozen=True)
 class Column:
-    """The different cells of one column."""
+    """The distinct values in one column of a table, each with its place for error messages."""
 
     name: str
     places: Mapping[str, str]  # the file and line where each spelling first stands

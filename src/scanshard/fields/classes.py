@@ -60,7 +60,10 @@ class Class(Indexed):
         return np.int32(record.get("label", [UNLABELLED])[0])
 
     def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
-        """Of two classes, a unit has the positive one if any record has. Of more, it has one only if all agree."""
+        """With two classes, a unit is positive if any of its records is.
+
+        With more, a unit has a class only if all its records agree.
+        """
         highest, lowest = np.full(units.max() + 1, UNLABELLED), np.full(units.max() + 1, len(self.names))
         known = self.is_known(truth)
         np.maximum.at(highest, units[known], truth[known])

@@ -21,17 +21,17 @@ _FULL_COLOUR_QUALITY = 95  # from here up, halving the resolution of colour woul
 
 
 class SlideForm(BaseModel):
-    """How tiles were cut from slides. A model keeps this, and cuts new slides alike."""
+    """How tiles were cut from slides. A model keeps this, so that it cuts new slides in the same way."""
 
     model_config = ConfigDict(frozen=True)
 
     tile: int
     mpp: float | None = None  # microns a pixel of a tile; None if no slide gave its scale
-    scanned_mpp: float | None = None  # of the usual slide, which one without a scale is taken to have
-    downscale: int = 1  # where there is no `mpp`
+    scanned_mpp: float | None = None  # the slides' median scale, assumed for a slide that gives none
+    downscale: int = 1  # used only if there is no `mpp`
     channels: int = 3
     channel_names: tuple[str, ...] = ()
-    is_dark: bool = False  # as fluorescence is
+    is_dark: bool = False  # whether the background is dark, as in fluorescence
     top: float | None = None  # of slides with more than 8 bits: the value that a model sees as 1
 
 

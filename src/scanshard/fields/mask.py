@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""A mask in which each pixel is on or off, as the kind `hubmap` writes it."""
 
 from typing import Any, ClassVar, Literal
 
@@ -34,6 +34,6 @@ class Mask(Indexed):
 
 
 def stored_mask(record: Parsed) -> NDArray[np.uint8]:
-    """With one channel. A record that has no mask gives zeros."""
+    """Returns a record's mask, with one channel. A record that has no mask gives zeros."""
     shape = [*(record[name][0] for name in ("depth", "height", "width") if name in record), 1]
     return np.frombuffer(record["mask"][0], np.uint8).reshape(shape) if "mask" in record else np.zeros(shape, "u1")

@@ -17,7 +17,10 @@ _SAMPLED_VOXELS = 2**16
 
 
 def channel_titles(channels: Sequence[str], described: Sequence[str]) -> tuple[str, ...]:
-    """Channels are known by their files' names, or as they are `described` if those are only numbers."""
+    """Returns the names by which channels are compared.
+
+    These come from the files' names, or from `described` if the files are only numbered.
+    """
     return tuple(map(str.casefold, described if channels[0].isdecimal() else channels))
 
 
@@ -66,12 +69,12 @@ class Volume(Field):
 
     @property
     def titles(self) -> tuple[str, ...]:
-        """What tells the channels apart: their files' names, or `dataset.json`'s. Nothing if they are only numbered."""
+        """The names that tell the channels apart, from the files or from `dataset.json`. Empty if there are none."""
         names = channel_titles(self.channels, self.modalities)
         return names if names[1:] and len(set(names)) == len(names) else ()
 
     def has_the_channels_of(self, other: "Volume") -> bool:
-        """Channels that are only numbered are taken on trust, if there are as many."""
+        """Compares the channels by name. If either volume's are only numbered, only their counts are compared."""
         is_named = self.titles and other.titles
         return self.titles == other.titles if is_named else len(self.channels) == len(other.channels)
 
@@ -81,7 +84,7 @@ class Volume(Field):
 
 
 def _sampled(rows: NDArray[Any]) -> NDArray[Any]:
-    """Evenly, by a step that no side of the volume is a multiple of."""
+    """Takes evenly spaced rows. The step shares no factor with the volume's sides, so it reaches every column."""
     step = len(rows) // _SAMPLED_VOXELS + 1
     while math.gcd(step, len(rows)) > 1:
         step += 1

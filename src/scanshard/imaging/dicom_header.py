@@ -46,7 +46,7 @@ def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
 
 
 def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
-    """The same for any DICOM object, such as a structure set."""
+    """Parses any DICOM object, even one without an image. Raises the reason to skip or reject the file."""
     head = file.read(132)
     if not looks_like_dicom(head):
         base = name.rpartition("/")[2].lower()
@@ -65,7 +65,7 @@ def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
 
 
 class _Modest:
-    """A file that takes memory only for the bytes that it has, whatever length an element declares."""
+    """Wraps a file so that a read takes memory only for the bytes that exist, whatever length an element declares."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell
@@ -79,7 +79,7 @@ class _Modest:
 
 
 def _limit_inflation(file: BinaryIO) -> None:
-    """pydicom inflates a deflated file whole before it reads any of the header."""
+    """Rejects a deflated file that is too large. pydicom would inflate it whole before reading any of the header."""
     head = file.read(1024)
     if uid.DeflatedExplicitVRLittleEndian.encode() in head and head[128:136] == b"DICM\2\0\0\0":
         file.seek(144 + int.from_bytes(head[140:144], "little"))
@@ -134,7 +134,7 @@ def require_image(dataset: Dataset) -> None:
 
 
 def is_hounsfield(dataset: Dataset, frame: int = 0) -> bool:
-    """A CT scanner also writes localisers, dose screens and maps in other units."""
+    """Whether a frame is in Hounsfield units. A CT scanner also writes localisers, dose screens and other maps."""
     if text(dataset, "Modality") != "CT" or _NOT_SLICES & set(text(dataset, "ImageType").upper().split("\\")):
         return False
     unit = text(frame_attributes(dataset, frame, "PixelValueTransformationSequence"), "RescaleType").upper()
@@ -155,7 +155,7 @@ def _tag_and_vr(keyword: str) -> tuple[BaseTag, str]:
 
 
 def _value(dataset: Dataset, keyword: str) -> Any:
-    """Numbers and codes are plain ASCII, and reading them directly is ten times faster than pydicom's checks."""
+    """Returns an attribute's value. Numbers and codes are decoded here, which is ten times faster than in pydicom."""
     tag, vr = _tag_and_vr(keyword)
     element = dataset._dict.get(tag)  # as stored, without pydicom's slow lookup
     if not isinstance(element, RawDataElement):

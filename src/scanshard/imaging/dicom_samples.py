@@ -1,4 +1,4 @@
-"""A DICOM image's stored values, frame by frame, in the layouts that pydicom misreads too (PS3.5 section 8)."""
+"""Reads a DICOM image's stored values frame by frame, including the layouts that pydicom misreads (PS3.5 section 8)."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +41,10 @@ def stored_frames(dataset: Dataset, syntax: uid.UID) -> Decoded:
 
 
 def _plain_slice(dataset: Dataset, syntax: uid.UID) -> NDArray[Any] | None:
-    """One uncompressed grey frame of 16 bits, as most files are. pydicom gives the same, but far more slowly."""
+    """Reads the commonest form of image, one uncompressed grey frame of 16 bits.
+
+    Returns None for any other. pydicom gives the same values, but far more slowly.
+    """
     if syntax not in _PLAIN_SYNTAXES or not has(dataset, "PixelData") or frame_count(dataset) != 1:
         return None
     found = [numbers(dataset, keyword) for keyword in _PLAIN_KEYWORDS]
@@ -60,7 +63,10 @@ def _plain_slice(dataset: Dataset, syntax: uid.UID) -> NDArray[Any] | None:
 
 
 def _lowered(stored: NDArray[Any], bits: int, shift: int) -> NDArray[Any]:
-    """High Bit may put the values at the top of their word. It is as often misstated, and then they fit without it."""
+    """Shifts down values that High Bit puts at the top of their word.
+
+    High Bit is often misstated, so values that already fit in the low bits, and use the lowest, are not shifted.
+    """
     fits = -(2 ** (bits - 1)) <= int(stored.min()) and int(stored.max()) < 2**bits
     if not fits or not (stored & (2**shift - 1)).any():
         return stored >> shift
@@ -96,7 +102,11 @@ def _decoded(dataset: Dataset, syntax: uid.UID, options: dict[str, Any]) -> Deco
 
 
 def _in_word_order(content: bytes) -> bytes:
-    """In big endian, DCMTK puts the low half of 32 bits first and others last. The wrong order is far noisier."""
+    """Puts big-endian values of 32 bits in order.
+
+    DCMTK writes the low half first and other programs write it last, so the order that gives the smoother image is
+    chosen.
+    """
     whole = np.frombuffer(content, ">u4")
     swapped = (whole << 16 | whole >> 16).astype(">u4")
     return min(

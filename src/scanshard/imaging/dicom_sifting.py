@@ -32,12 +32,14 @@ _META_START = b"DICM\x02\x00\x00\x00UL\x04\x00"
 
 @lru_cache(maxsize=1024)
 def shared_tag(number: int) -> BaseTag:
-    """Tags compare slowly unless they are one object."""
+    """Returns the same object for every use of a tag, since equal tags that are different objects compare slowly."""
     return BaseTag(number)
 
 
 def sifted(content: bytes, *, pixels: bool, also: frozenset[int] = frozenset()) -> Dataset | None:
-    """Returns None if anything about the file is unusual. Without `pixels`, the start of the file is enough.
+    """Parses a file's kept elements, or returns None if anything about the file is unusual.
+
+    Without `pixels`, the start of the file is enough.
 
     `also` are more tags to keep. Datasets share their commonest elements, so none may be changed.
     """
@@ -72,7 +74,7 @@ def _kept_meta(content: bytes, end: int) -> tuple[bytes, ...]:
 
 @lru_cache(maxsize=64)
 def _file_meta(kept: tuple[bytes, ...]) -> tuple[FileMetaDataset, bool]:
-    """Also returns whether the file states each element's VR."""
+    """Returns the file's meta information, and whether the file states each element's VR."""
     meta = FileMetaDataset()
     for stored in kept:
         meta.add(convert_raw_data_element(_raw(stored, explicit=True)))
@@ -105,7 +107,7 @@ def _kept(content: bytes, position: int, explicit: bool, tags: frozenset[Any]) -
 
 @lru_cache(maxsize=1024)
 def _shared(stored: bytes, explicit: bool) -> RawDataElement | DataElement:
-    """Most elements are the same in every slice of a series. Those that pydicom itself reads are parsed once."""
+    """Makes a short element once for all files, since most are the same in every slice of a series."""
     raw = _raw(stored, explicit)
     is_count = dictionary_has_tag(raw.tag) and dictionary_VR(raw.tag) == "US" and raw.VR in (None, "US")
     return convert_raw_data_element(raw) if is_count or raw.tag in (_SOP_CLASS, _COLOUR_MODEL) else raw
@@ -138,7 +140,7 @@ def _pixel_data(content: bytes, position: int, explicit: bool) -> DataElement:
 
 
 def _end_of_element(content: bytes, position: int, explicit: bool) -> int:
-    """PS3.5 section 7."""
+    """Returns the position just after the element that starts at `position` (PS3.5 section 7)."""
     if not explicit:
         length, position = _LENGTH.unpack_from(content, position + 4)[0], position + 8
     else:

@@ -36,7 +36,10 @@ def looked_up(stored: NDArray[Any], first: int, table: NDArray[Any]) -> NDArray[
 
 
 def palette_colours(dataset: Dataset, stored: NDArray[Any]) -> tuple[NDArray[Any], int]:
-    """The pixels as RGB, and the value of white. That is judged by the entries, whose depth is often misstated."""
+    """Returns the pixels as RGB, and the value of white.
+
+    White is judged from the entries themselves, since their depth is often misstated.
+    """
     tables = [
         lookup_table(dataset, stored.dtype.kind == "i", f"{colour}PaletteColorLookupTable")
         for colour in ("Red", "Green", "Blue")

@@ -1,4 +1,4 @@
-"""Images and masks as people look at them."""
+"""Draws masks on pictures, and encodes pictures for reports."""
 
 import io
 from typing import Any

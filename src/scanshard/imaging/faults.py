@@ -8,7 +8,10 @@ from scanshard.support.errors import RejectedInput, ScanshardError, StorageError
 
 @contextmanager
 def rejecting(what: str) -> Iterator[None]:
-    """Make a reject of whatever a library raises on a malformed file, but not of a failing disk or machine."""
+    """Turns a library's error on a malformed file into `RejectedInput`.
+
+    Faults of the disk or the machine pass through.
+    """
     try:
         yield
     except (ScanshardError, MemoryError):

@@ -39,7 +39,7 @@ class LabelPicture:
 
     @property
     def sharp_codes(self) -> NDArray[Any]:
-        """In a blurred picture, each pixel takes the nearest code that was drawn."""
+        """The code of each pixel. In a blurred picture, each pixel takes the nearest code that was drawn."""
         if not self.is_blurred:
             return self.codes
         (codes, places), drawn = np.unique(self.codes, return_inverse=True), np.array([0, *self.classes])
@@ -61,7 +61,10 @@ def name_of(code: int) -> str:
 
 
 def red_as_value(codes: Collection[int]) -> dict[int, int]:
-    """Some masks, such as PANDA's, hold a small number in the red channel alone. Returns nothing for any others."""
+    """Returns each colour's red value, if the mask holds small numbers in its red channel alone, as PANDA's do.
+
+    Returns nothing for any other mask.
+    """
     are_values = all(code >= _COLOUR and not code & 0xFFFF and code >> 16 & 255 <= NEAR for code in codes)
     return {code: code >> 16 & 255 for code in codes} if are_values else {}
 
@@ -82,7 +85,7 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
         if image.mode == "P" and not _is_grey_palette(image):
             codes = np.asarray(image).astype(np.int32)
         elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255):
-            # It was drawn on glass. Black ink has only its opacity to show.
+            # The background is transparent, so black ink shows only in its opacity.
             ink, opacity = codes_of(np.asarray(image.convert("RGB")), False), np.asarray(image.getchannel("A"))
             codes = np.where(opacity > opacity.max() / 2, np.where(ink == 0, 255, ink), 0)
         else:
@@ -97,7 +100,7 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
 
 
 def _is_grey_palette(image: Any) -> bool:
-    """A GIF has a palette even if it is black and white, and then its indices are in any order."""
+    """Whether it is a GIF with only greys in its palette. Its indices are then in any order, and are not classes."""
     colours = np.reshape(image.getpalette(), (-1, 3))[np.unique(image)]
     return image.format == "GIF" and not np.ptp(colours, axis=1).any()
 
@@ -114,7 +117,11 @@ def codes_of(pixels: NDArray[Any], is_lossy: bool) -> NDArray[Any]:
 
 
 def _is_smoothed(values: NDArray[Any], counts: NDArray[Any]) -> bool:
-    """Resizing leaves a few pixels of many shades, spread over the whole range. Numbered objects are 1, 2, 3."""
+    """Whether a mask was blurred by resizing.
+
+    That leaves a few pixels each of many shades, spread over the whole range, while the numbers of objects count up
+    from 1.
+    """
     is_counted = values[-1] < min(2 * len(values), 255) or 255 < values[-1] < _COLOUR
     return not is_counted and bool(np.median(counts) < np.sort(counts)[-2] / 20)
 
@@ -140,7 +147,7 @@ def _drawn_codes(codes: NDArray[Any]) -> list[int]:
 
 
 def shades_of(counts: Counter[int]) -> dict[int, int]:
-    """Joins the codes that a chain of near ones leads to, under the commonest of them. Those near black become 0."""
+    """Maps each code to the commonest one that it is linked to by a chain of near shades. Codes near black become 0."""
     from scipy.sparse.csgraph import connected_components
 
     common = [code for code, _ in counts.most_common(_MOST_SHADES)]

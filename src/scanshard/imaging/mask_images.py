@@ -46,7 +46,7 @@ def _opened(path: str) -> tuple[tuple[int, int], bool, Iterator[NDArray[Any]]]:
     content = storage.read_bytes(path)
     image = open_photo(content, path)
     with rejecting("its pixels cannot be decoded"):
-        # A palette's indices are the classes, whatever their colours. A mask with transparent parts is drawn on glass.
+        # A palette's indices are the classes, whatever their colours. With transparency, the opaque pixels are on.
         if image.mode == "P" or (image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255)):
             pixels = np.asarray(image.getchannel("A") if image.mode != "P" else image)
         else:

@@ -28,7 +28,7 @@ _SHOWN_RANGE = 0.5, 99.8  # percentiles
 
 
 def colour_key(names: Sequence[str]) -> str:
-    """`names` begin with the background's.
+    """Says which colour each class has. The first of `names` is the background.
 
     >>> colour_key(["background", "liver", "tumour"])
     'Colours: liver is orange, tumour is sky blue.'
@@ -64,7 +64,7 @@ def _sheet(rows: Sequence[Sequence[NDArray[np.uint8]]]) -> bytes:
 
 
 def image_view(shades: NDArray[Any], truth: Labels, predicted: Labels, aspect: float) -> bytes:
-    """The truth, if there is one, and then the prediction. `aspect` is the image's width over its height."""
+    """Draws the truth, if there is one, beside the prediction. `aspect` is the image's width over its height."""
     size = [max(round(1.5 * _SIDE * side / max(aspect, 1)), 1) for side in (1, aspect)]
     return _sheet([[_panel(shades, own, *size) for own in (truth, predicted) if own is not None]])
 

@@ -1,4 +1,4 @@
-"""Ordinary pictures: upright, grey or RGB, and a JPEG left as it is unless it must change."""
+"""Reads ordinary pictures as upright grey or RGB pixels. A JPEG keeps its own bytes unless it has to be changed."""
 
 import io
 import re
@@ -129,7 +129,7 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
 
 
 def _require_whole(image: Image.Image, content: bytes) -> None:
-    """Where a JPEG's data stops early, libjpeg takes what follows for data, or fills the rest with grey."""
+    """Raises an error if a JPEG's data stops early. libjpeg would silently read on, or fill the rest with grey."""
     ends_in_grey = np.all(np.equal(image.getpixel((image.width - 1, image.height - 1)), _MID_GREY))  # type: ignore[arg-type]
     if (ends_in_grey or not jpeg_is_closed(content)) and (bare := jpeg_without_filler(content)):
         open_photo(bare, "").load()
@@ -137,7 +137,7 @@ def _require_whole(image: Image.Image, content: bytes) -> None:
 
 @contextmanager
 def _any_size() -> Iterator[None]:
-    """Our own limit applies in place of Pillow's, which is lower and is a setting of the whole process."""
+    """Lifts Pillow's limit on pixels for a while. It is lower than ours, and is a setting of the whole process."""
     with _PILLOWS_LIMIT:
         before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
@@ -147,7 +147,7 @@ def _any_size() -> Iterator[None]:
 
 
 def _without_profile(content: bytes) -> bytes:
-    """Pillow refuses a PNG whose colour profile or notes are over a megabyte, and we use neither."""
+    """Removes a PNG's colour profile and long notes. Pillow refuses those over a megabyte, and we use neither."""
     if not content.startswith(_PNG):
         return content
     kept, position, start = [], 0, len(_PNG)
@@ -161,7 +161,7 @@ def _without_profile(content: bytes) -> bytes:
 
 
 def _deep_pixels(image: Image.Image, content: bytes) -> NDArray[Any] | None:
-    """Reads what Pillow misreads: it keeps only the high byte of 16-bit colour, for one. Returns None for the rest."""
+    """Decodes the pictures that Pillow misreads, such as 16-bit colour. Returns None for all others."""
     if image.format == "PNG":
         depth, is_grey = content[24], content[25] == 0  # from its header
         # Pillow also misses the transparent shade of grey, at any depth that it must scale.

@@ -1,4 +1,4 @@
-"""Between GeoJSON outlines and runs."""
+"""Converts GeoJSON outlines to runs, and runs back to GeoJSON."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +15,8 @@ from scanshard.support import limits
 
 @dataclass(frozen=True)
 class Outline:
+    """One annotated shape, in the pixels of its image."""
+
     name: str  # of its class
     rings: list[NDArray[np.float64]]  # the outside, then any holes; none for a line or a point
     is_child: bool = False  # whether it is listed inside another object
@@ -22,7 +24,7 @@ class Outline:
 
 
 def read_outlines(content: bytes) -> list[Outline]:
-    """From a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
+    """Reads a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
     try:
         return outlines_in(json.loads(content))
     except RecursionError as error:
@@ -49,7 +51,7 @@ def _with_children(feature: dict[str, Any], is_child: bool = False) -> Iterator[
 
 
 def _class_of(properties: dict[str, Any]) -> str:
-    """QuPath writes a derived class, such as `Tumor: Positive`, as a list of names."""
+    """Returns a feature's class. QuPath writes a derived class, such as `Tumor: Positive`, as a list of names."""
     given = properties.get("classification") or {}
     name = given if isinstance(given, str) else given.get("name") or ": ".join(given.get("names", ()))
     return str(name or properties.get("name") or properties.get("label") or properties.get("class") or "")
@@ -66,7 +68,7 @@ def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
 
 
 def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:
-    """Goes by the nesting and not the type, which one of the competition's files has wrong."""
+    """Yields each polygon's rings. It goes by the nesting, since one of HuBMAP's files states the wrong type."""
     if not coordinates:
         return
     if isinstance(coordinates[0][0][0], list):
@@ -121,6 +123,9 @@ def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
 
 
 def feature_collection(features: Iterable[tuple[str, str]]) -> str:
-    """Takes each geometry and its properties as JSON. As objects, a large slide's outlines would take a gigabyte."""
+    """Joins geometries and their properties, each already JSON, into a FeatureCollection.
+
+    As Python objects, a large slide's outlines would take a gigabyte.
+    """
     texts = (f'{{"type": "Feature", "geometry": {shape}, "properties": {own}}}' for shape, own in features)
     return f'{{"type": "FeatureCollection", "features": [{", ".join(texts)}]}}'

@@ -1,4 +1,4 @@
-"""Puts a series' slices in order, keeping apart what only shares the series: other stacks and localisers."""
+"""Puts a series' slices in order. A series may hold several stacks and localisers, and these are kept apart."""
 
 import itertools
 from collections import Counter
@@ -46,7 +46,10 @@ def order_stacks(slices: Sequence[Mapping[str, Any]]) -> list[list[int]]:
 
 
 def _sweeps(rows: list[int], depth: dict[int, float]) -> list[list[int]] | None:
-    """The scanner's passes, told by where the numbering turns back. Those that do not overlap are one stack."""
+    """Divides the slices into the scanner's passes, at the places where the numbering turns back.
+
+    Passes that do not overlap form one stack. Returns None if the numbers say nothing of the order.
+    """
     sweeps = [[rows[0]]]
     for previous, row in itertools.pairwise(rows):
         step, so_far = depth[row] - depth[previous], depth[previous] - depth[sweeps[-1][0]]

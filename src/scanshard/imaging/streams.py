@@ -36,7 +36,7 @@ def _segments(stream: bytes) -> Iterator[tuple[int, int]]:
 
 
 def jpeg_header(stream: bytes) -> StreamHeader | None:
-    """Only chroma is ever subsampled, and Adobe's marker may say that it is chroma too."""
+    """Reads a JPEG's header. It holds chroma if a component is subsampled, or if Adobe's marker says so."""
     is_chroma = False
     for marker, position in _segments(stream):
         if marker == _ADOBE and stream.startswith(b"Adobe", position + 4):
@@ -63,7 +63,7 @@ def jpeg_without_filler(stream: bytes) -> bytes | None:
 
 
 def jpeg_2000_header(stream: bytes) -> StreamHeader | None:
-    """ITU T.800 annex A. The decoder turns chroma into RGB by itself wherever this says that there is any."""
+    """Reads a JPEG 2000 header (ITU T.800 annex A). If it holds chroma, the decoder converts that to RGB by itself."""
     start = stream.find(_CODESTREAM)
     if start < 0 or len(stream) < start + 45:
         return None

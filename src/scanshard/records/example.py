@@ -52,7 +52,7 @@ def encode_example(features: Mapping[str, Feature]) -> bytes:
 
 
 def _entry(name: str, value: Feature) -> bytes:
-    """One feature, as it stands among an Example's."""
+    """Serialises one feature as an entry in an Example's map."""
     features = _example_type()().features
     feature = features.feature.add(key=name).value
     if isinstance(value, str):
@@ -69,7 +69,10 @@ _repeated_entry = lru_cache(maxsize=256)(_entry)  # most features are the same i
 
 
 def _bytes_heading(name: str, length: int) -> bytes:
-    """What comes before the value in an entry that holds bytes. It is built from the innermost field outwards."""
+    """Returns the bytes that precede the value in an entry of bytes.
+
+    They are built from the innermost field outwards.
+    """
     heading = _opening(1, length)  # BytesList.value
     heading = _opening(1, len(heading) + length) + heading  # Feature.bytes_list
     heading = _opening(1, len(name.encode())) + name.encode() + _opening(2, len(heading) + length) + heading  # Entry

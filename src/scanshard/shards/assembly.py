@@ -42,7 +42,11 @@ def assemble(
     found: dict[str, Receipt],
     finished: Dataset | None,
 ) -> Assembly:
-    """`found` are the receipts in the folder, and `finished` its dataset. Neither is disturbed."""
+    """Writes every shard of the plan, and returns them with their index.
+
+    `found` are the receipts that are already in the folder, and `finished` is the dataset there, if it has one. Both
+    are left as they are.
+    """
     sizes = workspace.sizes()
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
     own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
@@ -101,7 +105,10 @@ def _with_lost_pieces(
     layout: Mapping[str, list[PlannedShard]],
     found: Mapping[str, Receipt],
 ) -> list[WorkerTask]:
-    """The tasks to run again. Parts are deleted once joined, and only a shard that is not there needs them."""
+    """Returns the tasks that must run again because a file that they wrote is needed and is gone.
+
+    Parts are deleted once they are joined, so a missing part matters only if its shard is missing too.
+    """
     sizes = workspace.sizes()
     joined = {path for path, task in _joins(workspace, layout).items() if _is_whole(found.get(task.result), sizes)}
     wanted = [shard for planned in layout.values() for shard in planned if shard.path not in joined]
@@ -139,7 +146,7 @@ def _is_whole(receipt: Receipt | None, sizes: Mapping[str, int]) -> bool:
 
 
 def _delete_damaged(workspace: Workspace, tasks: Sequence[WorkerTask], receipts: Mapping[str, Receipt]) -> None:
-    """A task that runs a second time trusts any part that it finds under its own name."""
+    """Deletes these tasks' parts that have the wrong size, since a task never replaces a part that it finds."""
     pieces = [piece for task in tasks if task.result in receipts for piece in receipts[task.result].pieces]
     sizes = workspace.sizes() if pieces else {}
     storage.delete(workspace.path(piece.path) for piece in pieces if sizes.get(piece.path, piece.bytes) != piece.bytes)

@@ -1,4 +1,4 @@
-"""Items on their way to a worker, in columns, with the files behind them."""
+"""The items that a task sends to a worker, with the sizes and versions of their files."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from scanshard.support.spool import unspooled
 
 @dataclass(frozen=True)
 class Cargo:
-    """All that decides the records of some items."""
+    """Some items, with everything else that decides their records. It travels as JSON."""
 
     common: str  # a fingerprint of what every `read` is given
     reads_split: bool  # a user's kind may look at an item's split

@@ -1,4 +1,4 @@
-"""A stored volume, put together from its slabs."""
+"""Puts a stored volume together again from its slabs."""
 
 import bisect
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Slab:
 
 @dataclass(frozen=True, eq=False)
 class StoredCase:
-    """The index's rows for a case, in the order of their slices, and a way to read each one's record."""
+    """One volume of a dataset. It has the index's rows in the order of their slices, and reads their records."""
 
     rows: Sequence[Row]
     record: Callable[[Row], Parsed]
@@ -72,7 +72,7 @@ class StoredCase:
         return self.with_source_mask(False)[0]
 
     def with_source_mask(self, is_wanted: bool = True) -> tuple[Slab, NDArray[np.uint8] | None]:
-        """The whole case, and its mask as it was drawn, on the source's own grid."""
+        """Returns the whole case, and also its mask as it was drawn, on the source's own grid."""
         dtype = np.result_type(*(row["dtype"] for row in self.rows))
         values = np.empty((*self.grid.shape, self.rows[0]["channels"]), np.float32 if dtype.kind == "f" else dtype)
         mask, drawn = np.zeros(self.grid.shape, np.uint8), None
@@ -98,7 +98,7 @@ def source_grid(row: Row) -> Grid:
 
 
 def stored_cases(dataset: Dataset, splits: Sequence[str]) -> list[StoredCase]:
-    """In the order of `Dataset.examples`."""
+    """Returns the volumes of some splits, in the order of `Dataset.examples`."""
     slabs, ids = defaultdict(list), []
     for row in dataset.index(None, splits).to_pylist():
         slabs[row["case"]].append(row)

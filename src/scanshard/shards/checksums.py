@@ -17,10 +17,11 @@ _NEARBY_BYTES = 2e10
 
 
 class Checksums:
-    """The checksums of a listing's files, as far as receipts and the listing give them.
+    """The checksums of a listing's files, as far as old receipts and the listing itself give them.
 
-    A first conversion takes them while it reads its inputs anyway. So keys are made from versions, and a file whose
-    content is known goes on under the version that it had then.
+    A first conversion takes checksums only while it reads its inputs, which is after planning. So a task's key holds
+    each file's version and not its checksum. If a file has a new version and the same checksum, a later conversion
+    gives it its old version back, and the old keys still match.
     """
 
     def __init__(self, workspace: Workspace, listed: Files, receipts: Collection[Receipt]) -> None:
@@ -28,7 +29,7 @@ class Checksums:
         self.known = listed.checksums.copy()  # by row
 
     def take(self, rows: NDArray[np.int64]) -> None:
-        """Reads those files in the sorted rows whose checksum is not known."""
+        """Takes the checksum of each file in these sorted rows, unless it is known already."""
         rows = rows[(self.known[rows] == UNKNOWN) & (self.listed.sizes[rows] != storage.UNREADABLE)]
         files = self.listed.take(rows)
         chunks = plan.chunks(files)
@@ -41,7 +42,7 @@ class Checksums:
             self.known[rows[chunk]] = [UNKNOWN if checksum is None else checksum for checksum in found]
 
     def as_first_seen(self) -> Files:
-        """The listing, in which each file that an earlier task has read has the version that it had then."""
+        """Returns the listing, with the earlier version for each file that was touched but has not changed."""
         is_touched = np.zeros(len(self.listed), bool)
         for row, version, checksum in self._read_before():
             if version == self.listed[row].version:
@@ -64,5 +65,5 @@ class Checksums:
 
 
 def as_arguments(files: Files, chunk: slice) -> dict[str, Any]:
-    """What a task is told of its files."""
+    """Returns the arguments that tell a task which files are its own."""
     return {"files": files[chunk]}

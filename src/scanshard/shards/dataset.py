@@ -28,7 +28,7 @@ FIRST_SLICE = "first_slice"
 
 
 def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
-    """A row for each example. That is every row, except that a volume of several slabs has only its first."""
+    """Returns one row for each example. A volume of several slabs keeps only its first row."""
     return index.filter(pc.field(FIRST_SLICE) == 0) if isinstance(schema.input, Volume) else index
 
 

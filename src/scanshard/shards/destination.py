@@ -1,4 +1,4 @@
-"""What a conversion finds in its folder, and how a new dataset takes the place of the old one."""
+"""Checks what a conversion's folder already holds, and replaces an old dataset with the new one."""
 
 import dataclasses
 import json
@@ -35,7 +35,10 @@ class Destination:
         self.old = self._finished()
 
     def up_to_date(self) -> Manifest | None:
-        """The old manifest, if no input has even been touched since. Refuses what it can refuse without a plan."""
+        """Returns the old manifest if no input has been touched since it was written, and otherwise None.
+
+        Changed options are refused here, before any planning, unless `--refresh` or `--overwrite` is given.
+        """
         if not self.old or self._options.overwrite:
             return None
         if self._changed_options(self.old) and not self._options.refresh:
@@ -43,7 +46,7 @@ class Destination:
         return self.old.manifest if self._is_untouched(self.old) and _is_whole(self.old) else None
 
     def claim(self) -> None:
-        """Call it with the lock held."""
+        """Marks the folder as Scanshard's, and looks at it again. Call this with the lock held."""
         storage.update_bytes(self._workspace.path(MARKER), MARKER_TEXT.encode())
         self.old = self._finished()  # another job may have ended just before the lock was ours
         if self._options.overwrite:
@@ -75,7 +78,7 @@ class Destination:
         if is_new:
             storage.delete([workspace.path(MANIFEST)])
             storage.delete(map(workspace.path, set(_attachments(old)) - set(_attachments(manifest))))
-        # Until the manifest is written, no state of the source may pass for the one that it describes.
+        # The source's state is noted last, so that a run that is cut short here never looks up to date.
         storage.write_text(workspace.path(ORIGIN), json.dumps({"plan": planned.key}))
 
         in_place = assembly.places.keys() - moves.values()
@@ -93,7 +96,7 @@ class Destination:
         return is_new
 
     def _finished(self) -> Dataset | None:
-        """Refuses to write over anybody else's files."""
+        """Returns the finished dataset in the folder, if any. Refuses to write over files that are not Scanshard's."""
         folder, ours = self._workspace.job.folder, self._workspace.sizes()
         if MANIFEST not in ours:
             if MARKER not in ours and LOCK not in ours and ours:
@@ -117,7 +120,10 @@ class Destination:
         ) and not self._changed_options(old)
 
     def _changed_options(self, old: Dataset) -> list[str]:
-        """An option that names a file is left out, since its content matters and not its place."""
+        """Names the options that differ from the old dataset's.
+
+        An option that names a file is left out, since only the file's content matters.
+        """
         paths = {field.name for field in dataclasses.fields(self._options) if declaration_of(field).path}
         now = json.loads(json.dumps(shaping_options(self._options)))
         return [

@@ -1,4 +1,7 @@
-"""The masks that a prediction writes. They look like a user's own, so a conversion must know them to pass them over."""
+"""Recognises the masks that `predict` writes.
+
+They look like a user's own masks, and a conversion must not take them for labels.
+"""
 
 from collections.abc import Sequence
 
@@ -9,12 +12,12 @@ DRAWINGS = {SLIDES_FOLDER: (".png", ".geojson"), MASKS_FOLDER: (".png", ".nii.gz
 
 
 def is_drawing(path: str) -> bool:
-    """`path` is relative to a prediction's folder."""
+    """Whether a path, relative to a prediction's folder, is one of its masks."""
     return "/" in path and path.endswith(DRAWINGS.get(path.partition("/")[0], ()))
 
 
 def predicted_among(paths: Sequence[str]) -> dict[int, str]:
-    """The position of each drawing of a prediction that lies among the paths, with that prediction's folder.
+    """Finds the predicted masks among the paths. Returns each one's position, with its prediction's folder.
 
     >>> predicted_among(["a.geojson", "out/.parts/lock", "out/slides/a.geojson", "out/slides/b.tif"])
     {2: 'out/'}

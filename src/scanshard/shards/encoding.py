@@ -1,4 +1,4 @@
-"""From items to serialised Examples with their index rows, for shards and for predicting on raw input."""
+"""Turns items into serialised Examples and index rows, both for shards and for predicting on raw input."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -90,5 +90,5 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
 
 
 def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Rows may differ in their keys; a missing one becomes None."""
+    """Turns rows into columns. A row that lacks a key gets None in that column."""
     return {column: [row.get(column) for row in rows] for column in dict.fromkeys(key for row in rows for key in row)}

@@ -1,4 +1,4 @@
-"""What decides an item's records, and the fingerprints of the records that a dataset holds.
+"""Works out what an item's records depend on, and the fingerprints of a finished dataset.
 
 None of it depends on file times, stray files, the size of the shards or the name of a folder.
 """
@@ -43,7 +43,7 @@ def side_files(kind: str, catalog: Catalog, files: Files) -> NDArray[np.int64]:
 
 
 class Loader:
-    """Makes the cargo of any of a catalogue's items."""
+    """Makes the `Cargo` for any selection of a catalogue's items."""
 
     def __init__(self, kind: str, options: ConvertOptions, items: Items, files: Files, shared: Any) -> None:
         """`shared` is whatever else every `read` is given: attachments and side files."""

@@ -13,7 +13,10 @@ from scanshard.support.errors import InputChanged, MissingFileError
 
 
 def checksum_of(root: str, file: FileInfo, noted: int | None = None) -> int | None:
-    """Returns None if it is no longer the file that was listed. `noted` is its checksum, if it has just been read."""
+    """Returns a file's checksum, or None if the file has changed since it was listed.
+
+    `noted` is its checksum, if it has just been read.
+    """
     path = storage.join(root, file.path)
     with suppress(MissingFileError):
         checksum, now = storage.checksum(path) if noted is None else noted, storage.stat(path)
@@ -23,7 +26,7 @@ def checksum_of(root: str, file: FileInfo, noted: int | None = None) -> int | No
 
 
 class InputWatch:
-    """Watches over the files of one cargo."""
+    """Collects the checksums of one cargo's files while a task reads them."""
 
     def __init__(self, root: str, cargo: Cargo, checksums: list[int], listed: list[int] | None) -> None:
         """`listed` are the versions that the files have now, if those differ from the versions in the cargo."""
@@ -49,7 +52,10 @@ class InputWatch:
                 self.checksums[file] = self._noted[path] or storage.checksum(path)
 
     def check(self, path: str) -> None:
-        """Call it when an item has been read. A new file could be stored under the old one's label and patient."""
+        """Raises `InputChanged` if the file is not the one that was planned.
+
+        Call it after each item is read, since a new file would be stored under the old one's label and patient.
+        """
         if path not in self._unchecked:
             return
         (first_seen, listed), whole = self._unchecked[path], storage.join(self._root, path)

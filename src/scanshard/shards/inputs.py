@@ -1,4 +1,4 @@
-"""The files that a conversion reads, their catalogue, and the options that it is made with."""
+"""Lists the files that a conversion reads, has the source catalogue them, and picks out the options that matter."""
 
 import dataclasses
 import hashlib
@@ -39,7 +39,7 @@ class Listing:
 
     @classmethod
     def of(cls, source: str, destination: str, is_output: Callable[[str], bool], masks: str | None = None) -> Self:
-        """A folder's files, less the destination and any dataset that is kept among them; or one file.
+        """Lists a single file, or a folder without the destination and without any dataset inside it.
 
         `is_output` tells whether a path inside the destination is one that the command writes. The files in a
         folder of `masks` that lies elsewhere are listed too, by their whole paths.
@@ -160,7 +160,10 @@ def shaping_options(options: ConvertOptions) -> dict[str, Any]:
 
 
 def chosen_options(options: ConvertOptions) -> dict[str, Any]:
-    """Those of them that differ from their defaults. So an option that a later release adds makes nothing stale."""
+    """Returns the shaping options that differ from their defaults.
+
+    Defaults are left out, so that an option that a later release adds does not make old datasets stale.
+    """
     shaping = shaping_options(options)
     return {name: value for name, value in given(options).items() if name in shaping}
 
@@ -176,8 +179,9 @@ def options_by_content(options: ConvertOptions) -> dict[str, Any]:
 
 
 def source_fingerprint(kind: str, listing: Listing, options: ConvertOptions) -> str:
-    """Changes when any file is touched, so it can only prove that nothing has changed.
+    """Returns a fingerprint of the options and of the files' paths, sizes and times.
 
-    The first release knew datasets by this alone. Its models still do, so the recipe must stay as it is.
+    It changes when any file is touched, so it can only prove that nothing has changed. Models of the first release know
+    their dataset by this alone, so the way it is computed must not change.
     """
     return fingerprint([kind, options_by_content(options), _times(listing.files)])

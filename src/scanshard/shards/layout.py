@@ -24,6 +24,8 @@ _OFFERS = 8  # records that each side of a trade puts up
 
 
 class Span(NamedTuple):
+    """Records that lie one after another in a piece."""
+
     path: str
     offset: int
     length: int
@@ -32,6 +34,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedShard:
+    """One shard of the finished dataset, and where its records are now."""
+
     path: str
     rows: NDArray[np.int64]  # its records, as positions among the rows of all the split's receipts
     spans: list[Span]  # where its bytes are now

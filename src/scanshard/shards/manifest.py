@@ -1,4 +1,7 @@
-"""`manifest.json`: what a finished dataset holds. Readers trust it, never a glob."""
+"""Describes `manifest.json`, which says what a finished dataset holds.
+
+Readers take the list of shards from it, and never from the folder.
+"""
 
 import re
 from typing import Annotated, Any

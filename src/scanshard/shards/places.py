@@ -19,7 +19,10 @@ from scanshard.support.errors import MissingFileError, ScanshardError
 
 @dataclass(frozen=True)
 class Places:
-    """Arrays with a row for each record. Unlike Python's objects, they stay shared with a forked worker."""
+    """The shard, offset and length of each record.
+
+    They are arrays, because those stay shared with a forked worker and Python's objects do not.
+    """
 
     dataset: Dataset
     paths: list[str]

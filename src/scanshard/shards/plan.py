@@ -26,6 +26,8 @@ _CHUNK_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Batch:
+    """The items that one task converts."""
+
     split: str
     number: int | None  # of the shard that it should fill; None if it is only part of one
     rows: Rows
@@ -38,7 +40,7 @@ def shuffled(items: Items, seed: int) -> Rows:
 
 
 def sample(items: Items, order: Rows, *, thorough: bool) -> Rows:
-    """The items to convert on trial, to learn how many bytes a unit of weight becomes."""
+    """Chooses the items to convert on trial, which shows how many bytes a unit of weight becomes."""
     records = _SAMPLE_RECORDS * (8 if thorough else 1)
     for count, row in enumerate(order, 1):
         records -= items.records[row]
@@ -48,7 +50,7 @@ def sample(items: Items, order: Rows, *, thorough: bool) -> Rows:
 
 
 def plan_batches(items: Items, order: Rows, bytes_per_weight: float, shard_bytes: float) -> list[Batch]:
-    """The plan depends on nothing about the machine or the runner, so neither do the shards."""
+    """Cuts each split into batches. The plan does not depend on the machine or the runner, so neither do the shards."""
     splits = {
         split: code for code, split in enumerate(sorted(set(items.split), key=lambda name: split_order(str(name))))
     }
@@ -72,7 +74,10 @@ def _divided(batch: Batch) -> list[Batch]:
 
 
 def chunks(files: Files, size: int | None = None) -> list[slice]:
-    """Runs of about `size` files. Their names decide where a run ends, so one file more or less changes few runs."""
+    """Cuts the files into runs of about `size`.
+
+    A hash of each name decides where a run ends, so adding or removing a file changes few of the runs.
+    """
     least, most = _CHUNK_FILES
     size = size or min(max(2 ** (len(files) // FILE_CHUNKS).bit_length() // 2, least), most)
     runs, start, held = [], 0, 0
@@ -92,7 +97,7 @@ def split_order(split: str) -> tuple[float, str]:
 
 
 def _cut(rows: Rows, weights: NDArray[np.float64], weight: float) -> Iterator[Rows]:
-    """Runs as near `weight` as whole items allow, then what is left, which may be nothing."""
+    """Yields runs of rows that weigh as near `weight` as whole items allow. The last is the rest, and may be empty."""
     start, total = 0, 0.0
     for position, own in enumerate(weights[rows].data):
         if position > start and total + own / 2 > weight:

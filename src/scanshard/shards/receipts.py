@@ -27,7 +27,10 @@ class Piece:
     shard: str | None = None  # the name that it can take as it is, if it has a shard's size
 
     def found_in(self, sizes: Mapping[str, int]) -> str | None:
-        """Where it lies now, if it is whole. While the part is there, the shard's name may be an older file's."""
+        """Returns the path at which the piece lies now, or None if it is missing or has the wrong size.
+
+        The part is looked for first, because while it exists the shard's name may belong to an older file.
+        """
         place = self.path if self.path in sizes else self.shard
         return place if place and sizes.get(place) == self.bytes else None
 
@@ -55,7 +58,7 @@ def write_receipt(path: str, receipt: Receipt) -> None:
 
 
 def read_receipt(path: str) -> Receipt | None:
-    """None if it is unreadable, as after a power cut; its task then simply runs again."""
+    """Returns None if the receipt is unreadable, as after a power cut. Its task then runs again."""
     try:
         file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
         rows = file.read(use_threads=False)

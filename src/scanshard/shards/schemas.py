@@ -22,7 +22,10 @@ def completed_schema(
     attachments: Collection[str],
     index: pa.Table | None,
 ) -> Schema:
-    """Without an index, the records have not been read yet and are taken to be images."""
+    """Returns the declared schema, with whatever it lacks inferred.
+
+    Without an index, the records have not been read yet, and are taken to be images.
+    """
     if declared and not isinstance(declared.input, Opaque):
         return declared
     columns = ["height"] if index is None else index.column_names

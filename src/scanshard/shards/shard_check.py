@@ -1,4 +1,4 @@
-"""Holds one shard's bytes to what the manifest and the index say of it."""
+"""Checks one shard's bytes against the manifest and the index."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,11 @@ def shard_problem(
     lengths: Sequence[int],
     has_ids: bool,
 ) -> str | None:
-    """`shard` is its entry in the manifest. Records that were kept byte for byte hold no id of ours."""
+    """Returns what is wrong with a shard, or None.
+
+    `shard` is its entry in the manifest. `has_ids` is false for records that `convert tfrecords` kept byte for byte,
+    since those hold no id.
+    """
     content = storage.read_bytes(storage.join(folder, shard["path"]))
     if google_crc32c.value(content) != shard["crc32c"]:
         return "fails its checksum"

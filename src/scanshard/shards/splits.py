@@ -55,7 +55,10 @@ def _renamed(groups: list[str], linked: Mapping[str, str]) -> list[str]:
 
 
 def _given_splits(catalog: Catalog, linked: Mapping[str, str]) -> dict[str, str]:
-    """The split of each group that came with one. A group that came with several stays on the held-out side."""
+    """Returns the split of each group that came with one.
+
+    A group that came with several goes to test, or else to validation.
+    """
     items, clusters = catalog.columns, _renamed(catalog.columns.group, linked)
     sides: dict[str, Counter[str]] = defaultdict(Counter)
     for cluster, split, label, records in zip(clusters, items.split, items.label, items.records, strict=True):
@@ -123,7 +126,7 @@ def _shares(options: ConvertOptions, groups: int) -> dict[str, float]:
 
 
 def _clusters(items: Items) -> dict[str, str]:
-    """For each linked group, the name of all that it is linked to."""
+    """Joins the groups that share a link. Returns the name of its cluster for each such group."""
     parent: dict[str, str] = {}
 
     def root(node: str) -> str:

@@ -1,4 +1,4 @@
-"""Records that an earlier conversion wrote. A new plan copies them instead of reading their inputs again."""
+"""Finds the records that an earlier conversion wrote. A new plan copies them instead of reading their inputs again."""
 
 import itertools
 import json
@@ -68,7 +68,7 @@ class Stock:
             yield from ((path, offset) if path else None for offset in (np.cumsum(own) - own).tolist())
 
     def _in_dataset(self, id: str) -> tuple[str, int] | None:
-        """Parts are deleted once they are joined, and then only the index knows where their records went."""
+        """Looks a record up in the old index. This is needed once its part has been joined into a shard and deleted."""
         place = self._index.get(id)
         return place if place and place[0] in self._sizes else None
 
@@ -82,7 +82,7 @@ class Stock:
 
 
 def _is_plain(rows: list[dict[str, Any]]) -> bool:
-    """Rows travel as JSON, and a user's kind may have columns of any type."""
+    """Whether the rows can travel as JSON. A user's kind may have columns of any type."""
     try:
         json.dumps(rows)
     except TypeError:

@@ -1,4 +1,4 @@
-"""A dataset in a few lines of text."""
+"""Describes a source, a dataset and its rejects in a few lines of text."""
 
 import dataclasses
 import json
@@ -39,7 +39,7 @@ def describe_series(manifest: Manifest) -> list[tuple[str, ...]]:
 
 
 def describe_structures(manifest: Manifest) -> list[tuple[str, ...]]:
-    """The same for the structures that the source's masks hold."""
+    """A table of the structures that the source's masks hold, under its header. It is empty if there are none."""
     rows = [
         (row["name"], f"{row['cases']:,}", row["class"] or "(left out)") for row in manifest.facts.get("structures", ())
     ]
@@ -72,7 +72,7 @@ def page_of_dataset(folder: str) -> str | None:
 
 
 def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:
-    """Rejects that share a cause, the rejected before the skipped and the commonest first."""
+    """Groups the rejects by their cause. Rejected inputs come before skipped ones, and commoner causes first."""
     groups = defaultdict(list)
     for reject in rejects:
         cause = "".join(letter for letter in reject.reason.partition(" (")[0] if not letter.isdigit())
@@ -81,7 +81,7 @@ def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:
 
 
 def _reported(group: Sequence[Reject]) -> str:
-    """The details of the first one's reason are not given as those of the others."""
+    """Describes a group by its first reason. Inputs whose reasons differ in detail are listed apart."""
     same = [each.path for each in group if each.reason == group[0].reason]
     alike = [each.path for each in group if each.reason != group[0].reason]
     likewise = f" Likewise {some_of(alike, 2)}." if alike else ""

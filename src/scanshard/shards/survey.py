@@ -1,4 +1,4 @@
-"""From a listing to a plan: catalogue the inputs, split them, and sample how large they become."""
+"""Plans a conversion: catalogues the inputs, splits them, and converts a sample to learn how large they become."""
 
 import dataclasses
 import math
@@ -63,7 +63,7 @@ class Survey:
 def survey(
     workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int, receipts: Collection[Receipt] = ()
 ) -> Survey:
-    """`receipts` are those of earlier conversions into the same folder."""
+    """Plans a conversion. `receipts` are those that earlier conversions left in the same folder."""
     kind, checksums = workspace.job.kind, Checksums(workspace, listing.files, receipts)
     files = checksums.as_first_seen()
     catalog = _settled_catalog(workspace, dataclasses.replace(listing, files=files), options)

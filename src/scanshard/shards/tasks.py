@@ -1,6 +1,7 @@
-"""What workers do. A task is a JSON file that says everything, and its result is another file.
+"""The work that a worker does for each stage of a conversion.
 
-So only a path travels through the runner, any task may run twice, and none needs Beam to be tested.
+A task is a JSON file that holds all its arguments, and its result is another file. So only a path travels through the
+runner, any task may run twice, and every task can be tested without Beam.
 """
 
 import dataclasses
@@ -82,7 +83,7 @@ def _source(job_as_json: str) -> Source:
 
 @as_guest()
 def run_task(task_file: str, announce: Announce = lambda _: None) -> Counts:
-    """Returns what the task did, for Beam's counters."""
+    """Runs the task that a file describes. Returns counts of what it did, for Beam's counters."""
     task = json.loads(storage.read_bytes(task_file))
     if task["billing_project"]:  # a cluster's workers do not inherit our variables
         os.environ.setdefault(storage.BILLING_VARIABLE, task["billing_project"])
@@ -159,7 +160,7 @@ def _write(
     stock: dict[str, list[Copy]],
     staged: bool,
 ) -> Counts:
-    """`stock` has the records that can be copied, by the key of their item."""
+    """Writes a batch's records and its receipt. `stock` has the records that can be copied, by their item's key."""
     target = job.shard_bytes
 
     def name(position: int, records: int, size: int) -> str | None:

@@ -1,4 +1,4 @@
-"""Reads every byte of a dataset and holds it to the manifest and the index."""
+"""Reads every byte of a dataset, and checks it against the manifest and the index."""
 
 import json
 import secrets
@@ -26,7 +26,7 @@ Listed = Callable[[Shard], dict[str, Any]]  # gives the arguments of `shard_prob
 
 
 def unverified(data: Dataset) -> list[Shard]:
-    """The shards that have been written since the dataset last passed."""
+    """Returns the shards that have been written since the dataset was last verified."""
     before: dict[str, Any] = {}
     with suppress(MissingFileError, ValueError, TypeError):
         before = dict(json.loads(storage.read_bytes(data.path(VERIFIED))))
@@ -46,7 +46,10 @@ def _stamps(data: Dataset) -> dict[str, list[int]]:
 
 
 def check_dataset(data: Dataset, to_read: Sequence[Shard], executor: Executor | None) -> Manifest:
-    """Checks the books of the whole dataset, and the content of the shards `to_read`, here or through `executor`."""
+    """Checks that the manifest, the index and the files agree, and reads the shards in `to_read`.
+
+    They are read through `executor` if there is one, and otherwise in this process.
+    """
     shards = data.manifest.shards
     index = data.index(["id", "group", "split", "shard", "offset", "length"])
     problems = data.size_problems(shards) | _bookkeeping_problems(data, index)

@@ -60,9 +60,10 @@ class WorkerTask:
 
 
 def read_origin(folder: str) -> dict[str, str]:
-    """It is empty for a dataset of the first release, and for one that has lost its work folder.
+    """Returns the keys of the `source` and the `plan` that the folder's dataset was made from.
 
-    It has a plan but no source while a conversion puts its files in place.
+    Both are missing for a dataset of the first release, and for one that has lost its work folder. Only `plan` is there
+    while a conversion is putting its files in place.
     """
     with suppress(MissingFileError, ValueError, TypeError):
         return dict(json.loads(storage.read_bytes(storage.join(folder, ORIGIN))))
@@ -108,7 +109,7 @@ class Workspace:
     def task(
         self, stage: str, size: int, identity: Any, bulk: Callable[[], dict[str, Any]] = dict, **arguments: Any
     ) -> WorkerTask:
-        """`identity` is all that decides the task's result."""
+        """Makes a task. `identity` must hold everything that decides its result, since its key is made from that."""
         return WorkerTask(stage, arguments, size, fingerprint([RECORD_LAYOUT, stage, self.job.kind, identity]), bulk)
 
     def run(
@@ -162,7 +163,10 @@ class Workspace:
         storage.delete_folder(self.path(PARTS))
 
     def keep_only(self, names: Iterable[str]) -> None:
-        """Delete the rest of our files, receipts first, so that none outlives what it vouches for."""
+        """Deletes all other files of Scanshard's.
+
+        Receipts go first, so that none is left to describe a missing file.
+        """
         doomed = self.sizes().keys() - {*names, LOCK, MARKER, VERIFIED}
         first = {name for name in doomed if name == MANIFEST or name.startswith(_RECEIPTS)}
         storage.delete(map(self.path, first))

@@ -1,4 +1,7 @@
-"""What a kind of data must offer: a catalogue of references, and the records behind each one."""
+"""The interface of a kind of data.
+
+A source first catalogues its inputs as items, and then reads each item's records.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +26,7 @@ _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
 # checksums are then taken too, so that touching one makes nothing stale.
 COMPANIONS = "companion files"
 PACKED = "encoding: packed  # lossless, and smaller than raw"  # a line for a `Starter`
-OPAQUE = "unrecognised"  # as the fact `layout`: the records are kept byte for byte, and hold no id of ours
+OPAQUE = "unrecognised"  # the `layout` fact of records that are kept byte for byte, and so hold no id
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +52,12 @@ class Record:
     label: Label | None = None  # for a label that is known only after reading; else the item's
     payload: bytes | None = None  # stored as it is, in place of an Example
     original: Original | None = None  # what its image was made from, for `--encoding`
-    encoding: str | None = None  # that suits it, where `--encoding` is not given
+    encoding: str | None = None  # the encoding to use if `--encoding` is not given
 
 
 @dataclass
 class Catalog:
-    """All that a source folder holds: each input is among the items or the rejects."""
+    """Everything that a source folder holds. Each input is either among the items or among the rejects."""
 
     items: list[Item] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
@@ -64,7 +67,7 @@ class Catalog:
     schema: Schema | None = None  # without one, the target is one of `classes`
     reading: dict[str, str] = field(default_factory=dict)  # how the data was understood, as headed lines to show
     predicts_all: bool = False  # whether `predict` takes every raw input by default, and not only the test split
-    why_empty: str = "it gave no records"  # said of an input that is read without a fault and gives nothing
+    why_empty: str = "it gave no records"  # the reason to give for an input that yields no records
     # The items, as planning holds them. A source with millions of them may fill this in place of `items`.
     columns: Items = field(default_factory=Items)
 
@@ -100,7 +103,10 @@ class Probe(Protocol):
         files_per_task: int | None = None,
         **arguments: Any,
     ) -> Iterator[tuple[str, dict[str, Any] | Reject]]:
-        """The same for more results than fit in memory. Yields each path with its outcome, sorted by path."""
+        """Like calling the probe, but for more results than fit in memory.
+
+        Yields each path with its outcome, sorted by path.
+        """
 
 
 class Source(Protocol):
@@ -129,7 +135,7 @@ class Starter:
 
 @runtime_checkable
 class SettlesAfterSplit(Protocol):
-    """A source with a last word on its catalogue."""
+    """A source that changes its catalogue after the splits are assigned, such as to fit a tokenizer."""
 
     def settle(self, catalog: Catalog) -> None:
         """Changes the catalogue once every item has its split."""
@@ -140,7 +146,7 @@ class HasLargeItems(Protocol):
     """A source whose items take too long to convert on trial."""
 
     def trial_of(self, item: Item) -> Item:
-        """A small part of the item, whose weight becomes bytes at the same rate."""
+        """Returns a small part of the item, which gives as many bytes for its weight as the whole does."""
 
 
 @runtime_checkable

@@ -71,7 +71,10 @@ class CustomSource:
 
 
 def _watched(options: ConvertOptions, read: set[str]) -> ConvertOptions:
-    """A copy that notes which options are read. The first release left these two to the source, and some use them."""
+    """Returns a copy of the options that adds the name of each option that is read to `read`.
+
+    The first release left `--labels` and `--size` to the source, so some users' kinds apply them by themselves.
+    """
 
     def note(self: object, name: str) -> Any:
         read.add(name)

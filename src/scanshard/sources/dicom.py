@@ -57,7 +57,7 @@ class DicomSource:
 
     @staticmethod
     def lacks_labels(root: str, files: Sequence[FileInfo]) -> bool:
-        """Whether nothing would have a label without a table."""
+        """Whether the folder has neither masks nor class folders, so that only a table could label it."""
         if mask_pictures([file.path for file in files], ConvertOptions(), root):
             return False
         headers = sampled_headers(root, files, read_header)
@@ -137,7 +137,7 @@ class DicomSource:
 
         @lru_cache(_SERIES_REMEMBERED)
         def described(series: int, *from_labels: str | None) -> Item:
-            """All that the files of a series have in common, if their labels say the same."""
+            """Returns an item with all that a series' files share. Files with the same group and patient reuse it."""
             header, (file, named, folder, patient, person) = by_identity[series], from_labels
             own_group = (
                 (None if by_study else header.get("patient")) or header.get("study") or pseudonym("file", file or "")

@@ -1,4 +1,4 @@
-"""What planning knows of each DICOM file, held so that ten million fit in memory."""
+"""Reads what planning needs from each DICOM header, and holds it so compactly that ten million fit in memory."""
 
 from collections.abc import Iterator, Mapping
 from itertools import compress
@@ -56,7 +56,7 @@ class Headers(Mapping[str, Header]):
         self.common.append(self._copies.setdefault(tuple(header.items()), header))
 
     def chosen(self) -> "Headers":
-        """Those that fit `--where`."""
+        """Returns the headers of the files that fit `--where`."""
         if all(header["chosen"] for header in self._copies.values()):
             return self
         kept, found = np.fromiter((header["chosen"] for header in self.common), bool), Headers()
@@ -66,7 +66,7 @@ class Headers(Mapping[str, Header]):
         return found
 
     def sharing_an_instance(self) -> list[str]:
-        """The files whose SOPInstanceUID is not theirs alone."""
+        """Returns the files that have the same SOPInstanceUID as another."""
         instances = self._instance_array()
         ordered = np.sort(instances)
         repeated = np.unique(ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != b"")])

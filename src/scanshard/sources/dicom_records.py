@@ -20,7 +20,7 @@ HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first req
 
 
 def open_dicom(path: str) -> Dataset:
-    """It may have only the attributes that `dicom_sifting` keeps."""
+    """Reads a DICOM image with its pixels. The result may have only the attributes that `dicom_sifting` keeps."""
     try:
         content = storage.read_bytes(path)
     except MissingFileError as error:
@@ -29,7 +29,7 @@ def open_dicom(path: str) -> Dataset:
 
 
 def open_header(path: str, *, whole: bool = False) -> Dataset:
-    """Unless it is `whole`, it may have only the attributes that `dicom_sifting` keeps."""
+    """Reads a DICOM image's header. Without `whole`, it may have only the attributes that `dicom_sifting` keeps."""
     with explained("read", path), storage.open_read(path) as file:
         if not whole and (dataset := read_quickly(file.read(HEADER_BYTES), pixels=False)):
             return dataset
@@ -38,7 +38,7 @@ def open_header(path: str, *, whole: bool = False) -> Dataset:
 
 
 def dicom_records(dataset: Dataset, id: str, size: int | None) -> Iterator[Record]:
-    """A record for each frame. Only what is listed here leaves the header, so no name or date can."""
+    """Yields a record for each frame. Only listed attributes are copied from the header, so no name or date is."""
     for number, frame in enumerate(read_frames(dataset)):
         record = frame_record(f"{id}#{number}" if frame_count(dataset) > 1 else id, frame, size)
         describe(record, dataset, number)

@@ -17,7 +17,7 @@ _FILES, _FOLDERS = 400, 60
 def sampled_headers(
     root: str, files: Sequence[FileInfo], read: Callable[[str], dict[str, Any]]
 ) -> dict[str, dict[str, Any]]:
-    """Spreads the sample over the folders that may be classes."""
+    """Reads the headers of a few hundred files, taken evenly from the folders that may be classes."""
     paths = [file.path for file in files if file.size > 0]
     folders, members = read_folders(paths)[1], defaultdict(list)
     for path in paths:

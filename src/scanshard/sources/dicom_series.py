@@ -1,4 +1,4 @@
-"""Counts the kinds of series in a DICOM folder, so that users can choose among them with `--where`."""
+"""Counts a DICOM folder's series by modality and description, so that users can choose among them with `--where`."""
 
 import re
 from collections import defaultdict
@@ -53,7 +53,7 @@ def nothing_fits(root: str, rule: str | None, series: Sequence[Mapping[str, Any]
 
 
 def describe_choice(rule: str | None, series: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """The line of the reading that lists what is kept, if there was anything to choose."""
+    """Returns the line that tells the user which series are kept. There is none if there was nothing to choose."""
     kept = [f"{row['modality']} '{row['description']}' ({row['kept']:,})" for row in series if row["kept"]]
     if not rule:
         return {"Series": f"files of {some_of(kept, 4)} are all kept; --where chooses among them"} if kept[1:] else {}

@@ -118,7 +118,7 @@ class HubmapSource:
     def _blocks(
         self, file: FileInfo, group: str, layout: dict[str, Any], mask: Runs | None, region: Runs | None, spool: Spool
     ) -> Iterator[Item]:
-        """The slide in blocks of tiles, so that it spreads over many workers and many shards."""
+        """Cuts the slide into blocks of tiles, so that it spreads over many workers and many shards."""
         grid, height = self._grid, layout["height"]
         rows, columns = grid.count(height), grid.count(layout["width"])
         factor, segment = max(each for each in layout["segments"] if grid.downscale % each[0] == 0)
@@ -182,7 +182,7 @@ class HubmapSource:
 
 
 def _as_json(slides: dict[str, dict[str, Any]]) -> bytes:
-    """Written piece by piece, so that the masks are in memory only once."""
+    """Serialises the slides piece by piece, so that their masks are in memory only once."""
     content = io.BytesIO()
     content.writelines(piece.encode() for piece in json.JSONEncoder(default=unspooled).iterencode(slides))
     return content.getvalue()

@@ -1,4 +1,4 @@
-"""The tables and outlines that come with slides."""
+"""Reads the tables, outlines and mask images that come with the slides of the kind `hubmap`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,7 +89,7 @@ def fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Ru
 
 
 def read_sample_submission(path: str) -> tuple[list[str], list[str]]:
-    """Its header and its ids."""
+    """Returns the names of the sample submission's two columns, and its ids."""
     table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
     positions = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
     return [table.columns[each] for each in positions], [clean(cells[positions[0]]) for _, cells in table.rows()]
@@ -154,7 +154,7 @@ def masks_from_images(
 
 
 def warn_of_classes(classes: Mapping[str, set[str]]) -> None:
-    """`classes` holds those of each file of outlines. They may differ only from one file to the next."""
+    """Warns if the outlines have several classes, since all become one mask. `classes` holds those of each file."""
     first_file = {name: path for path, names in sorted(classes.items(), reverse=True) for name in names}
     if len(first_file) > 1 or any(name.endswith("*") for name in first_file):  # QuPath marks ignored classes so
         log.warning(

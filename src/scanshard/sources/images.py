@@ -40,14 +40,14 @@ def read_size(path: str) -> dict[str, Any]:
 
 
 def _group_by_numbered_folders(labels: Labelling) -> None:
-    """Pictures with masks are often the slices of scans, in a folder for each."""
+    """Makes each numbered folder a group. Pictures with masks are often slices, with a folder for each scan."""
     folders = {path: match[0] for path in labels.label if (match := _NUMBERED_FOLDER.match(path))}
     if len(set(folders.values())) >= _LEAST_FOLDERS and not (labels.group or labels.folder):
         labels.folder = {path: pseudonym("folder", folder) for path, folder in folders.items()}
 
 
 def _warn_of_drawn_classes(root: str, labels: Labelling) -> None:
-    """Masks whose names match no picture's still give themselves away: they have only a few values."""
+    """Warns if a class folder seems to hold masks, which shows in their having only a few pixel values."""
     samples: dict[Any, list[str]] = defaultdict(list)
     for path, label in labels.label.items():
         samples[label].append(path)
@@ -138,7 +138,7 @@ class ImagesSource:
 
 
 def _folders_above(paths: Iterable[str], depth: int) -> dict[str, str]:
-    """Without a table, new pictures are pooled by the folders that the model's units were."""
+    """Groups new pictures by the folder `depth` levels above each, as the model's training data was grouped."""
     folders = {path: "/".join(path.split("/")[:-depth]) for path in paths}
     log.info(
         "As in training, each folder's pictures are pooled: %s.",

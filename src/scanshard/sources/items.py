@@ -1,4 +1,4 @@
-"""References to the work of a conversion: one at a time, and millions in columns."""
+"""`Item`, which refers to one piece of a conversion's work, and `Items`, which holds millions of them in columns."""
 
 import dataclasses
 import itertools
@@ -27,7 +27,9 @@ class Item:
 
 @dataclass
 class Items:
-    """A list for each of `Item`'s attributes. Items that are alike should share their values, which then cost nothing.
+    """Many items, as one list for each of `Item`'s attributes.
+
+    To save memory, items that are alike should refer to the same values.
 
     Iterating makes each `Item` afresh, so a change to one is lost.
     """

@@ -1,4 +1,8 @@
-"""Finds the files that are masks of other files, by their names."""
+"""Finds the pictures that are masks of other pictures, by their names, for the kind `hubmap`.
+
+The other kinds use `masks/pairing.py`, which accepts more layouts. `hubmap` keeps these narrower rules, so that the
+same folder keeps giving the same dataset.
+"""
 
 import re
 from collections import defaultdict
@@ -14,10 +18,11 @@ Key = tuple[str, ...]  # folders and a name, with * for the folder in which a pi
 
 
 def mask_pairs(paths: Iterable[str], *, has_classes: bool = True) -> dict[str, str]:
-    """The mask of each picture that has one: beside it with a suffix, or under its name in a folder of masks.
+    """Returns the mask of each picture that has one.
 
-    That folder lies in the pictures' own, or beside it. Where folders may be classes, only one that is named like
-    `images` has masks beside it.
+    A mask lies beside its picture with a suffix, or has its name and lies in a folder of masks. That folder is inside
+    the picture's folder or beside it. With `has_classes`, a folder beside it counts only if the picture's folder has a
+    name like `images`, since other folders may be classes.
 
     >>> mask_pairs(["a.tif", "a_mask.png", "images/b.jpg", "masks/b.png", "mask/1.jpg", "x/1.jpg", "c.tif", "gt/c.png"])
     {'a.tif': 'a_mask.png', 'images/b.jpg': 'masks/b.png', 'c.tif': 'gt/c.png'}

@@ -62,7 +62,7 @@ def _rsna(features: Parsed, path: str, number: int) -> Record:
 
 
 def _hubmap(features: Parsed, path: str, number: int) -> Record:
-    """Each tile stands as a slide of its own, since these files do not say how large their slide is."""
+    """Treats each tile as a slide of its own, since these files do not say how large their slide is."""
     side = math.isqrt(len(features["mask"][0]))
     if features.get("height", [side]) != [side]:
         raise ValueError("its tile is not square")
@@ -84,7 +84,7 @@ def _hubmap(features: Parsed, path: str, number: int) -> Record:
 
 
 def tile_group(path: str) -> str:
-    """The slide, if the path holds one of the competition's ids; else the file."""
+    """Returns a tile's group. That is its slide if the path holds one of the competition's ids, and else its file."""
     slide = re.search(r"(?<![0-9a-f])[0-9a-f]{9}(?![0-9a-f])", path)
     return pseudonym("slide", slide[0] if slide else path)
 

@@ -16,12 +16,12 @@ from scanshard.support.hashing import pseudonym
 
 
 class TableJoin:
-    """An item or a reject for each row of the tables, which are given by the folder that they describe."""
+    """Makes an item or a reject of each row. `tables` has the path of the table for each of `train` and `test`."""
 
     def __init__(self, files: Files, tables: Mapping[str, str]) -> None:
         self._files, self._tables = files, tables
         # Keeping every image id would take more memory than the items. So only hashes are kept, and in the rare case
-        # that some are equal, the tables are read again with an eye on those.
+        # that some are equal, the tables are read again and those ids are compared in full.
         self._join(suspects=set())
         hashes = np.sort(self._hashes)
         if suspects := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):

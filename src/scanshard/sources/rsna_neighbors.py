@@ -1,4 +1,4 @@
-"""A slice with those before and after it, as the channels of one image."""
+"""Stores a slice together with those before and after it, as the channels of one image."""
 
 import dataclasses
 import itertools
@@ -41,7 +41,7 @@ def link_neighbors(items: Items, files: Files, probe: Probe, count: int) -> None
 
 
 def with_neighbors(centre: Frame, item: Item, root: str, count: int, size: int | None) -> Frame:
-    """A neighbour that cannot be read, or is of another size, is replaced by the slice itself."""
+    """Adds the neighbours as channels. The slice itself stands in for one that is unreadable or of another size."""
     centre = resized(centre, size) if size else centre
     planes = []
     for path, *_ in item.details.get("neighbors", [(item.path,)] * (2 * count + 1)):

@@ -73,7 +73,10 @@ def are_lossy(root: str, files: Sequence[FileInfo]) -> bool:
 def block_shape(
     path: str, grid: TileGrid, segment: Sequence[int], shrink: float, columns: int, shard_mb: float
 ) -> tuple[int, int]:
-    """The rows and columns of tiles that one worker takes. `shrink` is a tile's pixels to one of the `segment`'s."""
+    """Returns the rows and columns of tiles that one worker takes.
+
+    `segment` is the size of the pieces that the file stores, and `shrink` is the tile's pixels for each pixel of those.
+    """
     tall, wide = segment
     if tall * wide * 3 > _WHOLE_DECODE_BYTES:
         log.warning(
@@ -91,7 +94,10 @@ def block_shape(
 
 
 def origin_of(path: str) -> str:
-    """Tells a slide under another name. A few samples of its bytes do, since the whole may be gigabytes."""
+    """Returns a digest that recognises a slide under another name.
+
+    It reads only samples, since the whole file may be gigabytes.
+    """
     with storage.open_read(path, _SAMPLE_BYTES) as file:
         size, samples = file.seek(0, io.SEEK_END), []
         for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):

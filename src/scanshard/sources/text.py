@@ -181,7 +181,10 @@ def _link_near_copies(items: Sequence[Item]) -> None:
 
 
 def _splits_by_name(paths: Sequence[str]) -> dict[str, str | None]:
-    """A word inside a longer name, as in blood_test_notes.csv, names a split only beside a training table."""
+    """Takes each table's split from its name.
+
+    A word inside a longer name, as in blood_test_notes.csv, counts only if there is also a training table.
+    """
     named = {path: split_in(path) if len(paths) > 1 else None for path in paths}
     if "train" in named.values():
         return named
@@ -189,7 +192,7 @@ def _splits_by_name(paths: Sequence[str]) -> dict[str, str | None]:
 
 
 def _make_ids_unique(tables: Sequence[tuple[str, TextTable]]) -> None:
-    """The competition's tables each count from 0. The first keeps its ids, and any that clashes gets a prefix."""
+    """Prefixes the ids of any table that repeats an earlier table's. Jigsaw's tables each count from 0."""
     taken: set[str] = set()
     for path, table in tables:
         items = table.items

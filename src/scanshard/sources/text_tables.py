@@ -35,7 +35,7 @@ class TextTable:
 
 
 def read_texts(root: str, path: str, options: ConvertOptions, spool: Spool, *, is_test: bool) -> TextTable:
-    """A test table may lack the columns that label and group the others."""
+    """Reads one table of texts. A test table may lack the columns of labels and groups."""
     table = read_table(storage.join(root, path), [*columns.expected_names(options), *TEXT_COLUMNS, *LABEL_COLUMNS])
     text_at, id_at, language_at = (
         _text_column(table, options),
@@ -106,7 +106,10 @@ def read_texts(root: str, path: str, options: ConvertOptions, spool: Spool, *, i
 
 
 def _without_texts(table: Table, text_at: int, spool: Spool) -> tuple[list[Row], list[Spooled]]:
-    """The texts go to the spool. In the rows, a long one is replaced by a digest, which still shows equal texts."""
+    """Moves the texts to the spool, and returns the rows and the spooled texts.
+
+    In the rows, a long text is replaced by its digest, so that equal texts still compare equal.
+    """
     rows, texts = [], []
     for line, cells in table.rows():
         texts.append(spool.put(text := cells[text_at]))
@@ -116,7 +119,10 @@ def _without_texts(table: Table, text_at: int, spool: Spool) -> tuple[list[Row],
 
 
 def _several_labels(values: ValueColumns, labels_at: list[int], is_named: bool) -> list[int]:
-    """Unless the user named them, every column of 0 and 1 is a label, even beside one called `toxic`."""
+    """Chooses the columns for `multilabel`.
+
+    Unless the user named them, every column of 0 and 1 is a label, even beside one called `toxic`.
+    """
     if not is_named:
         labels_at = (
             values.finding_and_value()

@@ -87,7 +87,7 @@ def read_contents(path: str) -> dict[str, Any]:
 
 
 def _require_one_size(root: str, files: Sequence[FileInfo]) -> None:
-    """The flowers download has a folder for each size."""
+    """Refuses the whole flowers download, which holds the same pictures in a folder for each size."""
     sizes = sorted({match[0] for file in files if (match := re.match(r"tfrecords-jpeg-\w+", file.path))})
     if len(sizes) > 1:
         raise ScanshardError(
@@ -151,7 +151,7 @@ class TFRecordsSource:
         return catalog
 
     def settle(self, catalog: Catalog) -> None:
-        """Joins each file's records by split: a GZIP file can only be read from its start."""
+        """Makes one item of a file's records in each split, since a GZIP file can only be read from its start."""
         joined: dict[tuple[str, str | None], Item] = {}
         for item in catalog.columns:
             first = joined.setdefault((item.path, item.split), item)

@@ -84,7 +84,7 @@ class Encoder:
         return max(self._compiled.get_vocab().values()) + 1
 
     def encode(self, text: str, most: int | None = None) -> list[int]:
-        """With `most`, the text is cut so that the tokens that open and close it still fit."""
+        """Returns a text's tokens. With `most`, the text is cut so that its opening and closing tokens still fit."""
         import tokenizers
 
         cut = tokenizers.Truncation(max_length=most) if most else None

@@ -1,4 +1,4 @@
-"""Works out the schema of what never declared one: a first release's dataset or model, or a kind written for it."""
+"""Infers a schema where none was declared: for the first release's datasets and models, and for users' kinds."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -39,7 +39,7 @@ def inferred_schema(
 
 
 def schema_of_model(card: Mapping[str, Any]) -> Schema:
-    """From the content of a first release's `model.json`."""
+    """Infers the schema from the content of a first release's `model.json`."""
     form, is_mask = card["preprocessing"], card["task"] == "segment"
     holds: Holds = "text" if form["input"] == "text" else "masks" if is_mask else "images"
     has_ct = bool(form.get("windows"))

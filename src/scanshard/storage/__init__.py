@@ -30,7 +30,7 @@ def is_remote(path: str) -> bool:
 
 
 def absolute(path: AnyPath, start: str | None = None) -> str:
-    """The one spelling of a path; a relative one begins at `start` or the working folder."""
+    """Returns a path in its one standard spelling. A relative path begins at `start`, or else in the working folder."""
     text = os.fspath(path)
     if is_remote(text):
         return text.rstrip("/")
@@ -45,7 +45,7 @@ def absolute(path: AnyPath, start: str | None = None) -> str:
 
 
 def require_utf8(path: str) -> None:
-    """For a path that goes to Beam, TensorFlow or a config, none of which can hold any other."""
+    """Refuses a path that is not valid UTF-8, since Beam, TensorFlow and configs cannot hold one."""
     try:
         path.encode()
     except UnicodeEncodeError:
@@ -54,7 +54,7 @@ def require_utf8(path: str) -> None:
 
 
 def join(folder: str, *names: str) -> str:
-    """A last name that is a whole path, on disk or in a bucket, is returned as it is."""
+    """Joins names to a folder. If the last name is a whole path, on disk or in a bucket, it is returned as it is."""
     return names[-1] if names and is_remote(names[-1]) else posixpath.join(folder, *names)
 
 
@@ -90,7 +90,7 @@ def exists(path: str) -> bool:
 
 
 def holds_anything(path: str) -> bool:
-    """Whether it is a file, or a folder with one in it. Quick however many there are."""
+    """Whether the path is a file, or a folder with a file in it. It does not list the whole folder."""
     return exists(path) or _store(path).holds_anything(path)
 
 
@@ -104,7 +104,10 @@ def read_bytes(path: str, start: int = 0, length: int | None = None) -> bytes:
 
 @contextmanager
 def noting_checksums(paths: Iterable[str]) -> Iterator[dict[str, int | None]]:
-    """Gives the checksum of each of these files that any thread reads whole, so that none is read again for it."""
+    """Yields a dict that receives the checksum of each of these files when any thread reads it whole.
+
+    This saves reading the file a second time for its checksum.
+    """
     noted: dict[str, int | None] = dict.fromkeys(paths)
     _NOTED[id(noted)] = noted
     try:

@@ -1,4 +1,4 @@
-"""What a place that holds files must offer."""
+"""The interface that the local disk and GCS both implement, and the records of a listing."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -21,7 +21,10 @@ class FileInfo(NamedTuple):
 
 
 def as_modified(file: FileInfo) -> FileInfo:
-    """Without the mark that a listing of a disk keeps in the bits above `TIME_BITS` of a version."""
+    """Returns the file with only its modification time as its version.
+
+    A listing of a disk also keeps a mark of the inode in each version, in the bits above `TIME_BITS`.
+    """
     return FileInfo(file.path, file.size, time_in(file.version))
 
 
@@ -36,6 +39,8 @@ class ChecksummedFile(FileInfo):
 
 
 class Store(Protocol):
+    """A place that holds files: the local disk, or GCS."""
+
     def list_files(self, folder: str) -> Iterator[FileInfo]: ...
 
     def holds_anything(self, folder: str) -> bool: ...

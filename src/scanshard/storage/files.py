@@ -66,7 +66,7 @@ class Files(Sequence[FileInfo]):
         return dataclasses.replace(self, highs=highs, lows=lows)
 
     def row_of(self, path: str) -> int:
-        """Returns `UNKNOWN` if there is no such file."""
+        """Returns the row of a path, or `UNKNOWN` if there is no such file."""
         return self._names.position(path)
 
     def rows_of(self, paths: Sequence[str]) -> NDArray[np.int64]:

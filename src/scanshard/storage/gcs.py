@@ -74,6 +74,8 @@ def _described(path: str, blob: Any) -> FileInfo:
 
 
 class GcsStore:
+    """The `Store` for `gs://` paths. It connects on first use, and retries requests that fail."""
+
     def __init__(self) -> None:
         self._client: Any = None
         self._connecting = threading.Lock()

@@ -40,7 +40,7 @@ class _Lease:
         return True
 
     def outlast(self) -> bool:
-        """Waits for a lease that nobody renews, as a killed job leaves behind. Gives up when it is renewed."""
+        """Waits for a lease to expire, as that of a killed job does, and then takes it. Gives up if it is renewed."""
         holder, generation = self._current()
         if holder.get("machine") == _machine():  # its process can be seen to be alive
             return self.claim()
@@ -100,9 +100,10 @@ def hold_lease(
 
 
 def _machine() -> str:
-    """Names the space in which a process id means something.
+    """Returns a name for this machine or container, within which a process id is unique.
 
-    Containers can share a host name, and a restarted one has its process 1 again, so that one's start is included.
+    Containers can share a host name, and a restarted one reuses its process ids. So the name includes the time at which
+    process 1 started.
     """
     try:
         started = Path("/proc/1/stat").read_text().rpartition(")")[2].split()[19]

@@ -41,6 +41,8 @@ def explained(action: str, path: str) -> Iterator[None]:
 
 
 class LocalStore:
+    """The `Store` for paths on this machine."""
+
     def list_files(self, folder: str) -> Iterator[FileInfo]:
         return _walk(folder, "", ()) if os.path.isdir(folder) else iter(())
 
@@ -97,7 +99,10 @@ class LocalStore:
 
 
 def _version(status: os.stat_result) -> int:
-    """Slices often share their size and their time, so a mark above the time tells a file that took another's place."""
+    """Returns the file's modification time, with a mark of its inode in the higher bits.
+
+    Slices often share their size and their time, so only the mark shows that one file has replaced another.
+    """
     mark = zlib.crc32(b"%d %d" % (status.st_ino, status.st_ctime_ns))
     return status.st_mtime_ns + (mark << TIME_BITS)
 
@@ -114,7 +119,7 @@ def _take_lock(descriptor: int) -> bool:
 
 
 def _place_in_order(entry: os.DirEntry[str]) -> str:
-    """With this the whole walk comes out sorted by path, and need not be sorted again."""
+    """A sort key with which the whole walk comes out in the order of its paths."""
     try:
         return entry.name + "/" if entry.is_dir() else entry.name
     except OSError:

@@ -42,7 +42,7 @@ _EXAMPLE_LENGTH = 40
 
 
 def text_encoding(path: str, content: bytes) -> str:
-    """Judged by the content. Anything but Unicode is a guess, and is shown as one."""
+    """Returns the encoding that the content has. Any but Unicode is a guess, and a warning says so."""
     if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding: str | None = "utf-32"
     elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -109,7 +109,7 @@ def _by_statistics(words: bytes) -> Iterator[str]:
 
 
 def _example(text: str) -> str:
-    """Words that each show a new letter, since a wrong guess may spoil only a few."""
+    """Returns words that each show a new letter, since a wrong guess may spoil only a few letters."""
     shown: list[str] = []
     for word in dict.fromkeys(word.strip('"') for word in text.split()):
         if not all(letter.isascii() or letter in "".join(shown) for letter in word):

@@ -42,7 +42,7 @@ class SkippedInput(ScanshardError):
 
 
 def terminate(*_: object) -> NoReturn:
-    """A handler of SIGTERM."""
+    """Handles SIGTERM by raising `Terminated`."""
     raise Terminated
 
 

@@ -14,7 +14,7 @@ def fingerprint(value: Any) -> str:
 
 
 def content_digest(content: bytes) -> str:
-    """By this a model recognises an image or a text."""
+    """Returns the digest by which a model recognises an image or a text that it has seen."""
     return xxhash.xxh3_64_hexdigest(content)
 
 
@@ -28,7 +28,7 @@ def pseudonym(scope: str, identifier: str) -> str:
 
 
 def seeded_order(seed: int, key: str) -> bytes:
-    """A sort key that shuffles alike whatever else is in the list."""
+    """Returns a sort key that shuffles. Two keys keep their order whatever else is in the list."""
     return _digest(f"{seed}\0{key}")
 
 

@@ -1,4 +1,4 @@
-"""Sizes far above real use. Past them an input is refused before memory is spent on it."""
+"""Limits that lie far above real use. An input past one is refused before memory is spent on it."""
 
 MAX_IMAGE_PIXELS = 2**28  # 16,384 x 16,384; the largest mammograms have a tenth of that
 MAX_FRAMES = 100_000

@@ -1,4 +1,4 @@
-"""Ways to find one of millions of names that take a few bytes for each, where a dict takes sixty or more."""
+"""Looks up one of millions of names, with a few bytes of memory for each. A dict would take sixty or more."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence

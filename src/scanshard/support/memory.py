@@ -7,7 +7,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def reuse_freed_memory() -> None:
-    """By default glibc hands each image's buffers back to the kernel, and faults them in again for the next."""
+    """Makes glibc keep freed memory.
+
+    By default it returns each image's buffers to the kernel, and has to fault them in again for the next image.
+    """
     if platform.libc_ver()[0] == "glibc":
         set_option = ctypes.CDLL(None).mallopt
         set_option(_MMAP_THRESHOLD, 2**25)  # the most that it allows
@@ -15,5 +18,8 @@ def reuse_freed_memory() -> None:
 
 
 def encourage_reuse() -> None:
-    """Has the same effect in a user's process, and changes no setting: glibc reuses blocks up to the largest freed."""
+    """Has the effect of `reuse_freed_memory` in a user's process, without changing a setting.
+
+    It frees one large block, and glibc then keeps all freed blocks up to that size.
+    """
     bytes(2**25 - 2**16)  # never touched, so it takes no memory

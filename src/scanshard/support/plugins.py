@@ -37,7 +37,10 @@ def _forget_folder(folder: str) -> None:
 
 
 def code_of(name: str) -> str | None:
-    """A fingerprint of `module:attribute` and of all in its module that it uses. Comments do not change it."""
+    """Returns a fingerprint of the code of `module:attribute`, and of whatever it uses in its module.
+
+    Comments do not change it.
+    """
     found = resolve(name)
     try:
         statements = ast.parse(inspect.getsource(sys.modules[found.__module__])).body

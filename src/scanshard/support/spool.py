@@ -9,7 +9,7 @@ from scanshard.support.errors import StorageError
 
 
 class Spool:
-    """A file without a name, which lasts as long as any text in it is referred to."""
+    """A temporary file of texts. It is deleted when nothing refers to any of them."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -51,7 +51,7 @@ class Spooled:
 
 
 def unspooled(value: object) -> str:
-    """For `json.dumps`, as its `default`."""
+    """Turns a `Spooled` into its text. Pass this to `json.dumps` as `default`."""
     if isinstance(value, Spooled):
         return str(value)
     raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")

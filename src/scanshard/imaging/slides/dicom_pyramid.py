@@ -32,7 +32,10 @@ _EMPTY_TABLE = b"\xfe\xff\x00\xe0\0\0\0\0"
 
 
 def require_tissue(header: Dataset) -> None:
-    """Only VOLUME images are levels (PS3.3 C.8.12.4.1.1). The others show the label, which can name a patient."""
+    """Raises the reason to skip or reject a file that is not a usable level of a slide.
+
+    Only VOLUME images are levels (PS3.3 C.8.12.4.1.1). The others show the label, which can name a patient.
+    """
     if text(header, "SOPClassUID") != uid.VLWholeSlideMicroscopyImageStorage:
         raise SkippedInput("DICOM, but not a slide")
     if "VOLUME" not in text(header, "ImageType").upper().split("\\")[2:3]:
@@ -176,7 +179,10 @@ def _spacing(instance: _Instance) -> list[float]:
 
 
 def _factor(own: _Instance, full: _Instance) -> float | None:
-    """A level's size is rounded, and may be padded to whole frames. Returns None if it shows another region."""
+    """Returns how many times smaller a level is than the full one, or None if it shows another region.
+
+    A level's size is rounded, and may be padded to whole frames.
+    """
     by_size, spacings = max(full.size) / max(own.size), (_spacing(own), _spacing(full))
     stated = spacings[0][0] / spacings[1][0] if all(spacings) and spacings[1][0] else by_size
     for factor in (round(by_size), by_size):
@@ -204,7 +210,10 @@ def _require_whole(instances: Sequence[_Instance]) -> None:
 
 
 def dicom_pyramid(paths: Sequence[str], *, checked: bool = False) -> Pyramid:
-    """`paths` are the VOLUME images of one series. Unless it was `checked` before, a fault in it is looked for."""
+    """Opens a slide from the VOLUME images of one series.
+
+    It looks for missing or repeated frames, unless the slide was `checked` before.
+    """
     with rejecting("its header cannot be read"):
         by_size = defaultdict(list)
         for instance in map(_Instance, paths):

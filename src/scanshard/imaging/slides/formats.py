@@ -35,13 +35,13 @@ class _PhotoLevel:
 
 
 def is_dicom(path: str) -> bool:
-    """A file may be DICOM and TIFF at once, and then its name decides."""
+    """Whether a file is to be read as DICOM. A file may be DICOM and TIFF at once, and then its name decides."""
     head = storage.read_bytes(path, 0, 132)
     return looks_like_dicom(head) and not (head.startswith(TIFF_MAGIC) and path.lower().endswith((".tif", ".tiff")))
 
 
 def open_pyramid(paths: Sequence[str], *, checked: bool = False) -> Pyramid:
-    """Only a DICOM slide has several paths. A slide that was `checked` before opens sooner."""
+    """Opens a slide. Only a DICOM slide has several paths. `checked` skips the checks that planning has made."""
     path = paths[0]
     if OPENSLIDE_SUFFIX.search(path):
         return openslide_pyramid(path)

@@ -1,4 +1,4 @@
-"""Takes a slide's own JPEG tiles as they are, where they lie just where the grid's tiles do."""
+"""Reuses a slide's own JPEG tiles without encoding them again, where they coincide with the tiles of the grid."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -86,7 +86,7 @@ def _page_on(grid: TileGrid, slide: Slide) -> Any:
 
 
 def _standing_alone(page: Any, content: bytes) -> bytes | None:
-    """A TIFF keeps the tables that its tiles share, and their colour model, outside the tiles."""
+    """Makes a whole JPEG of a TIFF's tile, by adding the tables and the colour model that the tiles share."""
     if not content.startswith(_START) or _END not in content[-4096:]:
         return None
     if not (header := jpeg_header(content)) or header.is_lossless:  # TensorFlow cannot decode a lossless JPEG

@@ -34,7 +34,7 @@ class Drawing:
 
     @classmethod
     def largest_first(cls, shapes: Sequence[tuple[int, Outline | Layer]], width: int, height: int) -> Self:
-        """So where two overlap, the smaller one shows."""
+        """Orders the shapes from large to small, so that the smaller one shows where two overlap."""
 
         def area(shape: Outline | Layer) -> float:
             if isinstance(shape, Layer):

@@ -1,4 +1,4 @@
-"""What every format of slide comes down to: one picture at several sizes, and what is known about it."""
+"""The form in which every format of slide is read: one picture at several sizes, with its scale and channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,11 +24,11 @@ class Level(Protocol):
 
     @property
     def factor(self) -> float:
-        """Full-resolution pixels to one of its own."""
+        """How many full-resolution pixels make one pixel of this level."""
 
     @property
     def segment(self) -> tuple[int, int]:
-        """The height and width of the least that can be read."""
+        """The height and width of the smallest piece that can be read by itself."""
 
     def read(self, box: Box, fill: float) -> NDArray[Any]:
         """Rows x columns x channels, of a box inside the level. What the scanner left out has the value `fill`."""

@@ -24,7 +24,7 @@ def scaled_size(width: int, height: int, scale: Sequence[float]) -> tuple[int, i
 
 
 def by_channel(pixels: NDArray[Any], change: Callable[[Image.Image], Image.Image]) -> NDArray[Any]:
-    """Pillow resizes 8-bit pictures as they are, and anything else as one plane of floats at a time."""
+    """Applies a Pillow operation to pixels of any type. Anything but 8-bit RGB is changed one channel at a time."""
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         return np.asarray(change(Image.fromarray(pixels)))
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
@@ -48,7 +48,10 @@ def level_and_step(factors: Sequence[float], scale: Sequence[float]) -> tuple[in
 
 
 class Sampler:
-    """`scale` is full-resolution pixels to one new pixel. Past the slide's edge, pixels have the value `fill`."""
+    """Reads boxes of a slide at one scale.
+
+    `scale` is how many full-resolution pixels make one new pixel. Past the slide's edge, pixels have the value `fill`.
+    """
 
     def __init__(self, pyramid: Pyramid, scale: Scale, fill: float) -> None:
         number, self._step = level_and_step([level.factor for level in pyramid.levels], scale)
@@ -64,7 +67,10 @@ class Sampler:
         self._cells: dict[tuple[int, int], NDArray[Any]] = {}
 
     def row(self, boxes: Sequence[Box]) -> Iterator[NDArray[Any]]:
-        """Boxes that lie side by side. Each piece is decoded once if the rows are asked for from the top down."""
+        """Yields boxes that lie side by side.
+
+        Each piece is decoded once if the rows are asked for from the top down.
+        """
         sources = [self._source(box) for box in boxes]
         wanted = {cell for source in sources for cell in self._cells_under(self._inside(source))}
         first_row = min((row for row, _ in wanted), default=0)

@@ -30,6 +30,8 @@ GREY, RGB, PALETTE, YCBCR = 1, 2, 3, 6  # a page's photometric interpretation
 
 @dataclass(frozen=True)
 class TiffLevel:
+    """The pages of a TIFF that hold its picture at one size."""
+
     pages: list[Any]  # one, or a grey one for each channel
     factor: float  # full-resolution pixels to one of its own
     notes: str = ""  # what the file's description says of it
@@ -44,7 +46,7 @@ class TiffLevel:
 
     @property
     def segment(self) -> tuple[int, int]:
-        """The height and width of the least that can be read."""
+        """The height and width of the smallest piece that can be read by itself."""
         return max(map(segment_shape, self.pages))
 
     @property
@@ -69,9 +71,9 @@ def samples_in(page: Any) -> int:
 
 
 def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[TiffLevel]:
-    """The full picture first, then its pyramid. Thumbnails, labels and overviews are left out.
+    """Returns the full picture and then its smaller levels. Thumbnails, labels and overviews are left out.
 
-    Unless `any_picture` will do, it must be 8-bit grey or RGB, and only levels of a whole factor are kept.
+    Without `any_picture`, the picture must be 8-bit grey or RGB, and only levels of a whole factor are kept.
     """
     if file.read(4) not in TIFF_MAGIC:
         if SLIDE_SUFFIX.search(name) and not name.rpartition("/")[2].startswith("._"):
@@ -114,13 +116,16 @@ def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[TiffLev
 
 
 def _parsed(file: BinaryIO, size: int, *, is_ndpi: bool) -> tifffile.TiffFile:
-    """An NDPI file looks like any TIFF, but has wider offsets, and tifffile goes by the name to tell."""
+    """Parses the TIFF under a made-up name. tifffile recognises NDPI, which has wider offsets, only by its name."""
     file.seek(0)
     return tifffile.TiffFile(file, name="slide.ndpi" if is_ndpi else "slide", size=size, is_ome=False, is_shaped=False)
 
 
 def _shows_tissue(page: Any) -> bool:
-    """In NDPI, the overview and its map have a negative magnification. The overview may be the largest page."""
+    """Whether a page is neither a label nor an overview.
+
+    NDPI marks its overview by a negative magnification, and that may be its largest page.
+    """
     is_overview = page.is_ndpi and page.tags.valueof(_NDPI_MAGNIFICATION, 1) <= 0
     return not is_overview and not _NOT_A_LEVEL.search(page.description)
 
@@ -143,7 +148,10 @@ def _factor(page: Any, base: Any) -> int | None:
 
 
 def _any_factor(page: Any, base: Any, before: float) -> float | None:
-    """Philips halves each level and pads it to whole tiles, so there a level's size does not give its factor."""
+    """Returns a page's factor, even if it is not whole.
+
+    Philips halves each level and pads it to whole tiles, so its factors cannot be taken from the sizes alone.
+    """
     whole, tall, wide = _factor(page, base), page.tilelength, page.tilewidth
     if whole and not base.software.startswith("Philips"):
         return whole
@@ -157,7 +165,7 @@ def _any_factor(page: Any, base: Any, before: float) -> float | None:
 
 
 def _require_one_scene(listed: list[tuple[int, int]], levels: list[TiffLevel]) -> None:
-    """`listed` are the sizes of an OME-TIFF's pictures. Some writers list each level as one."""
+    """Rejects an OME-TIFF of several scenes. `listed` are the sizes of its pictures, which may also be levels."""
     full = levels[0]
     scenes = [(tall, wide) for tall, wide in listed if abs(wide * full.height / full.width - tall) > 2]
     if scenes or listed.count((full.height, full.width)) > 1:

@@ -55,7 +55,10 @@ def channel_names(description: str, pages: list[Any]) -> tuple[str, ...]:
 
 
 def microns_a_pixel(description: str, page: Any) -> Scale | None:
-    """A scanner's own statement comes before the resolution tags, which many writers leave at a default."""
+    """Returns the size of a pixel.
+
+    The scanner's description is preferred to the resolution tags, which many writers leave at a default.
+    """
 
     def number(text: str) -> float:
         return float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else 0

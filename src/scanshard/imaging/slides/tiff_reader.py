@@ -23,7 +23,7 @@ _APERIO_YCBCR = 33003
 
 
 class Slide:
-    """A TIFF. Unless it may hold `any_picture`, it is 8-bit grey or RGB, as `rows` needs."""
+    """An open TIFF slide. Without `any_picture`, it must be 8-bit grey or RGB, which `rows` needs."""
 
     def __init__(self, path: str, *, any_picture: bool = False) -> None:
         self.path = path
@@ -80,7 +80,10 @@ class Slide:
             yield slab
 
     def _in_place_of(self, level: TiffLevel, at: int, absent: Box, fill: float) -> NDArray[Any]:
-        """A box that a level does not store. Scanners leave out glass, and some lose tissue from a reduced level."""
+        """Fills a box that a level does not store, from a finer level if that has it.
+
+        Scanners leave out glass, and some also lose tissue from a reduced level.
+        """
         (planes, _, _, _, samples), (left, top, right, bottom) = level.pages[at].shaped, absent
         box = np.full((bottom - top, right - left, planes * samples), fill, level.pages[at].dtype)
         finer = [each for each in self.levels if each.factor < level.factor and level.factor % each.factor == 0]

@@ -14,6 +14,8 @@ _SAMPLED_SIDE = 64
 
 @dataclass(frozen=True)
 class TileGrid:
+    """The size, overlap and scale of the square tiles that a slide is cut into."""
+
     tile: int  # in downscaled pixels, like the overlap
     overlap: int
     downscale: int
@@ -54,7 +56,7 @@ class TileGrid:
 
 
 def has_tissue(tile: Pixels) -> bool:
-    """Background is black where nothing was scanned, and bright and colourless where there is only glass."""
+    """Whether a tile is more than background, which is black where nothing was scanned and pale grey on glass."""
     step = max(len(tile) // _SAMPLED_SIDE, 1)
     red, green, blue = np.moveaxis(tile[::step, ::step], 2, 0)
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)

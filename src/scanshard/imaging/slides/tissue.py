@@ -32,7 +32,7 @@ class Lighting:
 
     @classmethod
     def of(cls, sample: NDArray[Any]) -> Self:
-        """In `sample`, what was not scanned is 0."""
+        """Judges the lighting from a sample of the slide, in which pixels that were not scanned are 0."""
         values = sample.reshape(-1, sample.shape[2])
         values = values[:: len(values) // 2**18 + 1]
         shown = values[values.any(axis=1)]
@@ -57,7 +57,10 @@ class Lighting:
         return 0 if self.is_dark else self.top
 
     def tissue_in(self, pixels: NDArray[Any]) -> NDArray[np.bool_]:
-        """Each pixel is first averaged with its neighbours, so that a sensor's noise does not count."""
+        """Marks the pixels that are tissue.
+
+        Each is first averaged with its neighbours, so that noise does not count.
+        """
         planes = np.pad(np.moveaxis(pixels, 2, 0), ((0, 0), (1, 1), (1, 1)), "edge").astype(np.float32, order="C")
         planes = planes[:, :-2] + planes[:, 1:-1] + planes[:, 2:]
         planes = planes[..., :-2] + planes[..., 1:-1] + planes[..., 2:]
@@ -110,7 +113,11 @@ class TissueMap:
 
 
 def survey_tissue(pyramid: Pyramid) -> tuple[Lighting, TissueMap | None]:
-    """Reads a small level. Without one it reads a few patches, and each tile is judged once it has been decoded."""
+    """Finds a slide's lighting and maps its tissue, from a small level.
+
+    A slide without a small level gets no map. Its lighting comes from a few patches, and each tile is judged once it
+    has been decoded.
+    """
     small = [
         level
         for level in pyramid.levels

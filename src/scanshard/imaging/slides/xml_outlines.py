@@ -62,7 +62,10 @@ def _asap(annotation: Element) -> Outline:
 
 
 def _said(element: Element) -> str:
-    """ImageScope has no field for a class, so people use an attribute's value or its name."""
+    """Returns the class that an element's attributes give.
+
+    ImageScope has no field for a class, so people use an attribute's value or its name.
+    """
     attributes = element.findall("Attributes/Attribute")
     names = [each.get("Name", "") for each in attributes if each.get("Name") != "Description"]
     texts = [*(each.get("Value", "") for each in attributes), *names]
@@ -70,7 +73,7 @@ def _said(element: Element) -> str:
 
 
 def _aperio(layer: Element) -> Iterator[Outline]:
-    """A negative region is cut out of each larger region of its layer."""
+    """Yields the outlines of one layer. A negative region is cut out of each larger region in it."""
     regions = [(region, _aperio_ring(region)) for region in layer.iter("Region")]
     negatives = [ring for region, ring in regions if region.get("NegativeROA") == "1" and ring is not None]
     for region, ring in regions:

@@ -1,4 +1,8 @@
-"""NIfTI and NRRD. Their libraries read the headers, and the voxels are streamed, so that a part costs little memory."""
+"""Reads NIfTI and NRRD, and writes NIfTI.
+
+nibabel and pynrrd parse the headers. The voxels are streamed here, so that reading part of a volume takes little
+memory.
+"""
 
 import bz2
 import io

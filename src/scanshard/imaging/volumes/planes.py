@@ -1,4 +1,4 @@
-"""The slices that a DICOM file holds, each with its place and what tells it from other slices in the same place."""
+"""Reads the slices that a DICOM file holds: where each lies, and what tells it from others in the same place."""
 
 import math
 import warnings
@@ -95,7 +95,10 @@ def has_whole_values(dataset: Dataset) -> bool:
 
 
 def _mosaic(dataset: Dataset, whole: Plane) -> list[Plane]:
-    """Siemens lays a volume's slices side by side, and states their count and direction only in a private header."""
+    """Splits a Siemens mosaic, which has a volume's slices side by side in one picture.
+
+    Their count and direction are stated only in a private header.
+    """
     with warnings.catch_warnings(action="ignore"):  # nibabel calls all its DICOM code experimental
         from nibabel.nicom import csareader
 

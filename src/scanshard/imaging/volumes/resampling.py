@@ -110,7 +110,10 @@ def resample_image(values: NDArray[Any], source: Grid, target: Grid) -> NDArray[
 
 
 def resample_labels(labels: NDArray[Any], source: Grid, target: Grid, *, clamp: bool = True) -> NDArray[Any]:
-    """Each voxel gets the label that has the most weight there. Unless it may `clamp`, all past the edge is 0."""
+    """Gives each voxel the label that has the most weight there.
+
+    Past the source's edge, the last voxel is repeated with `clamp`, and the label is 0 without it.
+    """
     axes = _parallel_axes(source, target)
     if axes and (same := _reordered(labels, axes)) is not None:
         return same
@@ -135,7 +138,7 @@ def _apply(weights: list[Any], values: NDArray[Any], out: NDArray[np.float32]) -
 
 
 def _reached(weights: list[Any], box: Box) -> tuple[list[Any], Box] | None:
-    """The part of the target that a box of the source has a say in, with the weights between the two."""
+    """Returns the weights from a box of the source, and the box of the target that they affect."""
     parts = [matrix[:, own] for matrix, own in zip(weights, box, strict=True)]
     used = [np.flatnonzero(np.diff(part.indptr)) for part in parts]
     if not all(map(len, used)):

@@ -33,7 +33,7 @@ class Region:
 
 
 def regions_of(dataset: Dataset) -> list[Region]:
-    """Points and open lines enclose nothing, so they are left out, and so is a structure that has nothing else."""
+    """Returns the structures that have closed contours. Points and open lines enclose nothing, and are left out."""
     names = {int(item.ROINumber): text(item, "ROIName") for item in dataset.get("StructureSetROISequence", ())}
     found = []
     for item in dataset.get("ROIContourSequence", ()):
@@ -45,7 +45,10 @@ def regions_of(dataset: Dataset) -> list[Region]:
 
 
 def _points(contour: Dataset) -> Floats:
-    """pydicom makes an object of each number, which takes most of a minute for a whole body's contours."""
+    """Parses a contour's points directly.
+
+    pydicom makes an object of each number, which takes most of a minute for a whole body's contours.
+    """
     value = contour.get_item(_CONTOUR_DATA).value or b""
     return np.array(
         value.strip(b" \0").split(b"\\") if isinstance(value, bytes) and value else [*value], float

@@ -17,7 +17,7 @@ _OFF_THE_SLICE = 0.2  # of a voxel
 
 
 def segment_names(dataset: Dataset) -> dict[int, str]:
-    """A label map may also describe its background, which is left out."""
+    """Returns each segment's name by its number. A segment that describes the background is left out."""
     names = {int(item.SegmentNumber): text(item, "SegmentLabel") for item in dataset.SegmentSequence}
     unused = {0, *numbers(dataset, "PixelPaddingValue")} if text(dataset, "SegmentationType") == "LABELMAP" else set()
     return {
@@ -57,8 +57,10 @@ def frame_positions(dataset: Dataset) -> NDArray[np.float64]:
 
 
 def grid_of(dataset: Dataset, image: Grid) -> tuple[Grid, list[int]]:
-    """Returns a grid that holds all frames, and the slice of each. Empty frames are left out of a file, so the step
-    between slices is the image's where that fits, and otherwise the one that the file states.
+    """Returns a grid that holds all frames, and the slice of each frame in it.
+
+    A file leaves out its empty frames, so their positions do not give the step between slices. The image's step is used
+    if it fits, and otherwise the one that the file states.
     """
     first, positions = plane_of(dataset, 0), frame_positions(dataset)
     normal = np.cross(first.orientation[:3], first.orientation[3:])

@@ -25,10 +25,10 @@ _LONGEST_LABEL = 64
 def as_seg(
     labels: NDArray[np.uint8], grid: Grid, names: Sequence[str], sources: Sequence[Dataset], frames: Sequence[int]
 ) -> bytes:
-    """`names` begin with the background's. `sources` are the headers of the files, in the order of the slices, and
-    `frames` says which frame of its file each slice is. The headers are changed.
+    """Returns the content of a binary Segmentation, which more viewers open than a label map.
 
-    It is a binary segmentation, which more viewers open than a label map.
+    The first of `names` is the background. `sources` are the headers of the files in the order of the slices, and they
+    are changed in place. `frames` says which frame of its file each slice is.
     """
     import highdicom as hd
     from pydicom.sr.codedict import codes
@@ -81,7 +81,10 @@ def as_seg(
 
 
 def _keep_frames(source: Dataset, frames: Sequence[int]) -> None:
-    """highdicom takes a file that is one stack, and whose frames share their measures and orientation."""
+    """Cuts an enhanced header down to one stack, whose frames share their measures and orientation.
+
+    highdicom accepts only such a header.
+    """
     groups = [source.PerFrameFunctionalGroupsSequence[frame] for frame in frames]
     source.PerFrameFunctionalGroupsSequence, source.NumberOfFrames = groups, len(groups)
     source.SharedFunctionalGroupsSequence = source.get("SharedFunctionalGroupsSequence") or [Dataset()]

@@ -1,4 +1,4 @@
-"""Sorts the slices of one DICOM series into evenly spaced stacks, or says why they are none."""
+"""Sorts the slices of one DICOM series into evenly spaced stacks, or says why they do not form one."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -34,7 +34,7 @@ class Stack:
 
 
 def stacks_of(slices: Sequence[Slice]) -> list[Stack]:
-    """Every slice is in exactly one of them, and they are in the order in which they were made."""
+    """Divides the slices into stacks, in the order in which they were scanned. Every slice is in exactly one."""
     directions: list[Floats] = []
 
     def direction(own: Slice) -> int:
@@ -65,7 +65,10 @@ def _places(slices: Sequence[Slice]) -> list[int]:
 
 
 def _passes(slices: Sequence[Slice]) -> Iterator[Stack]:
-    """A scanner may pass over one place several times, with nothing in the headers to name each pass."""
+    """Divides slices into the scanner's passes.
+
+    It may pass over one place several times, with nothing in the headers to name each pass.
+    """
     places = _places(slices)
     repeats = Counter(places)
     if len(repeats) == len(slices) and (whole := _stack(slices)).grid:

@@ -1,4 +1,4 @@
-"""Tells whether the folders of a DICOM collection are classes. Far more often they are patients, sites or batches."""
+"""Tells whether the folders of scans or slides are classes. Far more often they are patients, sites or batches."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,10 @@ def takes_as_classes(
 
 
 def are_class_folders(folders: Mapping[str, str], headers: Mapping[str, Mapping[str, Any]]) -> bool:
-    """`folders` gives each file's folder. Warns, and says no, where they may be classes but the evidence is weak."""
+    """Judges by the headers whether the folders are classes.
+
+    `folders` gives each file's folder. If they may be classes but the evidence is weak, it warns and returns False.
+    """
     splits = read_folders(folders)[0]
     patients, studies, modalities, descriptions, sides = (defaultdict[str, set[Any]](set) for _ in range(5))
     for path, name in folders.items():

@@ -21,7 +21,7 @@ def expected_names(options: ConvertOptions) -> list[str]:
     named = [options.id_column, options.label_column, options.group_column, options.split_column, options.text_column]
     given = [name for each in named if each for name in (each, *each.split(","))]
     hints = options.hints
-    # The names of labels and numbers head columns. Those of classes fill them, and would make a header of a row.
+    # Class names stand in the cells and not in the header, so they would make a row look like the header.
     hinted = [hints.label_column or "", *(hints.names if hints.task != "class" else ())] if hints else []
     return [*given, *filter(str.isidentifier, hinted), *ID_COLUMNS, *LABEL_COLUMNS, *UNIT_COLUMNS["patient"]]
 
@@ -47,7 +47,7 @@ def named_columns(table: Table, names: str, *, required: bool = True) -> list[in
 
 
 def label_columns(table: Table, options: ConvertOptions, usual: Sequence[str] = LABEL_COLUMNS) -> list[int]:
-    """Those that the user named, else those of the model that is being scored, else the one with a usual name."""
+    """Returns the label columns: those that the user named, or else the model's, or else one with a usual name."""
     if options.label_column:
         return named_columns(table, options.label_column)
     hints = options.hints
@@ -59,7 +59,7 @@ def label_columns(table: Table, options: ConvertOptions, usual: Sequence[str] = 
 
 
 def group_column(table: Table, options: ConvertOptions) -> int | None:
-    """The one that the user named, or named for the model that is being scored."""
+    """Returns the group column that the user named, or else the one that the model was trained with."""
     if options.group_column:
         return table.require(options.group_column)
     return table.find(options.hints.group_column) if options.hints and options.hints.group_column else None

@@ -28,10 +28,11 @@ def label_files(
     are_classes: Callable[[Mapping[str, str]], bool] = lambda _: True,
     has_patients: bool = False,
 ) -> Labelling:
-    """`headers` holds each readable file, of which only the `wanted` are converted.
+    """Gives files their labels, groups and splits.
 
-    `are_classes` is given each file's folder, and says whether those folders are classes. Unless the files
-    `has_patients` of their own, a folder that is named like a patient groups them.
+    `headers` holds each readable file, of which only the `wanted` are converted. `are_classes` is given each file's
+    folder, and says whether those folders are classes. `has_patients` says that the files name their own patients. If
+    they do not, the files in a folder that is named like a patient form a group.
     """
     wanted = headers if wanted is None else wanted
     if options.task == "none" or not wanted:
@@ -130,7 +131,7 @@ def _split_folders(paths: Sequence[list[str]]) -> tuple[int, dict[str, str]]:
         names = {own[depth] if len(own) > depth else "" for own in paths}
         lower = {name.lower() for name in names}
         found = {name: split for name in names if (split := split_called(name)) and f"in{name.lower()}" not in lower}
-        # A longer name counts beside its like, as seg_train does beside seg_test.
+        # Longer names are splits if they differ only in that word, as seg_train and seg_test do.
         longer = {name: split for name in names if (split := split_in(name))}
         if not found and len({re.sub(_SPLIT_WORD, "", name.lower()) for name in longer}) == 1 < len(longer):
             found = longer

@@ -23,7 +23,7 @@ class Finder(Protocol):
     by: str  # what a cell names, such as "file" or "patient"
 
     def match(self, cells: Collection[str]) -> Matches:
-        """Leaves out the cells that name nothing."""
+        """Returns what each cell names. Cells that name nothing are left out."""
 
     def inputs(self, found: Sequence[str]) -> Sequence[str] | None:
         """The inputs behind one match. Returns None if the cell could mean several things."""
@@ -147,7 +147,7 @@ class FolderFinder(FileFinder):
         for parent, own in itertools.groupby(paths, lambda path: path[: path.rfind("/") + 1]):
             names, files = parent.split("/")[:-1], list(own)
             for depth, name in enumerate(names):
-                if name not in names[:depth]:  # unpacking an archive often gives a folder inside its namesake
+                if name not in names[:depth]:  # an unpacked archive often repeats its folder's name
                     self._files["/".join(names[: depth + 1])] += files
         super().__init__(list(self._files), root)
 
@@ -187,7 +187,7 @@ class PartsFinder:
 _PICTURE_EXTENSION = re.compile(
     r"\.(nii(\.gz)?|nrrd|dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp|svs|ndpi|mrxs)$", re.IGNORECASE
 )
-_EXTENSION = re.compile(r"(\.nii)?\.[A-Za-z]\w*$")  # a UID's last number is none
+_EXTENSION = re.compile(r"(\.nii)?\.[A-Za-z]\w*$")  # so the last number of a UID is not an extension
 _NUMBER = re.compile(r"0*(\d+)(\.0)?")
 
 

@@ -18,7 +18,10 @@ _PATIENT_FOLDER = re.compile(r"(patient|subject|case|subj?|pat|pid|pt)[ _-]?[a-z
 
 
 def person(name: str) -> str:
-    """What a model recognises a patient by in other data, where `007` may have become `7` or `patient007`."""
+    """Returns the pseudonym by which a model recognises a patient in other data.
+
+    `007`, `7` and `patient007` all give the same one.
+    """
     return pseudonym("person", loose(re.sub(r"(?i)^(patient|subject|case)[ _-]?(?=\d)", "", name)))
 
 
@@ -48,7 +51,7 @@ def group_names(table: Table, at: int, rows: Sequence[Row]) -> dict[str, str]:
 
 
 def warn_of_unused_groups(table: Table, rows: Sequence[Row], taken: Collection[int | None]) -> None:
-    """For a table whose rows have no group."""
+    """Warns if a table that gives no groups has a column that seems to name patients or cases."""
     for at, name in enumerate(table.columns):
         if at not in taken and _GROUP_COLUMN.search(name) and 1 < len({cells[at] for _, cells in rows}) < len(rows):
             log.warning(
@@ -79,7 +82,7 @@ def patient_folders(paths: Collection[str], splits: Mapping[str, str], labels: C
 
 
 def warn_of_subfolders(class_folders: Mapping[str, str]) -> None:
-    """For photos whose only labels are their class folders."""
+    """Warns if class folders have subfolders that may be patients, whose photos could be split apart."""
     members = defaultdict(list)
     for path, name in class_folders.items():
         if not (folder := path.rpartition("/")[0]).endswith(name):

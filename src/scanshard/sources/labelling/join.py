@@ -42,7 +42,7 @@ class Join:
     keys: list[str]  # the id in each row
     matches: Matches  # by key
     findings: list[str] = field(default_factory=list)  # for ids such as ID_x_subdural: what each row ends with
-    rival: str | None = None  # another thing that the same cells name as well, with other inputs behind it
+    rival: str | None = None  # another finder's `by`, if that matches the same cells to other inputs
 
     def inputs(self, key: str) -> Sequence[str] | None:
         """Returns None if the key could mean several things."""
@@ -59,7 +59,10 @@ class Join:
 
     @property
     def is_telling(self) -> bool:
-        """Whether it cannot match by chance. Files called 1.png and 2.png also match ages and row numbers."""
+        """Whether the matches are unlikely to be chance.
+
+        Files called 1.png and 2.png also match ages and row numbers.
+        """
         return not all(map(_SMALL_NUMBER.fullmatch, self.matches))
 
     def narrows(self, other: "Join") -> bool:
@@ -71,7 +74,7 @@ class Join:
 
 
 def join_by_parts(rows: Sequence[Row], columns: list[int], paths: Collection[str]) -> Join:
-    """For a key of several columns, such as a patient's number and a slice's."""
+    """Joins by a key of several columns, such as a patient's number and a slice's."""
     keys, finder = [PARTS_JOINED_BY.join(cells[at] for at in columns) for _, cells in rows], PartsFinder(paths)
     return Join(columns, finder, keys, finder.match(set(keys)))
 
@@ -112,7 +115,10 @@ def choose_join(table: Table, rows: Sequence[Row], candidates: Sequence[int], fi
 
 
 def _best_way(table: Table, rows: Sequence[Row], at: int, finders: Sequence[Finder]) -> Join | None:
-    """The most specific way that fits the column, unless the column's name says what it holds."""
+    """Chooses the finder for one column.
+
+    The column's name decides if it says what the cells are, and otherwise the most specific finder that fits is taken.
+    """
     keys, name = [cells[at] for _, cells in rows], column_key(table.columns[at])
     different = set(keys) - {""}
     named = [finder.by for finder in finders if name in map(column_key, _SAYS_WHICH[finder.by])]

@@ -24,8 +24,8 @@ class Labelling:
     target: AnyTarget = field(default_factory=lambda: Class(names=[]))
     label: dict[str, Label] = field(default_factory=dict)
     group: dict[str, str] = field(default_factory=dict)  # pseudonyms, like the next three
-    person: dict[str, str] = field(default_factory=dict)  # the group again, however it is spelt
-    folder: dict[str, str] = field(default_factory=dict)  # that the input's row names
+    person: dict[str, str] = field(default_factory=dict)  # the patient, in a form that ignores spelling
+    folder: dict[str, str] = field(default_factory=dict)  # the folder that the input's row names
     units: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # by patient, study or series
     split: dict[str, str] = field(default_factory=dict)
     unusable: set[str] = field(default_factory=set)  # files that have a label and are not images
@@ -33,7 +33,7 @@ class Labelling:
     facts: dict[str, Any] = field(default_factory=dict)
 
     def with_rejects(self, rejects: Sequence[Reject]) -> list[Reject]:
-        """A file that has a label was meant as input, so it cannot be merely skipped."""
+        """Turns each skipped file that has a label into a rejected one, since it was meant as input."""
         return [
             Reject(each.path, "rejected", f"it has a label, but is {each.reason}; check the file")
             if each.status == "skipped" and each.path in self.unusable
@@ -42,7 +42,10 @@ class Labelling:
         ]
 
     def split_keeper(self, options: ConvertOptions) -> Callable[[str], str | None]:
-        """Gives the split of an input's items. An input without a label can only be predicted."""
+        """Returns a function from an input's path to its split, or to None if the planner is to choose.
+
+        An input without a label goes to the test split.
+        """
         given = set(self.split.values())
         kept = {split: split_to_keep(split, given, options) for split in (None, *given)}
         return lambda path: kept[self.split.get(path)] if path in self.label else "test"
@@ -59,7 +62,10 @@ class Labelling:
 
 
 def label_unit(items: Iterable[Item], units: Iterable[str]) -> str:
-    """The largest unit whose records always share their label, if there is one. Items have their units as details."""
+    """Returns the largest unit whose records always share their label, or else "record".
+
+    An item's units are among its details.
+    """
     for unit in (unit for unit in UNITS if unit in units):
         labels: dict[tuple[str, str], Label] = {}
         records = 0

@@ -69,7 +69,10 @@ def likely_split_column(table: Table, rows: Collection[Row]) -> int | None:
 
 
 def split_column(table: Table, rows: Collection[Row], options: ConvertOptions) -> int | None:
-    """The column that the user named. One that was not named is warned of, since its test rows would be trained on."""
+    """Returns the column of `--split-column`.
+
+    If none was named and a column looks like one, it warns, since that column's test rows would be trained on.
+    """
     if options.split_column:
         return table.require(options.split_column)
     if not options.hints and (at := likely_split_column(table, rows)) is not None:
@@ -96,7 +99,7 @@ def own_folds(source: str, options: ConvertOptions) -> list[int]:
 
 
 def split_to_keep(given: str | None, all_given: Collection[str | None], options: ConvertOptions) -> str | None:
-    """Returns None where the planner is to choose.
+    """Returns the split that an input keeps, or None if the planner is to choose.
 
     The data's own validation set is kept, unless folds or no validation were asked for.
     """

@@ -39,7 +39,7 @@ class Suggestion:
 
 
 def suggest_for_files(root: str, headers: Mapping[str, Mapping[str, Any]], has_classes: bool) -> Suggestion:
-    """For images. `has_classes` says whether their folders could label them in place of a table."""
+    """Suggests the labels for a folder of images. `has_classes` says whether their folders could label them."""
     images = {path: header for path, header in headers.items() if not TABLE_NAME.search(path)}
     splits, folders = read_folders(images)
     found, join = _likeliest_table(root, headers, file_finders(root, images))
@@ -86,7 +86,10 @@ def suggest_columns(
     usual: Sequence[str] = columns.LABEL_COLUMNS,
     join: Join | None = None,
 ) -> Suggestion:
-    """`taken` are the columns that name or hold the inputs."""
+    """Suggests a table's label and split columns, and the task.
+
+    `taken` are the columns that name or hold the inputs.
+    """
     found, split_at, units = (
         Suggestion(columns=table.columns),
         likely_split_column(table, rows),
@@ -116,7 +119,11 @@ def suggest_columns(
 
 
 def _label_columns(table: Table, cells: dict[int, set[str]], usual: Sequence[str]) -> list[int]:
-    """A column with a telling name; else the only one that does not describe the input; else all that hold 0 and 1."""
+    """Guesses the label columns.
+
+    It prefers one that is named like a label, then the only one that does not describe the input, and then all that
+    hold 0 and 1.
+    """
 
     def words(at: int) -> str:
         return re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", table.columns[at])).lower()

@@ -42,7 +42,7 @@ def require_table(options: ConvertOptions) -> None:
 
 
 def file_finders(root: str, headers: Mapping[str, Mapping[str, Any]]) -> list[Finder]:
-    """`headers` holds each file, with the pseudonyms of any ids that its header has."""
+    """Returns every way of finding these files. `headers` has the pseudonyms of the ids in each file's header."""
     paths = list(headers)
     by_header = [HeaderFinder(key, paths, headers) for key in _HEADER_KEYS]
     return [FileFinder(paths, root), *by_header, FolderFinder(paths, root)]
@@ -88,7 +88,7 @@ class LabelTable:
         return values.completed(found[0]) if is_open else found
 
     def warn_of_unused_groups(self) -> None:
-        """For inputs that have no patient of their own."""
+        """Warns of a column that may name patients. Call it only if the inputs do not name their own."""
         if self._group_at is None and not self._options.hints and len(set(self.join.keys)) == len(self.rows):
             warn_of_unused_groups(self.table, self.rows, {*self._taken, *self._labels_at})
 

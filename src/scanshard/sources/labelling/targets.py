@@ -37,7 +37,7 @@ class LabelRow(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnLabels:
-    """What some label columns were found to say. A key with no known value has no label."""
+    """The target and the labels that were read from a table's columns. A key with no known value has no label."""
 
     target: AnyTarget
     labels: dict[str, Label]
@@ -106,7 +106,10 @@ def _one_for_each_key(rows: Sequence[LabelRow], values: Sequence[T]) -> dict[str
 
 
 def _shares(column: Column) -> dict[str, float]:
-    """The toxic-comments competition counts a half as yes. Returns nothing unless all cells are from 0 to 1."""
+    """Rounds shares of raters to 0 or 1, with a half as 1, as the toxic-comments competition does.
+
+    Returns nothing unless every cell is from 0 to 1.
+    """
     shares = {cell: number_in(cell) for cell in column.filled}
     if any(share is None or not 0 <= share <= 1 for share in shares.values()):
         return {}
@@ -171,7 +174,7 @@ def _are_joined(column: Column, separator: str) -> bool:
 
 
 def _findings(column: Column, rows: Sequence[LabelRow], expected: Sequence[str]) -> ColumnLabels:
-    """A cell names the findings that are present, and an id may have several rows."""
+    """Reads a column whose cells name the findings that are present. An id may have several rows."""
     separator = next((each for each in _SEPARATORS if any(each in cell for cell in column.filled)), "|")
     spaced = [cell.split() for cell in column.filled]
     # Spaces separate findings only where each word also stands alone or is a number, unlike in "Pleural Effusion".

@@ -27,7 +27,10 @@ class ValueColumns:
         return [at for at in self.others if all(flag_in(cell) is not None for cell in self._filled(at))]
 
     def unnamed(self, task: str | None) -> list[int]:
-        """The only column that is left; or, for several labels, all that are left if they hold only 0 and 1."""
+        """Guesses the label columns.
+
+        They are the only column that is left or, for `multilabel`, all that are left if they hold only 0 and 1.
+        """
         others, flags = self.others, self.flags
         if len(others) == 1 or (task == "multilabel" and others and flags == others):
             return others
@@ -39,7 +42,10 @@ class ValueColumns:
         )
 
     def completed(self, at: int) -> list[int]:
-        """If one column's values differ between the rows of an id, another column may say which finding each is of."""
+        """Returns a label column, after the column that names each row's finding if the table has one.
+
+        It is looked for if the values differ between the rows of one id.
+        """
         if all(number_in(cell) is not None or flag_in(cell) is not None for cell in self._filled(at)):
             found = self._finding_columns(at) if self._varies(at) else []
             return [*found, at] if len(found) == 1 else [at]

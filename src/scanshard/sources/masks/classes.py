@@ -31,7 +31,7 @@ class Classes:
 
     target: LabelMap
     index_of: Mapping[Structure, int]
-    cases: Mapping[Structure, int]  # how many have each structure, kept or not
+    cases: Mapping[Structure, int]  # how many cases have each structure, kept or not
 
     def label_of(self, structures: Iterable[Structure]) -> list[float]:
         return self.target.label_of({self.index_of.get(each, 0) for each in structures})
@@ -51,7 +51,7 @@ class Classes:
 
 
 def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptions, root: str) -> Classes:
-    """`found` has the structures of each case."""
+    """Decides the classes from `--classes` or from the structures' names. `found` has the structures of each case."""
     cases = Counter(each for own in found for each in set(own))
     ordered = sorted(cases, key=_natural_order)
     members = _by_rule(options.classes, ordered, root, bool(options.hints)) if options.classes else _by_name(ordered)
@@ -106,7 +106,10 @@ def _plain(name: str) -> str:
 
 
 def _by_name(structures: Sequence[Structure]) -> dict[str, list[Structure]]:
-    """`Lung_L` and `lung l` are one class. QuPath ends the name of one that is not to be counted with a star."""
+    """Makes a class of each name, so that `Lung_L` and `lung l` are one.
+
+    A name that ends in a star is left out, since QuPath marks ignored classes that way.
+    """
     spellings: dict[str, str] = {}
     members: dict[str, list[Structure]] = {}
     for each in structures:
@@ -151,7 +154,7 @@ def _by_rule(rule: str, structures: Sequence[Structure], root: str, is_lenient: 
 
 
 def _as_in_model(members: Mapping[str, list[Structure]], names: Sequence[str]) -> dict[str, list[Structure]]:
-    """The truth of raw input takes the model's classes, so that a class that it lacks does not shift the others."""
+    """Puts the classes of raw input in the model's order, so that a missing class does not shift the others."""
     found = {_plain(name): own for name, own in members.items()}
     if "255" in names and found.get("1") == [Structure("1", "255")]:  # white is 1 only where it is the one class
         found["255"] = found.pop("1")
@@ -172,7 +175,7 @@ def _as_in_model(members: Mapping[str, list[Structure]], names: Sequence[str]) -
 
 
 def _warn_of_misspellings(found: Sequence[Collection[Structure]], index_of: Mapping[Structure, int]) -> None:
-    """A name that is left out, is nearly a class's, and never occurs beside it."""
+    """Warns of a structure that is left out, is spelt nearly like a class, and never occurs beside that class."""
     sets, kept = set(map(frozenset, found)), {each.name: index for each, index in index_of.items() if index}
     doubts = [
         f"{each.name} ({name}?)"

@@ -28,12 +28,12 @@ _MOST_CHANNELS = 16
 
 @dataclass(frozen=True)
 class Name:
-    """A path as words."""
+    """A path, taken apart into the words by which it is paired."""
 
     path: str
     role: Role
     folder: Words
-    spelt: Words  # the file's own, as they are written
+    spelt: Words  # the words of the file's name, as they are written
     whole_stem: Words  # with any words that repeat a folder's name
     is_sorted: bool  # whether it lies in a folder that is named for images or for masks
 
@@ -70,14 +70,14 @@ def _split(text: str) -> tuple[Role, Words]:
 
 
 def name_of(path: str, suffix: re.Pattern[str], start: int = 0, role: Role = None) -> Name:
-    """The first `start` letters of the path are passed over."""
+    """Takes a path apart into words, leaving out its first `start` characters."""
     *folders, (own_role, spelt) = map(_split, suffix.sub("", path[start:]).split("/"))
     roles = [each for each, _ in folders if each]
     whole_stem = tuple(map(loose, spelt))
     for _, words in folders:  # `case1/case1_seg` says its case twice
         if words and tuple(map(loose, spelt[: len(words)])) == tuple(map(loose, words)):
             spelt = spelt[len(words) :]
-    # In `masks/img1.png` the folder knows best, and in `images/1_mask.png` the file does.
+    # The folder decides the role in `masks/img1.png`, and the file's name does in `images/1_mask.png`.
     is_in_masks = folders and folders[-1][0] == "mask" and not folders[-1][1][1:]
     found = role or ("mask" if is_in_masks else own_role) or (roles[-1] if roles else None)
     folder = tuple(loose(word) for _, words in folders for word in words)
@@ -86,7 +86,7 @@ def name_of(path: str, suffix: re.Pattern[str], start: int = 0, role: Role = Non
 
 @dataclass
 class Pairing:
-    """Each key of `masks_of` is one image, or the several that are a case's channels."""
+    """Which masks belong to which images. A key of `masks_of` holds one image, or all the channels of one case."""
 
     names: dict[str, Name]
     masks_of: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Pairing:
         return {mask: {value: named(title, value) for value in values[mask]} for mask, title in titles.items()}
 
     def extra_words(self, mask: str, image: str) -> list[str]:
-        """What a mask's own name says that its image's path does not."""
+        """Returns the words of a mask's file name that are not in its image's path."""
         return [word for word in self.names[mask].spelt if loose(word) not in self.names[image].words]
 
     def _title(self, mask: str, image: str) -> str:
@@ -131,7 +131,7 @@ class Pairing:
         return "_".join(word for word in (*own.folder, *own.spelt) if loose(word) not in known)
 
     def channel_names(self, images: Sequence[str]) -> list[str]:
-        """What tells the images of one case apart."""
+        """Names the channels of one case by the words in which their paths differ."""
         words = [(*name.folder, *map(str.casefold, name.spelt)) for name in map(self.names.__getitem__, images)]
         shared = next((at for at, own in enumerate(zip(*words, strict=False)) if len(set(own)) > 1), None)
         return ["_".join(own[min(map(len, words)) if shared is None else shared :]) for own in words]
@@ -162,7 +162,9 @@ def pair(
     drawn: Collection[str] = (),
     has_channels: bool = True,
 ) -> Pairing:
-    """`masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images.
+    """Pairs the images among the paths with their masks.
+
+    `masks` is the folder of `--masks`, and `series` are folders of DICOM that also count as images.
 
     The paths in `drawn` are masks, whatever their names. With `has_channels`, several images may share a mask.
     """
@@ -238,7 +240,7 @@ class _Finder:
 
 
 def _has_number(words: Words) -> bool:
-    """`T1` and `T2w` are names, and `7` and `case7` are numbers."""
+    """Whether a word numbers a case, as `7` and `case7` do. `T1` and `T2w` are names and do not count."""
     return any(re.search(r"\d", word) and not re.fullmatch(r"t[12][a-z]*|b\d+", word) for word in words)
 
 

@@ -35,7 +35,7 @@ from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardE
 from scanshard.support.spool import Spool
 from scanshard.tables import cleaned_rows
 
-_PAIRED_AT_LEAST = 10  # one file in so many
+_PAIRED_AT_LEAST = 10  # masks are assumed only if more than one file in this many has one
 _MASKS_TRIED = 5
 _MOSTLY_ON = 0.9
 _DETAIL = "mask"
@@ -71,7 +71,7 @@ class MaskedImages:
 
 
 def mask_pictures(paths: Collection[str], options: ConvertOptions, root: str) -> Pairing | None:
-    """The pairs among a source's files, if they are what is to be learnt."""
+    """Pairs a source's images with their masks. Returns None if masks are not what is to be learnt."""
     wanted = wants_masks(options)
     if wanted is False or (wanted is None and options.label_column):
         return None
@@ -106,7 +106,10 @@ def label_by_masks(
     *,
     has_patients: bool = False,
 ) -> MaskedImages | None:
-    """Returns None if the labels are not masks. `headers` has the count of each image's `pixels`."""
+    """Labels images by their masks, or returns None if the labels are not masks.
+
+    `headers` has the count of each image's `pixels`.
+    """
     is_wanted = wants_masks(options)
     rle_table = rle.open_rle_table(options.labels, options) if options.labels and is_wanted is not False else None
     joined = None
@@ -219,7 +222,7 @@ def _from_pictures(
 
 
 def value_names(probed: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[int, str]]:
-    """The name of each code in each mask. A blurred mask's shades take the name of the commonest that is near."""
+    """Names each code in each mask. A shade in a blurred mask takes the name of the commonest shade near it."""
     blurred = Counter(code for each in probed.values() if each["blurred"] for code in each["codes"])
     sharp = {code for each in probed.values() if not each["blurred"] for code in each["codes"]}
     shades = {
@@ -233,7 +236,10 @@ def value_names(probed: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[int, 
 
 
 def add_mask(record: Record, root: str, shape: tuple[int, ...]) -> None:
-    """For a record that has its item's details among its columns. `shape` is the image's before any resizing."""
+    """Paints an image's mask and adds it to the record, whose columns must already hold its item's details.
+
+    `shape` is the image's before any resizing.
+    """
     if _DETAIL not in record.columns:
         return
     details, _ = record.columns.pop(_DETAIL), record.columns.pop(COMPANIONS)

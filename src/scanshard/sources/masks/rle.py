@@ -1,4 +1,4 @@
-"""A column of run-length encodings, with a row for each image or for each of its objects."""
+"""Reads masks from a table of run-length encodings, which has a row for each image or for each object."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -59,7 +59,7 @@ def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | No
 
 
 def run_columns(table: Table, rows: Sequence[Row], first: int, options: ConvertOptions) -> list[int]:
-    """Some tables have a column for each class."""
+    """Returns every column of runs, since some tables have one for each class. `first` is known to be one."""
     if options.label_column and (named := columns.label_columns(table, options, usual=())):
         return named
     every = range(len(table.columns))
@@ -71,7 +71,7 @@ def class_column(table: Table, taken: Collection[int | None]) -> int | None:
 
 
 def parse(text: str, form: Form, pixels: int) -> Runs:
-    """Raises `ValueError` with the cause.
+    """Reads one cell of runs. Raises `ValueError` with the cause if it does not fit the form or the image.
 
     >>> parse("2 2 6 1", "absolute", 9).text(), parse("1 2 2 1", "relative", 9).text()
     ('2 2 6 1', '2 2 6 1')
@@ -98,7 +98,7 @@ def choose_form(cells: Sequence[RleCell], given: Form | None, table: str) -> For
         other: Form = "relative" if form == "absolute" else "absolute"
         remedy = "Correct it, or remove the row" if problems[other] else f"All rows fit --rle {other}, so use that"
         raise ScanshardError(f"{problems[form][0]}. {remedy}.")
-    # Gaps do not grow and grow by chance, so starts that do are absolute.
+    # Starts that keep rising are absolute, since the gaps between runs would not do that by chance.
     is_plain = any(SEVERAL_RUNS.fullmatch(cell.text) and _rises(cell.text) for cell in cells)
     if not given and cells and not any(problems.values()) and not is_plain:
         raise ScanshardError(

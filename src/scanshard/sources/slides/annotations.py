@@ -38,7 +38,7 @@ _MAY_BE_THE_LABEL = re.compile(r"[ ._-]label\.(png|bmp|tiff?)$", re.IGNORECASE)
 
 @dataclass
 class Annotation:
-    """One file, whose shapes wait in a spool so that only one slide's are in memory."""
+    """One file of annotations. Its shapes wait in a spool, so that only one slide's are in memory."""
 
     path: str
     content: Spooled
@@ -54,7 +54,7 @@ class Annotation:
 
 @dataclass
 class Annotations:
-    """By the slide's path. A slide that is not here has none."""
+    """The annotations of each slide, by its path. A slide that is not listed has none."""
 
     of: dict[str, list[Annotation]] = field(default_factory=dict)
 
@@ -66,14 +66,17 @@ class Annotations:
 
 
 def outlines_on(slide: FoundSlide, probed: Mapping[str, Any]) -> Iterator[Outline]:
-    """QuPath counts from the corner of the scanned area, and the other programs from that of the whole frame."""
+    """Yields a file's outlines, measured from the corner of the scanned area.
+
+    QuPath already measures from there, and the programs that write XML measure from the corner of the whole frame.
+    """
     corner = np.array(slide.layout["offset"] if probed["is_xml"] else (0, 0), float)
     for name, rings, cuts in probed["outlines"]:
         yield Outline(name, [ring - corner for ring in rings], cuts=[ring - corner for ring in cuts])
 
 
 def read_annotations(found: FoundSlides, files: Files, probe: Probe) -> Annotations:
-    """A slide whose annotations cannot be used is rejected."""
+    """Reads the annotations of every slide. A slide whose annotations cannot be used is rejected."""
     by_place = {slide.place: slide for slide in found.slides.values()}
     owner = {mask: by_place.get(images[0]) for images, masks in found.pairing.masks_of.items() for mask in masks}
     outlines = sorted(filter(OUTLINES_SUFFIX.search, found.pairing.masks))
@@ -116,7 +119,10 @@ def read_annotations(found: FoundSlides, files: Files, probe: Probe) -> Annotati
 
 
 def _reject_rivals(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
-    """Two files that draw one class on one slide are two versions, or two people's, and their union is neither."""
+    """Rejects a slide on which two files draw the same class.
+
+    They are two versions or two people's work, so merging them would be wrong.
+    """
     for slide, paths in masks_of.items():
         for first, second in itertools.combinations(paths, 2):
             if shared := set.intersection(*({each.name for each in names[own].values()} for own in (first, second))):
@@ -125,7 +131,10 @@ def _reject_rivals(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], na
 
 
 def _warn_of_longer_names(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], names: Names) -> None:
-    """`B12_tumor.geojson` may hold a class of `B12.tif`, but `B12_CD3.geojson` was drawn on another slide."""
+    """Warns of annotations whose name adds a word to their slide's, unless that word is one of their classes.
+
+    `B12_tumor.geojson` may belong to `B12.tif`, but `B12_CD3.geojson` was probably drawn on another slide.
+    """
     doubtful = [
         f"{path} on {slide}"
         for slide, paths in masks_of.items()
@@ -144,7 +153,10 @@ def _summary(probed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _names(found: FoundSlides, masks_of: Mapping[str, Sequence[str]], summaries: Mapping[str, Any]) -> Names:
-    """Where a slide has a file for each class, a shape without a class is named by its file."""
+    """Names the structures in each file.
+
+    If a slide has several files, a shape without a class takes its file's name.
+    """
     pictures = {path: own for path, own in summaries.items() if "codes" in own}
     values = value_names(pictures)
     if in_red := red_as_value({code for own in pictures.values() for code in own["codes"]}):
@@ -188,7 +200,7 @@ def _misfit(slide: FoundSlide, path: str, probed: Mapping[str, Any]) -> str:
 
 
 def annotations_from_runs(found: FoundSlides, table: str) -> Annotations:
-    """From a table of run lengths down the columns, as HuBMAP's."""
+    """Reads the slides' masks from a table of run lengths, such as HuBMAP's `train.csv`."""
     masks, spool, annotations = hubmap_annotations.read_masks(table), Spool(), Annotations()
     for path, slide in found.slides.items():
         if (id := slide.name) in masks:

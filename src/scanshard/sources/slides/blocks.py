@@ -29,7 +29,10 @@ def block_items(
     options: ConvertOptions,
     spool: Spool,
 ) -> Iterator[Item]:
-    """`whole` has what all of the slide's items share. `drawings` may hold its `mask` and its `region`."""
+    """Yields an item for each block.
+
+    `whole` has what they all share, and `drawings` may hold a `mask` and a `region`.
+    """
     layout, grid, scale = slide.layout, TileGrid(options.tile, options.overlap, 1), scale_of(slide, form)
     columns, rows = map(grid.count, scaled_size(layout["width"], layout["height"], scale))
     factor, (tall, wide) = layout["levels"][level_and_step([each for each, _ in layout["levels"]], scale)[0]]

@@ -20,7 +20,11 @@ _TRIED = 200  # outlines of a slide
 
 
 def mask_drawing(slide: FoundSlide, shapes: Shapes, classes: Classes, options: ConvertOptions) -> Drawing:
-    """A structure that is left out paints nothing, except that it is known to be background where the rest is not."""
+    """Returns the shapes to paint for a slide's mask.
+
+    A structure that is left out paints nothing. With `--unannotated ignore` it paints background, since its pixels are
+    known not to be a class.
+    """
     size = slide.layout["width"], slide.layout["height"]
     kept = [(classes.index_of[own], shape) for own, shape in shapes if own in classes.index_of]
     below = [(0, shape) for own, shape in shapes if own not in classes.index_of and options.unannotated == "ignore"]
@@ -28,7 +32,7 @@ def mask_drawing(slide: FoundSlide, shapes: Shapes, classes: Classes, options: C
 
 
 def left_out_inside(shapes: Shapes, classes: Classes) -> set[tuple[str, str]]:
-    """The names of each structure that is left out, and of a larger one that is kept and hides it."""
+    """Finds structures that are left out and lie inside a larger one that is kept. Returns the names of each pair."""
     import shapely
 
     outlines = [
@@ -48,7 +52,7 @@ def left_out_inside(shapes: Shapes, classes: Classes) -> set[tuple[str, str]]:
 
 
 def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
-    """`hidden` has a slide for each pair of `left_out_inside`."""
+    """Warns of the pairs that `left_out_inside` found. `hidden` has an example slide for each."""
     if hidden:
         log.warning(
             "Outlines that are left out count as the class around them: %s. If they mark holes, add %s to --classes.",
@@ -58,7 +62,10 @@ def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
 
 
 def region_drawing(found: FoundSlides, slide: FoundSlide, files: Files, root: str, region: str) -> Drawing:
-    """From the slide's own outlines, or from a file of anatomy beside it. Raises `RejectedInput` if it has none."""
+    """Returns the outlines of `--region`, from the slide's annotations or from a file of anatomy beside it.
+
+    Raises `RejectedInput` if the slide has no such region.
+    """
     anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
     paths = [anatomy] * (files.row_of(anatomy) >= 0) + found.pairing.masks_of.get((slide.place,), [])
     outlines: list[Outline] = []

@@ -82,7 +82,7 @@ def stem_of(path: str) -> str:
 
 
 def pair_annotations(paths: Collection[str], root: str, masks: str | None, dicom: Collection[str] = ()) -> Pairing:
-    """`dicom` are the places of the DICOM slides."""
+    """Pairs slides with their annotations. `dicom` has the folder or the file that stands for each DICOM slide."""
     named = [path for path in paths if _KNOWN.search(path) and not path.endswith(ANATOMY)]
     if masks:
         inside = f"{masks}/".removeprefix(f"{root}/")
@@ -168,13 +168,19 @@ def _dicom_slides(levels: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str
 
 
 def _places(series: Collection[str]) -> dict[str, str]:
-    """A DICOM slide's files often have no telling names, so one that has a folder to itself is known by that."""
+    """Returns the path by which each DICOM slide is known.
+
+    That is its folder if it is alone there, since the names of DICOM files seldom mean anything.
+    """
     counts = Counter(map(posixpath.dirname, series))
     return {path: folder if counts[folder := posixpath.dirname(path)] == 1 and folder else path for path in series}
 
 
 def _require_largest_level(found: FoundSlides, unusable: Sequence[Reject]) -> None:
-    """A DICOM file that cannot be read may be the largest level, in whose pixels the annotations are."""
+    """Rejects a DICOM slide that has an unreadable file.
+
+    That file may be the largest level, and annotations are measured in the pixels of that level.
+    """
     broken = {posixpath.dirname(each.path): each.path for each in unusable if each.status == "rejected"}
     for path, slide in list(found.slides.items()):
         if slide.header and slide.place in broken:

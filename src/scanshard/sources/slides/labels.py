@@ -38,7 +38,10 @@ class SlideLabels:
 
 
 def header_of(stem: str, dicom: Mapping[str, Any]) -> dict[str, Any]:
-    """What a table's cells are matched with. A TCGA name begins with the barcodes of its patient and its sample."""
+    """Returns the ids that a table's cells are matched with.
+
+    A TCGA name begins with the barcodes of its patient and its sample.
+    """
     found = {"slide": pseudonym("slide", stem), "modality": "", "description": "", **dicom}
     if barcode := _BARCODE.match(stem):
         patient = barcode["patient"].upper()
@@ -95,7 +98,7 @@ def _healthy(found: FoundSlides, annotations: Annotations) -> list[str]:
 
 
 def _warn_of_normal_samples(labels: Labelling, headers: Mapping[str, Mapping[str, Any]]) -> None:
-    """A TCGA patient's diagnosis is not true of the slides of their normal tissue."""
+    """Warns of TCGA slides of normal tissue that have the label of their patient's tumour."""
     is_normal = {path: bool(_NORMAL_SAMPLE.search(path)) for path in labels.label}
     of_tumours = {(headers[path].get("patient"), str(labels.label[path])) for path in is_normal if not is_normal[path]}
     alike = [path for path in is_normal if (headers[path].get("patient"), str(labels.label[path])) in of_tumours]
@@ -147,7 +150,7 @@ def _by_masks(
 
 
 def patient_of(slide: FoundSlide, trusts_header: bool) -> tuple[str, str | None, str]:
-    """The slide's group, its patient however that is spelt, and how they were told."""
+    """Returns the slide's group, its pseudonym from `person`, and a phrase that says where the patient was found."""
     header = header_of(slide.stem, slide.header if trusts_header else {})
     if "patient" in header:
         return header["patient"], header["person"], "TCGA patients" if "sample" in header else "patients"
@@ -157,7 +160,10 @@ def patient_of(slide: FoundSlide, trusts_header: bool) -> tuple[str, str | None,
 
 
 def patients_of(found: FoundSlides) -> tuple[dict[str, tuple[str, str | None]], str]:
-    """An anonymiser may have given every DICOM slide the same patient."""
+    """Returns each slide's group and person, and says where they were found.
+
+    DICOM headers are ignored if they all name the same patient, as they do after some anonymisers.
+    """
     trusts_headers = len({slide.header.get("patient") for slide in found.slides.values() if slide.header}) > 1
     patients, ways = {}, defaultdict[str, int](int)
     for path, slide in found.slides.items():

@@ -25,7 +25,7 @@ OUTLINES_SUFFIX = re.compile(r"\.(xml|(geo)?json)$", re.IGNORECASE)
 
 
 def probe_dicom_level(path: str) -> dict[str, Any]:
-    """Returns nothing for a file that is not DICOM."""
+    """Reads the ids and the size of one file of a DICOM slide. Returns nothing for a file that is not DICOM."""
     if not is_dicom(path):
         return {}
     with storage.open_read(path) as file:
@@ -41,7 +41,10 @@ def probe_dicom_level(path: str) -> dict[str, Any]:
 
 
 def probe_slide(path: str, others: Mapping[str, Sequence[str]] | None = None) -> dict[str, Any]:
-    """`others` has the names of the files that lie beside a DICOM slide's largest, and belong to it."""
+    """Reads a slide's layout and finds its tissue.
+
+    `others` names the other files of each DICOM slide, by the path of its largest.
+    """
     folder = storage.parent(path)
     pyramid = open_pyramid([path, *(storage.join(folder, name) for name in (others or {}).get(path, ()))])
     if pyramid.dtype.kind == "b":

@@ -20,7 +20,10 @@ _LEAST_SCALE = 1 / 16
 
 
 def choose_slide_form(found: FoundSlides, learnt: Collection[str], options: ConvertOptions) -> tuple[SlideForm, str]:
-    """Returns the form of the tiles, and their scale in words. The `learnt` slides decide it, unless a model has."""
+    """Returns the form of the tiles, and their scale in words.
+
+    A model that is being scored decides the form, and otherwise the slides in `learnt` do.
+    """
     for slide in found.slides.values():
         slide.layout["mpp"] = slide.layout["mpp"] or (options.slide_mpp and (options.slide_mpp,) * 2)
     known = options.hints and options.hints.slide
@@ -67,7 +70,7 @@ def _form_of(slides: Sequence[FoundSlide], options: ConvertOptions) -> SlideForm
 
 
 def _keep_alike(found: FoundSlides, form: SlideForm) -> None:
-    """A model takes the same channels of every slide."""
+    """Rejects or reorders the slides whose channels differ, since a model needs the same channels in every slide."""
     renamed = []
     for path, slide in list(found.slides.items()):
         count, names = slide.layout["channels"], tuple(slide.layout["channel_names"])
@@ -87,7 +90,7 @@ def _keep_alike(found: FoundSlides, form: SlideForm) -> None:
 
 
 def scale_of(slide: FoundSlide, form: SlideForm) -> Scale:
-    """Full-resolution pixels to one of a tile's, across and down."""
+    """Returns how many full-resolution pixels make one pixel of a tile, across and down."""
     if not form.mpp:
         return form.downscale, form.downscale
     across, down = (form.mpp / side for side in slide.layout["mpp"] or (form.scanned_mpp or form.mpp,) * 2)

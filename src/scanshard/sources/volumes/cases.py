@@ -158,7 +158,7 @@ def _lies_on(grid: Grid, drawn: Mapping[str, Any]) -> bool:
 
 
 def _nearest(cases: Sequence[Case], path: str) -> list[Case]:
-    """Copies of one series are told apart by the folders that they share with the drawing."""
+    """Chooses among copies of one series the one whose path shares most folders with the drawing's."""
     if len({case.scans[0].origin for case in cases}) > 1:
         return list(cases)
     shared = [sum(a == b for a, b in zip(case.id.split("/"), path.split("/"), strict=False)) for case in cases]

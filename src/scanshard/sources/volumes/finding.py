@@ -139,18 +139,24 @@ def _attach_label_images(
 
 
 def _is_one_hot(probed: Mapping[str, Any]) -> bool:
-    """Whether its layers fill the grid, with the first as the largest. That one is then the background."""
+    """Whether a mask's layers together fill the grid, and the first holds most of it.
+
+    The first is then the background.
+    """
     counts = [count for _, _, count, _ in probed["values"]]
     return probed["layers"] > 1 and 2 * counts[0] > sum(counts) == math.prod(Grid.of(*probed["grid"]).shape)
 
 
 def _value_name(probed: Mapping[str, Any], layer: int, value: int) -> str:
-    """A mask of several layers has a structure in each."""
+    """Names one value of a mask. In a mask of several layers, each layer is a structure."""
     return str(value) if probed["layers"] == 1 else f"layer {layer}" + f" {value}" * (value not in (1, 255))
 
 
 def _order_as_in_model(case: Case, described: Sequence[str], hints: Hints) -> None:
-    """`described` are the titles that `dataset.json` gives to numbered channels."""
+    """Puts a case's channels in the model's order, or notes that it has other channels.
+
+    `described` are the titles that `dataset.json` gives to numbered channels.
+    """
     titles, wanted = channel_titles(case.channels, described), hints.channel_titles
     if len(case.scans) == len(titles) and sorted(titles) == sorted(wanted):
         case.scans, case.channel_names = [case.scans[titles.index(title)] for title in wanted], hints.channels
@@ -160,7 +166,7 @@ def _order_as_in_model(case: Case, described: Sequence[str], hints: Hints) -> No
 
 
 def _keep_alike(found: FoundCases, options: ConvertOptions) -> None:
-    """A model takes the same channels of every case. Sets aside the cases that have others, or a problem."""
+    """Sets aside the cases that have a problem or other channels. A model needs the same channels in every case."""
     usable = [case for case in found.cases if not case.problem]
     votes = Counter(case.channels for case in [case for case in usable if case.drawings] or usable)
     found.channels = options.hints.channels if options.hints else max(votes, key=votes.__getitem__, default=())

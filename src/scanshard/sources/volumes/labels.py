@@ -91,13 +91,13 @@ def label_cases(found: FoundCases, options: ConvertOptions, root: str, *, is_req
 
 
 def _header(case: Case) -> dict[str, Any]:
-    """What a table's cells are matched with."""
+    """Returns the ids that a table's cells are matched with."""
     name = pseudonym("patient", case_name(case.id))
     return dict(case.scans[0].header) or {"patient": name, "modality": "", "description": ""}
 
 
 def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], str]:
-    """The patient of each case, and how they were told."""
+    """Returns the patient of each case, and a phrase that says where the patients were found."""
     headers = [case.scans[0].header for case in cases]
     has_ids = len({header.get("patient") for header in headers if header}) > 1
     names = {case.id: pairing.names[case.id] for case in cases}

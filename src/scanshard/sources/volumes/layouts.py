@@ -1,4 +1,4 @@
-"""What the Decathlon's and nnU-Net's `dataset.json` says, and the patients and splits that paths name."""
+"""Reads the conventions of the Decathlon and nnU-Net: `dataset.json`, and the cases and splits that paths name."""
 
 import json
 import posixpath
@@ -29,7 +29,10 @@ class Description:
 
 
 def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
-    """By the folder that each describes. A source such as `imagesTs` has its own one folder up."""
+    """Reads each `dataset.json`, and returns it under the folder that it describes.
+
+    If the source is a folder such as `imagesTs`, its description lies one folder up.
+    """
     own = {
         posixpath.dirname(path): storage.join(root, path) for path in paths if posixpath.basename(path) == DESCRIPTION
     }
@@ -87,7 +90,11 @@ def case_name(path: str) -> str:
 
 
 def given_splits(paths: Iterable[str], labelled: Collection[str]) -> dict[str, str]:
-    """`imagesTr` is all for training only if there is an `imagesVa` with labels."""
+    """Returns the splits that folders such as `imagesTs` give.
+
+    `imagesTr` is fixed as the training split only if there is an `imagesVa` with labels. Otherwise the planner draws
+    the validation cases from it.
+    """
     found = {path: _SPLITS[name] for path in paths for name in path.split("/")[:-1] if name in _SPLITS}
     has_validation = any(found.get(path) == "validation" for path in labelled)
     return {path: split for path, split in found.items() if split == "test" or (has_validation and path in labelled)}

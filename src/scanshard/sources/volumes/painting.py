@@ -21,7 +21,10 @@ _VALUES = 2**16
 
 
 def painted(root: str, drawings: Sequence[Mapping[str, Any]], image: Grid, box: Box) -> NDArray[np.uint8]:
-    """Each drawing lists the key, class and size of its structures. Where they overlap, the smaller one shows."""
+    """Paints a box of the mask.
+
+    Each drawing lists the key, class and size of its structures. Where structures overlap, the smaller one shows.
+    """
     by_size = sorted({(-size, index) for drawing in drawings for _, index, size in drawing["structures"]})
     rank_of = {own: rank for rank, own in enumerate(by_size, start=1)}
     found = np.zeros(image.crop(box).shape, np.min_scalar_type(len(by_size)))

@@ -16,7 +16,11 @@ _DRAWINGS = (uid.RTStructureSetStorage, uid.SegmentationStorage, _LABEL_MAP_STOR
 
 
 def dicom_drawings(root: str, files: Sequence[FileInfo]) -> bool:
-    """Such a file has a folder of its own, or stands out among the slices by its name or its size."""
+    """Whether the folder seems to hold an RTSTRUCT or a SEG.
+
+    Such a file has a folder of its own, or differs from the slices in name or size. So only the first, last, smallest
+    and largest files of each folder are opened.
+    """
     folders = defaultdict(list)
     for file in (file for file in files if file.size > 0):
         folders[posixpath.dirname(file.path)].append(file)

@@ -45,7 +45,7 @@ class Scan:
 
 @dataclass
 class DicomContents:
-    """What the DICOM files of a source amount to."""
+    """The scans, drawings and rejects that a source's DICOM files give."""
 
     scans: list[Scan] = field(default_factory=list)
     drawings: dict[str, dict[str, Any]] = field(default_factory=dict)  # structure sets and segmentations, by path

@@ -29,7 +29,7 @@ _LEAST_WHOLE_RANGE = 255  # over fewer values, floats that happen to be whole wo
 
 
 def slab_depth(source: Grid, stored: Grid, channels: int) -> int:
-    """The slices in a record. They bound its size, and that of the part of the source that it is made from."""
+    """Returns how many slices a record holds. This limits both the record and the part of the source that it needs."""
     values = max(math.prod(source.shape), math.prod(stored.shape)) * channels
     return max(_SLAB_VALUES * stored.shape[0] // values, 1)
 
@@ -43,7 +43,7 @@ class _Part:
     grid: Grid
 
     def around(self, slab: Grid) -> tuple[NDArray[Any], Grid]:
-        """Just what the slab needs, so that it comes out the same whichever part it is made in."""
+        """Returns just the values that a slab needs, so that it is the same however the case was cut into parts."""
         box = needed_box(self.grid, slab)
         slices, rows, columns = within(box, self.box)
         return self.values[..., slices, rows, columns], self.grid.crop(box)
@@ -93,7 +93,7 @@ def _share_of(source: Grid, stored: Grid, first: int, depth: int) -> Box:
 
 
 def _resampled(values: NDArray[Any], grid: Grid, slab: Grid, is_whole: bool) -> NDArray[Any]:
-    """Whole numbers stay whole, which halves their bytes. What is not a number becomes 0."""
+    """Resamples one channel. Whole numbers stay whole, which halves their bytes. NaN and infinities become 0."""
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(low + high):
         return _resampled(np.nan_to_num(values, nan=0, posinf=0, neginf=0), grid, slab, is_whole)

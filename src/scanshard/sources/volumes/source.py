@@ -120,7 +120,7 @@ class VolumesSource:
         return z, y, x
 
     def _parts(self, case: Item, source: Grid, stored: Grid, spool: Spool) -> Iterator[Item]:
-        """A large case is read in several items, so that memory is bounded and each shard holds several cases."""
+        """Cuts a large case into several items, so that memory is bounded and each shard holds several cases."""
         channels, length = case.details["channels"], stored.shape[0]
         depth = slab_depth(source, stored, channels)
         read, written = (math.prod(grid.shape) * channels * _BYTES_A_VALUE for grid in (source, stored))
