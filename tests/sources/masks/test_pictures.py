@@ -264,3 +264,9 @@ def test_slices_in_a_numbered_folder_are_one_group(tmp_path):
 def test_white_is_the_models_class_255_if_it_has_one():
     options = ConvertOptions(hints=Hints("labelmap", ("background", "128", "255")))
     assert choose_classes([[Structure("1", "255")]], options, "in").index_of == {Structure("1", "255"): 2}
+
+
+def test_a_class_whose_name_begins_with_a_digit_is_not_taken_for_a_value():
+    options = ConvertOptions(classes="4th=ventricle", hints=Hints("labelmap", ("background", "4th")))
+    with pytest.raises(ScanshardError, match="only the numbers 1, 2"):
+        choose_classes([[Structure("1", "1"), Structure("2", "2")]], options, "masks")
