@@ -36,8 +36,8 @@ def snapshot():
         "children": [each.cmdline() for each in psutil.Process().children()],
     }
 """
-# TensorFlow, JAX and scikit-learn set these when they are imported, and read them later.
-SET_BY_IMPORTS = set()
+# TensorFlow, JAX, h5py and scikit-learn set such variables whoever imports them, and read some of them later.
+SET_BY_IMPORTS = ("TF2_", "TPU_", "ENABLE_RUNTIME_UPTIME_", "HDF5_", "KMP_")
 PANDAS = Path(sys.prefix, "pandas")
 # Each call, a part of its summary, a part of its report if it has one, and the stages that its bar shows.
 CALLS = [
@@ -83,7 +83,7 @@ def assert_left_as_it_was(run):
     before, after = json.loads(run("print(json.dumps([before, snapshot()]))").stream("stdout"))
     variables, earlier = after.pop("variables"), before.pop("variables")
     changed = {name for name in variables | earlier if variables.get(name) != earlier.get(name)}
-    assert changed <= SET_BY_IMPORTS
+    assert [name for name in changed if not name.startswith(SET_BY_IMPORTS)] == []
     assert after == before
 
 
