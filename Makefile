@@ -6,7 +6,7 @@ TARGETS ?= default dataflow tpu tpu-tensorflow
 SCANSHARD_TEST_DATA ?=
 export SCANSHARD_TEST_DATA
 
-.PHONY: help setup demo test test-slow test-containers test-tensorflow-tpu test-tpu-compile lint format bench image constraints
+.PHONY: help setup demo docs test test-long test-slow test-containers test-tensorflow-tpu test-tpu-compile lint format bench image constraints
 
 help: ## List the targets
 	@grep -E '^[a-z0-9-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -25,8 +25,11 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY) ## Run the whole pipeline on synthetic data
 	$(BIN)/scanshard demo
 
-test: $(READY) ## Run the tests; SCANSHARD_TEST_DATA=DIR adds those on real data
+test: $(READY) ## Run the tests that take under ten minutes; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-long: $(READY) ## Run the rest of CI's tests: whole pipelines, several replicas, notebooks and the manual
+	$(BIN)/pytest -n 2 -m 'long and not slow and not containers' $(ARGS)
 
 # Kept apart, so that the other tests show that Scanshard needs no pandas.
 $(VENV)/pandas: | $(READY)
@@ -39,7 +42,7 @@ $(VENV)/torch: | $(READY)
 $(VENV)/transformers: | $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ transformers==5.27.1
 
-test-slow: $(READY) $(VENV)/torch $(VENV)/transformers ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
+test-slow: $(READY) $(VENV)/pandas $(VENV)/torch $(VENV)/transformers ## Run the tests that are too long for CI, some of which download from the Hugging Face Hub
 	$(BIN)/pytest -n 2 -m 'slow and not containers and not tpu_compile' $(ARGS)
 
 test-containers: $(READY) ## Build the images with podman, and run the pipeline in them
@@ -69,6 +72,9 @@ lint: $(READY) ## Check style, types and the import rules
 format: $(READY) ## Fix style
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
+
+docs: $(READY) ## Write docs/reference.md from the code
+	$(BIN)/python docs/reference.py
 
 bench: $(READY) ## Time Scanshard against the baselines; SCANSHARD_TEST_DATA=DIR uses real images
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,7 +18,8 @@ from pydicom.encaps import encapsulate
 
 import scanshard
 from scanshard import storage
-from scanshard.config.validation import options_of_kind, parse_options
+from scanshard.config.file import read_config
+from scanshard.config.validation import given, options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
 from scanshard.shards.tasks import run_task
@@ -69,6 +70,21 @@ def convert(kind, source, destination, executor=None, **options):
     if checked.dry_run:
         return estimate_conversion(kind, listing, checked, executor)
     return run_conversion(kind, listing, destination, checked, executor)
+
+
+def run_steps(path, **training):
+    """A config's steps in this process, which spares each the ten seconds of importing TensorFlow."""
+    from scanshard.competitions.rsna.stage import exam_stage_of
+    from scanshard.pipelines.checks import check_config
+
+    config = read_config(path)
+    check_config(config)
+    dataset, model = f"{config.output}/dataset", f"{config.output}/model"
+    convert(config.kind, config.source, dataset, **given(config.convert))
+    scanshard.train(dataset, model, **given(config.train) | training)
+    if exams := exam_stage_of(config):
+        scanshard.train_exams(dataset, model, **given(exams) | training)
+    return scanshard.predict(model, dataset, f"{config.output}/predictions", **given(config.predict))
 
 
 def cli(*arguments, env=None, check=True, **keywords):

@@ -1,44 +1,66 @@
-"""Runs the manual's local commands and Python snippets, and follows its links."""
+"""Runs the manual's commands and snippets, and follows its links. `manual.py` says how its blocks are marked."""
 
+import os
 import re
+import runpy
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from typer.testing import CliRunner
 
 import scanshard
 from scanshard.cli.commands import app
 from scanshard.config.file import read_config
+from scanshard.pipelines.checks import check_config
 from scanshard.shards.dataset import Dataset
-from scanshard.synthetic.volumes import write_volumes
-from tests.slide_support import square, tissue, write_geojson, write_slide
-from tests.support import ROOT, index, write_scans
+from tests import manual_data
+from tests.manual import DOCS, blocks, follow
+from tests.support import ROOT, index, run_steps
+from tests.tiny_transformers import write_vit
 
-# Later pages use the dataset and the model that "Your own data" makes.
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"), key=lambda page: (page.stem != "your-data", page))]
-
-
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+TORCH = Path(sys.prefix, "torch")
 
 
-def test_commands_and_snippets_run(tmp_path, monkeypatch):
+@pytest.fixture
+def quickly(tmp_path, monkeypatch):
+    """Runs a command in this process and for one epoch, with a small transformer in place of a download."""
     monkeypatch.chdir(tmp_path)
-    write_scans(tmp_path / "scans")
-    write_volumes(str(tmp_path / "ct"), cases=4, size=8)
-    for seed in range(3):
-        write_slide(tmp_path / f"biopsies/{seed}.tif", tissue(128, 128, seed))
-        outlines = ("Tumor", square(10, 10, 60, 60)), ("Stroma", square(70, 20, 120, 100))
-        write_geojson(tmp_path / f"biopsies/{seed}.geojson", *outlines)
-    for line in "".join(blocks("sh")).splitlines():
-        program, *arguments = shlex.split(line, comments=True)
-        assert (program, CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code) == ("scanshard", 0), line
-    assert (tmp_path / "runs/scans/predictions/metrics.json").exists()
+    for name in ("scanshard.run", "scanshard.pipelines.demo.run"):
+        monkeypatch.setattr(name, lambda config, **_: run_steps(config, epochs=1), raising=False)
+
+    def run(arguments):
+        words = [str(write_vit(tmp_path / "vit")) if word.startswith("hf://") else word for word in arguments]
+        done = CliRunner().invoke(app, words + ["--epochs=1"] * (words[0] == "train"), catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+
+    return run
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", manual_data.SMALL)
+def test_a_jobs_commands_run(quickly, name):
+    manual_data.SMALL[name]()
+    follow(DOCS / f"{name}.md", quickly, compare=False)
+    assert len(os.listdir()) > 1
+
+
+@pytest.mark.long
+def test_the_commands_of_the_other_pages_run(quickly, tmp_path):
+    manual_data.everything()
     names = {}
-    for snippet in blocks("python"):
-        exec(snippet, names)
-    assert names["images"].shape[1:] == (64, 64, 1)
+    # Later pages use the dataset and the model that the page of inputs makes.
+    for page in [
+        ROOT / "README.md",
+        *sorted(DOCS.glob("details/*.md"), key=lambda page: (page.stem != "inputs", page)),
+    ]:
+        names |= follow(page, quickly, compare=False)[1]
+    assert (tmp_path / "runs/scans/predictions/metrics.json").exists()
     packed, raw = Dataset.open("packed"), scanshard.read("packed", raw=True)[0]["image"]
     (image,) = packed.record(index(tmp_path / "packed")[0])["image"]
     for library in ("tensorflow", "numpy"):
@@ -46,15 +68,48 @@ def test_commands_and_snippets_run(tmp_path, monkeypatch):
     assert -24 <= next(iter(names["slices"]))[0].numpy().min() < 226
 
 
-def test_configs_parse(tmp_path):
-    for block in blocks("yaml"):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", manual_data.REAL)
+def test_a_jobs_output_is_what_its_page_shows(real, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    manual_data.REAL[name](real)
+    page = DOCS / f"{name}.md"
+    scores = (re.findall(r"  (?:auc|dice) (\d\.\d+)", text) for text in (follow(page)[0], page.read_text()))
+    now, shown = (list(map(float, each)) for each in scores)
+    assert now == pytest.approx(shown, abs=0.1)  # training differs a little between processors
+    if name == "reading":
+        script = "\n".join([blocks(page, "python")[0], *blocks(page, "py"), "assert images.shape[1:] == (1, 64, 64)"])
+        subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(TORCH)}, check=True)
+
+
+def test_commands_that_cannot_run_here_parse():
+    lines = [line for page in PAGES for block in blocks(page, "bash") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("scanshard ")]
+    assert commands
+    for name, *arguments in commands:
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+def test_configs_are_sound(tmp_path):
+    for block in (block for page in PAGES for block in blocks(page, "yaml")):
         (tmp_path / "c.yaml").write_text(block)
-        assert read_config(tmp_path / "c.yaml").name
+        check_config(read_config(tmp_path / "c.yaml"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_quoted_code_is_the_examples():
+    quoted = blocks(DOCS / "extending.md", "py")
+    assert [block in (ROOT / "examples/custom.py").read_text() for block in quoted] == [True] * 3
+
+
+def test_the_reference_is_current():
+    assert (DOCS / "reference.md").read_text() == runpy.run_path(str(DOCS / "reference.py"))["reference"](), "make docs"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
         path = page.parent / target if target else page
         assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower().replace(",", ""), anchor
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (target, anchor)

@@ -5,15 +5,10 @@ import json
 import pytest
 import yaml
 
-import scanshard
-from scanshard.competitions.rsna.stage import exam_stage_of
-from scanshard.config.file import read_config
-from scanshard.config.validation import given
-from scanshard.pipelines.checks import check_config
 from scanshard.synthetic.ct import write_rsna
 from scanshard.synthetic.slides import write_hubmap
 from tests.cloud_configs import compiled
-from tests.support import ROOT, convert, read_csv, write_comments, write_flower_records, write_scans
+from tests.support import ROOT, read_csv, run_steps, write_comments, write_flower_records, write_scans
 from tests.tiny_transformers import write_roberta, write_vit
 from tests.vertex_player import Player
 
@@ -62,18 +57,6 @@ def test_the_cloud_example_compiles_and_converts_on_dataflow(tmp_path):
     text = (ROOT / "examples/rsna-vertex.yaml").read_text()
     (tmp_path / "c.yaml").write_text(text.replace("DIGEST", "0" * 64))
     assert "--max_num_workers=100" in Player(compiled(tmp_path / "c.yaml")).steps["convert"]["dataflow"]
-
-
-def run_steps(path):
-    """The pipeline's steps in this process, which spares each the ten seconds of importing TensorFlow."""
-    config = read_config(path)
-    check_config(config)
-    dataset, model = f"{config.output}/dataset", f"{config.output}/model"
-    convert(config.kind, config.source, dataset, **given(config.convert))
-    scanshard.train(dataset, model, **given(config.train))
-    if exams := exam_stage_of(config):
-        scanshard.train_exams(dataset, model, **given(exams))
-    scanshard.predict(model, dataset, f"{config.output}/predictions", **given(config.predict))
 
 
 @pytest.mark.parametrize(

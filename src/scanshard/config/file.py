@@ -16,7 +16,18 @@ from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 
 FORMAT_VERSION = 1
 _OFF = ("off", "false", "no")
-_KEYS = ("format_version", "name", "output", "model", "convert", "embed", "train", "exams", "predict", "cloud")
+KEYS = {
+    "name": "The name of the run. By default it is the file's.",
+    "output": "The folder that gets `dataset/`, `dataset.html`, `model/` and `predictions/`. By default, `runs/NAME`.",
+    "convert": "The `kind` of data and its `source`, which are required, and the options of `convert`.",
+    "embed": "The options of `embed`. With this section, the pipeline also writes `embeddings/`.",
+    "train": "The options of `train`, or `off` to end the pipeline after `embed`.",
+    "model": "The folder of a trained model to predict with, in place of `train`.",
+    "exams": "The options of `train-exams`, or `off`. The step runs by default for RSNA data that is not thinned.",
+    "predict": "The options of `predict`, except those for raw input.",
+    "cloud": "Where `submit` runs the pipeline, and the limits on what it may cost.",
+    "format_version": f"The version of this format, which is {FORMAT_VERSION} if it is left out.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +100,8 @@ def read_config(config: storage.AnyPath) -> Config:
     document = _document(path)
     _check_version(path, document.get("format_version") or "1")
     for key in document:
-        if key not in _KEYS:
-            raise ScanshardError(f"{path}: Unknown key '{key}'. {did_you_mean(key, _KEYS)}")
+        if key not in KEYS:
+            raise ScanshardError(f"{path}: Unknown key '{key}'. {did_you_mean(key, KEYS)}")
 
     def section(name: str) -> dict[str, Any]:
         values = document.get(name) or {}
