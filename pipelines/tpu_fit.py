@@ -24,7 +24,8 @@ from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import KINDS, options_of_other_kinds
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
-from scanshard.training.plan import make_plan, width_on
+from scanshard.training.plan import width_on
+from scanshard.training.planning import for_accelerator, make_plan
 from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
 _USUAL_SIDE = 512
@@ -84,7 +85,7 @@ def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
             dataset.manifest.options.get(name) == getattr(convert, name)
             for name in ("size", "tile", "neighbors", "max_tokens", "spacing")
         ):
-            plan = make_plan(dataset, train).on("tpu")
+            plan = for_accelerator(make_plan(dataset, train), "tpu")
             return plan.task.target, _without_weights(plan.spec), False
     unused = options_of_other_kinds(config.kind)
     is_text, is_tiled, is_volume = (

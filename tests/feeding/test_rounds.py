@@ -9,7 +9,7 @@ import tensorflow as tf
 from scanshard.config.options import TrainOptions
 from scanshard.feeding.batches import Feed, untuned
 from scanshard.shards.dataset import Dataset
-from scanshard.training.plan import make_plan
+from scanshard.training.planning import make_plan
 from tests.support import convert, index, write_scans
 
 

@@ -22,7 +22,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.sources.volumes import slabs
 from scanshard.synthetic.volumes import write_volumes
 from scanshard.tasks.mask_scores import mask_metrics, score_structures
-from scanshard.training import plan
+from scanshard.training import plan, planning
 from tests.support import assert_read_equals_load, cli, convert, index, read_csv, weights, write_csv
 from tests.volume_support import (
     affine_of,
@@ -133,12 +133,12 @@ def test_patches_favour_structures_and_keep_image_and_mask_together(tmp_path, mo
 
 
 def test_the_plan_follows_the_data_and_the_device(study, tmp_path):
-    for_cpu = plan.make_plan(Dataset.open(study / "data"), TrainOptions())
-    for_tpu = for_cpu.on("tpu")
+    for_cpu = planning.make_plan(Dataset.open(study / "data"), TrainOptions())
+    for_tpu = planning.for_accelerator(for_cpu, "tpu")
     assert (for_cpu.spec.width, for_tpu.spec.width, for_cpu.epoch_length, for_tpu.epoch_length) == (12, 32, 100, 2000)
     (scale,) = for_cpu.preprocessing.scales
     assert (scale.is_ct, 90 < scale.mean < 115) == (True, True)
-    assert plan.make_plan(for_cpu.dataset, TrainOptions(normalize="case", patch="8,12,4")).preprocessing.scales == [
+    assert planning.make_plan(for_cpu.dataset, TrainOptions(normalize="case", patch="8,12,4")).preprocessing.scales == [
         None
     ]
     for options, message in (

@@ -14,7 +14,7 @@ from scanshard.config.options import TrainOptions
 from scanshard.feeding.augmentation import Variation
 from scanshard.feeding.batches import Feed, training_examples
 from scanshard.shards.dataset import Dataset
-from scanshard.training.plan import make_plan
+from scanshard.training.planning import make_plan
 from tests.support import convert, index, probabilities, read_csv, write_scans
 
 

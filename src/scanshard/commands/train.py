@@ -25,7 +25,8 @@ from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
 from scanshard.training.embeddings import IN_MODEL, Embeddings
 from scanshard.training.folders import Folders
-from scanshard.training.plan import EMBEDS_ONCE, Plan, make_plan
+from scanshard.training.plan import EMBEDS_ONCE, Plan
+from scanshard.training.planning import for_accelerator, make_plan
 from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
 
@@ -57,7 +58,7 @@ def train(
         naming_damage(plan.dataset, plan.dataset.manifest.shards),
         naming_faults(),
     ):
-        card = _fit_stages(plan.on(backend.accelerator), pooling, backend, folders)
+        card = _fit_stages(for_accelerator(plan, backend.accelerator), pooling, backend, folders)
         if has_exams:
             add_exam_stage(plan.dataset, folders.model, exam_options_of(checked), backend)
     return displayed_model(card, folders.model)

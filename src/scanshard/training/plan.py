@@ -1,6 +1,5 @@
-"""What a run will do, settled from the dataset and the options before anything heavy is imported."""
+"""The plan of a training run: its data, task and model, and the rates and sizes that follow from them."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,23 +7,16 @@ from typing import Any
 import numpy as np
 
 from scanshard.config.options import TrainOptions, affecting
-from scanshard.feeding.preprocessing import Preprocessing, Stored, TextPreprocessing, choose_preprocessing
+from scanshard.feeding.preprocessing import Preprocessing, Stored
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.schema import Schema
-from scanshard.fields.volume import Volume
-from scanshard.models import DEFAULTS, ModelSpec, Recipe, is_custom, recipe_for
+from scanshard.models import ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
 from scanshard.support.console import counted, log
-from scanshard.support.errors import ScanshardError
-from scanshard.tasks import TASKS, task_for
 from scanshard.tasks.base import Task
-from scanshard.tasks.own import with_own
-from scanshard.training.devices import remote_tpu
-from scanshard.training.embeddings import Embeddings
-from scanshard.training.pretrained import checked_transformer, checksum_of_weights, starting_weights, text_form
-from scanshard.training.suiting import adopted, settled_options
+from scanshard.training.pretrained import checksum_of_weights, starting_weights
 
 EMBEDS_ONCE = "way of freezing"  # in a run's identity
 
@@ -68,7 +60,7 @@ class Plan:
 
     @property
     def _has_masked_tiles(self) -> bool:
-        return _are_masked_tiles(self.dataset.schema)
+        return are_masked_tiles(self.dataset.schema)
 
     @property
     def records(self) -> int:
@@ -102,15 +94,6 @@ class Plan:
         scales = " and ".join(sorted({"the dataset" if scale else "the case" for scale in form.scales}))
         size = f"{patch} voxels of {spacing} mm, normalised by {scales}"
         return f"{counted(self.records, 'case')}, {'whole' if form.is_whole else 'in patches'} ({size})"
-
-    def on(self, accelerator: str) -> "Plan":
-        """The plan for the device that the run has found."""
-        is_same = accelerator == self.accelerator or not self.cuts_volumes
-        return (
-            self
-            if is_same
-            else _for_device(self.dataset, self.options, self.training, self.validation, self.task, accelerator)
-        )
 
     @property
     def study_shares(self) -> dict[str, float]:
@@ -173,7 +156,7 @@ class Plan:
         """What a checkpoint must share with this run to be resumed."""
         options = self.options
         # Defaults are filled in, so that naming one does not make another run.
-        settled = affecting(options, "run") | {
+        filled_in = affecting(options, "run") | {
             "model": self.spec.name,
             "fold": self.validation,
             "batch_size": batch_size,
@@ -183,14 +166,14 @@ class Plan:
             EMBEDS_ONCE: self.embeds_once,
         }
         if self.transformer:
-            settled |= {"model": starting_weights(self.spec.name, options.weights, self.transformer), "weights": None}
+            filled_in |= {"model": starting_weights(self.spec.name, options.weights, self.transformer), "weights": None}
         return {
             "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
             "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
             "task's code": plugins.code_of(options.task) if options.task else None,
             "weights file": checksum_of_weights(options.weights),
-            **{name.replace("_", " "): value for name, value in settled.items() if name not in _PREPROCESSING},
+            **{name.replace("_", " "): value for name, value in filled_in.items() if name not in _PREPROCESSING},
         }
 
 
@@ -213,109 +196,9 @@ def fitted_batch_size(wanted: int, replicas: int, records: int) -> int:
     return max(min(wanted, records) // replicas, 1) * replicas
 
 
-def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
-    training, validation = _splits(dataset, options.fold)
-    dataset.require_whole([*training, *([validation] if validation else [])])
-    if not validation and (options.patience or options.keep == "best"):
-        raise ScanshardError(
-            f"--patience and --keep best need a validation split, and {dataset.folder} has none. "
-            "Convert with --validation 0.2."
-        )
-    if isinstance(dataset.schema.input, Volume) and remote_tpu(options):
-        raise ScanshardError("Patches are cut on the TPU's own host. Run the command on the TPU VM, without --tpu.")
-    return _for_device(dataset, options, training, validation, None, "cpu")
-
-
-def _for_device(
-    dataset: Dataset,
-    options: TrainOptions,
-    training: list[str],
-    validation: str | None,
-    task: Task | None,
-    accelerator: str,
-) -> Plan:
-    embeddings = Embeddings.open(options.embeddings) if options.embeddings else None
-    options, schema = adopted(options, embeddings) if embeddings else options, dataset.schema
-    transformer = checked_transformer(options.model, options.weights) if options.model else None
-    has_own_side = transformer and transformer.architecture.family.takes == schema.input.type == "image"
-    preprocessing = choose_preprocessing(
-        dataset,
-        training,
-        options.size
-        or (transformer.side if transformer and has_own_side and schema.target.feature != "mask" else None),
-        options.window,
-        patch=options.patch,
-        normalize=options.normalize,
-        accelerator=accelerator,
-    )
-    task = task or _task(dataset, training, options)
-    name, stored = options.model or DEFAULTS[preprocessing.input, task.feature], Stored.of(dataset)
-    recipe = recipe_for(name, preprocessing.input, task.feature, options.weights)
-    preprocessing = embeddings.card.preprocessing if embeddings else preprocessing
-    if transformer and isinstance(preprocessing, TextPreprocessing):
-        preprocessing, tokenizer = text_form(transformer, preprocessing.max_tokens)
-        stored = dataclasses.replace(stored, tokenizer=tokenizer)
-    options, embeds_once = settled_options(options, name, recipe, task, preprocessing)
-
-    vocabulary, freeze = getattr(preprocessing, "vocabulary", 0), bool(options.freeze)
-    spec = ModelSpec(
-        name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, freeze
-    )
-    if isinstance(preprocessing, VolumePreprocessing):
-        spec = dataclasses.replace(spec, spacing=preprocessing.spacing, width=width_on(accelerator))
-    return Plan(
-        dataset,
-        options,
-        training,
-        validation,
-        stored,
-        preprocessing,
-        task,
-        recipe,
-        spec,
-        accelerator,
-        transformer,
-        embeds_once,
-    )
-
-
-def _are_masked_tiles(schema: Schema) -> bool:
+def are_masked_tiles(schema: Schema) -> bool:
     return bool(schema.slide) and schema.target.feature == "mask"
 
 
 def width_on(accelerator: str) -> int:
     return _WIDTHS["cpu" if accelerator == "cpu" else "other"]
-
-
-def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
-    target, truth = dataset.schema.target, dataset.truth(training)
-    statistics = TASKS[target.task].statistics_of(target, truth)
-    if counts := dataset.manifest.facts.get("class_counts_before_thinning"):
-        statistics["shares"] = [count / sum(counts) for count in counts]
-    task = with_own(task_for(target, statistics), options.task)
-    task.check(truth, dataset.folder)
-    if options.balance and task.balances is None and not _are_masked_tiles(dataset.schema):
-        raise ScanshardError(
-            f"--balance draws classes equally often, and a {target.option} task has none. Leave it out."
-        )
-    return task
-
-
-def _splits(dataset: Dataset, fold: int | None) -> tuple[list[str], str | None]:
-    splits = dataset.manifest.splits
-    folds = [name for name in splits if name.startswith("fold")]
-    if folds:
-        numbers = sorted(int(name.removeprefix("fold")) for name in folds)
-        held_out = f"fold{numbers[0] if fold is None else fold}"
-        if held_out not in folds:
-            raise ScanshardError(
-                f"{dataset.folder} has no {held_out}. Choose a --fold from: {', '.join(map(str, numbers))}."
-            )
-        return [name for name in folds if name != held_out], held_out
-    if fold is not None:
-        raise ScanshardError(f"{dataset.folder} has no folds. Leave out --fold, or convert with --folds.")
-    if "train" not in splits:
-        raise ScanshardError(f"{dataset.folder} has no labelled records to train on. Convert with --labels.")
-    if "validation" not in splits:
-        log.warning("%s has no validation split, so nothing will show overfitting.", dataset.folder)
-    return ["train"], "validation" if "validation" in splits else None
