@@ -6,7 +6,7 @@ import tempfile
 
 import numpy as np
 
-from scanshard.exports.slides import write_masks
+from scanshard.competitions.hubmap.exporter import write_masks
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.tile_maps import pack_tile

@@ -123,7 +123,13 @@ def test_a_failing_step_fails_the_run(image, tmp_path):
 @pytest.mark.parametrize(("target", "backend"), [("tpu", "jax"), ("tpu-tensorflow", "tensorflow")])
 def test_the_tpu_images_import_their_stacks(registry, target, backend):
     make_image(target)
-    names = ("training.fitting", "commands.predict", "exports.slides", "competitions.rsna.exam_fitting", "cli")
+    names = (
+        "training.fitting",
+        "commands.predict",
+        "competitions.hubmap.exporter",
+        "competitions.rsna.exam_fitting",
+        "cli",
+    )
     modules = ", ".join(["libtpu", *(f"scanshard.{name}" for name in names)])
     script = f"import keras, {modules}, scanshard.training.backends.{backend}; print(keras.backend.backend())"
     done = podman(

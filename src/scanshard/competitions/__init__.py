@@ -1,22 +1,22 @@
 """The rules of the competitions, whose submissions and metrics differ from the plain ones."""
 
+from scanshard.competitions.hubmap.exporter import HubmapExporter
 from scanshard.competitions.rsna.exporter import RsnaExporter
 from scanshard.exports.base import Exporter
 from scanshard.exports.heat_maps import HeatMapExporter
 from scanshard.exports.masks import MaskExporter
 from scanshard.exports.slide_masks import SlideMaskExporter
-from scanshard.exports.slides import SlideExporter
 from scanshard.exports.tables import TableExporter
 from scanshard.fields.schema import Schema
 
 _OF_KIND: dict[str, tuple[Exporter, ...]] = {
     "rsna": (RsnaExporter(),),
-    "hubmap": (SlideExporter(),),
+    "hubmap": (HubmapExporter(),),
     "slides": (HeatMapExporter(), SlideMaskExporter()),
     "dicom": (TableExporter(probability_column="label"),),
     "text": (TableExporter(probability_column="toxic", shares=True),),
 }
-_PLAIN: tuple[Exporter, ...] = (TableExporter(), SlideExporter(), MaskExporter())
+_PLAIN: tuple[Exporter, ...] = (TableExporter(), HubmapExporter(), MaskExporter())
 
 
 def exporter_for(kind: str, schema: Schema) -> Exporter:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import scanshard
-from scanshard.exports.stitching import Tile, stitch
+from scanshard.competitions.hubmap.stitching import Tile, stitch
 from scanshard.feeding.augmentation import Variation, augment
 from scanshard.imaging.polygons import rasterise, read_outlines
 from scanshard.models import ModelSpec
@@ -70,7 +70,7 @@ def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(seed, scale,
     blended = (total / np.maximum(weights, 1))[: small[0], : small[1], None]
     whole = tf.image.resize(blended, (small[0] * scale, small[1] * scale)).numpy()[:height, :width, 0]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("scanshard.exports.stitching._PIXELS_AT_ONCE", at_once)
+        patch.setattr("scanshard.competitions.hubmap.stitching._PIXELS_AT_ONCE", at_once)
         found = naive_mask(stitch(tiles, 8, scale, height, width).text(), height, width)
     clear = np.abs(whole - 127.5) > 0.01
     np.testing.assert_array_equal(found[clear], (whole > 127.5)[clear])

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from scanshard import storage
+from scanshard.competitions.hubmap.stitching import Tile, stitch
 from scanshard.config.options import ScoreOptions
 from scanshard.config.validation import flag, given
 from scanshard.exports.base import Request
-from scanshard.exports.stitching import Tile, stitch
 from scanshard.exports.submissions import require_same_ids
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
@@ -39,7 +39,7 @@ from scanshard.tasks.metrics import dice
 _OUTLINED_RUNS = 2_000_000  # more than this is noise, which no viewer could open
 
 
-class SlideExporter:
+class HubmapExporter:
     """Each slide's mask as RLE, outlines and an overlay."""
 
     def takes(self, schema: Schema) -> bool:
