@@ -194,22 +194,8 @@ def _conflicts(config: Config, cloud: CloudOptions) -> Iterator[str]:
         log.warning("In the cloud a job uses all of %s, whatever %s says.", cloud.accelerator, some_of(overridden))
 
 
-def _paths(config: Config) -> dict[str, str]:
-    paths = {
-        "output": config.output,
-        "source": config.source,
-        "model": config.model,
-        "labels": config.convert.labels,
-        "masks": config.convert.masks,
-    }
-    paths |= {"weights": config.train.weights, "tokenizer": config.convert.tokenizer}
-    paths |= {"train.model": config.train.model, "embeddings": config.train.embeddings}
-    paths |= {"embed.model": config.embed.model, "embed.weights": config.embed.weights} if config.embed else {}
-    return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
-
-
 def _path_problems(config: Config) -> Iterator[str]:
-    for name, path in _paths(config).items():
+    for name, path in config.paths.items():
         if not storage.is_remote(path):
             yield f"{name} is {path}, which the cloud cannot reach. Use a gs:// path."
 
@@ -219,7 +205,7 @@ def check_storage(config: Config) -> None:
     if config.cloud and config.cloud.billing_project and storage.BILLING_VARIABLE not in os.environ:
         os.environ[storage.BILLING_VARIABLE] = config.cloud.billing_project
         on_leaving(os.environ.pop, storage.BILLING_VARIABLE)
-    for name, path in _paths(config).items():
+    for name, path in config.paths.items():
         if name == "model":
             open_ensemble(path)
         elif not storage.holds_anything(path) and name != "output":

@@ -37,20 +37,9 @@ def container_runner(config: Config, image: str, error_file: str) -> Any:
                 f"Cannot pull {image} ({one_line(error)[-120:]}). Build it with `make image`."
             ) from error
 
-    inputs = (
-        config.source,
-        config.model,
-        config.convert.labels,
-        config.convert.masks,
-        config.convert.tokenizer,
-        config.train.weights,
-        config.train.model,
-        config.train.embeddings,
-        *((config.embed.model, config.embed.weights) if config.embed else ()),
-    )
     mounts = {
         path: True
-        for path in (*inputs, os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"))
+        for path in (*config.paths.values(), os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"))
         if path and path.startswith("/") and os.path.exists(path)
     }
     if not storage.is_remote(config.output):

@@ -12,7 +12,7 @@ from scanshard.fields.image import Image
 from scanshard.models import ModelSpec, Recipe, open_recipe
 from scanshard.models.transformers.files import USUAL_SIDE, Transformer, is_folder
 from scanshard.prediction.ensemble import Member, open_ensemble
-from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, require_fit
+from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
@@ -43,8 +43,8 @@ def embed(
     checked, path, out = parse_options(EmbedOptions, options), storage.absolute(dataset), storage.absolute(out)
     if out == path or any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
         raise ScanshardError(f"{out} holds data or a model. Give the embeddings a folder of their own.")
-    for name in given(checked).keys() & _OF_RAW_INPUT if is_dataset(path) else ():
-        raise ScanshardError(f"{flag(name)} is for raw input, and {path} is a dataset. Give it to `convert` instead.")
+    if is_dataset(path):
+        refuse_raw_options(checked, _OF_RAW_INPUT, path)
     name = str(model)
     folder = model_or_folder(name) if ":" in name else storage.absolute(model)
     is_trained = is_folder(folder) and any(storage.exists(storage.join(folder, own)) for own in (CARD, f"fold0/{CARD}"))

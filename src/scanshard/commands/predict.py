@@ -10,14 +10,14 @@ from scanshard import storage
 from scanshard.competitions import exporter_for
 from scanshard.config.keywords import PredictKeywords
 from scanshard.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
-from scanshard.config.validation import flag, given, parse_options
+from scanshard.config.validation import parse_options
 from scanshard.exports.base import Exporter, Request
 from scanshard.exports.showcase import with_explanations
 from scanshard.prediction import results
 from scanshard.prediction.cautions import cautions
 from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit, require_same_windows
 from scanshard.prediction.explaining import require_explainable
-from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, require_fit
+from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
 from scanshard.reports.summaries import describe_metrics, displayed_prediction
@@ -130,10 +130,7 @@ def _refuse_strangers(out: str) -> None:
 
 def _open_input(path: str, out: str, members: Sequence[Member], options: PredictOptions) -> Input:
     if is_dataset(path):
-        for name in given(options).keys() & RAW_OPTIONS:
-            raise ScanshardError(
-                f"{flag(name)} is for raw input, and {path} is a dataset. Give it to `convert` instead."
-            )
+        refuse_raw_options(options, RAW_OPTIONS, path)
         dataset = Dataset.open(path)
         return DatasetInput(dataset, _splits(dataset, members, options.split))
     return RawInput.for_model(path, out, members[0], options, results.is_result)

@@ -63,6 +63,23 @@ class Config:
     def trains(self) -> bool:
         return not self.model and not self.only_embeds
 
+    @property
+    def paths(self) -> dict[str, str]:
+        """Every file and folder that the config names, by its key. A model that is given by its name is not one."""
+        paths = {
+            "output": self.output,
+            "source": self.source,
+            "model": self.model,
+            "labels": self.convert.labels,
+            "masks": self.convert.masks,
+            "weights": self.train.weights,
+            "tokenizer": self.convert.tokenizer,
+            "train.model": self.train.model,
+            "embeddings": self.train.embeddings,
+        }
+        paths |= {"embed.model": self.embed.model, "embed.weights": self.embed.weights} if self.embed else {}
+        return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
+
 
 def _option_name(key: str) -> str:
     """A key may be spelled as its flag is."""

@@ -12,15 +12,15 @@ from scanshard.exports import judging
 from scanshard.exports.base import Request
 from scanshard.exports.slide_pictures import Gallery, PredictedSlide, predicted_slides
 from scanshard.exports.tables import TableExporter
+from scanshard.feeding.preprocessing import LUMINANCE
 from scanshard.prediction.mask_maps import MaskMap
-from scanshard.prediction.parts import Parts
+from scanshard.prediction.parts import MAP_COLUMNS, Parts
 from scanshard.prediction.results import Results
 from scanshard.sources.base import Reject
 from scanshard.tasks.base import Decision, Outputs, Task
 from scanshard.tasks.classification import MEANS_NO_FINDING
 
 _OPACITY = 0.55
-_LUMINANCE = 0.299, 0.587, 0.114
 
 
 class HeatMapExporter(TableExporter):
@@ -30,7 +30,7 @@ class HeatMapExporter(TableExporter):
     """
 
     def outputs_in(self, parts: Parts, rows: pa.Table) -> Outputs:
-        places = rows.select(["map_file", "map_offset", "map_length"]).to_batches(2**16)
+        places = rows.select(MAP_COLUMNS).to_batches(2**16)
         own = (MaskMap.unpacked(parts.read_map(row)).predicted for batch in places for row in batch.to_pylist())
         return np.array(list(own), np.float64)
 
@@ -99,7 +99,7 @@ def _heated(picture: NDArray[np.uint8], slide: PredictedSlide, values: NDArray[n
         left, top, right, bottom = slide.place_of(tile)
         total[top:bottom, left:right] += value
         count[top:bottom, left:right] += 1
-    grey = np.repeat((picture @ np.array(_LUMINANCE, np.float32))[..., None], 3, axis=2)
+    grey = np.repeat(picture @ np.array(LUMINANCE, np.float32), 3, axis=2)
     heat = colormaps["coolwarm"](total[count > 0] / count[count > 0], bytes=True)[:, :3]
     grey[count > 0] = grey[count > 0] * (1 - _OPACITY) + heat * _OPACITY
     return grey.astype(np.uint8)

@@ -42,12 +42,17 @@ def blended(slide: PredictedSlide, threshold: float | None, in_model: NDArray[np
     return found, true
 
 
+def blending_ramp(side: int) -> NDArray[np.float32]:
+    """Returns the weights along one side of a tile. They peak at its centre, where the model sees most context."""
+    return np.minimum(np.arange(side) + 1, np.arange(side, 0, -1)).astype(np.float32)
+
+
 def _cell(
     slide: PredictedSlide, tiles: Sequence[dict[str, Any]], left: int, top: int, threshold: float | None
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """A square of a tile's size. Each tile counts most at its centre, where it sees most."""
     side, maps = tiles[0]["width"], list(map(slide.read, tiles))
-    ramp = np.minimum(np.arange(side) + 1, np.arange(side, 0, -1)).astype(np.float32)
+    ramp = blending_ramp(side)
     total, truth = np.zeros((len(maps[0].predicted), side, side), np.float32), np.zeros((side, side), np.uint8)
     for tile, own in zip(tiles, maps, strict=True):
         shifts = tile["top"] - top, tile["left"] - left

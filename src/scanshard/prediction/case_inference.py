@@ -58,14 +58,10 @@ class CaseRunner:
         return [member for member, own in zip(self.members, known, strict=True) if own == known.min()]
 
     def _forward(self, member: Member, seen: Iterable[NDArray[np.float32]]) -> Iterator[NDArray[np.float32]]:
-        seen = iter(seen)
-        while batch := list(itertools.islice(seen, self.batch_size)):
-            found = self.forwards[member.folder](
-                {"seen": np.stack(batch + batch[-1:] * (self.batch_size - len(batch)))}
-            )
+        for found in in_full_batches(self.forwards[member.folder], seen, self.batch_size):
             if not np.isfinite(found).all():
                 raise ScanshardError(f"{member.folder} gives NaN. Try --precision float32, or retrain it.")
-            yield from found[: len(batch)]
+            yield found
 
     def _labels(self, cases: Sequence[StoredCase]) -> Iterator[Output]:
         votes = {
@@ -120,6 +116,13 @@ class CaseRunner:
         if mask is None or own.names == given.names:
             return mask
         return np.array([max(own.position_of(name), 0) for name in given.names], np.uint8)[mask]
+
+
+def in_full_batches(forward: Forward, seen: Iterable[NDArray[np.float32]], size: int) -> Iterator[NDArray[np.float32]]:
+    """Yields the model's output for each input. A short batch is padded, so that only one shape is compiled."""
+    seen = iter(seen)
+    while batch := list(itertools.islice(seen, size)):
+        yield from forward({"seen": np.stack(batch + batch[-1:] * (size - len(batch)))})[: len(batch)]
 
 
 def _volume_form(member: Member) -> VolumePreprocessing:

@@ -17,6 +17,7 @@ from scanshard.config.options import DeviceOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.prediction.case_inference import in_full_batches
 from scanshard.prediction.inference import batch_size_for, listed_ids
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.raw_input import RawInput
@@ -25,7 +26,6 @@ from scanshard.shards.receipts import Receipt, write_receipt
 from scanshard.shards.summary import report_rejects
 from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
-from scanshard.support import plugins
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
@@ -42,7 +42,7 @@ from scanshard.training.embeddings import (
     Embeddings,
     with_vectors,
 )
-from scanshard.training.networks import precision_policy, set_precision
+from scanshard.training.networks import precision_policy, register_custom_layers, set_precision
 from scanshard.training.objectives import Plain
 
 _RECORDS_AT_ONCE = 50_000  # whose vectors are held in memory, unless one shard has more
@@ -102,8 +102,7 @@ def _embed_chunks(
     backend: Backend,
     options: DeviceOptions,
 ) -> None:
-    if options.import_module:
-        plugins.resolve(f"{options.import_module}:__name__")
+    register_custom_layers(options)
     own = backend.of_this_host()
     with own.scope():
         network = embedder.network()
@@ -150,8 +149,7 @@ def _cases(embedder: Embedder, forward: Forward, input: Input, chunks: Sequence[
         rows, vectors, rejects = list[dict[str, Any]](), list[NDArray[Any]](), list[Reject]()
         cases = input.cases(chunk, rejects)
         while some := list(itertools.islice(cases, size)):
-            seen = list(map(embedder.preprocessing.whole_view, some))
-            vectors += list(forward({"seen": np.stack(seen + seen[-1:] * (size - len(seen)))})[: len(seen)])
+            vectors += in_full_batches(forward, map(embedder.preprocessing.whole_view, some), size)
             rows += [case.rows[0] for case in some]
         yield _with(Receipt([], rejects, pa.table(as_columns(rows))), vectors)
 

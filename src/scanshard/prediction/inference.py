@@ -24,13 +24,12 @@ from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
 from scanshard.shards.dataset import REPAIR
 from scanshard.shards.receipts import Receipt
-from scanshard.support import plugins
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.progress import progress
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.card import schema_of, task_of
-from scanshard.training.networks import load_model, precision_policy, set_precision
+from scanshard.training.networks import load_model, precision_policy, register_custom_layers, set_precision
 from scanshard.training.objectives import Embed, Predictor
 from scanshard.training.plan import fitted_batch_size
 
@@ -85,8 +84,7 @@ def batch_size_for(options: DeviceOptions, backend: Backend, are_volumes: bool) 
 
 
 def open_network(member: Member, options: DeviceOptions) -> Any:
-    if options.import_module:
-        plugins.resolve(f"{options.import_module}:__name__")
+    register_custom_layers(options)
     return load_model(member.folder, member.card)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +11,8 @@ import google_crc32c
 import pyarrow as pa
 
 from scanshard import storage
+from scanshard.config import validation
+from scanshard.config.options import DeviceOptions
 from scanshard.feeding.preprocessing import Stored, TextPreprocessing, TransformerText
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image, SlideForm
@@ -83,6 +85,13 @@ class Input(Protocol):
 def is_dataset(path: str) -> bool:
     """Whether the path holds a dataset, finished or not, as against raw input."""
     return storage.exists(storage.join(path, MANIFEST)) or bool(storage.list_files(storage.join(path, WORK_FOLDER)))
+
+
+def refuse_raw_options(options: DeviceOptions, names: Collection[str], dataset: str) -> None:
+    """Stops if an option in `names`, which only raw input takes, was given with a dataset."""
+    for name in validation.given(options).keys() & names:
+        flag = validation.flag(name)
+        raise ScanshardError(f"{flag} is for raw input, and {dataset} is a dataset. Give it to `convert` instead.")
 
 
 def stored_for(member: Member, input: Input) -> Stored:

@@ -15,8 +15,10 @@ from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
 from scanshard.support.errors import StorageError
+from scanshard.training.embeddings import vectors_in
 
 Output = NDArray[Any] | bytes  # a record's numbers, or its packed map
+MAP_COLUMNS = ("map_file", "map_offset", "map_length")  # all that `read_map` needs of a row
 
 
 class Parts:
@@ -96,4 +98,4 @@ class Parts:
 
 
 def outputs_of(rows: pa.Table) -> NDArray[np.float32]:
-    return rows["output"].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
+    return vectors_in(rows, "output")

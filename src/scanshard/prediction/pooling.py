@@ -10,7 +10,7 @@ import pyarrow as pa
 from scanshard import storage
 from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.prediction.mask_maps import MaskMap
-from scanshard.prediction.parts import Parts
+from scanshard.prediction.parts import MAP_COLUMNS, Parts
 from scanshard.prediction.results import Pooled
 from scanshard.support.progress import progress
 from scanshard.tasks import task_for
@@ -37,7 +37,7 @@ def pool(
     width, known = tasks[0].outputs, exposures(members, fingerprints, telling_columns(rows))
     ends, places = (
         np.cumsum([width, *(card.width for card in cards)]),
-        rows.select(["map_file", "map_offset", "map_length"]),
+        rows.select(MAP_COLUMNS),
     )
     bags = bags_of(rows, units, any(card.ordered for card in cards))
     found = Pooled(*(np.zeros((count, width)) for count in (len(rows), len(bags), len(rows))))

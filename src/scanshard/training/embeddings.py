@@ -115,7 +115,7 @@ class Embeddings:
         for own in (self.read(name).rows for name in self.card.files):
             if len(own):
                 targets = np.array([places.pop(key, -1) for key in _keys(own)])
-                found[targets[targets >= 0]] = vectors_in(own)[targets >= 0]
+                found[targets[targets >= 0]] = vectors_in(own, COLUMN)[targets >= 0]
         if places:
             raise ScanshardError(
                 f"{self.folder} has no embedding of {len(places):,} records as {source} holds them: "
@@ -135,8 +135,9 @@ def _keys(rows: pa.Table) -> Sequence[tuple[str, Any]]:
     return list(zip(rows["id"].to_pylist(), digests, strict=True))
 
 
-def vectors_in(rows: pa.Table) -> NDArray[np.float32]:
-    return rows[COLUMN].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
+def vectors_in(rows: pa.Table, column: str) -> NDArray[np.float32]:
+    """Returns a column of vectors as a matrix, with a row for each record."""
+    return rows[column].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
 
 
 def with_vectors(rows: pa.Table, vectors: NDArray[np.float32]) -> pa.Table:

@@ -10,6 +10,7 @@ from scanshard import storage
 from scanshard.config.options import DeviceOptions
 from scanshard.models.hub import import_hub
 from scanshard.models.transformers.files import HUB_PREFIX
+from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.card import NETWORK, ModelCard, require_intact
 
@@ -40,6 +41,12 @@ def save_network(network: keras.Model, folder: str) -> int:
         content = storage.read_bytes(os.path.join(scratch, NETWORK))
     storage.write_bytes(storage.join(folder, NETWORK), content)
     return google_crc32c.value(content)
+
+
+def register_custom_layers(options: DeviceOptions) -> None:
+    """Imports the module of `--import-module`, so that Keras can load the layers that it defines."""
+    if options.import_module:
+        plugins.resolve(f"{options.import_module}:__name__")
 
 
 def load_model(folder: str, card: ModelCard) -> keras.Model:

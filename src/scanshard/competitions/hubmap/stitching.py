@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.exports.slide_blending import blending_ramp
 from scanshard.imaging.runs import Runs
 from scanshard.support import limits
 
@@ -44,7 +45,7 @@ def stitch(tiles: Sequence[Tile], side: int, downscale: int, height: int, width:
 
 def _blended_columns(tiles: Sequence[Tile], side: int, height: int, width: int, at_once: int) -> Iterator[NDArray[Any]]:
     """Every column in order, laid out width x height. A tile counts most at its centre, where it sees most."""
-    ramp = np.minimum(np.arange(side) + 1, np.arange(side, 0, -1)).astype(np.float32)
+    ramp = blending_ramp(side)
     weight = np.outer(ramp, ramp)
     # A ring of `side` columns: column x lives in row x % side.
     total, weights = (np.zeros((side, height + side), np.float32) for _ in range(2))

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.tasks.metrics import surprise
+
 EXAM_WEIGHTS = {
     "negative_exam_for_pe": 0.0736196319,
     "indeterminate": 0.09202453988,
@@ -22,7 +24,6 @@ SCORED_LABELS = tuple(EXAM_WEIGHTS)
 SLICE_WEIGHT = 0.07361963
 DECIMALS = 6  # of a probability in a submission
 
-_CLIP = 1e-15  # the organisers' own is unpublished
 _OFF, _ON = 0.5, 0.500001  # "on" is strictly above a half
 
 # Every allowed on/off pattern of SCORED_LABELS. The first two are those of an exam with no slice on.
@@ -85,5 +86,6 @@ def loss_and_weight(truth: Exam, predicted: Exam) -> tuple[float, float]:
 
 
 def _log_loss(truth: NDArray[Any], probability: NDArray[Any]) -> NDArray[np.float64]:
+    """The organisers have not published where they clip a probability, so it is clipped as in our other metrics."""
     probability = probability.astype(np.float64)
-    return -np.log(np.clip(np.where(truth == 1, probability, 1 - probability), _CLIP, 1))
+    return surprise(np.where(truth == 1, probability, 1 - probability))
