@@ -54,7 +54,7 @@ def test_a_stopped_run_redoes_only_the_missing_shards(scans, vit, tmp_path):
     (tmp_path / card["files"][1]).unlink()
     with pytest.raises(ScanshardError, match="no finished embeddings"):
         scanshard.train(scans / "d", tmp_path / "m", embeddings=tmp_path)
-    scanshard.embed(vit, scans / "d", tmp_path)
+    assert scanshard.embed(vit, scans / "d", tmp_path)["records"] == 20
     assert_alike(embeddings_in(tmp_path), whole)
     assert len(before.items() - stamps(tmp_path, "*.parquet").items()) == 1 < len(before)
 
@@ -63,6 +63,8 @@ def test_other_files_and_other_embeddings_are_not_replaced_unasked(scans, vit, t
     scanshard.embed(vit, scans / "d", tmp_path)
     with pytest.raises(ScanshardError, match=r"another model or size.*--overwrite"):
         scanshard.embed(vit, scans / "d", tmp_path, size=16)
+    with pytest.raises(ScanshardError, match=r"other data than .*/d gives now"):
+        scanshard.embed(vit, scans / "d", tmp_path, split="validation")
     assert scanshard.embed(vit, scans / "d", tmp_path, split="validation", overwrite=True)["records"] == 4
     assert len(embeddings_in(tmp_path)) == 4
     (tmp_path / "mine.parquet").write_text("mine")

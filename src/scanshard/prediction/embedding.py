@@ -45,6 +45,8 @@ from scanshard.training.embeddings import (
 from scanshard.training.networks import precision_policy, register_custom_layers, set_precision
 from scanshard.training.objectives import Plain
 
+Shape = tuple[int, int]  # of a file: how many vectors it holds, and their width
+
 _RECORDS_AT_ONCE = 50_000  # whose vectors are held in memory, unless one shard has more
 
 
@@ -71,7 +73,7 @@ def embed_into(
         files=list(map(_file_of, input.chunks)),
     )
     folder = Embeddings(out, card)
-    folder.check_takeover(may_replace=may_replace or afresh)
+    folder.check_takeover(input.name, may_replace=may_replace or afresh)
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     with storage.exclusive(folder.path(LOCK), out) if backend.host == 0 else nullcontext():
         if backend.host == 0:
@@ -81,11 +83,10 @@ def embed_into(
         pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if _file_of(chunk) not in written]
         if written and pending:
             log.info("Resuming: %d of %s are embedded.", len(written), counted(len(input.chunks), "shard"))
-        if pending:
-            _embed_chunks(folder, embedder, input, pending, backend, options)
+        shapes = _embed_chunks(folder, embedder, input, pending, backend, options) if pending else {}
         wait_for_hosts(backend)  # all files are written
         if backend.host == 0:
-            _finish(folder, input)
+            _finish(folder, input, shapes)
         wait_for_hosts(backend)
     return Embeddings.open(out)
 
@@ -101,7 +102,8 @@ def _embed_chunks(
     chunks: Sequence[Chunk],
     backend: Backend,
     options: DeviceOptions,
-) -> None:
+) -> dict[str, Shape]:
+    """Returns the shape of each file that it wrote."""
     register_custom_layers(options)
     own = backend.of_this_host()
     with own.scope():
@@ -114,6 +116,7 @@ def _embed_chunks(
     total, done = sum(chunk.records for chunk in chunks), itertools.count(size, size)
     about = "about " * isinstance(input, RawInput)  # a slide's tiles are counted before its glass is left out
     log.info("Embedding %s%s with %s.", about, counted(total, "record"), embedder.model)
+    shapes = {}
     with progress("Embedding", total, "records") as show:
 
         def checked(inputs: Any) -> NDArray[Any]:
@@ -126,6 +129,12 @@ def _embed_chunks(
             together = chunks[start : start + at_once]
             for chunk, content in zip(together, embed(embedder, checked, input, together, size), strict=True):
                 write_receipt(folder.path(_file_of(chunk)), content)
+                shapes[_file_of(chunk)] = _shape_of(content.rows)
+    return shapes
+
+
+def _shape_of(rows: pa.Table) -> Shape:
+    return len(rows), rows[COLUMN].type.list_size if len(rows) else 0
 
 
 def _records(
@@ -158,35 +167,41 @@ def _with(content: Receipt, vectors: Sequence[NDArray[Any]]) -> Receipt:
     return Receipt([], content.rejects, with_vectors(content.rows, np.stack(vectors))) if vectors else content
 
 
-def _finish(folder: Embeddings, input: Input) -> None:
+def _finish(folder: Embeddings, input: Input, shapes: dict[str, Shape]) -> None:
     """Writes the card that says that the folder is whole."""
     found = Embeddings.find(folder.folder)
     if found and found.card.records is not None:
         return
     if isinstance(input, RawInput):
-        _account_for_inputs(folder, input)
-    records, width = 0, None
-    for rows in (folder.read(name).rows for name in folder.card.files):
-        records, width = records + len(rows), rows[COLUMN].type.list_size if len(rows) else width
+        shapes = _account_for_inputs(folder, input)
+    # A file of an earlier run or of another host is read to count it, which also finds any damage to it.
+    every = [shapes.get(name) or _shape_of(folder.read(name).rows) for name in folder.card.files]
+    records, width = sum(count for count, _ in every), max((width for _, width in every), default=0)
     if not records:
         raise ScanshardError(f"Nothing in {input.name} could be read. {folder.path(REJECTS)} gives each reason.")
     write_document(folder.path(CARD), folder.card.model_copy(update={"records": records, "width": width}))
 
 
-def _account_for_inputs(folder: Embeddings, input: RawInput) -> None:
-    """Lists the rejects, drops the rows of inputs that failed part of the way, and gives all files the same columns."""
+def _account_for_inputs(folder: Embeddings, input: RawInput) -> dict[str, Shape]:
+    """Lists the rejects, drops the rows of inputs that failed part of the way, and gives all files the same columns.
+
+    Returns the shape of each file that it rewrote.
+    """
     rejects, schemas, inputs = dict[str, Reject](), [], set[str]()
     for content in map(folder.read, folder.card.files):
         rejects |= {reject.path: reject for reject in content.rejects}
         schemas.append(content.rows.schema)
         inputs.update(content.rows["input"].to_pylist() if len(content.rows) else ())
     columns = pa.unify_schemas(schemas, promote_options="permissive").empty_table()
+    shapes = {}
     for name in folder.card.files if inputs else ():
         content = folder.read(name)
         rows = pa.concat_tables([columns, content.rows], promote_options="permissive")
         rows = rows.filter(~pc.field("input").isin(list(rejects))) if rejects else rows
         write_receipt(folder.path(name), Receipt([], content.rejects, rows))
+        shapes[name] = _shape_of(rows)
     empty = input.without_records(pa.table({"input": list(inputs)}), list(rejects.values()))
     report_rejects(
         folder.path(REJECTS), sorted([*input.rejects, *rejects.values(), *empty], key=lambda each: each.path)
     )
+    return shapes

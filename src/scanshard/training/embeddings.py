@@ -65,7 +65,7 @@ class Embeddings:
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
 
-    def check_takeover(self, *, may_replace: bool) -> None:
+    def check_takeover(self, source: str, *, may_replace: bool) -> None:
         """Refuses to write over other embeddings, or among Parquet files that are not ours."""
         before = self.find(self.folder)
         ours = before.card.files if before else []
@@ -76,7 +76,9 @@ class Embeddings:
                 "Give the embeddings a folder of their own."
             )
         if before and present and not self._continues(before) and not may_replace:
-            other = "other data or precision" if before.card.encoder == self.card.encoder else "another model or size"
+            other = "another model or size"
+            if before.card.encoder == self.card.encoder:
+                other = f"other data than {source} gives now, or of another precision"
             raise ScanshardError(
                 f"{self.folder} holds embeddings of {other}. Add --overwrite to replace them, or choose another folder."
             )
