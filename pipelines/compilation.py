@@ -6,6 +6,7 @@ import tempfile
 from scanshard import storage
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config, read_config
+from scanshard.models.transformers.files import HUB_PREFIX, is_for_keras_hub
 from scanshard.pipelines.cloud_checks import check_cloud_config
 from scanshard.pipelines.definition import build_pipeline
 from scanshard.support.console import log
@@ -18,6 +19,13 @@ def compile(config: storage.AnyPath, out: storage.AnyPath) -> None:
     path, checked = storage.absolute(out), read_config(config)
     storage.write_text(path, compiled(checked, check_cloud_config(checked)))
     log.info("Wrote %s.", path)
+    for name in dict.fromkeys([checked.train.model, checked.backbone]):
+        if name and name.startswith(HUB_PREFIX) and not is_for_keras_hub(name):
+            log.warning(
+                "%s is taken for a transformer, since `compile` uses no network. If it is convolutional, its job "
+                "fails unless the image holds keras-hub. `scanshard submit` checks which it is.",
+                name,
+            )
 
 
 def compiled(config: Config, cloud: CloudOptions) -> str:

@@ -28,7 +28,7 @@ from scanshard.components.train_exams import train_exams
 from scanshard.components.verify import verify
 from scanshard.config.cloud import CloudOptions
 from scanshard.config.file import Config
-from scanshard.config.options import DeviceOptions
+from scanshard.config.options import DeviceOptions, affecting
 from scanshard.config.validation import given
 from scanshard.models import is_custom
 from scanshard.pipelines.checks import folds_of
@@ -38,7 +38,6 @@ from scanshard.support.console import TIMEOUT_VARIABLE
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
 EMBEDDINGS = "embeddings"
 STEP_RETRIES = 2
-_OF_RESULTS = ("by", "task", "threshold", "positive", "explain")  # options of `predict` that no job needs
 _HEAVY_STEPS = (convert, verify, predict)
 
 
@@ -114,12 +113,13 @@ class _Steps:
         paths = ",".join(self.fold_folders.values()) or self.model_folder, self.place("dataset"), out
         own_task = {"task": self.config.train.task} if self.config.train.task else {}
         options = own_task | self.following_training(self.config.predict)
+        of_results = affecting(self.config.predict, "results")  # a change of these must not start another job
         predictions = self.on_devices(
             predict,
             paths,
             options,
             self.embedded(dataset, model) if embedding and not embeds_first else model,
-            {name: value for name, value in options.items() if name not in _OF_RESULTS} | {"stage": "outputs"},
+            {name: value for name, value in options.items() if name not in of_results} | {"stage": "outputs"},
             model=model.outputs["model"],
             dataset=shards,
             destination=out,

@@ -62,6 +62,29 @@ def test_an_existing_model_only_predicts(tmp_path):
     assert [each["args"][:2] for each in containers(played)] == [["predict", "gs://bucket/old"]]
 
 
+def test_options_that_change_only_the_results_start_no_other_job(tmp_path):
+    def played(**options):
+        return Player(compiled(write_config(tmp_path, model="gs://bucket/old", predict=options)))
+
+    plain, other = played(), played(min_size=30, threshold=0.4)
+    assert other.steps["check-job"]["job"] == plain.steps["check-job"]["job"]
+    assert json.loads(other.steps["predict"]["options"]) == {"min_size": 30, "threshold": 0.4}
+
+
+def test_compile_says_what_it_takes_a_hub_model_for(tmp_path, said):
+    compiled(write_config(tmp_path, train={"model": "hf://owner/net"}))
+    assert "hf://owner/net is taken for a transformer" in said()
+
+
+def test_the_table_of_folds_is_read_once_in_each_command(tmp_path, monkeypatch):
+    reads = []
+    monkeypatch.setattr("scanshard.pipelines.checks.own_folds", lambda *_: reads.append(1) or [0, 1])
+    config = write_config(tmp_path, convert={"kind": "dicom", "source": "gs://bucket/scans", "split_column": "fold"})
+    for count in (1, 2):
+        scanshard.submit(config, dry_run=True)
+        assert len(reads) == count
+
+
 def test_the_template_takes_another_source_and_output(tmp_path):
     convert = {"kind": "dicom", "source": "gs://bucket/scans", "labels": "gs://bucket/scans/labels.csv"}
     spec = compiled(write_config(tmp_path, {"dataflow_image": DATAFLOW_IMAGE}, convert=convert))

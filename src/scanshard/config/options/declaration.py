@@ -14,7 +14,8 @@ Share = Annotated[float, Ge(0), Lt(1)]
 Microns = Annotated[float, Gt(0), Le(1000)]
 UnitName = Literal["series", "study", "patient", "slide"]
 # Work is redone when an option that affects it changes: a dataset's shards, a training run, or a model's outputs.
-Affects = Literal["shards", "run", "outputs", "nothing"]
+# "results" are the files that `predict` writes from those outputs, which needs no accelerator.
+Affects = Literal["shards", "run", "outputs", "results", "nothing"]
 
 
 class Topic(Enum):

@@ -28,21 +28,21 @@ class PredictOptions(DeviceOptions):
     kind: str | None = option(Topic.RAW, None, "nothing", "The kind of data.  [default: that of the training data]")
     flips: bool = option(Topic.RESULTS, False, "outputs", "Average over the flips that keep the label true.")
     by: UnitName | None = option(
-        Topic.RESULTS, None, "nothing", "Also give a result and metrics for each such unit.  [default: as in training]"
+        Topic.RESULTS, None, "results", "Also give a result and metrics for each such unit.  [default: as in training]"
     )
-    task: str | None = option(Topic.RESULTS, None, "nothing", "Your own metrics, as module:class.")
-    explain: bool = option(Topic.RESULTS, False, "nothing", "Show heat maps of the most wrong and most right images.")
+    task: str | None = option(Topic.RESULTS, None, "results", "Your own metrics, as module:class.")
+    explain: bool = option(Topic.RESULTS, False, "results", "Show heat maps of the most wrong and most right images.")
     threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
         Topic.DECISIONS,
         None,
-        "nothing",
+        "results",
         "The probability from which a finding counts.  [default: chosen on the validation data]",
     )
     min_size: Annotated[float, Gt(0)] | None = option(
-        Topic.SLIDES, None, "nothing", "Drop predicted objects that are smaller than this many square microns."
+        Topic.SLIDES, None, "results", "Drop predicted objects that are smaller than this many square microns."
     )
     positive: str | None = option(
-        Topic.DECISIONS, None, "nothing", "Of two classes, the one that sensitivity is about."
+        Topic.DECISIONS, None, "results", "Of two classes, the one that sensitivity is about."
     )
     labels: str | None = option(Topic.RAW, None, "nothing", "A table of labels to score against.", path=True)
     masks: str | None = option(Topic.RAW, None, "nothing", "A folder of masks to score against.", path="folder")
