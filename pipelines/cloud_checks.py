@@ -124,7 +124,7 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         yield f"TensorFlow does not run on {cloud.accelerator}. Set `backend: jax`."
     elif config.train.loop == "custom" and backends[0] == "jax":
         yield f"`loop: custom` is TensorFlow's, and this job runs JAX on {cloud.accelerator}. Remove it."
-    if accelerator.kind == "tpu" and backends[1:] and not cloud.tpu_tensorflow_image:
+    if accelerator.device == "tpu" and backends[1:] and not cloud.tpu_tensorflow_image:
         yield "One TPU image holds one backend. Give every step the same `backend`, or add cloud.tpu_tensorflow_image."
     if cloud.spot and accelerator.is_pod:
         yield f"Spot is not offered for {cloud.accelerator}, which has several hosts. Remove `spot`."
@@ -132,9 +132,9 @@ def _machine_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         yield "`spot` and `flex_start` are two ways to get a machine. Keep one."
     if cloud.flex_start and cloud.accelerator.lower().startswith(("cpu", "t4", "v2", "v3")):
         yield f"Flex-start is not offered for {cloud.accelerator}. Remove `flex_start`."
-    elif cloud.flex_start and accelerator.kind == "tpu":
+    elif cloud.flex_start and accelerator.device == "tpu":
         log.warning("Vertex AI documents Flex-start for GPUs. Check that it offers it for %s.", cloud.accelerator)
-    if accelerator.kind != "tpu" and cloud.disk_gb < _LEAST_DISK_GB:
+    if accelerator.device != "tpu" and cloud.disk_gb < _LEAST_DISK_GB:
         yield f"cloud.disk_gb is {cloud.disk_gb}, and Vertex AI takes no less than {_LEAST_DISK_GB}. Raise it."
 
 

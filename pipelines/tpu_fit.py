@@ -38,7 +38,7 @@ def trains_on_a_tpu(config: Config) -> bool:
         config.cloud
         and config.trains
         and not trains_on_embeddings(config)
-        and find_accelerator(config.cloud.accelerator).kind == "tpu"
+        and find_accelerator(config.cloud.accelerator).device == "tpu"
     )
 
 

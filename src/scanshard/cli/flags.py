@@ -84,16 +84,16 @@ def _flags_of_kind(kind: str) -> list[Any]:
 
 
 def _flag(field: Option, annotation: Any) -> inspect.Parameter:
-    kind, name, declared = _plain(annotation), "--" + field.name.replace("_", "-"), declaration_of(field)
+    value_type, name, declared = _plain(annotation), "--" + field.name.replace("_", "-"), declaration_of(field)
     text = with_default(field)
-    if kind is bool:
+    if value_type is bool:
         option = typer.Option(name if field.default is False else f"{name}/--no-{name[2:]}", help=text)
-    elif get_origin(kind) is Literal:
-        kind, option = str, typer.Option(name, help=text, metavar="|".join(get_args(kind)))
+    elif get_origin(value_type) is Literal:
+        value_type, option = str, typer.Option(name, help=text, metavar="|".join(get_args(value_type)))
     else:
-        metavar = "PATH" if declared.path in (True, "folder") else {int: "N", float: "X"}.get(kind, "TEXT")
+        metavar = "PATH" if declared.path in (True, "folder") else {int: "N", float: "X"}.get(value_type, "TEXT")
         option = typer.Option(name, help=text, metavar=metavar)
-    annotation = Annotated[kind | None, option]
+    annotation = Annotated[value_type | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

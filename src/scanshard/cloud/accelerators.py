@@ -10,7 +10,7 @@ from scanshard.support.errors import ScanshardError, did_you_mean
 class Accelerator:
     """A machine that a job can ask for."""
 
-    kind: str  # as --accelerator takes it
+    device: str  # cpu, gpu or tpu, as --accelerator takes it
     machine: dict[str, Any]  # Vertex AI's MachineSpec
     regions: tuple[str, ...] = ()  # any, if empty
     runs_tensorflow: bool = True

@@ -32,17 +32,17 @@ def backend_of(cloud: CloudOptions, named: str | None) -> str:
     """TensorFlow, unless another is named, or the machine or its only image cannot run it."""
     accelerator = find_accelerator(cloud.accelerator)
     has_only_jax = (
-        accelerator.kind == "tpu" and not cloud.tpu_tensorflow_image and stock_name(cloud.tpu_image) == JAX_IMAGE
+        accelerator.device == "tpu" and not cloud.tpu_tensorflow_image and stock_name(cloud.tpu_image) == JAX_IMAGE
     )
     return named or ("tensorflow" if accelerator.runs_tensorflow and not has_only_jax else "jax")
 
 
 def image_option(cloud: CloudOptions, backend: str) -> str:
     """Which option names the image that a job runs in."""
-    kind = find_accelerator(cloud.accelerator).kind
-    if kind == "tpu" and backend == "tensorflow" and cloud.tpu_tensorflow_image:
+    device = find_accelerator(cloud.accelerator).device
+    if device == "tpu" and backend == "tensorflow" and cloud.tpu_tensorflow_image:
         return "tpu_tensorflow_image"
-    return {"cpu": "image", "gpu": "gpu_image", "tpu": "tpu_image"}[kind]
+    return {"cpu": "image", "gpu": "gpu_image", "tpu": "tpu_image"}[device]
 
 
 def environment(cloud: CloudOptions) -> dict[str, str]:
@@ -65,9 +65,9 @@ def worker_pool(
     """A pool that runs `scanshard COMMAND OPTIONS`. Its replica count is 1 even for a TPU of many hosts."""
     accelerator, backend = find_accelerator(cloud.accelerator), backend_of(cloud, options.get("backend"))
     device = {
-        "accelerator": accelerator.kind,
+        "accelerator": accelerator.device,
         "backend": backend,
-        "tpu": "local" if accelerator.kind == "tpu" else None,
+        "tpu": "local" if accelerator.device == "tpu" else None,
     }
     # A job uses all the replicas that it pays for. It may be restarted, and must not wipe its own checkpoints then.
     arguments = [*command, *as_flags({**options, **device, "replicas": None, "overwrite": None})]
@@ -82,7 +82,7 @@ def worker_pool(
     }
     pool = {"machine_spec": accelerator.machine, "replica_count": 1, "container_spec": container}
     disk = {"disk_spec": {"boot_disk_type": "pd-ssd", "boot_disk_size_gb": cloud.disk_gb}}
-    return pool if accelerator.kind == "tpu" else pool | disk
+    return pool if accelerator.device == "tpu" else pool | disk
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

@@ -24,7 +24,7 @@ class Request:
 
 
 class Exporter(Protocol):
-    """One kind of result: it writes the models' outputs as files, and can score such files."""
+    """Writes the models' outputs as one sort of result files, and can score such files."""
 
     def takes(self, schema: Schema) -> bool:
         """Whether it can write the outputs of a model that was trained on such data."""

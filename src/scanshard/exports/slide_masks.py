@@ -113,11 +113,11 @@ def _features(
     key, title = ("area_um2", "Area µm^2") if tile["pixel_area"] else ("area_pixels", "Area px^2")
     corner = tile["slide_width"], tile["slide_height"]
     for index, own in objects.items():
-        kind = {"objectType": "annotation", "classification": {"name": names[index], "color": colour_of(index)}}
+        of_class = {"objectType": "annotation", "classification": {"name": names[index], "color": colour_of(index)}}
         for shape, pixels in zip(own.shapes(), own.areas.tolist(), strict=True):
             area = float(f"{pixels * pixel:.7g}")
             placed = shapely.transform(shape, lambda points: np.minimum(points * tile["scale"], corner).round(3))
-            yield shapely.to_geojson(placed), json.dumps(kind | {key: area, "measurements": {title: area}})
+            yield shapely.to_geojson(placed), json.dumps(of_class | {key: area, "measurements": {title: area}})
 
 
 def _rows(

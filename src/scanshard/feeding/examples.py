@@ -26,7 +26,7 @@ from scanshard.shards.places import Places
 from scanshard.support.console import counted
 from scanshard.support.errors import ScanshardError
 from scanshard.support.memory import encourage_reuse
-from scanshard.support.notebook import Display, Displayed
+from scanshard.support.notebook import Displayed, NotebookView
 from scanshard.support.threads import map_ahead
 
 Example = dict[str, Any]
@@ -52,9 +52,9 @@ class Examples(Displayed, Sequence[Example]):
         encourage_reuse()
 
     @property
-    def _display(self) -> Display:  # type: ignore[override]
+    def _display(self) -> NotebookView:  # type: ignore[override]
         where = f"of the split {self._split} of {self._dataset.folder}"
-        return Display(f"{counted(len(self), 'example')} {where}. The target is {self._schema.target.describe()}.")
+        return NotebookView(f"{counted(len(self), 'example')} {where}. The target is {self._schema.target.describe()}.")
 
     @property
     def classes(self) -> list[str]:

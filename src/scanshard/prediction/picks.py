@@ -49,8 +49,8 @@ def in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
     >>> in_turn(np.array([3, 2, 1, 0]), np.array([1, 0, 0, 0])).tolist()
     [3, 0, 2, 1]
     """
-    kinds = np.unique(np.nan_to_num(labels[rows].reshape(len(rows), -1)), axis=0, return_inverse=True)[1].ravel()
-    order = np.argsort(kinds, kind="stable")
+    codes = np.unique(np.nan_to_num(labels[rows].reshape(len(rows), -1)), axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(codes, kind="stable")
     turns = np.empty(len(rows), int)
-    turns[order] = np.arange(len(rows)) - np.searchsorted(kinds[order], kinds[order])
+    turns[order] = np.arange(len(rows)) - np.searchsorted(codes[order], codes[order])
     return rows[np.argsort(turns, kind="stable")]

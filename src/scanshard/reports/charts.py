@@ -43,7 +43,7 @@ _TITLE_LENGTH, _NAMED_CLASSES = 40, 12
 
 
 @dataclass
-class Drawing:
+class Canvas:
     """A chart that is being drawn."""
 
     axes: Any
@@ -51,23 +51,23 @@ class Drawing:
 
 
 @contextmanager
-def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Drawing]:
+def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Canvas]:
     """Draw on `axes` inside the block, and take `picture` after it."""
     # A notebook may have a style of its own, such as a dark one.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         figure = Figure((4.2, height), dpi=150, layout="constrained")
         FigureCanvasAgg(figure)  # which measures the labels
         figure.suptitle(short(title, _TITLE_LENGTH), x=0.02, ha="left", size=11, weight="bold")
-        drawing = Drawing(figure.add_subplot(xlabel=x, ylabel=y))
-        yield drawing
+        canvas = Canvas(figure.add_subplot(xlabel=x, ylabel=y))
+        yield canvas
         warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
-        make_legible(figure, drawing.axes)
+        make_legible(figure, canvas.axes)
         content = io.BytesIO()
         if _has_glyphs_for(figure):
             figure.savefig(content, format="png")
         else:  # the browser has fonts for every script, so it is given the text to draw
             figure.savefig(content, format="svg", metadata={"Date": None})
-    drawing.picture = Picture(content.getvalue(), title)
+    canvas.picture = Picture(content.getvalue(), title)
 
 
 def _has_glyphs_for(figure: Figure) -> bool:
@@ -79,25 +79,23 @@ def drawn(wanted: Chart) -> Picture:
     """Draws a chart that a task described."""
     match wanted:
         case Plot(title, x, y, series):
-            with chart(title, x, y) as drawing:
+            with chart(title, x, y) as canvas:
                 for each in series:
-                    drawing.axes.plot(each.x, each.y, label=each.label or None, **_MARKS[each.style])
+                    canvas.axes.plot(each.x, each.y, label=each.label or None, **_MARKS[each.style])
         case Histogram(title, x, values, limits):
-            with chart(title, short(x, _TITLE_LENGTH), "records") as drawing:
-                drawing.axes.hist(list(values.values()), 30, range=limits, stacked=True, label=list(values))
+            with chart(title, short(x, _TITLE_LENGTH), "records") as canvas:
+                canvas.axes.hist(list(values.values()), 30, range=limits, stacked=True, label=list(values))
         case Bars(title, y, names, heights):
-            with chart(title, y=y) as drawing:
+            with chart(title, y=y) as canvas:
                 width, places = 0.8 / len(heights), np.arange(len(names))
                 for position, (label, own) in enumerate(heights.items()):
-                    drawing.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
-                drawing.axes.set_xticks(places, [short(name, 14) for name in names])
-                drawing.axes.margins(y=0.3)
+                    canvas.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
+                canvas.axes.set_xticks(places, [short(name, 14) for name in names])
+                canvas.axes.margins(y=0.3)
         case Confusion():
-            with chart(
-                "Confusion matrix", "predicted", "true", height=3.0 if len(wanted.names) < 6 else 4.2
-            ) as drawing:
-                _draw_confusion(drawing.axes, wanted)
-    return drawing.picture
+            with chart("Confusion matrix", "predicted", "true", height=3.0 if len(wanted.names) < 6 else 4.2) as canvas:
+                _draw_confusion(canvas.axes, wanted)
+    return canvas.picture
 
 
 def _draw_confusion(axes: Any, confusion: Confusion) -> None:
@@ -118,13 +116,13 @@ def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[
     present = {column: name for column, name in columns.items() if any(column in row for row in history)}
     if not any(len({row[column] for row in history if column in row}) > 1 for column in present):
         return []
-    with chart(title, "epoch") as drawing:
+    with chart(title, "epoch") as canvas:
         for column, name in present.items():
             rows = [row for row in history if column in row]
             marker = "o" if len(rows) < 15 else None
-            drawing.axes.plot(
+            canvas.axes.plot(
                 [row["epoch"] for row in rows], [row[column] for row in rows], label=name, marker=marker, ms=3
             )
-        drawing.axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        drawing.axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
-    return [drawing.picture]
+        canvas.axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        canvas.axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
+    return [canvas.picture]

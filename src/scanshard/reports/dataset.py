@@ -130,10 +130,10 @@ def _label_charts(dataset: Dataset) -> Iterator[Picture]:
 def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
     if all(len(split.shards) < 2 for split in manifest.splits.values()):  # then no shard was meant to be full
         return
-    with chart("Shard sizes", "shard", "MB") as drawing:
+    with chart("Shard sizes", "shard", "MB") as canvas:
         first, target = 0, manifest.options["shard_mb"]
         for name, split in manifest.splits.items():
-            drawing.axes.plot(
+            canvas.axes.plot(
                 np.arange(len(split.shards)) + first,
                 [shard.bytes / 1e6 for shard in split.shards],
                 "o",
@@ -141,33 +141,33 @@ def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
                 label=name,
             )
             first += len(split.shards)
-        drawing.axes.axhline(target, color=GREY, linestyle="--", label="target")
-        drawing.axes.xaxis.get_major_locator().set_params(integer=True)
-        drawing.axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
-    yield drawing.picture
+        canvas.axes.axhline(target, color=GREY, linestyle="--", label="target")
+        canvas.axes.xaxis.get_major_locator().set_params(integer=True)
+        canvas.axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
+    yield canvas.picture
 
 
 def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str, Any]]) -> Iterator[Picture]:
     field = dataset.schema.input
     if isinstance(field, Tokens):
-        with chart("Length of the texts", "tokens kept", "records") as drawing:
-            drawing.axes.hist(index["token_count"].to_numpy(), 40)
-        yield drawing.picture
+        with chart("Length of the texts", "tokens kept", "records") as canvas:
+            canvas.axes.hist(index["token_count"].to_numpy(), 40)
+        yield canvas.picture
     elif isinstance(field, Image | Volume):
-        by_kind: dict[str, list[Any]] = {}
+        by_unit: dict[str, list[Any]] = {}
         for row in rows:
             values = field.decode(dataset.record(row)).ravel()
             values = values[:: len(values) // 50_000 * 6 + 1].astype(np.float64)
-            by_kind.setdefault("Hounsfield units" if row.get("hounsfield") else "stored value", []).append(
+            by_unit.setdefault("Hounsfield units" if row.get("hounsfield") else "stored value", []).append(
                 values[np.isfinite(values)]
             )
-        for kind, parts in by_kind.items():
-            with chart(f"Intensities of {counted(len(parts), 'example')}", kind, "pixels") as drawing:
-                drawing.axes.hist(np.concatenate(parts), 64, log=True)
-                drawing.axes.set_ylim(bottom=0.5)
-                drawing.axes.yaxis.set_major_formatter(EngFormatter())
-                drawing.axes.yaxis.set_minor_formatter(NullFormatter())
-            yield drawing.picture
+        for unit, parts in by_unit.items():
+            with chart(f"Intensities of {counted(len(parts), 'example')}", unit, "pixels") as canvas:
+                canvas.axes.hist(np.concatenate(parts), 64, log=True)
+                canvas.axes.set_ylim(bottom=0.5)
+                canvas.axes.yaxis.set_major_formatter(EngFormatter())
+                canvas.axes.yaxis.set_minor_formatter(NullFormatter())
+            yield canvas.picture
 
 
 def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
@@ -182,9 +182,9 @@ def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
             * first["width"]
             * np.array(first.get("scale") or first["downscale"])
         )
-        with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as drawing:
+        with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as canvas:
             colours = [COLOURS[1] if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
             squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
-            drawing.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
-            drawing.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")
-        yield drawing.picture
+            canvas.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
+            canvas.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")
+        yield canvas.picture

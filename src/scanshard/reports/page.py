@@ -21,8 +21,8 @@ class Picture:
 
     @property
     def address(self) -> str:
-        kind = {b"\x89": "png", b"<": "svg+xml"}.get(self.content[:1], "jpeg")
-        return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
+        subtype = {b"\x89": "png", b"<": "svg+xml"}.get(self.content[:1], "jpeg")
+        return f"data:image/{subtype};base64,{base64.b64encode(self.content).decode()}"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import pydantic
 import yaml
 
-from scanshard.support.notebook import Display, Displayed
+from scanshard.support.notebook import Displayed, NotebookView
 
 Report = Callable[[], str | None]
 
@@ -16,7 +16,7 @@ class Result(Displayed, dict[str, Any]):
 
     def __init__(self, values: Mapping[str, Any], summary: str = "", report: Report | None = None) -> None:
         super().__init__(values)
-        self._display = Display(summary, report)
+        self._display = NotebookView(summary, report)
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)  # so that a pickle opens without Scanshard
@@ -30,8 +30,8 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper, getattr(yaml, "CDumper", None), ge
 class Document(Displayed, pydantic.BaseModel):
     """The content of a JSON file, such as a manifest."""
 
-    _display: Display = pydantic.PrivateAttr(Display())
+    _display: NotebookView = pydantic.PrivateAttr(NotebookView())
 
     def displayed_as(self, summary: str, report: Report | None = None) -> Self:
-        self._display = Display(summary, report)
+        self._display = NotebookView(summary, report)
         return self

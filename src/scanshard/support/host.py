@@ -31,7 +31,7 @@ _guests = 0
 def as_guest() -> Iterator[None]:
     """Makes the settings of the whole process that Scanshard needs, and undoes them when its last call returns.
 
-    Each public function that reads data or runs a model is decorated with it, and so is each task.
+    Each public function that reads data or runs a model is decorated with it, and so is a worker's `run_task`.
     """
     global _guests
     with _lock:

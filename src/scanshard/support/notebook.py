@@ -31,7 +31,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Display:
+class NotebookView:
     """A result's summary, and a function that makes or reads its report. Neither counts when results are compared."""
 
     summary: str = field(default="", compare=False)
@@ -52,7 +52,7 @@ class Display:
 class Displayed:
     """IPython calls these methods on the value that a cell ends with."""
 
-    _display: Display
+    _display: NotebookView
 
     def _repr_html_(self) -> str | None:
         return self._display.html()

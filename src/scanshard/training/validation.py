@@ -56,7 +56,7 @@ class Validator:
         return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
 
     def thresholds(self, *, weights_changed: bool) -> dict[str, list[float]]:
-        """Chooses thresholds for single records and for each kind of unit, whose mean scores lie differently."""
+        """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
         task, schema = self._plan.task, self._plan.dataset.schema
         if not isinstance(task, RecordTask) or not task.has_thresholds:
             return {}

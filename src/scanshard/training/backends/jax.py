@@ -25,8 +25,8 @@ def start(accelerator: str, options: DeviceOptions) -> "JaxBackend":
             "JAX cannot drive a remote TPU. Run the command on each of the TPU VM's hosts, without --tpu."
         )
     with suppress(RuntimeError):  # too late if the library has started; the count is checked below
-        for kind in ("GPU", "TPU"):
-            tf.config.set_visible_devices([], kind)  # TensorFlow only feeds, and must not take the memory
+        for device_type in ("GPU", "TPU"):
+            tf.config.set_visible_devices([], device_type)  # TensorFlow only feeds, and must not take the memory
     with suppress(RuntimeError):
         if accelerator == "cpu" and options.replicas:
             jax.config.update(
