@@ -1,4 +1,4 @@
-"""`convert`: the core's conversion, with Beam to run its tasks."""
+"""`convert`: runs the conversion in `shards`, with Beam to run its tasks."""
 
 from typing import Literal, Unpack, overload
 

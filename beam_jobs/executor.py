@@ -12,6 +12,8 @@ from scanshard.support.threads import usable_cores
 
 
 class BeamExecutor:
+    """Runs each stage's tasks through Beam, on local worker processes or on the runner that the user named."""
+
     def __init__(self, beam_options: Sequence[str], workers: int | None, paths: Sequence[str]) -> None:
         self.workers = workers or usable_cores()
         self._beam_options, self._paths = beam_options, paths

@@ -1,4 +1,4 @@
-"""The pipeline of every stage: a straight line, since some runners mishandle branches."""
+"""The Beam pipeline that runs one stage's tasks. It has no branches, since some runners mishandle them."""
 
 import logging
 import secrets
@@ -46,7 +46,7 @@ def _counted(task_file: str, run: Any) -> int:
 
 
 def run_stage(stage: str, task_files: Sequence[str], options: PipelineOptions, pool: WorkerPool | None) -> Any:
-    """Returns Beam's result. With a pool, which has been given the tasks, the stage waits for each there."""
+    """Runs a stage and returns Beam's result. With a `pool`, which already has the tasks, Beam only waits for them."""
     transform = RunTasks(run_task)
     if pool:
         transform = RunTasks(partial(run_in_pool, pool=pool.name))
@@ -90,7 +90,7 @@ def _as_if_in_a_script() -> Iterator[None]:
 
 @contextmanager
 def _cancelling(result: Any) -> Iterator[None]:
-    """A cluster's job outlives us, and Vertex AI cancels a pipeline by sending its steps SIGTERM."""
+    """Cancels the job on Ctrl-C or SIGTERM, which is how Vertex AI stops a step. It would otherwise run on."""
     is_main = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, terminate) if is_main else None
     try:

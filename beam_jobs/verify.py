@@ -1,4 +1,4 @@
-"""`verify`: the core's check of a dataset, as a Beam stage where the dataset is large."""
+"""`verify`: runs the check in `shards`, as a Beam stage if the dataset is large."""
 
 from collections.abc import Sequence
 

@@ -54,7 +54,7 @@ _IMAGE = r"[\w.:/-]+@sha256:[0-9a-f]{64}"
 
 
 def check_cloud_config(config: Config) -> CloudOptions:
-    """Needs no network. Reports every problem at once."""
+    """Returns the cloud options, or raises one error that lists every problem. It needs no network."""
     check_config(config)
     if config.cloud is None:
         raise ScanshardError(f"{config.path} has no `cloud:` section. Add one; docs/cloud.md has an example.")
@@ -74,7 +74,7 @@ def check_cloud_config(config: Config) -> CloudOptions:
 
 
 def backends_of(config: Config, cloud: CloudOptions) -> list[str]:
-    """Those that the jobs run under, with training's first."""
+    """Returns the backends that the pipeline's jobs run under, with that of training first."""
     named = (
         options.backend or config.train.backend
         for options in (config.train, config.exams, config.embed, config.predict)
@@ -201,7 +201,7 @@ def _path_problems(config: Config) -> Iterator[str]:
 
 
 def check_storage(config: Config) -> None:
-    """Reads only: the bucket, the source, and every other file that the config names."""
+    """Checks that the bucket, the source and every other file that the config names exist. It writes nothing."""
     if config.cloud and config.cloud.billing_project and storage.BILLING_VARIABLE not in os.environ:
         os.environ[storage.BILLING_VARIABLE] = config.cloud.billing_project
         on_leaving(os.environ.pop, storage.BILLING_VARIABLE)

@@ -77,7 +77,7 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
 
 
 def _require_labels(config: Config) -> None:
-    """Or training would say so only after the whole conversion."""
+    """Refuses a config that trains without labels, which training would find only after the whole conversion."""
     convert = config.convert
     if (
         not config.trains
@@ -97,7 +97,7 @@ def _require_labels(config: Config) -> None:
 
 @contextlib.contextmanager
 def _borrowing_kfp() -> Iterator[None]:
-    """Gives back the host program's own runner afterwards, and mends how kfp starts this Python."""
+    """Corrects how kfp starts this Python, and restores the calling program's own kfp runner afterwards."""
     from kfp.local import config, subprocess_task_handler
 
     paste, start = subprocess_task_handler.replace_python_executable, subprocess_task_handler.run_local_subprocess

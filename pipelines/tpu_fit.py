@@ -77,7 +77,10 @@ def compiled_bytes(
 
 
 def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
-    """The last is whether the input's shape is a guess. Pretrained weights are left out: they change no shape."""
+    """Returns the target, the model's spec, and whether the input's shape is a guess.
+
+    Pretrained weights are left out, since they change no shape.
+    """
     train, convert, folder = config.train, config.convert, storage.join(config.output, "dataset")
     if storage.exists(storage.join(folder, MANIFEST)):
         dataset = Dataset.open(folder)

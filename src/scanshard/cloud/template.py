@@ -1,4 +1,4 @@
-"""Checks the parameters that a compiled pipeline is run with, which no config has seen."""
+"""Checks the parameters that a compiled pipeline is started with, since the checks of a config never see them."""
 
 import json
 from collections.abc import Iterator

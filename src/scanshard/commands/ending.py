@@ -1,4 +1,4 @@
-"""How a process of Scanshard's own ends: with one message, and in a way that tells a scheduler what to do next."""
+"""Ends a process of Scanshard's own with one message, and a status that tells a scheduler whether to restart it."""
 
 import os
 import signal
@@ -49,7 +49,7 @@ def reporting_errors(error_file: str = "") -> Iterator[None]:
 
 @contextmanager
 def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
-    """The first process of a container is sent no signal for which it has no handler."""
+    """Handles SIGTERM and the timeout. A container's first process ignores any signal that it has no handler for."""
 
     def stop_late() -> None:
         is_late.set()
@@ -58,7 +58,7 @@ def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
-        # Python handles no signal while native code hangs, so the second timer does not ask.
+        # Python handles no signal while native code hangs, so the second timer ends the process outright.
         timers = [threading.Timer(timeout, stop_late), threading.Timer(timeout + _SECONDS_TO_STOP, os._exit, [1])]
         for timer in timers if timeout else ():
             timer.daemon = True

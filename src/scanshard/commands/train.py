@@ -65,7 +65,7 @@ def train(
 
 
 def _continuing(plan: Plan, asked: TrainOptions, folders: Folders) -> Plan:
-    """A frozen run that the first release began goes on as it began, with the encoder in every step."""
+    """Adapts the plan to resume a frozen run of the first release, which ran the encoder at every step."""
     may_be_one = plan.embeds_once and not (asked.overwrite or asked.embeddings)
     checkpoint = Checkpoints(folders.checkpoints).latest() if may_be_one else None
     if checkpoint is None or EMBEDS_ONCE in (before := checkpoint.progress.identity) or not before.get("freeze"):
@@ -114,7 +114,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
 
 
 def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folders) -> Any:
-    """On the first host, a row for each example of the plan's splits."""
+    """Returns an embedding for each example of the plan's splits. Hosts other than the first return None."""
     from scanshard.prediction.embedding import embed_into
 
     if plan.options.embeddings:
@@ -128,9 +128,8 @@ def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folde
         out, input = storage.join(folders.model, IN_MODEL), DatasetInput(plan.dataset, plan.splits)
         on_devices = plan.options
         if plan.embeds_once and (on_devices.batch_size or 0) > plan.recipe.batch_size * backend.replicas:
-            on_devices = dataclasses.replace(
-                on_devices, batch_size=None
-            )  # a head's batch may be too large for an encoder
+            # A head's batch may be too large for an encoder.
+            on_devices = dataclasses.replace(on_devices, batch_size=None)
         found = embed_into(out, embedder, input, backend, on_devices, may_replace=True)
     rows = plan.dataset.examples(["id", "digest"], plan.splits)
     return found.of_records(rows, plan.dataset.folder) if backend.host == 0 else None

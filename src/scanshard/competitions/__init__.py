@@ -1,4 +1,4 @@
-"""The rules of the competitions, whose submissions and metrics differ from the plain ones."""
+"""Holds the competitions' own submissions and metrics, and chooses the exporter for each kind of data."""
 
 from scanshard.competitions.hubmap.exporter import HubmapExporter
 from scanshard.competitions.rsna.exporter import RsnaExporter

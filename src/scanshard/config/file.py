@@ -56,7 +56,7 @@ class Config:
 
     @property
     def backbone(self) -> str | None:
-        """That the `embed` step runs, if it does not run the pipeline's own model."""
+        """The pretrained backbone that the `embed` step runs, or None if it runs the pipeline's own model."""
         return self.embed.model if self.embed else None
 
     @property
@@ -82,12 +82,12 @@ class Config:
 
 
 def _option_name(key: str) -> str:
-    """A key may be spelled as its flag is."""
+    """Returns the option that a key names. A key may be spelled like its flag, as in `--batch-size`."""
     return re.sub(r"[-\s]", "_", key.strip().lstrip("-").lower())
 
 
 class _Loader(yaml.BaseLoader):
-    """Leaves values as text for their options to parse: YAML's own guesses make 8 of `010` and False of `no`."""
+    """Leaves every value as text for its option to parse. YAML itself would read `010` as 8 and `no` as False."""
 
     def construct_scalar(self, node: Any) -> Any:
         is_null = node.style is None and node.value in ("", "~", "null")

@@ -8,6 +8,8 @@ from scanshard.storage import AnyPath
 
 
 class ConvertKeywords(TypedDict, total=False):
+    """The keyword arguments of `convert`."""
+
     shard_mb: float
     validation: float
     folds: int | None
@@ -48,6 +50,8 @@ class ConvertKeywords(TypedDict, total=False):
 
 
 class DeviceKeywords(TypedDict, total=False):
+    """The keyword arguments of every function that runs a model."""
+
     accelerator: Literal["auto", "cpu", "gpu", "tpu"]
     tpu: str | None
     shared_disk: bool
@@ -60,6 +64,8 @@ class DeviceKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(DeviceKeywords, total=False):
+    """The keyword arguments of `train`."""
+
     model: AnyPath | None
     task: str | None
     by: UnitName | None
@@ -96,6 +102,8 @@ class TrainKeywords(DeviceKeywords, total=False):
 
 
 class PredictKeywords(DeviceKeywords, total=False):
+    """The keyword arguments of `predict`."""
+
     stage: Literal["all", "outputs", "results"]
     split: str | None
     kind: str | None
@@ -116,6 +124,8 @@ class PredictKeywords(DeviceKeywords, total=False):
 
 
 class EmbedKeywords(DeviceKeywords, total=False):
+    """The keyword arguments of `embed`."""
+
     split: str
     size: int | None
     window: str | Sequence[str | tuple[float, float]] | None
@@ -136,6 +146,8 @@ class EmbedKeywords(DeviceKeywords, total=False):
 
 
 class ExamKeywords(DeviceKeywords, total=False):
+    """The keyword arguments of `train_exams`."""
+
     epochs: int
     length: int
     learning_rate: float
@@ -143,6 +155,8 @@ class ExamKeywords(DeviceKeywords, total=False):
 
 
 class ScoreKeywords(TypedDict, total=False):
+    """The keyword arguments of `score`."""
+
     task: Literal["class", "multilabel", "regression"] | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None

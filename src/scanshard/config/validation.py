@@ -68,7 +68,7 @@ def parse_options(
 
 
 def model_or_folder(text: str, start: str | None = None) -> str:
-    """A model's name as it is, or the whole path of its folder.
+    """Returns a model's name unchanged, or the absolute path if the text names a folder.
 
     >>> model_or_folder("hf://owner/model"), model_or_folder("cnn"), model_or_folder("models/dino", "/runs")
     ('hf://owner/model', 'cnn', '/runs/models/dino')

@@ -24,9 +24,10 @@ _OPACITY = 0.55
 
 
 class HeatMapExporter(TableExporter):
-    """A heat map shows one output: the finding if there is one, or else the slide's highest.
+    """Writes the tables, and a heat map over each slide.
 
-    For a model that pools, it shows the attention instead.
+    A map shows one output: the finding if there is one, or else the slide's highest. For a model that pools, it shows
+    the attention instead.
     """
 
     def outputs_in(self, parts: Parts, rows: pa.Table) -> Outputs:
@@ -69,7 +70,7 @@ class HeatMapExporter(TableExporter):
 
 
 def _shown(task: Task, outputs: NDArray[np.float64], decision: Decision) -> tuple[Sequence[str], NDArray[np.float64]]:
-    """What a map can show, with its value on each tile. A finding is red, and the lack of one never is."""
+    """Returns the titles that a map can have, and each tile's value for them. A high value always means a finding."""
     names = task.target.names
     if task.name == "regression":
         return names[:1], outputs[:, :1]

@@ -1,4 +1,4 @@
-"""Sets a prediction beside its truth: whose labels count, at which thresholds, and what to warn of."""
+"""Matches a prediction with its truth: which labels count, which thresholds apply, and what needs a warning."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def record_task(request: Request) -> RecordTask:
 
 
 def unit_task(request: Request) -> RecordTask:
-    """Pooling has the statistics of its training units, which give the baseline of units."""
+    """Returns the task for scoring units. With pooling, its baseline comes from the training units' labels."""
     task, pooling = record_task(request), request.members[0].pooling
     return dataclasses.replace(task, statistics=pooling.statistics) if pooling else task
 
@@ -40,7 +40,7 @@ def decision_for(request: Request, unit: str) -> Decision:
 
 
 def names_in_model(request: Request) -> list[str]:
-    """The input's classes, labels or numbers, under the names that they are matched with the model's by."""
+    """Returns the names under which the input's classes, labels or numbers are matched with the model's."""
     own, given = record_task(request).target, request.input.schema.target
     if own.task != given.task:
         return []
@@ -50,7 +50,7 @@ def names_in_model(request: Request) -> list[str]:
 
 
 def require_truth(request: Request) -> None:
-    """Whoever gives `--labels` wants metrics, so labels that the model knows nothing of are an error."""
+    """Refuses `--labels` that match none of the model's names, since the user expects metrics from them."""
     own, given = record_task(request).target, request.input.schema.target
     is_wanted = request.options.labels or request.options.label_column
     if is_wanted and all(own.position_of(name) < 0 for name in names_in_model(request)):

@@ -20,7 +20,7 @@ _REMEDY = "predict on the DICOM folder itself"
 
 
 def write_seg(path: str, labels: NDArray[np.uint8], names: Sequence[str], row: dict[str, Any], root: str) -> str:
-    """Returns why it could not, or nothing."""
+    """Writes the SEG and returns an empty string, or returns the reason why it cannot be written."""
     files, grid = [storage.join(root, name) for name in row["source_files"]], source_grid(row)
     try:
         headers = list(map_ahead(lambda file: open_header(file, whole=True), files, storage.requests_ahead(root)))

@@ -1,4 +1,4 @@
-"""From the probabilities of a slide's tiles to runs for each class. Only where there are tiles is any work done."""
+"""Blends the probabilities of a slide's overlapping tiles into runs for each class. Areas without tiles are skipped."""
 
 import itertools
 from collections import defaultdict
@@ -50,7 +50,7 @@ def blending_ramp(side: int) -> NDArray[np.float32]:
 def _cell(
     slide: PredictedSlide, tiles: Sequence[dict[str, Any]], left: int, top: int, threshold: float | None
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """A square of a tile's size. Each tile counts most at its centre, where it sees most."""
+    """Returns the predicted and the true classes in one tile-sized square, from all the tiles that overlap it."""
     side, maps = tiles[0]["width"], list(map(slide.read, tiles))
     ramp = blending_ramp(side)
     total, truth = np.zeros((len(maps[0].predicted), side, side), np.float32), np.zeros((side, side), np.uint8)

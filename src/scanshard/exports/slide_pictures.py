@@ -26,7 +26,7 @@ _SHOWN, _SHOWN_SIDE = 24, 1000
 
 @dataclass(frozen=True)
 class PredictedSlide:
-    """Its sizes are in the pixels of its tiles."""
+    """One slide's predicted tiles. Its sizes are in pixels at the scale of the tiles."""
 
     name: str
     stem: str  # of its files, relative to the prediction's folder
@@ -41,7 +41,7 @@ class PredictedSlide:
 
     @property
     def shrink(self) -> int:
-        """Its pixels to one of its picture's."""
+        """By how much the slide is shrunk for its picture."""
         return overlay_scale(*self.size)
 
     def read(self, tile: dict[str, Any]) -> MaskMap:
@@ -65,7 +65,7 @@ class PredictedSlide:
 
 
 def predicted_slides(rows: pa.Table, parts: Parts) -> Iterator[PredictedSlide]:
-    """Only one slide's rows are Python objects at a time."""
+    """Yields the slides one by one, so that only one slide's rows are Python objects at a time."""
     numbered = rows.select(["slide"]).append_column("at", pa.array(np.arange(len(rows))))
     members = numbered.group_by("slide", use_threads=False).aggregate([("at", "list")]).sort_by("slide")
     stems = file_stems([f"{name}.png" for name in members["slide"].to_pylist()]).values()

@@ -25,7 +25,7 @@ from scanshard.tasks.metrics import choice_metrics
 def score_table(
     truth: str, submission: str, options: ScoreOptions, *, probabilities: bool, shares: bool
 ) -> dict[str, Any]:
-    """With `probabilities`, even an answer of 0 or 1 about two classes is taken as one."""
+    """Returns a table's metrics. With `probabilities`, answers of 0 or 1 about two classes count as probabilities."""
     table = open_submission(submission)
     true, in_truth = TruthTable(truth, table, options, shares), read_table(truth, (*ID_COLUMNS, *table.columns))
     columns = [at for at, name in enumerate(table.columns) if name and at != table.require(*ID_COLUMNS)]
@@ -41,7 +41,7 @@ def _answers(table: Table) -> list[str]:
 
 
 def _answers_classes(table: Table) -> bool:
-    """Whether it has one of the usual columns, with anything but measurements in it."""
+    """Whether the table has a usual answer column, and that holds classes or probabilities, not measurements."""
     if table.find(*ANSWER_COLUMNS) is None:
         return False
     numbers = [number for answer in _answers(table) if (number := number_in(answer)) is not None]

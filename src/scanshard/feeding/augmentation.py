@@ -1,4 +1,4 @@
-"""Random changes that leave the label true. They keep the stored type, and follow only their seed."""
+"""Random changes to an image that leave its label true. They keep the pixels' type, and depend only on a seed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def _flip_and_turn(draws: tf.Tensor) -> Change:
 
 
 def _zoom_and_shift(draws: tf.Tensor, reach: float, mirror: bool) -> Change:
-    """Picks whole rows and columns, so no value is invented; past the edge it repeats the last one."""
+    """Zooms and shifts by picking whole rows and columns, so no value is invented. The edge is repeated."""
     zoom, down, right = (reach * (2 * draws[number] - 1) for number in range(3))
 
     def picks(length: int, shift: tf.Tensor) -> tf.Tensor:

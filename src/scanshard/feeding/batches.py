@@ -121,7 +121,7 @@ def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor
 
 
 def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
-    """Parallel stages then simply use every core.
+    """Turns off the autotuner of `tf.data`, so that parallel stages simply use every core.
 
     Closing an iterator waits for the autotuner's thread to wake, which can stall a finished run for a minute.
     """
@@ -178,7 +178,7 @@ class WaitClock:
 
 
 def padded_batches(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], Example]]:
-    """Each batch's ids, which stay on the host, and its numbers padded to `size`. Padding has no id."""
+    """Yields each batch's ids, and its arrays padded to `size` rows. The padding rows have no ids."""
 
     def padded(values: NDArray[Any]) -> NDArray[Any]:
         missing = [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1)

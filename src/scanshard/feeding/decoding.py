@@ -1,4 +1,7 @@
-"""The host's half of preprocessing: from a serialised record to numbers of a fixed shape."""
+"""Decodes a serialised record into tensors of a fixed shape.
+
+This part of preprocessing runs on the host, in `tf.data`. The rest runs on the device, and is in `presentation`.
+"""
 
 from typing import Any
 
@@ -25,7 +28,7 @@ def _bytes(default: bytes | None = None) -> Any:
 
 
 def class_of(element: tf.Tensor | Example, stored: Stored) -> tf.Tensor:
-    """Of a record or an example. Where the label lists a mask's classes, it is 1 if there are any."""
+    """Returns the class of a record or an example. For a mask, that is 1 if it holds any structure, else 0."""
     shape = stored.target.label_shape if stored.target else ()
     label = (element if isinstance(element, dict) else tf.io.parse_single_example(element, {"label": _label(shape)}))[
         "label"
@@ -117,7 +120,7 @@ def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
 
 
 def _own_window(pixels: tf.Tensor, features: Example) -> tf.Tensor:
-    """The file's window; else all of an 8-bit range; else the image's own range."""
+    """Returns the file's window. Without one, it is 0 to 255 for 8-bit images, and else the image's own range."""
 
     def own_range() -> tf.Tensor:
         low, high = (tf.cast(extreme(pixels), tf.float32) for extreme in (tf.reduce_min, tf.reduce_max))

@@ -14,7 +14,10 @@ Rows = NDArray[np.int64]
 
 
 def row_drawer(count: int, size: int, seed: int, weights: NDArray[Any] | None = None) -> Callable[[int], Rows]:
-    """Returns the rows of each step's batch. Each pass has every row once, or as often as `weights` say."""
+    """Returns a function from a step to the rows of its batch.
+
+    Each pass holds every row once, or draws the rows in proportion to `weights`.
+    """
 
     @lru_cache(maxsize=2)
     def one_pass(number: int) -> Rows:

@@ -1,4 +1,7 @@
-"""Training examples cut from volumes, in NumPy. Each is decided by its number and the seed, so resuming is exact."""
+"""Cuts training examples from volumes, in NumPy.
+
+Each example depends only on its number and the seed, so a resumed run sees exactly the same examples.
+"""
 
 import math
 import os
@@ -27,7 +30,7 @@ _MEMORY_SHARE = 0.25
 
 
 class _Cache:
-    """Keeps what was used last, up to a share of the machine's memory. Any thread may use it."""
+    """Keeps the most recently used values, up to a share of the machine's memory. It is safe across threads."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -55,7 +58,7 @@ def _bytes_of(row: dict[str, Any]) -> int:
 
 @dataclass
 class Patches:
-    """Draws from some cases: patches with their masks, or whole cases with their `labels`."""
+    """Draws examples from some cases. An example is a patch with its mask, or a whole case with its label."""
 
     cases: Sequence[StoredCase]
     form: VolumePreprocessing

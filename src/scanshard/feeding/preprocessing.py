@@ -1,4 +1,4 @@
-"""What a model's input is, decided once from the training data and stored with the model."""
+"""Chooses the size, channels or tokens of a model's input from the training data. The model stores the choice."""
 
 import statistics
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class ImagePreprocessing(BaseModel):
 
     @property
     def shown_channel(self) -> int:
-        """The one that holds the labelled slice in its first window."""
+        """The channel that holds the labelled slice under the first window."""
         return 0 if self.colour else self.planes // 2 * (self.channels // self.planes)
 
     @property
@@ -84,7 +84,7 @@ Preprocessing = ImagePreprocessing | TransformerText | TextPreprocessing | Volum
 
 @dataclass(frozen=True)
 class Stored:
-    """What forms the records take, so that the reader is built with only the steps that they need."""
+    """The encodings, types and shapes that a dataset's records have, so that a decoder needs only their steps."""
 
     forms: frozenset[tuple[str, str]]  # each an encoding and a type
     shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
@@ -131,7 +131,7 @@ class Stored:
 
     @property
     def device_dtype(self) -> str:
-        """The stored type where all records share one: it is a half or a quarter of float32's bytes."""
+        """The type in which pixels go to the device. A small type that all records share is kept, to save bytes."""
         dtypes = {dtype for _, dtype in self.forms}
         return dtypes.pop() if len(dtypes) == 1 and dtypes <= _SMALL_TYPES and not self.curves else "float32"
 

@@ -1,4 +1,4 @@
-"""The device's half of preprocessing: from stored values to what the network sees."""
+"""Turns stored values into what the network sees. This part of preprocessing runs on the device."""
 
 from typing import Any
 

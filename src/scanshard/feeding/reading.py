@@ -26,7 +26,7 @@ def records(dataset: Dataset, shards: Sequence[Shard], seed: tf.Tensor | None = 
 
 
 def records_in(dataset: Dataset, paths: tf.data.Dataset, count: int) -> tf.data.Dataset:
-    """The records of up to `count` of the dataset's shards, whose paths a graph may compute."""
+    """Reads the records of up to `count` shards. `paths` may be computed inside a TensorFlow graph."""
 
     def read(path: tf.Tensor) -> tf.data.Dataset:
         if not storage.is_remote(dataset.folder):
@@ -43,7 +43,7 @@ def records_in(dataset: Dataset, paths: tf.data.Dataset, count: int) -> tf.data.
 
 
 def shuffle(stream: tf.data.Dataset, buffer: int, seed: tf.Tensor) -> tf.data.Dataset:
-    """For use inside a `tf.data` function, with a seed that it computes."""
+    """Shuffles inside a `tf.data` function, where the seed is a tensor."""
     # The process's own seed would be mixed in, and if it is 0 TensorFlow cannot take a tensor as seed.
     tf.compat.v1.get_default_graph().seed = None
     return stream.shuffle(buffer, seed, reshuffle_each_iteration=False)
@@ -55,7 +55,7 @@ def _through_storage(path: bytes) -> Iterator[bytes]:
 
 @contextmanager
 def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
-    """TensorFlow reports a damaged shard by an offset alone. Find out which it was."""
+    """Turns TensorFlow's errors into ours. It names a damaged shard, for which TensorFlow gives only an offset."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:

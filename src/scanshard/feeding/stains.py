@@ -13,7 +13,7 @@ _EXPOSURE = 0.4
 
 
 def restained(pixels: tf.Tensor, white: tf.Tensor, form: SlideForm, seed: tf.Tensor) -> tf.Tensor:
-    """Stain absorbs light, so it is its optical density that is scaled. A glowing channel is scaled as it is."""
+    """Scales the optical density, since a stain absorbs light. In a fluorescence image it scales the values."""
     channels = pixels.shape[2]
     draws = tf.random.stateless_uniform([4, channels], seed, -1, 1)
     values = tf.cast(pixels, tf.float32)

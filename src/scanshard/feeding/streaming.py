@@ -85,9 +85,9 @@ class ExampleStream:
                 yield self._decode(places.payload(row, member))
 
     def _runs(self, own: range) -> list[tuple[int, int]]:
-        """All ranks and workers put the runs of records in one order, and each takes its own stretch of that order.
+        """Returns this worker's runs of records. All workers order the runs alike, and each takes its own stretch.
 
-        The epoch has no part in it. So workers that disagree about the epoch still lose and repeat nothing.
+        The order does not depend on the epoch, so workers that disagree about the epoch still lose and repeat nothing.
         """
         starts = self._places.run_starts(min(_RUN_BYTES, self._places.lengths.sum() / _LEAST_RUNS))
         counts = np.diff(starts, append=len(self._places))
@@ -114,6 +114,6 @@ def _launched_as() -> tuple[int, int]:
 
 
 def _register_with_torch() -> None:
-    """A `DataLoader` goes by `isinstance`. This makes the stream pass for a subclass, without importing PyTorch."""
+    """Makes the stream pass a `DataLoader`'s check for `IterableDataset`, without importing PyTorch."""
     if data := sys.modules.get("torch.utils.data"):
         data.IterableDataset.register(ExampleStream)

@@ -1,4 +1,4 @@
-"""Patches and cases on their way into `tf.data`."""
+"""Wraps the patches and whole cases that NumPy makes from volumes as `tf.data` datasets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ def training_patches(patches: Patches, target: Target, first: int) -> tf.data.Da
 
 
 def held_out_patches(patches: Patches, target: Target, repeats: int) -> tf.data.Dataset:
-    """The same few patches of each case every time, each around a structure, under their case's id."""
+    """Returns `repeats` validation patches of each case, with its id. They are the same in every epoch."""
 
     def make(number: int) -> Any:
         return patches.of_case(number // repeats, np.random.default_rng(number), on_structure=True)
@@ -52,7 +52,7 @@ def held_out_patches(patches: Patches, target: Target, repeats: int) -> tf.data.
 
 
 def whole_cases(cases: Sequence[dict[str, Any]], shuffle: bool) -> tf.data.Dataset:
-    """Each case keeps its own size."""
+    """Returns the cases one by one, each at its own size."""
     first, sides = cases[0], (None,) * 3
     specs = {
         name: tf.TensorSpec((*sides, own.shape[3]) if np.ndim(own) == 4 else np.shape(own), tf.constant(own).dtype)
@@ -68,7 +68,7 @@ def whole_cases(cases: Sequence[dict[str, Any]], shuffle: bool) -> tf.data.Datas
 
 @contextmanager
 def naming_faults() -> Iterator[None]:
-    """TensorFlow buries what Python raised inside an error of its own. Ours already names the file and the remedy."""
+    """Raises our own error again where TensorFlow has wrapped it, since ours names the file and the remedy."""
     try:
         yield
     except tf.errors.UnknownError as error:

@@ -13,7 +13,7 @@ from scanshard.shards.cases import StoredCase
 
 @dataclass(frozen=True)
 class CaseReader:
-    """Without `preprocessing`, an image is its stored values."""
+    """Reads one volume as an example. Without `preprocessing`, the image is its stored values."""
 
     cases: Sequence[StoredCase]
     target: Target

@@ -1,4 +1,4 @@
-"""What a 3-D model's input is: its patch, its spacing and the scale of its intensities, all chosen from the data."""
+"""Chooses the patch, the spacing and the scaling of intensities for a 3-D model, from the data."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _LARGEST_SIDE = 1024
 
 
 class Scale(BaseModel):
-    """Values are clipped to a range, and then counted in deviations from a mean."""
+    """How one channel is normalised: it is clipped to a range, and then standardised by a mean and a deviation."""
 
     low: float
     high: float
@@ -34,7 +34,7 @@ class Scale(BaseModel):
 
 
 class VolumePreprocessing(BaseModel):
-    """All sides are in the order of a stored volume's axes."""
+    """How a volume becomes a 3-D model's input. All sides are in the order of its stored axes: Z, Y, X."""
 
     input: Literal["volume"] = "volume"
     patch: tuple[int, int, int]
@@ -48,7 +48,7 @@ class VolumePreprocessing(BaseModel):
         return *self.patch, len(self.scales)
 
     def normalised(self, values: NDArray[Any], case: StoredCase) -> NDArray[np.float32]:
-        """`values` are any part of the case, with channels last."""
+        """Returns any part of the case, normalised. The channels of `values` are last."""
         found = values.astype(np.float32)
         for channel, scale in enumerate(self.scales):
             own, scale = found[..., channel], scale or _scale_of_case(case, channel)
@@ -58,7 +58,7 @@ class VolumePreprocessing(BaseModel):
         return found
 
     def whole_view(self, case: StoredCase) -> NDArray[np.float32]:
-        """The case in the middle of one patch. One that would not fit is shrunk, so that nothing is cut off."""
+        """Returns the whole case, centred in one patch. A case that is too large is shrunk to fit."""
         extent = case.grid.spacing * case.grid.shape
         grid = case.grid.upright(
             (np.multiply(self.spacing, max((extent / self.spacing / self.patch).max(), 1))).tolist()
@@ -83,7 +83,7 @@ def _scale_of_case(case: StoredCase, channel: int) -> Scale:
 
 
 def _scale_of_dataset(field: Volume, cases: Sequence[StoredCase], channel: int) -> Scale:
-    """From the voxels inside the masks. Each case counts the same, however large its structures are."""
+    """Computes a scale from the voxels inside the masks. Each case counts the same, whatever its size."""
     values, weights = [], []
     for case in cases:
         rows = [row for row in case.rows if row["quantiles"]]
@@ -113,7 +113,9 @@ def is_ct(field: Volume, cases: Sequence[StoredCase], channel: int) -> bool:
 
 
 def fitted_patch(shape: Sequence[float], spacing: Sequence[float], voxels: int) -> tuple[int, int, int]:
-    """Shortens the side that is longest in millimetres until the patch is small enough. Sides halve several times.
+    """Returns a patch of at most `voxels`, by shortening the side that is longest in millimetres.
+
+    Each side is rounded so that the network can halve it several times.
 
     >>> fitted_patch([35, 50, 35], [1, 1, 1], 2**17), fitted_patch([40, 512, 512], [5, 0.7, 0.7], 128**3)
     ((32, 48, 32), (32, 256, 256))

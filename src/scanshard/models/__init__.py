@@ -99,13 +99,13 @@ def recipe_for(name: str, input_type: str, feature: FeatureName, weights: str | 
 
 
 def open_recipe(name: str, weights: str | None = None) -> Recipe:
-    """Reads a pretrained model's config to learn what sort it is."""
+    """Returns a model's recipe. For a pretrained transformer, this reads its config and may use the network."""
     transformer = find_transformer(name, weights)
     return _TRANSFORMERS[transformer.architecture.family.takes] if transformer else find_recipe(name)
 
 
 def find_recipe(name: str) -> Recipe:
-    """Judges by the name alone, so a transformer gets a convolutional backbone's recipe."""
+    """Returns a recipe from the name alone, with no network. A transformer gets that of a convolutional backbone."""
     if name.startswith(HUB_PREFIX) or is_folder(name):
         return RECIPES["resnet"]
     if is_custom(name):

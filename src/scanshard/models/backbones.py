@@ -28,7 +28,7 @@ _SCALINGS: dict[str, Scaling] = {  # from 0..1
 
 
 def in_colour(image: Any) -> Any:
-    """Grey is repeated. Other counts of channels get a learnt mix, which starts as their mean."""
+    """Gives an image three channels. Grey is repeated, and other counts get a learnt mix that starts as their mean."""
     channels = image.shape[-1]
     if channels in (1, 3):
         return image if channels == 3 else layers.Concatenate()([image] * 3)
@@ -83,7 +83,10 @@ def _application(name: str, spec: ModelSpec, shape: tuple[int, ...]) -> keras.Mo
 
 
 def _correct_efficientnet(encoder: keras.Model) -> None:
-    """Its ImageNet file holds a deviation where a variance belongs. Keras makes up for that only on download."""
+    """Corrects EfficientNet's ImageNet file, which holds a deviation where a variance belongs.
+
+    Keras makes this correction only when it downloads the file itself.
+    """
     for layer in encoder.layers:
         if isinstance(layer, layers.Normalization) and layer.weights:
             mean, variance, *rest = layer.get_weights()

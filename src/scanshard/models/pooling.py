@@ -20,7 +20,7 @@ _LENGTH = 8.0  # of a usual vector once it is scaled, so that one learning rate 
 
 @dataclass(frozen=True)
 class Centring:
-    """Takes away what all embeddings share, and brings the rest to one size."""
+    """Subtracts the mean of the embeddings, and scales them to a standard length."""
 
     factor: float
     offset: NDArray[np.float32]
@@ -35,7 +35,7 @@ class Centring:
         return layers.Rescaling(self.factor, self.offset.tolist())(x)
 
     def folded_into(self, kernel: NDArray[Any], bias: NDArray[Any]) -> list[NDArray[Any]]:
-        """The weights of a dense layer that gives the same on embeddings as they come."""
+        """Folds the centring into a dense layer's weights, so that the layer can take uncentred embeddings."""
         return [kernel * self.factor, bias + self.offset @ kernel]
 
 
@@ -45,9 +45,9 @@ def of_one_record(centring: Centring, dropout: float) -> Features:
 
 
 def of_each_record(centring: Centring, ordered: bool, dropout: float) -> Features:
-    """A vector for each record of a unit. If they are `ordered`, it also tells of those before and after."""
+    """Gives a vector for each record of a unit. If they are `ordered`, it also depends on the other records."""
     embeddings = keras.Input((None, len(centring.offset)), name="embeddings")
-    is_record = keras.Input((None,), dtype="bool", name="is_record")  # as against padding
+    is_record = keras.Input((None,), dtype="bool", name="is_record")  # False for padding
     x = layers.Dense(_HIDDEN, activation="relu")(layers.Dropout(dropout)(centring(embeddings)))
     x = layers.Concatenate()([x, in_context(x, is_record)]) if ordered else x
     return Features("pooling", {"embeddings": embeddings, "is_record": is_record}, pooled=x)

@@ -10,7 +10,7 @@ from scanshard.models.features import FeatureName, Features
 
 
 def bilstm(spec: ModelSpec, feature: FeatureName) -> Features:
-    """The toxic-comments reference."""
+    """The reference network for toxic comments: two bidirectional LSTMs and two residual layers."""
     return _network(spec, "bilstm", embedding=512, lstms=(256, 256), residuals=2)
 
 
@@ -31,7 +31,7 @@ def _network(spec: ModelSpec, name: str, embedding: int, lstms: tuple[int, ...],
 
 
 def masked_max_and_mean(states: Any, mask: Any) -> list[Any]:
-    """Over the steps of recurrent states, which lie between -1 and 1."""
+    """Returns the maximum and the mean over the unmasked steps. The states must lie between -1 and 1."""
     present = ops.expand_dims(ops.cast(mask, "float32"), -1)
     states = ops.cast(states, "float32")
     return [

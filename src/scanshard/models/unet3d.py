@@ -21,7 +21,7 @@ _NARROW = 12  # filters at full size. So narrow a network is meant for a CPU, an
 
 
 def levels(shape: Sequence[int], spacing: Sequence[float]) -> Iterator[tuple[Sides, Sides]]:
-    """Yields each level's pooling and its kernel. An axis of thick slices waits until the others are as coarse.
+    """Yields each level's pooling and kernel. An axis of thick slices is pooled only once the others are as coarse.
 
     >>> list(levels([8, 16, 16], [3, 1, 1]))
     [((1, 1, 1), (1, 3, 3)), ((1, 2, 2), (3, 3, 3)), ((2, 2, 2), (3, 3, 3))]

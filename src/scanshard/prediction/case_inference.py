@@ -34,7 +34,7 @@ from scanshard.training.card import schema_of
 
 @dataclass(frozen=True)
 class CaseRunner:
-    """The models that may vote on a chunk, each with its compiled function."""
+    """Predicts a chunk case by case, with the models that may vote on it."""
 
     members: Sequence[Member]
     forwards: Mapping[str, Forward]
@@ -53,7 +53,7 @@ class CaseRunner:
         parts.write(chunk.name, Receipt([], rejects, pa.table(as_columns(rows))), outputs)
 
     def _voters(self, case: StoredCase) -> list[Member]:
-        """Those that know the case least."""
+        """Returns the models that know the case least from their training."""
         known = exposures(self.members, self.input.fingerprints, as_columns(case.rows)).max(axis=1)
         return [member for member, own in zip(self.members, known, strict=True) if own == known.min()]
 
@@ -111,7 +111,7 @@ class CaseRunner:
             yield MaskMap(labels, truth, image_view(shown, small[0], small[1], shape[1] / shape[0])).packed()
 
     def _in_model(self, mask: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:
-        """Another dataset may order its classes differently, so they are matched by name."""
+        """Renumbers a true mask to the model's classes. They are matched by name, as their order may differ."""
         own, given = schema_of(self.members[0].card).target, self.input.schema.target
         if mask is None or own.names == given.names:
             return mask

@@ -1,4 +1,7 @@
-"""Finds what makes a prediction less trustworthy than it looks: known records, and input of another sort."""
+"""Warns when a prediction is less trustworthy than it looks.
+
+The model may have been trained on the same records or patients, or on another modality or scale.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +19,7 @@ from scanshard.training.card import ModelCard, schema_of, was_trained_from
 
 
 def cautions(members: Sequence[Member], input: Input, rows: pa.Table) -> list[str]:
-    """Each is shown in the console and at the top of the report."""
+    """Returns the warnings, which are shown in the console and at the top of the report."""
     return [*_known_records(members, input, rows), *_other_input(members[0].card, input, rows)]
 
 

@@ -85,7 +85,7 @@ def pooled_unit(members: Sequence[Member]) -> UnitName | None:
 
 
 def require_same_windows(member: Member, first: Member) -> None:
-    """Models of volumes vote window by window."""
+    """Refuses models of volumes that differ in patch or spacing, since they are averaged window by window."""
     forms = [each.card.preprocessing for each in (member, first)]
     if (
         len(
@@ -109,7 +109,7 @@ def folds_among(paths: Iterable[str]) -> set[str]:
 
 
 def retire_other_models(folder: str, current: Collection[str]) -> None:
-    """After `folds` has changed, the models of the earlier setting would still be found in the folder."""
+    """Moves aside the models in a folder that are not `current`, such as those left when `folds` changes."""
     folds = folds_among(file.path for file in storage.list_files(folder))
     for stale in sorted({folder, *(storage.join(folder, fold) for fold in folds)} - set(current)):
         Folders.of(stale).retire_model()
@@ -142,7 +142,7 @@ def _folders(name: str) -> list[str]:
 
 
 class Exposure(IntEnum):
-    """How well a model knows a record from its training. The models that know it least predict it."""
+    """How well a model knows a record from its training. Only the models that know a record least vote on it."""
 
     NONE = 0
     GROUP = 1  # it trained on the same patient, study or group
@@ -167,7 +167,7 @@ def exposures(members: Sequence[Member], fingerprints: Collection[str], rows: Ro
 
 
 def were_validated_on(members: Sequence[Member], fingerprints: Collection[str], rows: Rows) -> bool:
-    """Whether the records had a say in a model's thresholds, or in which of its epochs was kept."""
+    """Whether these records helped to choose a model's thresholds or its best epoch."""
     return any(
         (was_trained_from(member.card, fingerprints) and member.card.validated_on in set(rows["split"]))
         or (member.seen is not None and among(member.seen.validated, rows, RECORD_COLUMNS).mean() > _STRAY_COPIES)
@@ -176,6 +176,7 @@ def were_validated_on(members: Sequence[Member], fingerprints: Collection[str], 
 
 
 def telling_columns(rows: pa.Table) -> Rows:
+    """Returns the columns by which a model can recognise the records that it was trained on."""
     return rows.select([name for name in ("split", *COLUMNS) if name in rows.column_names]).to_pydict()
 
 

@@ -47,7 +47,7 @@ def infer(
     *,
     embed: Embed = None,
 ) -> None:
-    """With `embed`, each record's output is followed by every member's embedding."""
+    """Stores the outputs of this host's unfinished chunks. With `embed`, the members' embeddings follow each."""
     finished = parts.finished()
     pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if chunk.name not in finished]
     if finished:
@@ -160,7 +160,7 @@ def _infer_chunks(
 def listed_ids(
     input: Input, chunks: Sequence[Chunk], contents: Sequence[Receipt], read: Set[str], count: int
 ) -> list[list[str]]:
-    """The ids of each chunk. Refuses to go on unless the `count` records that were `read` are just those."""
+    """Returns the ids that each chunk lists. Stops unless exactly those records were `read`, each once."""
     listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
     if count != len(read) or read != {id for ids in listed for id in ids}:
         names = ", ".join(chunk.name for chunk in chunks)

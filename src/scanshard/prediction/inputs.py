@@ -1,4 +1,4 @@
-"""What is predicted, in named chunks: the protocol, and a dataset's shards behind it."""
+"""Defines `Input`, which hands records to a model in named chunks, and implements it for a dataset."""
 
 import dataclasses
 import itertools
@@ -95,7 +95,7 @@ def refuse_raw_options(options: DeviceOptions, names: Collection[str], dataset: 
 
 
 def stored_for(member: Member, input: Input) -> Stored:
-    """Text that was tokenised for another model is tokenised again."""
+    """Says how this model is to decode the input. Text that another tokenizer has tokenised is tokenised again."""
     form, stored = member.card.preprocessing, dataclasses.replace(input.stored, target=None)
     if not isinstance(form, TextPreprocessing) or (
         not isinstance(form, TransformerText)

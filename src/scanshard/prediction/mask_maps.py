@@ -1,4 +1,4 @@
-"""What is kept of a predicted mask until the results are written."""
+"""Packs a predicted mask with its truth and a picture, to be stored until the results are written."""
 
 import io
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from scanshard.prediction.ensemble import Member
 
 @dataclass(frozen=True)
 class MaskMap:
-    """For a case, both masks are on the source's own grid, and hold the model's classes.
+    """A prediction, its truth and its picture. A case's masks are on the source's grid, in the model's classes.
 
     For a slide's tile, `predicted` is a plane of probabilities for each class, in 256 steps, or the tile's outputs.
     """

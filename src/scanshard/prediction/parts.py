@@ -1,4 +1,4 @@
-"""Each chunk's outputs, kept so that a stopped prediction resumes where it was."""
+"""Stores the model's outputs chunk by chunk, so that a stopped prediction can resume."""
 
 import tempfile
 import threading
@@ -86,7 +86,7 @@ class Parts:
         return storage.read_bytes(self._nearby(row["map_file"]), row["map_offset"], row["map_length"])
 
     def _nearby(self, name: str) -> str:
-        """A slide's tiles are spread over all the files, so each is fetched from a bucket once and whole."""
+        """Returns a local path for a file of maps. One in a bucket is downloaded once, as every slide may need it."""
         if not storage.is_remote(self._root):
             return self._path(name)
         with self._fetching:

@@ -23,7 +23,7 @@ class Picks:
 
 
 def extremes(task: RecordTask, evaluation: Evaluation, rows: NDArray[np.int64]) -> Iterator[Picks]:
-    """`rows` says where each of the evaluation's cases lies among all."""
+    """Yields the most wrong and the most right cases. `rows` gives the row of each evaluated case among all rows."""
     truth, outputs, decision = evaluation.truth, evaluation.outputs, evaluation.decision
     errors, is_wrong = task.errors(truth, outputs, decision)
     order = np.argsort(-errors, kind="stable")
@@ -37,7 +37,7 @@ def extremes(task: RecordTask, evaluation: Evaluation, rows: NDArray[np.int64]) 
 
 
 def surest(task: RecordTask, outputs: Outputs, decision: Decision) -> Picks:
-    """Where there is no truth: those with the highest output, from each class in turn."""
+    """Picks the rows with the highest outputs, from each class in turn. This is for rows that have no truth."""
     scores = outputs if decision.positive else 1 - outputs
     chosen = in_turn(np.argsort(-scores.max(axis=1), kind="stable"), scores.argmax(axis=1))[:_SHOWN]
     return Picks("Highest outputs", chosen, [{"predicted": task.say(outputs[at], decision)} for at in chosen])

@@ -40,7 +40,7 @@ _RAW_CHUNK_RECORDS = 2000
 
 
 def _convert_options(kind: str, member: Member, options: PredictOptions | EmbedOptions) -> ConvertOptions:
-    """The options that the model remembers from its training data, under those that the user gave."""
+    """Returns the options that the model remembers from its training data, overridden by the user's."""
     declared, before, schema = options_of_kind(kind), member.card.dataset_options, schema_of(member.card)
     given = {name: value for name in RAW_OPTIONS if (value := getattr(options, name, None))}
     check_kind(kind, ConvertOptions(**{name: value for name, value in given.items() if value != "all"}))

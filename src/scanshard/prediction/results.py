@@ -1,4 +1,4 @@
-"""The files of a prediction, and what its report is made from."""
+"""The names of a prediction's files, and the results that an exporter hands to the report."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -63,7 +63,7 @@ class Overlay:
 
 @dataclass(frozen=True)
 class Pooled:
-    """What attention pooling made of a prediction's records."""
+    """The outputs of attention pooling for a prediction's records and units."""
 
     records: NDArray[Any]  # each record's own outputs
     units: NDArray[Any]  # each unit's

@@ -1,4 +1,4 @@
-"""What is kept of a predicted tile: its probabilities, and a small picture for the slide's overlay."""
+"""Packs a predicted tile's probabilities, with a small picture of it for the slide's overlay."""
 
 import math
 import struct
@@ -14,7 +14,7 @@ OVERLAY_SIDE = 2048
 
 
 def overlay_scale(height: int, width: int) -> int:
-    """Full-resolution pixels to one of the overlay's."""
+    """Returns by how much a slide is shrunk for its overlay."""
     return math.ceil(max(height, width) / OVERLAY_SIDE)
 
 

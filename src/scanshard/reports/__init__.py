@@ -1,1 +1,1 @@
-"""What people look at: summaries and self-contained HTML pages."""
+"""Writes the summaries in the console, and the self-contained HTML reports."""

@@ -1,4 +1,4 @@
-"""Single records as the model sees them, fetched from the shards."""
+"""Shows single records from the shards as the model sees them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where a model looked: heat maps over images, and the records that attention pooling weighed most."""
+"""The sections of a report that show where a model looked: heat maps, and the records with the most attention."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -29,7 +29,7 @@ _guests = 0
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """Makes the settings of the whole process that Scanshard needs, and undoes them when its last call returns.
+    """Makes the process-wide settings that Scanshard needs, and undoes them when its last running call returns.
 
     Each public function that reads data or runs a model is decorated with it, and so is a worker's `run_task`.
     """

@@ -1,4 +1,4 @@
-"""What is different in a Jupyter kernel: the progress bar, and results that display themselves."""
+"""Support for Jupyter kernels: a progress bar, and results that display themselves."""
 
 import html
 import sys
@@ -50,7 +50,7 @@ class NotebookView:
 
 
 class Displayed:
-    """IPython calls these methods on the value that a cell ends with."""
+    """A base class for results that a notebook shows as a summary. IPython calls its methods on a cell's last value."""
 
     _display: NotebookView
 

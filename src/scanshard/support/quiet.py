@@ -12,7 +12,7 @@ from typing import Any
 from scanshard.support.console import is_verbose
 from scanshard.support.host import GCS_READING
 
-# Waits for our word. If the pipe closes without it, the process has died, and what was held back is its only message.
+# A shell that waits for a line from us. If the pipe closes without one we have crashed, so it prints the held-back log.
 _WITNESS = 'trap "" INT TERM; read -r _ || cat "$0" >&2; rm -f "$0"'
 
 
@@ -30,7 +30,7 @@ def import_tensorflow() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Native code logs at start-up whatever its log level, straight to the file descriptor."""
+    """Holds back standard error, where native libraries log at start-up whatever their log level."""
     if is_verbose() or os.getpid() == 1:  # a container ends with its first process, and leaves no witness
         yield
         return

@@ -1,4 +1,4 @@
-"""What a task decides: the head, the loss, the sampling, the metrics and the charts."""
+"""The base classes of tasks. A task decides the head, the loss, the sampling, the metrics and the charts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -96,11 +96,11 @@ class Task:
         return (self.outputs,)
 
     def logit_shift(self, drawn: Sequence[float]) -> NDArray[np.float32]:
-        """What is added to the logits in training, where an epoch draws so many records of each class."""
+        """Returns what is added to the logits in training. `drawn` counts an epoch's records of each class."""
         return np.zeros(1, np.float32)
 
     def losses(self, target: Any, logits: Any) -> Any:
-        """One loss for each example and never for the batch, so that the count of replicas cannot change it."""
+        """Returns one loss for each example. They are not reduced here, so the number of replicas cannot matter."""
         raise NotImplementedError
 
     def even_losses(self, target: Any, logits: Any) -> Any:
@@ -115,7 +115,7 @@ class Task:
         return self.outputs
 
     def validation_values(self, target: Any, logits: Any) -> Any:
-        """The few numbers of each example that leave the device in validation."""
+        """Returns the few numbers for each example that validation copies from the device."""
         return self.activate(logits)
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
@@ -153,7 +153,7 @@ class RecordTask(Task):
         return []
 
     def decide(self, chosen: Sequence[float], given: float | None, positive: str | None) -> Decision:
-        """From the thresholds that were chosen on validation data, and the user's own wishes."""
+        """Returns how to decide, from the thresholds `chosen` on validation data and the user's own options."""
         if positive is not None:
             raise ScanshardError("--positive is for a model of two classes. Leave it out.")
         if given is None:
@@ -190,7 +190,7 @@ def spelled(values: NDArray[Any]) -> list[str]:
 
 
 def known_part(target: Any) -> tuple[Any, Any]:
-    """A vector target with 0 in place of NaN, and a mask of what is known. One NaN would spoil every gradient."""
+    """Returns a vector target with 0 in place of NaN, and a mask of what is known. A NaN would spoil every gradient."""
     from keras import ops
 
     values = ops.cast(target, "float32")

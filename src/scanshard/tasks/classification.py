@@ -59,7 +59,7 @@ class Classification(RecordTask):
         return len(self.target.names) == 2
 
     def logit_shift(self, drawn: Sequence[float]) -> NDArray[np.float32]:
-        """The shift takes up any over-drawing, so the network itself learns the true prevalence."""
+        """Offsets the balanced drawing of classes, so that the network itself learns the true prevalence."""
         pairs = zip(drawn, self.statistics["shares"], strict=True)
         odds = np.array([np.log(count / sum(drawn) / share) if count else 0.0 for count, share in pairs], np.float32)
         return odds[1:] - odds[0] if self.has_thresholds else odds

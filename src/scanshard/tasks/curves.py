@@ -1,4 +1,4 @@
-"""The charts of one finding."""
+"""The ROC and calibration curves of a question with a yes or no answer."""
 
 import numpy as np
 

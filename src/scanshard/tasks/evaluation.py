@@ -14,7 +14,7 @@ from scanshard.tasks.intervals import Interval, middle, resampled_weights, widen
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Everything here is about the records, or units, whose truth is known."""
+    """The metrics of a prediction, with the truth and outputs of the records or units whose truth is known."""
 
     unit: str
     truth: Truth

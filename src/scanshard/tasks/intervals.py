@@ -22,12 +22,13 @@ def resampled_weights(groups: NDArray[Any]) -> Iterator[NDArray[np.int64]]:
 
 
 def middle(values: Iterable[float]) -> Interval | None:
+    """Returns the range of the middle 95% of the finite values, or None if there are none."""
     finite = [value for value in values if np.isfinite(value)]
     return (float(np.percentile(finite, 2.5)), float(np.percentile(finite, 97.5))) if finite else None
 
 
 def widened(interval: Interval, share: float, groups: NDArray[Any]) -> Interval:
-    """Makes a proportion's interval at least Wilson's. `groups` has the group of each record in its denominator.
+    """Widens a proportion's interval to at least Wilson's. `groups` has the group of each record in its denominator.
 
     Resampling alone is too sure near 0 and 1: three hits out of three would give 1.0 to 1.0.
     """

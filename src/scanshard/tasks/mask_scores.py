@@ -18,7 +18,7 @@ MEASURES = ("dice", "surface_distance", "hausdorff95")
 
 @dataclass(frozen=True)
 class StructureScore:
-    """One class in one case. What cannot be measured is NaN."""
+    """The scores of one class in one case. A value that cannot be measured is NaN."""
 
     predicted: int  # voxels
     true: int | None = None
@@ -30,7 +30,7 @@ class StructureScore:
 def score_structures(
     predicted: NDArray[np.uint8], truth: NDArray[np.uint8] | None, classes: int, steps: NDArray[Any]
 ) -> list[StructureScore]:
-    """One for each class after the background. A class that neither mask has gets no Dice, since it was no test."""
+    """Returns a score for each class but the background. A class that neither mask has gets no Dice."""
     from scipy.ndimage import find_objects
 
     masks = [predicted] if truth is None else [predicted, truth]

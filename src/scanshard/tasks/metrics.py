@@ -25,7 +25,7 @@ class Finding:
 
     @property
     def denominators(self) -> dict[str, NDArray[np.bool_]]:
-        """The records behind each proportion. A perfect AUC is only as sure as the rarer answer makes it."""
+        """The records that each proportion is taken over. For a perfect AUC, those of the rarer answer."""
         found = {"sensitivity": self.positive, "specificity": self.negative}
         found |= {"ppv": self.known & self.said, "npv": self.known & ~self.said}
         is_perfect = self.auc(np.ones(len(self.scores))) in (0, 1)
@@ -108,5 +108,5 @@ def best_threshold(truth: NDArray[Any], scores: NDArray[Any]) -> float | None:
 
 
 def dice(overlap: float, sizes: float) -> float:
-    """From the pixels in both masks and the sum of their sizes. Two empty masks agree."""
+    """Returns Dice from the pixels in both masks and the sum of their sizes. Two empty masks score 1."""
     return 2 * float(overlap) / float(sizes) if sizes else 1.0

@@ -17,7 +17,7 @@ from scanshard.tasks.metrics import mean_of_known, ratio
 
 @dataclass(frozen=True)
 class ObjectScore:
-    """One class on one slide. What cannot be measured is NaN."""
+    """The scores of one class on one slide. A value that cannot be measured is NaN."""
 
     predicted: int  # pixels
     objects: int

@@ -1,5 +1,5 @@
-"""Reading shards with `tf.data`, and training Keras models on them.
+"""Trains Keras models on a dataset, and owns the files in a model's folder.
 
-Keras fixes its backend, and TensorFlow its devices, when first used. So `train` and `devices` import neither
-until the options have been read, and the other modules are imported after that.
+Keras fixes its backend, and TensorFlow its devices, when it is first used. So `planning` and `devices` import neither,
+and the modules that do are imported only after `devices.start`.
 """

@@ -32,7 +32,10 @@ def bags_of(rows: pa.Table, units: Units, ordered: bool) -> list[Bag]:
 
 
 def in_order(rows: pa.Table, own: Sequence[int]) -> list[int]:
-    """The largest stack of slices in order, then any others, localisers last. Those with no place keep their order."""
+    """Orders some rows by their slices' positions. The largest stack comes first, and localisers come last.
+
+    Rows without a position keep their order.
+    """
     places = rows.select([name for name in PLACE_COLUMNS if name in rows.column_names]).take(own).to_pylist()
     by_series = defaultdict(list)
     for row, place in zip(own, places, strict=True):
@@ -50,7 +53,7 @@ def _by_number(name: str) -> list[Any]:
 
 
 def padded(embeddings: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Some units as the network takes them. The length is a power of two, so that few shapes are compiled."""
+    """Pads some units' embeddings into one batch. Its length is a power of two, so that few shapes are compiled."""
     lengths = np.array([len(each) for each in embeddings])
     length = 1 << int(max(lengths.max(), 16) - 1).bit_length()
     found = np.zeros((len(embeddings), length, embeddings[0].shape[1]), np.float32)

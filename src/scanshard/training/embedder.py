@@ -1,4 +1,4 @@
-"""What turns a record into one vector: a pretrained backbone, or a trained model without its head."""
+"""Builds the network that turns a record into one vector: a pretrained backbone, or a trained model less its head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from scanshard.training.pretrained import starting_weights
 
 @dataclass(frozen=True)
 class Embedder:
-    """`key` is the same for two embedders only if they give the same vectors."""
+    """A network that embeds records. Two embedders have the same `key` only if they give the same vectors."""
 
     model: str
     preprocessing: Preprocessing

@@ -18,7 +18,7 @@ from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, StorageError, some_of
 
 FORMAT_VERSION = 1
-# Readers of Parquet pass over names that begin so, and can open the whole folder as one table.
+# Parquet readers skip names that begin with _ or a dot, so they can open the whole folder as one table.
 CARD, REJECTS, LOCK = "_embeddings.json", "_rejects.jsonl", ".lock"
 COLUMN = "embedding"
 IN_MODEL = "embeddings"  # the folder where a run keeps its own
@@ -84,7 +84,7 @@ class Embeddings:
             )
 
     def claim(self, *, afresh: bool) -> None:
-        """Keeps the files of the same work, unless it is to start `afresh`."""
+        """Takes the folder for this work. Files from the same encoder and input are kept, unless `afresh`."""
         before = self.find(self.folder)
         if before and self._continues(before) and not afresh:
             return
@@ -143,6 +143,6 @@ def vectors_in(rows: pa.Table, column: str) -> NDArray[np.float32]:
 
 
 def with_vectors(rows: pa.Table, vectors: NDArray[np.float32]) -> pa.Table:
-    """The id comes first, and then the embedding."""
+    """Returns the rows with the id as their first column and the embedding as their second."""
     others = rows.drop_columns("id").add_column(0, "id", rows["id"])
     return others.add_column(1, COLUMN, pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))

@@ -1,4 +1,4 @@
-"""The second stage's files, which lie in a folder inside the slice model's."""
+"""The files of RSNA's exam stage, which lie in a folder inside the slice model's folder."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Where a run writes, and what it does with what it finds there."""
+"""The folders that a run writes to, and the rules for resuming, keeping or replacing what is already in them."""
 
 import os
 from collections.abc import Collection
@@ -21,7 +21,8 @@ _STAGE_FILES = [
     f"{stage}/{name}" for stage in (exam_card.FOLDER, pooling_card.FOLDER) for name in (NETWORK, HISTORY, CARD)
 ]
 _MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_STAGE_FILES, CARD)  # the card is last, as it is written
-# Options that a checkpoint of the first release does not name. Its run did without them.
+# Options that a checkpoint of the first release does not name, because its run did without them. An option that a
+# checkpoint lacks counts as unchanged, so without these a run with --mixup would resume one that had none.
 _UNSET_AT_FIRST = dict.fromkeys(("encoder rate", "warm up", "weight decay", "label smoothing", "mixup", "ema", "task"))
 
 
@@ -69,7 +70,7 @@ class Folders:
             log.info("The finished model in %s will be replaced, and is kept in %s.", self.model, self._copy_aside())
 
     def retire_model(self) -> None:
-        """Moves aside a model that others have succeeded, so that it is no longer opened."""
+        """Moves a model that the run no longer trains into `previous/`, so that it is no longer opened."""
         if is_intact(self.model):
             previous = self._copy_aside()
             storage.delete([storage.join(self.model, CARD)])
@@ -88,9 +89,9 @@ class Folders:
     def checkpoint_to_resume(
         self, identity: dict[str, Any], options: TrainOptions, fingerprints: Collection[str]
     ) -> Checkpoint | None:
-        """None means to start afresh. Refuses to go on from, or write over, another run.
+        """Returns the checkpoint to resume, or None to start afresh. Refuses to resume or replace another run.
 
-        `fingerprints` are all those of the dataset, since the first release knew it by another.
+        `fingerprints` are all of the dataset's, since a checkpoint of the first release names it by an older one.
         """
         if options.overwrite:
             return None

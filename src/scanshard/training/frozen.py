@@ -17,7 +17,7 @@ _SCORED_AT_ONCE = 1024
 
 
 class Embedded:
-    """`embeddings` has a row for each example of the plan's `splits`, so those for training come first."""
+    """Feeds a head with stored embeddings. They have a row for each example of the plan's splits, training first."""
 
     def __init__(self, plan: Plan, embeddings: NDArray[np.float32]) -> None:
         self._plan, self._embeddings, self._count = plan, embeddings, plan.records
@@ -48,7 +48,7 @@ class Embedded:
             )
 
     def whole(self, head: keras.Model) -> keras.Model:
-        """The encoder under the trained head, as it would be had it run at every step."""
+        """Returns the whole network: the frozen encoder with the trained head on top."""
         plan = self._plan
         seed_generators(plan.options.seed)
         network = plan.task.network(plan.recipe, plan.spec)
@@ -57,5 +57,5 @@ class Embedded:
 
 
 def as_target(truth: NDArray[Any]) -> NDArray[Any]:
-    """In the types that the shards' reader gives."""
+    """Casts labels to the types that the shards' decoder gives."""
     return truth.astype(np.float32 if truth.dtype.kind == "f" else np.int32)

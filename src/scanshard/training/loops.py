@@ -1,4 +1,4 @@
-"""Keras's and TensorFlow's training loops. They only take steps; what happens between steps is the `Observer`'s."""
+"""The two training loops under TensorFlow: Keras's `fit`, and a custom one. They leave all else to an `Observer`."""
 
 import math
 from typing import Any, Protocol
@@ -15,6 +15,8 @@ _STEPS_ON_A_TPU = 32
 
 
 class Observer(Protocol):
+    """Is told of the steps that a loop has taken, and decides whether it goes on."""
+
     def steps_left_in_epoch(self) -> int: ...
 
     def after_steps(self, count: int, mean_loss: float) -> bool:
@@ -22,7 +24,7 @@ class Observer(Protocol):
 
 
 def steps_per_call(options: TrainOptions, backend: Backend) -> int:
-    """A TPU takes a step in about the time that Python needs to ask for one."""
+    """Returns the steps in one call to the device. A TPU needs many, or it would mostly wait for Python."""
     return options.steps_per_execution or (_STEPS_ON_A_TPU if backend.accelerator == "tpu" else 1)
 
 

@@ -1,4 +1,4 @@
-"""Everything between steps, shared by both loops: epochs, validation, checkpoints and stopping."""
+"""Does all that happens between steps, in any training loop: ending epochs, validating, checkpointing and stopping."""
 
 import math
 import signal
@@ -32,7 +32,7 @@ _INPUT_BOUND_SECONDS = 5.0  # less waiting than this in an epoch is not worth a 
 
 
 def saved_variables(model: keras.Model) -> list[Any]:
-    """Includes the state of dropout's random numbers, and not the running loss."""
+    """The variables that a checkpoint holds. They include dropout's random state, but not the running loss."""
     return [*model.network.variables, *model.optimizer.variables]
 
 

@@ -1,4 +1,4 @@
-"""The thin models that put preprocessing and scoring on the device around a network."""
+"""Thin Keras models that wrap a network, so that preprocessing and scoring also run on the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -37,7 +37,7 @@ class _Around(Plain):
 
 
 class Learner(_Around):
-    """What is trained. `drawn` says how many records of each class an epoch draws."""
+    """The model that is trained. `drawn` says how many records of each class an epoch draws."""
 
     def __init__(self, network: keras.Model, task: Task, drawn: Sequence[float]) -> None:
         super().__init__(network, task)
@@ -64,7 +64,7 @@ def training_losses(task: Task, smoothing: float | None, mixes: bool = False) ->
 
 
 class Scorer(_Around):
-    """For each example: its loss, and then the task's validation values."""
+    """The model that validates. For each example it gives the loss, and then the task's validation values."""
 
     def call(self, batch: Any, training: bool = False) -> Any:
         logits = self.logits(present(batch["inputs"], ops))
@@ -73,9 +73,10 @@ class Scorer(_Around):
 
 
 class Predictor(_Around):
-    """The activated outputs, averaged over the image flipped along each of `flips`' sets of axes.
+    """The model that predicts. It averages the activated outputs over the image and each of its `flips`.
 
-    With `embed`, the embedding of the unflipped image follows them. For an exam, it is narrowed and follows its logit.
+    With `embed`, the embedding of the unflipped image follows the outputs. For the exam stage, the logit comes first
+    and the embedding is narrowed.
     """
 
     def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]], embed: Embed = None) -> None:
@@ -100,7 +101,7 @@ class Predictor(_Around):
 
 
 def embedding_of(network: keras.Model) -> Any:
-    """What the last layer sees; a flattened feature map is pooled instead."""
+    """Returns the input of the network's last layer. If that is a flattened feature map, the map is pooled instead."""
     flatten = next((layer for layer in network.layers[-2:] if isinstance(layer, keras.layers.Flatten)), None)
     if flatten is not None and len(flatten.input.shape) == 4:
         return ops.concatenate([ops.mean(flatten.input, (1, 2)), ops.max(flatten.input, (1, 2))], axis=1)
@@ -111,7 +112,7 @@ def embedding_of(network: keras.Model) -> Any:
 
 
 def _narrowed(embedding: Any) -> Any:
-    """A fixed random projection keeps distances, and lets 1.8 million slices fit in memory."""
+    """Narrows an embedding by a fixed random projection, which keeps distances. RSNA's slices then fit in memory."""
     width = embedding.shape[1]
     if width <= _EMBEDDING_WIDTH:
         return embedding

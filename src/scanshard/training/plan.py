@@ -20,10 +20,10 @@ from scanshard.training.pretrained import checksum_of_weights, starting_weights
 
 EMBEDS_ONCE = "way of freezing"  # in a run's identity
 
-_HEAD_STEPS = 1000  # in an epoch, at most; a head on embeddings spends its time in starting each step
+_HEAD_STEPS = 1000  # in an epoch, at most; for a head on embeddings, most of a step's time is overhead
 _RAMP_RATE = 5e-5  # for each replica
 _DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
-_PREPROCESSING = ("size", "window", "patch", "normalize")  # options whose outcome counts, and not their spelling
+_PREPROCESSING = ("size", "window", "patch", "normalize")  # a run's identity holds what these lead to instead
 _WIDTHS = {"cpu": 12, "other": 32}  # a 3-D network's filters at full size
 _PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
 
@@ -51,7 +51,7 @@ class Plan:
 
     @property
     def class_counts(self) -> list[int]:
-        """Tiles with masks are of two sorts: those that are all background, and the others."""
+        """The training records of each class. Tiles with masks count as two classes: empty ones, and the others."""
         if self._has_masked_tiles:
             filled = int(np.count_nonzero(self.dataset.index(["mask_pixels"], self.training)["mask_pixels"]))
             return [self.records - filled, filled]
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def records(self) -> int:
-        """A volume counts once, however many records it takes."""
+        """The number of training examples. A volume counts once, however many records it takes."""
         if self.cuts_volumes:
             return len(self.dataset.examples(["id"], self.training))
         return sum(self.dataset.manifest.splits[name].records for name in self.training)
@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def epoch_length(self) -> int:
-        """The examples in an epoch. Patches never run out, so their count makes ten epochs a good length."""
+        """The examples in an epoch. For patches, which never run out, it is chosen so that ten epochs are enough."""
         if not isinstance(self.preprocessing, VolumePreprocessing):
             return self.records
         each, least, most = _PATCHES_AN_EPOCH["cpu" if self.accelerator == "cpu" else "other"]

@@ -1,4 +1,4 @@
-"""What `train --by` will pool, worked out before anything is trained."""
+"""Works out the units that `train --by` will pool, before anything is trained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from scanshard.training.plan import Plan
 
 @dataclass(frozen=True)
 class Labelled:
-    """Some units, each as its rows among the examples of the plan's splits."""
+    """Some units and their labels. A unit is given as its rows among the examples of the plan's splits."""
 
     bags: list[Bag]
     truth: Truth
@@ -72,7 +72,7 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
 
 
 def _folder_depth(paths: Sequence[str], units: Units) -> int:
-    """How many levels above the files lie folders that are just the units, or 0 if none do."""
+    """If each unit is exactly one folder, returns how many levels above the files those folders lie. Else 0."""
     for depth in range(1, min(path.count("/") for path in paths) + 1):
         folders = [path.rsplit("/", depth)[0] for path in paths]
         if len(set(folders)) == len(set(zip(folders, units.numbers, strict=True))) == len(units.sizes):

@@ -1,4 +1,4 @@
-"""What a pretrained model asks of its input, and how its starting weights are told from others."""
+"""Checks what a pretrained model needs of its input, and identifies the weights that it starts from."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def text_form(transformer: Transformer, length: int) -> tuple[TransformerText, b
 
 
 def starting_weights(name: str, weights: str | None, transformer: Transformer | None) -> Any:
-    """Tells files by their content, so that a copy elsewhere counts as the same."""
+    """Identifies the starting weights. Files are identified by content, so a copy elsewhere counts as the same."""
     if transformer:
         return fingerprint(transformer.config) if weights == "none" else transformer.digest
     return [name.lower(), checksum_of_weights(weights) or weights or "imagenet"]

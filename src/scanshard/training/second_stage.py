@@ -1,4 +1,4 @@
-"""Trains a small network on a model's embeddings. That takes one device: the costly part is the embedding."""
+"""Trains a small network on a model's embeddings. One device is enough, since the embedding was the costly part."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Seeds the shared generators for a run. The host program gets TensorFlow's and Keras's back with the rest."""
+"""Seeds the global random generators for a run, and restores them for the calling program afterwards."""
 
 import keras
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""What a model has been shown, so that it can recognise those records and patients in any later input.
+"""Remembers the records and patients that a model was trained on, so that it can recognise them in later input.
 
 Only short hashes are kept, of values that are themselves hashes in the index.
 """
@@ -71,7 +71,7 @@ class Seen:
 
 
 def warn_of_copies(dataset: Dataset, training: Sequence[str], validation: str | None) -> None:
-    """Splits keep groups apart, but one image may have been filed under two patients."""
+    """Warns of validation records that have a copy in training, as when one image is filed under two patients."""
     if not validation:
         return
     rows = dataset.index(["id", *COLUMNS], [validation]).to_pydict()

@@ -13,7 +13,7 @@ from scanshard.training.embeddings import Embeddings
 
 
 def adopted(options: TrainOptions, embeddings: Embeddings) -> TrainOptions:
-    """The model and the size that made the embeddings are the run's own."""
+    """Returns the options with the model, weights and size that the stored embeddings were made with."""
     card, form = embeddings.card, embeddings.card.preprocessing
     if card.is_trained:
         raise ScanshardError(

@@ -16,7 +16,7 @@ from scanshard.training.plan import Plan
 
 
 class Validator:
-    """Called after each epoch, on every host."""
+    """Computes the validation metrics. Every host calls it after each epoch."""
 
     def __init__(
         self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int, embedded: Embedded | None = None

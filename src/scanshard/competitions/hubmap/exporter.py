@@ -1,4 +1,4 @@
-"""Writes and scores whole-slide masks."""
+"""Writes and scores HuBMAP's whole-slide masks."""
 
 import json
 from collections import defaultdict
@@ -40,7 +40,7 @@ _OUTLINED_RUNS = 2_000_000  # more than this is noise, which no viewer could ope
 
 
 class HubmapExporter:
-    """Each slide's mask as RLE, outlines and an overlay."""
+    """Writes each slide's mask as a row of the submission, as GeoJSON outlines and as an overlay."""
 
     def takes(self, schema: Schema) -> bool:
         return isinstance(schema.target, Mask)

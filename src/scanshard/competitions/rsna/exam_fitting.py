@@ -45,6 +45,8 @@ def _example(features: NDArray[Any], exam: Labelled, length: int) -> tuple[NDArr
 
 
 class ExamLearner(keras.Model):
+    """Holds the exam network as `network`, where the training loop and the checkpoints expect it."""
+
     def __init__(self, network: keras.Model) -> None:
         super().__init__()
         self.network, self.built = network, True

@@ -45,7 +45,7 @@ _PATTERNS = np.array(
 
 @dataclass(frozen=True, eq=False)
 class Exam:
-    """Labels or probabilities."""
+    """The true labels of an exam and of its slices, or the probabilities that were predicted for them."""
 
     labels: NDArray[Any]  # in the order of SCORED_LABELS
     slices: NDArray[Any]

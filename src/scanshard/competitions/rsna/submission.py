@@ -37,7 +37,7 @@ def exam_truths(rows: pa.Table, exams: Sequence[list[int]]) -> list[Exam | None]
 
 
 def guess_from_slices(slices: NDArray[np.float64], card: ModelCard) -> Exam:
-    """For a model without the second stage."""
+    """Guesses an exam's labels from its strongest slices, for a model that has no exam stage."""
     positive = float(np.clip(np.sort(slices)[-_STRONGEST_SLICES:].mean(), 1 - _SURE, _SURE))
     return Exam(_labels_given(positive, card), slices)
 
@@ -78,7 +78,7 @@ def with_unreadable(exams: list[PredictedExam], rejects: Sequence[Reject], card:
 
 
 def consistent(exams: Sequence[PredictedExam]) -> list[PredictedExam]:
-    """Rounded first, since the rules apply to the numbers as they are written."""
+    """Makes each exam obey the competition's rules. It rounds first, since they apply to the numbers as written."""
 
     def rounded(exam: Exam) -> Exam:
         return Exam(

@@ -18,7 +18,7 @@ _PICTURED = ("dicom", "rsna", *_TILED, "images", "volumes", "tfrecords")
 
 @dataclass(frozen=True)
 class Hints:
-    """How a model's training labels were read. New labels are read the same way, as far as their table allows."""
+    """Says how a model's training labels were read, so that new labels can be read the same way."""
 
     task: str | None = None
     names: tuple[str, ...] = ()  # of the model's classes, labels or numbers

@@ -61,7 +61,7 @@ class Declaration:
 
 
 def option(topic: Topic, default: Any, affects: Affects, help: str, **more: Any) -> Any:
-    """A field of an options class. The default `dict` stands for a new, empty one."""
+    """Declares a field of an options class. A default of `dict` stands for a new, empty dict."""
     metadata = {"declaration": Declaration(topic, help, affects, **more)}
     return (
         field(default_factory=dict, metadata=metadata) if default is dict else field(default=default, metadata=metadata)
@@ -69,7 +69,7 @@ def option(topic: Topic, default: Any, affects: Affects, help: str, **more: Any)
 
 
 def declaration_of(option: Field[Any]) -> Declaration:
-    """A plain field of a user's own kind is taken to shape its records."""
+    """Returns an option's declaration. A plain field of a user's own kind is assumed to change the records."""
     return option.metadata.get("declaration") or Declaration(help=option.metadata.get("help", ""), remembered=True)
 
 

@@ -1,4 +1,4 @@
-"""The options of `train` and `train-exams`, and the devices' that every command with a model shares."""
+"""The options of `train` and `train-exams`, and the device options that every command with a model shares."""
 
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
@@ -44,7 +44,7 @@ class DeviceOptions:
     )
 
     def on_devices(self) -> dict[str, Any]:
-        """These options alone, for a later stage that runs where this one does."""
+        """Returns only the device options, so that a later stage can run on the same devices."""
         return {each.name: getattr(self, each.name) for each in fields(DeviceOptions)}
 
 

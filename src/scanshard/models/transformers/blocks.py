@@ -28,7 +28,7 @@ class Blocks:
         return output
 
     def table(self, like: Any, rows: int, values: Callable[[Weights], Array]) -> Any:
-        """A learnt vector for each of `rows` places, as a batch of one. Keras needs an input, `like`, to hang it on."""
+        """Returns `rows` learnt vectors as a batch of one. Keras needs some input to attach them to: `like`."""
         layer = layers.Embedding(1, rows * self.sizes.width)
         first = ops.max(ops.zeros_like(like, dtype="int32"), axis=0, keepdims=True)
         flat = self.loaded(layer, lambda own: [values(own).reshape(1, -1)], first)

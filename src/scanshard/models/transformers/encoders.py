@@ -72,7 +72,7 @@ def _image_encoder(blocks: Blocks, rows: int, columns: int, feature: FeatureName
 
 
 def _pyramid(image: Any, tokens: Any) -> list[Any]:
-    """The tokens say what is where, and two small convolutions of the image say where its edges are."""
+    """Returns feature maps for a mask's decoder: two small convolutions for fine edges, and then the tokens."""
     maps = [image]
     for filters in _DETAIL_FILTERS:
         x = layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False)(maps[-1])

@@ -24,13 +24,13 @@ _FAMILIES = f"Scanshard builds the transformers {', '.join(FAMILIES)}"
 
 
 def is_folder(name: str | None) -> bool:
-    """Whether a checked option holds a path, as against a name."""
+    """Whether a checked option holds a path rather than a name."""
     return bool(name and name.startswith(("/", "gs://")))
 
 
 @dataclass(frozen=True)
 class Transformer:
-    """`place` is where the files of the model called `name` are read from."""
+    """A pretrained transformer called `name`, whose files are read from `place`: a hub name or a folder."""
 
     name: str
     place: str
@@ -53,7 +53,7 @@ class Transformer:
 
     @property
     def side(self) -> int:
-        """Of the images that the model is meant to be given."""
+        """The side of the images that the model expects, in pixels."""
         settings = self._processor
         size = (settings.get("do_center_crop", True) and settings.get("crop_size")) or settings.get("size")
         side = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
@@ -91,7 +91,7 @@ class Transformer:
 
     @cached_property
     def digest(self) -> str:
-        """Tells the model by its content, wherever that lies."""
+        """A fingerprint of the model's files, which is the same wherever they are stored."""
         return fingerprint({name: storage.checksum(path) for name, path in self.files.items()})
 
     @contextmanager
@@ -154,5 +154,5 @@ def find_transformer(name: str, weights: str | None = None) -> Transformer | Non
 
 
 def is_for_keras_hub(name: str) -> bool:
-    """As far as the name alone shows it."""
+    """Whether the name shows that keras-hub must load the model. Other owners' models may need it too."""
     return name.startswith((f"{HUB_PREFIX}timm/", f"{HUB_PREFIX}keras/"))

@@ -39,7 +39,7 @@ class Weights:
         }
 
     def take(self, name: str, *shape: int) -> Array:
-        """Hands an array over, so that a large model is not held twice."""
+        """Returns an array and forgets it, so that a large model is not held in memory twice."""
         array = self._arrays.pop(name, None)
         if array is None or array.shape != shape:
             found = "lack it" if array is None else f"have the shape {array.shape}"

@@ -9,7 +9,7 @@ from scanshard.training.backends import Backend, Batches, Forward
 
 
 class Alone:
-    """Trains on the library's default device, outside any distribution. The rest is the real backend's."""
+    """A `Backend` that trains on the default device only. It passes all other calls on to the real backend."""
 
     replicas, hosts, host = 1, 1, 0
 

@@ -60,6 +60,8 @@ def _join_hosts(accelerator: str) -> None:
 
 
 class JaxBackend:
+    """The `Backend` for JAX. Each batch is divided over a mesh of all the devices."""
+
     name = "jax"
     xla = True
 

@@ -71,6 +71,8 @@ def _tpu_strategy(name: str, replicas: int | None) -> Any:
 
 
 class TensorFlowBackend:
+    """The `Backend` for TensorFlow, around one `tf.distribute` strategy."""
+
     name = "tensorflow"
 
     def __init__(self, strategy: Any, accelerator: str, xla: bool) -> None:
