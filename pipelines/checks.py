@@ -10,11 +10,7 @@ from scanshard.models.transformers.files import find_transformer
 from scanshard.sources import check_kind
 from scanshard.sources.labelling.splits import own_folds
 from scanshard.support.errors import ScanshardError, did_you_mean
-from scanshard.support.host import as_guest, on_leaving
 from scanshard.tasks.own import check_own_task
-
-# What has been read during the running command. The table may be large, and may change before the next command.
-_own_folds: dict[tuple[str | None, ...], list[int]] = {}
 
 
 def check_config(config: Config) -> None:
@@ -24,14 +20,11 @@ def check_config(config: Config) -> None:
         raise ScanshardError(f"{config.path}: {error}") from error
 
 
-@as_guest()
 def folds_of(config: Config) -> list[int]:
     """Returns the numbers of the dataset's folds. The user's own are read from their table, once in a command."""
-    table = config.source, config.convert.labels, config.convert.split_column
-    if (folds := _own_folds.get(table)) is None:
-        folds = _own_folds[table] = own_folds(config.source, config.convert)
-        on_leaving(_own_folds.clear)
-    return list(folds or range(config.convert.folds or 0))
+    if "folds" not in config.found:
+        config.found["folds"] = own_folds(config.source, config.convert)
+    return list(config.found["folds"] or range(config.convert.folds or 0))
 
 
 def _check(config: Config) -> None:

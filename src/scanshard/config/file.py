@@ -1,7 +1,7 @@
 """The config file of `run`."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import yaml
@@ -53,6 +53,8 @@ class Config:
     predict: PredictOptions
     embed: EmbedStep | None = None
     only_embeds: bool = False  # for `train: off`
+    # What has been read from the data that the config names, so that a command reads it only once.
+    found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def backbone(self) -> str | None:
@@ -135,7 +137,7 @@ def read_config(config: storage.AnyPath) -> Config:
     convert = section("convert")
     inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
     # A user's own kind is imported only for its own options, since it may be installed in the image alone.
-    has_own_options = bool(convert.keys() - {field.name for field in fields(ConvertOptions)})
+    has_own_options = bool(convert.keys() - {each.name for each in fields(ConvertOptions)})
     declared = options_of_kind(str(inputs.get("kind"))) if has_own_options else ConvertOptions
     convert_options = parse_options(declared, convert, where=f"{path}, convert: ", start=start, also=("kind", "source"))
     data = parse_options(_Input, inputs, where=f"{path}, convert: ")
