@@ -8,17 +8,23 @@ import pytest
 
 import scanshard
 from scanshard.config import keywords, options
-from tests.support import ROOT
+from tests.support import ROOT, without_network
 
 
-def test_the_wheel_holds_one_package_with_every_module(tmp_path):
+def built_wheel(tmp_path):
+    """Returns the wheel, and the copy of the source that it was built from."""
     skipped = shutil.ignore_patterns(
         ".*", "__pycache__", "*.egg-info", "build", "runs", "data", "tests", "scanshard-demo"
     )
     tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=skipped)
     build = [sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "--out-dir", tmp_path, tree]
     subprocess.run(build, check=True)
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    return next(tmp_path.glob("*.whl")), tree
+
+
+def test_the_wheel_holds_one_package_with_every_module(tmp_path):
+    wheel, tree = built_wheel(tmp_path)
+    names = set(zipfile.ZipFile(wheel).namelist())
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"scanshard"}
     modules = [path.relative_to(tree / "src") for path in (tree / "src").rglob("*.py")]
     modules += [
@@ -27,6 +33,24 @@ def test_the_wheel_holds_one_package_with_every_module(tmp_path):
         for path in (tree / name).glob("*.py")
     ]
     assert {*map(str, modules), "scanshard/reports/page.html", "scanshard/py.typed"} <= names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_each_demo_runs_offline_in_a_plain_installation(tmp_path, origin):
+    if not (offline := without_network()):
+        pytest.skip("needs a network namespace")
+    package, uv = built_wheel(tmp_path)[0] if origin == "wheel" else f"git+file://{ROOT}", [sys.executable, "-m", "uv"]
+    subprocess.run([*uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)
+    subprocess.run(
+        [*uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", tmp_path / "env", package], check=True
+    )
+    plain = ["env", "--ignore-environment", f"--chdir={tmp_path}", f"HOME={tmp_path}", "PATH=/usr/bin:/bin"]
+    for kind, metric in (("rsna", "auc"), ("hubmap", "dice"), ("volumes", "dice")):
+        subprocess.run(
+            [*offline, *plain, tmp_path / "env/bin/scanshard", "demo", kind, "--out", kind], cwd=ROOT, check=True
+        )
+        assert scanshard.read_metrics(tmp_path / kind / "predictions")[metric] > 0.7
 
 
 def test_every_public_name_resolves():

@@ -143,6 +143,7 @@ def test_a_stored_config_compiles_to_the_same_steps(tmp_path):
         assert [word for word in own["args"] if word != "--stage=outputs"] == earlier["args"]
 
 
+@pytest.mark.long
 def test_a_pipeline_compiled_by_the_first_release_runs(gcs, tmp_path):
     storage.copy_folder(str(STORED / "sources/rsna"), "gs://bucket/rsna")
     shown = Player(json.loads((STORED / "pipeline.json").read_text()), tmp_path).shown

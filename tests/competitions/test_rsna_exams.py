@@ -200,6 +200,7 @@ def two_stages(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_two_stages_beat_the_constant_baseline(two_stages, tmp_path):
     metrics = scanshard.predict(two_stages / "model", two_stages / "dataset", tmp_path, split="validation")
     assert metrics["rsna_loss"] < 0.75 * metrics["rsna_loss_baseline"]
@@ -233,6 +234,7 @@ def test_a_stale_exam_stage_or_other_neighbours_are_noticed(two_stages, rsna_dat
     assert "earlier slice model" in said()
 
 
+@pytest.mark.long
 def test_a_stopped_exam_stage_goes_on_to_the_same_model(rsna_dataset, rsna_model, tmp_path, monkeypatch, said):
     whole, stopped = (shutil.copytree(rsna_model, tmp_path / name) for name in ("whole", "stopped"))
     expected = scanshard.train_exams(rsna_dataset, whole, epochs=2)

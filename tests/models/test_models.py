@@ -35,6 +35,7 @@ def cases():
     yield from (pytest.param(name, "segment", "fit", marks=pytest.mark.slow) for name in FAMILIES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "data", "loop"), list(cases()))
 def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_once(
     datasets, tmp_path, monkeypatch, model, data, loop
@@ -85,6 +86,7 @@ def test_each_backbone_gets_its_own_input_scaling_and_fits_a_unet(name):
     assert len(network.get_layer("encoder").outputs) == 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("freeze", [True, False])
 def test_weights_from_a_file_are_frozen_or_fine_tuned(datasets, tmp_path, freeze):
     source = keras.applications.VGG16(include_top=False, weights=None)

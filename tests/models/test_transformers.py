@@ -65,6 +65,7 @@ def test_pretrained_layers_learn_at_their_own_rate(pictures, vit, tmp_path, said
     assert 1e-5 < max(np.abs(before - after).max() for before, after in pairs) < 2.1e-5
 
 
+@pytest.mark.long
 def test_masks_of_any_size_through_the_light_decoder(vit, tmp_path):
     for seed in range(4):
         pixels = tissue(100, 100, seed)

@@ -110,6 +110,7 @@ def service(gcs, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_submit_and_wait(service, tmp_path, said):
     config = write_config(tmp_path, service.cloud)
     printed = json.loads(CliRunner().invoke(app, ["submit", str(config), "--dry-run"]).stdout)
@@ -176,6 +177,7 @@ def test_a_dry_run_states_the_most_that_can_be_billed(tmp_path, said):
     assert "144,000 hours of Dataflow workers: up to 500 in each job" in said()
 
 
+@pytest.mark.long
 def test_submit_stages_a_transformer_and_the_jobs_need_nothing_else(service, tmp_path, monkeypatch):
     hub = write_roberta(tmp_path / "hub")
     write_comments(tmp_path / "texts/in.csv", 40)

@@ -120,6 +120,7 @@ def test_a_template_refuses_parameters_that_it_was_not_compiled_for(gcs, tmp_pat
         serially("images", step["source"], step["destination"], **json.loads(step["options"]) | more)
 
 
+@pytest.mark.long
 def test_the_folds_of_an_earlier_run_are_moved_aside(gcs, rsna_model, tmp_path):
     for folder in ("model", "model/fold0"):
         storage.copy_folder(str(rsna_model), f"gs://bucket/refolded/{folder}")
@@ -170,6 +171,7 @@ def test_the_default_backend_is_one_that_the_image_holds(images, backend, image)
     assert variables(container)["GCS_READ_CACHE_MAX_SIZE_MB"] == "0"
 
 
+@pytest.mark.long
 def test_the_compiled_commands_run_and_a_rerun_starts_only_the_jobs_that_it_needs(gcs, rsna_folder, tmp_path):
     storage.copy_folder(str(rsna_folder), "gs://bucket/played/in")
     train = {"epochs": 1, "augment": False, "balance": True, "window": "-600/1500", "replicas": 3}

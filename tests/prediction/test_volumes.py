@@ -178,12 +178,14 @@ def test_both_backends_learn_on_two_replicas(study, tmp_path, flags):
     assert scanshard.read_metrics(tmp_path / "out")["dice_by_class"]["liver"] > 0.75
 
 
+@pytest.mark.long
 def test_jax_predicts_what_tensorflow_does(study, tmp_path):
     expected = scanshard.predict(study / "model", study / "data", tmp_path / "tensorflow")
     cli("predict", study / "model", study / "data", tmp_path / "jax", "--backend=jax", "--replicas=2")
     assert scanshard.read_metrics(tmp_path / "jax")["dice"] == pytest.approx(expected["dice"], abs=0.005)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("columns", "task", "metric"),
     [
@@ -307,6 +309,7 @@ def test_a_seg_of_a_real_series_reads_back_and_is_valid(real, tmp_path, source, 
     }
 
 
+@pytest.mark.long
 def test_new_scans_take_the_models_order_of_channels_and_its_names_for_values(tmp_path):
     def write(name, endings, titles=None):
         for number, (channel, ending) in itertools.product(range(3), enumerate(endings)):

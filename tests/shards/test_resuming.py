@@ -338,6 +338,7 @@ def test_a_stopped_job_resumes_to_the_same_bytes(tmp_path, stop, after_receipts)
     assert not list(out.rglob("*.draft"))
 
 
+@pytest.mark.long
 def test_two_gigabytes_convert_in_under_one(tmp_path):
     first = write_blobs(tmp_path / "in", 1) / "000"
     first.write_bytes(random.Random(0).randbytes(4_000_000))

@@ -93,6 +93,7 @@ def test_the_averaged_weights_are_validated_and_saved(rsna_dataset, reference, t
     assert np.abs(weights(tmp_path / "m") - weights(reference[0])).max() > 1e-4
 
 
+@pytest.mark.long
 def test_replicas_and_a_resume_change_nothing(rsna_dataset, reference, tmp_path):
     for _ in range(2):
         scanshard.train(rsna_dataset, tmp_path, replicas=4, loop="custom", **EXACT, **RECIPE)
@@ -101,6 +102,7 @@ def test_replicas_and_a_resume_change_nothing(rsna_dataset, reference, tmp_path)
         (tmp_path / "model.json").unlink()
 
 
+@pytest.mark.long
 def test_jax_validates_what_it_saves(rsna_dataset, tmp_path):
     pytest.importorskip("jax")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (EXACT | RECIPE).items()]

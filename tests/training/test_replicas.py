@@ -43,6 +43,7 @@ def history(folder, column):
     return [float(row[column]) for row in read_csv(folder / "history.csv")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -61,12 +62,14 @@ def test_loops_and_replicas_reach_the_same_weights(reference, rsna_dataset, tmp_
         assert history(tmp_path, column) == pytest.approx(history(reference, column), abs=1e-4)
 
 
+@pytest.mark.long
 def test_batch_normalisation_equals_one_replicas(rsna_dataset, tmp_path):
     for name, options in {"one": {}, "eight": {"replicas": 8, "loop": "custom"}}.items():
         scanshard.train(rsna_dataset, tmp_path / name, model="tests.custom_model:with_batch_norm", **EXACT, **options)
     np.testing.assert_allclose(weights(tmp_path / "eight"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["tensorflow", pytest.param("jax", marks=needs_jax)])
 def test_thirteen_examples_on_eight_replicas(reference, thirteen, tmp_path, backend):
     expected = scanshard.predict(reference, thirteen, tmp_path / "one")
@@ -82,6 +85,7 @@ def test_thirteen_examples_on_eight_replicas(reference, thirteen, tmp_path, back
         assert found[name] == pytest.approx(expected[name], abs=1e-5)
 
 
+@pytest.mark.long
 @needs_jax
 def test_jax_trains_alike_on_one_and_eight_replicas_and_tensorflow_predicts_with_it(rsna_dataset, tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in EXACT.items()]
@@ -199,6 +203,7 @@ def test_jax_joins_the_hosts_of_a_tpu_slice(monkeypatch, variables, joins):
     jax.devices.assert_called_once_with("tpu")
 
 
+@pytest.mark.long
 @needs_jax
 def test_jax_predicts_with_a_model_whose_batch_statistics_were_shared(rsna_dataset, tmp_path):
     scanshard.train(rsna_dataset, tmp_path / "m", model="tests.custom_model:with_batch_norm", **EXACT)

@@ -27,6 +27,7 @@ def unbroken(rsna_dataset, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(rsna_dataset, unbroken, tmp_path, said, stop):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in LONG.items()]
@@ -154,6 +155,7 @@ def test_prediction_resumes_by_shard_and_redoes_a_changed_model(rsna_dataset, rs
     assert probabilities(tmp_path) != pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.long
 def test_folds_are_averaged_on_test_and_predict_only_their_own_fold(rsna_folder, tmp_path):
     convert("rsna", rsna_folder, tmp_path / "d", folds=2)
     alone = []
@@ -187,6 +189,7 @@ def test_scans_are_never_mirrored(rsna_dataset, rsna_model, tmp_path, said):
     assert "--flips changes nothing here" in said()
 
 
+@pytest.mark.long
 def test_raw_input_gives_the_same_results_without_beam(rsna_folder, tmp_path):
     convert("rsna", rsna_folder, tmp_path / "d", size=20)
     scanshard.train(tmp_path / "d", tmp_path / "m", epochs=1, size=12)

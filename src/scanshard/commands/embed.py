@@ -28,6 +28,7 @@ from scanshard.training.embedder import Embedder, pretrained_embedder, trained_e
 from scanshard.training.embeddings import is_embeddings_file
 from scanshard.training.pretrained import checked_transformer, text_form
 
+_CARDS = (CARD, f"fold0/{CARD}", f"fold1/{CARD}")  # a user's own folds may count from 1
 _OF_RAW_INPUT = (*RAW_OPTIONS, *CUTTING_OPTIONS)
 
 
@@ -47,7 +48,7 @@ def embed(
         refuse_raw_options(checked, _OF_RAW_INPUT, path)
     name = str(model)
     folder = model_or_folder(name) if ":" in name else storage.absolute(model)
-    is_trained = is_folder(folder) and any(storage.exists(storage.join(folder, own)) for own in (CARD, f"fold0/{CARD}"))
+    is_trained = is_folder(folder) and any(storage.exists(storage.join(folder, own)) for own in _CARDS)
     embedder, input = (
         _of_trained(folder, path, out, checked)
         if is_trained
