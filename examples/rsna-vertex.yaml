@@ -1,4 +1,4 @@
-# All of RSNA on Vertex AI: Dataflow converts, and eight v5e chips train. docs/cloud.md explains the keys.
+# All of RSNA on Vertex AI: Dataflow converts, and eight v5e chips train. docs/reference.md has the keys.
 # Run:      scanshard submit examples/rsna-vertex.yaml --wait
 # Data:     gs://my-bucket/rsna is the competition's folder, as downloaded. Put in your own names and digests.
 # Hardware: up to 100 Dataflow workers, and a v5e-8.
