@@ -1,14 +1,15 @@
 """Draws the README's picture from the three demos, which it runs in the folder that it is given."""
 
 import csv
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
+import tifffile
 from matplotlib.figure import Figure
-from PIL import Image
 
 import scanshard
 
@@ -41,6 +42,13 @@ def draw_volumes(panels: Any, demo: Path) -> None:
             axes.contour(mask >= label, [0.5], colors=colour, linewidths=1.5)
 
 
+def draw_slide(axes: Any, demo: Path) -> None:
+    outlines = min((demo / "predictions/slides").glob("*.geojson"))
+    axes.imshow(tifffile.imread(demo / "synthetic-hubmap/train" / f"{outlines.stem}.tiff"))
+    for feature in json.loads(outlines.read_text())["features"]:
+        axes.plot(*np.transpose(feature["geometry"]["coordinates"][0]), color=GREEN, linewidth=2)
+
+
 def main(folder: Path) -> None:
     for kind in ("rsna", "volumes", "hubmap"):
         scanshard.demo(kind, folder / kind)
@@ -52,7 +60,7 @@ def main(folder: Path) -> None:
         part.suptitle(title, weight="bold")
     draw_slices(parts[0].subplots(2, 2).flat, folder / "rsna")
     draw_volumes(parts[1].subplots(2, 2).flat, folder / "volumes")
-    parts[2].subplots().imshow(Image.open(min((folder / "hubmap/predictions/slides").glob("*.png"))))
+    draw_slide(parts[2].subplots(), folder / "hubmap")
     for axes in figure.axes:
         axes.set_axis_off()
     figure.savefig(Path(__file__).with_name("predictions.jpg"), dpi=110, pil_kwargs={"quality": 88})

@@ -104,7 +104,7 @@ def test_a_perfect_score_on_few_patients_has_a_wide_interval():
     found = evaluate(task, "record", truth, truth[:, None] * 0.8 + 0.1, np.arange(400) // 50, Decision(), {})
     assert (found.values["sensitivity"], found.groups) == (1, 8)
     assert found.intervals["sensitivity"] == pytest.approx(tuple(binomtest(4, 4).proportion_ci(method="wilson")))
-    assert found.intervals["auc"] == found.intervals["sensitivity"]
+    assert found.intervals["auc"] == found.intervals["macro_f1"] == found.intervals["sensitivity"]
 
 
 @pytest.mark.parametrize(

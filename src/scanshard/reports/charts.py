@@ -91,7 +91,6 @@ def drawn(wanted: Chart) -> Picture:
                 for position, (label, own) in enumerate(heights.items()):
                     canvas.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
                 canvas.axes.set_xticks(places, [short(name, 14) for name in names])
-                canvas.axes.margins(y=0.3)
         case Confusion():
             with chart("Confusion matrix", "predicted", "true", height=3.0 if len(wanted.names) < 6 else 4.2) as canvas:
                 _draw_confusion(canvas.axes, wanted)

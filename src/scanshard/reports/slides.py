@@ -39,8 +39,8 @@ def slide_sections(results: Results, card: ModelCard, dataset: Dataset | None) -
         )
         yield Section(
             "Metrics",
-            f"{counted(len(scored), 'slide')} of {counted(results.metrics['groups'], 'donor')}, whom the interval "
-            "resamples. The baseline is the better of marking everything and nothing.",
+            f"{counted(len(scored), 'slide')} of {counted(results.metrics['groups'], 'donor')}. The interval "
+            "resamples whole donors. The baseline is the better of marking everything and nothing.",
             [HEADER, row, *with_truth],
         )
     overlays = [

@@ -11,6 +11,8 @@ from scanshard.fields.base import Truth
 from scanshard.tasks.base import Decision, Outputs, RecordTask
 from scanshard.tasks.intervals import Interval, middle, resampled_weights, widened
 
+_MEANS_OF_CLASSES = {"macro_f1", "macro_precision", "macro_recall"}
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -71,6 +73,10 @@ def evaluate(
         parts = [ends for part, ends in intervals.items() if part.startswith(f"{name}_by_label/")]
         if parts and low == high:  # every label is perfect in every resample
             intervals[name] = float(np.mean([ends[0] for ends in parts])), float(np.mean([ends[1] for ends in parts]))
+    for name in intervals.keys() & _MEANS_OF_CLASSES:
+        if intervals[name] == (1, 1):  # no resample has a mistake, so the rarest class says how sure that is
+            rarest = min((groups[truth == each] for each in np.unique(truth)), key=lambda own: len(set(own)))
+            intervals[name] = widened(intervals[name], 1, rarest)
     constant = np.tile(task.constant(), (len(truth), 1))
     baseline = task.measure(truth, constant, Decision(positive=decision.positive)).of(ones)
     return Evaluation(

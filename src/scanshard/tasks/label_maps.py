@@ -92,4 +92,5 @@ class LabelMaps(Task):
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         shares = {name: np.nanmean(truth, axis=0)[1:] for name, truth in splits.items()}
-        yield share_bars("structures", self.target.names[1:], shares)
+        if any((own < 1).any() for own in shares.values()):  # else every bar would stand at 100%
+            yield share_bars("structures", self.target.names[1:], shares)

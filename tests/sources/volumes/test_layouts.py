@@ -186,6 +186,18 @@ def test_patients_stay_together_by_name_or_by_table(tmp_path):
     assert manifest(tmp_path / "own")["classes"] == ["background", "1"]
 
 
+def test_the_report_counts_patients_only_where_they_are_known(tmp_path):
+    write_pairs(tmp_path / "in", "scan{}.nii", "scan{}_gt.nii", range(8))
+    table = write_csv(tmp_path / "t.csv", [("case", "patient"), *((f"scan{n}", f"P{n // 2}") for n in range(8))])
+    grouped = {"labels": table, "group_column": "patient"}
+    for name, options, count in (("a", {}, "8 groups (single scans)"), ("b", grouped, "4 patients.")):
+        convert("volumes", tmp_path / "in", tmp_path / name, **options)
+        scanshard.inspect(tmp_path / name, html=tmp_path / f"{name}.html")
+        report = (tmp_path / f"{name}.html").read_text()
+        assert f"come from {count}" in report
+        assert "Structures in each split" not in report
+
+
 def test_labels_from_a_table_or_from_folders(tmp_path):
     for number in range(8):
         write_nifti(tmp_path / f"in/{'AD' if number % 2 else 'CN'}/s{number}.nii.gz", scan(number))

@@ -45,6 +45,7 @@ class CaseLabels:
     labels: Labelling
     classes: Classes | None
     patients: Mapping[str, str]
+    persons: Mapping[str, str | None]  # only where a header or a path names the patient
     reading: dict[str, str]
 
 
@@ -65,7 +66,7 @@ def suggest_labels(root: str, files: Sequence[FileInfo]) -> Suggestion:
 
 def label_cases(found: FoundCases, options: ConvertOptions, root: str, *, is_required: bool) -> CaseLabels:
     cases = found.cases
-    patients, how = _patients(cases, found.pairing)
+    patients, persons, how = _patients(cases, found.pairing)
     headers = {case.id: _header(case) for case in cases}
     if cases and any(case.drawings for case in cases):
         classes = choose_classes([case.structures for case in cases if case.drawings], options, root)
@@ -87,7 +88,7 @@ def label_cases(found: FoundCases, options: ConvertOptions, root: str, *, is_req
 
         classes, unusable = None, [each for each in found.rejects if each.status == "rejected"]
         labels = label_files(options, root, headers, unusable, are_classes=are_classes, has_patients=True)
-    return CaseLabels(labels, classes, patients, {"Groups": how} | labels.reading)
+    return CaseLabels(labels, classes, patients, persons, {"Groups": how} | labels.reading)
 
 
 def _header(case: Case) -> dict[str, Any]:
@@ -96,19 +97,21 @@ def _header(case: Case) -> dict[str, Any]:
     return dict(case.scans[0].header) or {"patient": name, "modality": "", "description": ""}
 
 
-def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], str]:
-    """Returns the patient of each case, and a phrase that says where the patients were found."""
+def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], dict[str, str | None], str]:
+    """Returns what stands for each case's patient, the `person` where one is named, and where they were found."""
     headers = [case.scans[0].header for case in cases]
     has_ids = len({header.get("patient") for header in headers if header}) > 1
     names = {case.id: pairing.names[case.id] for case in cases}
     in_folder, stems = Counter(name.folder for name in names.values()), Counter(name.stem for name in names.values())
-    patients, ways = {}, Counter[str]()
+    patients, persons, ways = {}, {}, Counter[str]()
     for case, header in zip(cases, headers, strict=True):
         name, named = names[case.id], patient_in(case.id)
         if has_ids and header.get("patient"):
             way, patients[case.id] = "patients", header["patient"]
+            persons[case.id] = header.get("person")
         elif named:
             way, patients[case.id] = "patients named in the paths", person(named)
+            persons[case.id] = person(named)
         elif header:
             way, patients[case.id] = "studies", header["study"] or header["series"]
         elif len(in_folder) > 2 and (stems[name.stem] > len(in_folder) / 2 or not name.stem):
@@ -118,7 +121,7 @@ def _patients(cases: Sequence[Case], pairing: Pairing) -> tuple[dict[str, str], 
         ways[way] += 1
     is_unsure = bool(ways.keys() & {"single scans", "folders"})
     advice = "; if a patient has several, name them with --labels and --group-column" * is_unsure
-    return patients, " and ".join(ways) + advice
+    return patients, persons, " and ".join(ways) + advice
 
 
 def _by_masks(cases: Sequence[Case], classes: Classes) -> Labelling:
@@ -172,7 +175,7 @@ def case_items(cases: Sequence[Case], labelled: CaseLabels, files: Files, option
             }
             for own in case.drawings
         ]
-        known = {"person": header.get("person") if patient == header.get("patient") else patient}
+        known = {"person": labels.person.get(case.id) or labelled.persons.get(case.id)}
         read = [file for scan in case.scans for file in json.loads(str(scan.recipe))["files"] if file[0] != case.id]
         details = {
             COMPANIONS: spool.put(json.dumps([*read, *(own["file"] for own in drawings)])),
