@@ -1,6 +1,7 @@
 """Chooses where each stage of a conversion runs, and turns a runner's failure into one message."""
 
 import gc
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -46,7 +47,7 @@ class BeamExecutor:
             raise self._pool.failure or _explain(error) from error
 
     def _options(self) -> Any:
-        with _without_collections():
+        with _without_collections(), _without_advice():
             from scanshard.beam_jobs import runner_options
 
             return runner_options.parse(self._beam_options, self._paths)
@@ -68,6 +69,20 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Without its extra for Google Cloud, Beam's import warns that BigQuery is missing, which is never used here."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "bigquery" not in str(record.msg)
+
+    logging.root.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(is_wanted)
 
 
 def _explain(error: Exception) -> ScanshardError:

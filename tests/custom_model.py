@@ -52,3 +52,8 @@ def memoriser(spec):
     """Has more weights than a small dataset has records, so it learns any noise by heart."""
     layers = [keras.layers.Rescaling(2, -1), keras.layers.Flatten(), keras.layers.Dense(spec.outputs)]
     return keras.Sequential([keras.Input(spec.input_shape), *layers])
+
+
+def with_sigmoid(spec):
+    layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(spec.outputs, activation="sigmoid")]
+    return keras.Sequential([keras.Input(spec.input_shape), *layers])

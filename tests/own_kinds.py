@@ -58,3 +58,8 @@ class WithSidecars:
         path = self.root / item.path
         offset = int(path.with_suffix(".offset").read_text())
         yield image_record(item.path, np.fromfile(path, np.uint8).reshape(4, 4) + offset)
+
+
+class Ct(Arrays):
+    def read(self, item):
+        yield image_record(item.path, np.load(self.root / item.path).astype(np.int16), hounsfield=True)

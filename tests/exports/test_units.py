@@ -161,3 +161,21 @@ def test_score_on_a_table_that_lacks_one_of_the_models_classes(tmp_path):
     truth = write_csv(tmp_path / "t.csv", [("folder", "label"), ("red", "red"), ("green", "green")])
     for name in ("submission.csv", "predictions.csv", "probabilities.csv"):
         assert scanshard.score("images", truth, tmp_path / "p" / name)["accuracy"] == metrics["accuracy"] > 0
+
+
+def test_a_units_threshold_is_mirrored_only_if_no_unit_can_hold_both_classes(run, tmp_path, said):
+    def threshold(model, positive):
+        metrics = scanshard.predict(model, run / "dataset", tmp_path / "p", by="patient", positive=positive)
+        return metrics["units"]["threshold"]
+
+    assert threshold(run / "model", "normal") == pytest.approx(1 - threshold(run / "model", "cancer"))
+    card = shutil.copytree(run / "model", tmp_path / "m") / "model.json"
+    card.write_text(card.read_text().replace('"label_unit": "patient"', '"label_unit": "record"'))
+    assert threshold(tmp_path / "m", "normal") == 0.5
+    assert "chosen with the other class as the positive one" in said()
+
+
+def test_unlabelled_records_in_a_scored_unit_are_warned_of(run, tmp_path, said):
+    table = write_csv(tmp_path / "t.csv", [("file", "label"), ("p1/0/0/0.dcm", "cancer"), ("p2/0/0/0.dcm", "normal")])
+    scanshard.predict(run / "model", run / "in", tmp_path / "p", labels=table, by="patient")
+    assert "include 6 records without a label" in said()

@@ -170,3 +170,16 @@ def test_grain_takes_it_as_a_source(packed):
     batches = list(grain.MapDataset.source(data).shuffle(seed=0).batch(4).to_iter_dataset())
     assert batches[0]["image"].shape == (4, 8, 8, 1)
     assert sorted(id for batch in batches for id in batch["id"]) == sorted(ids(data))
+
+
+def test_several_splits_and_windows_may_be_lists(packed):
+    both = scanshard.read(packed, ["validation", "train"], window=["lung", "pe"])
+    apart = [id for split in ("validation", "train") for id in ids(scanshard.read(packed, split))]
+    assert ids(both) == [id.encode() for id in both.column("id")] == ids(both.stream(shuffle=False)) == apart
+    assert both[0]["image"].shape[-1] == 2
+    assert sorted(each["id"].numpy() for each in scanshard.load(packed, "validation,train")) == sorted(apart)
+
+
+def test_a_result_in_place_of_its_folder_is_named(packed):
+    with pytest.raises(scanshard.ScanshardError, match="A path was expected, and this is a Manifest"):
+        scanshard.read(scanshard.verify(packed))

@@ -55,3 +55,14 @@ def test_a_kind_that_reads_an_option_itself_keeps_it(arrays, tmp_path):
     assert records(tmp_path / "d")["a0.npy"]["pixels"].shape == (2, 8, 1)
     assert manifest(tmp_path / "d")["schema"]["input"]["type"] == "image"
     assert scanshard.score(SELF_MADE, tmp_path / "ages.json", tmp_path / "t.csv") == {"lines": 13}
+
+
+def test_ct_of_a_users_kind_is_windowed(arrays, tmp_path):
+    convert("tests.own_kinds:Ct", arrays, tmp_path / "d")
+    found = {each["id"]: each["image"] for each in scanshard.read(tmp_path / "d", "test", window="100/200")}
+    assert (found[b"a0.npy"].max(), found[b"a1.npy"].max()) == pytest.approx((10 / 200, 101 / 200), abs=0.005)
+
+
+def test_classes_are_not_ignored_in_silence(arrays, tmp_path):
+    with pytest.raises(ScanshardError, match="this kind does not use it"):
+        convert(ARRAYS, arrays, tmp_path / "d", classes="low,high")

@@ -202,3 +202,11 @@ def test_a_group_column_replaces_an_anonymisers_one_patient(tmp_path, said):
     folds = {row["id"]: row["split"] for row in index(tmp_path / "out")}
     assert all(folds[f"f{number}"] == folds[f"f{number + 1}"] for number in range(0, 8, 2))
     assert set(folds.values()) == {"fold0", "fold1", "fold2", "fold3"}
+
+
+def test_scans_without_a_patient_id_are_not_said_to_be_grouped_by_patient(tmp_path, said):
+    for number in range(8):
+        save(dicom(noise(seed=number), PatientID="", StudyInstanceUID=f"1.{number}"), tmp_path / f"in/f{number}")
+    labels_after(tmp_path / "in", [("file", "label"), *((f"f{number}", number % 2) for number in range(8))])
+    assert manifest(tmp_path / "out")["reading"]["Groups"] == "studies"
+    assert "There is no PatientID in 8 files" in said()

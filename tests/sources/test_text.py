@@ -51,6 +51,7 @@ def test_the_jigsaw_folder(jigsaw):
 def test_auc_by_language_and_the_submission(jigsaw, tmp_path):
     metrics = scanshard.predict(jigsaw / "model", jigsaw / "dataset", tmp_path, split="validation")
     assert (metrics["auc"], metrics["auc_by_language"]) == (1, {"es": 1, "tr": 1})
+    assert scanshard.score("text", jigsaw / "in/validation.csv", tmp_path / "submission.csv")["auc"] == 1
     scanshard.predict(jigsaw / "model", jigsaw / "dataset", tmp_path)
     rows = read_csv(tmp_path / "submission.csv")
     assert {row["id"] for row in rows if float(row["toxic"]) > 0.5} == {str(number) for number in range(0, 20, 3)}

@@ -14,7 +14,19 @@ from scanshard import ScanshardError
 from scanshard.feeding import batches as feeding
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.schedules import Schedule
-from tests.support import convert, index, probabilities, read_csv, start, weights, write_photos
+from tests.support import (
+    convert,
+    dicom,
+    index,
+    noise,
+    probabilities,
+    read_csv,
+    save,
+    start,
+    weights,
+    write_csv,
+    write_photos,
+)
 
 BLIND = "tests.custom_model:blind"
 LONG = {"epochs": 2, "batch_size": 1, "schedule": "constant", "learning_rate": 1e-4}
@@ -218,3 +230,19 @@ def test_models_load_in_safe_mode(rsna_dataset, tmp_path):
         scanshard.predict(tmp_path / "m", rsna_dataset, tmp_path / "p")
     with pytest.raises(ScanshardError, match=r"needs logits of shape \(None, 1\)"):
         scanshard.train(rsna_dataset, tmp_path / "n", model="tests.custom_model:wrong_shape")
+
+
+def test_a_model_that_gives_no_logits_is_warned_of(rsna_dataset, tmp_path, said):
+    scanshard.train(rsna_dataset, tmp_path / "m", model="tests.custom_model:with_sigmoid", epochs=1)
+    assert "ends in a softmax or a sigmoid" in said()
+
+
+def test_a_last_epoch_that_is_far_worse_than_an_earlier_one_is_warned_of(tmp_path, said):
+    for number in range(40):
+        save(dicom(noise(seed=number), PatientID=f"P{number}"), tmp_path / f"in/{number}.dcm")
+    table = write_csv(tmp_path / "t.csv", [("file", "label"), *((f"{each}.dcm", each % 2) for each in range(40))])
+    convert("dicom", tmp_path / "in", tmp_path / "d", labels=table)
+    options = {"epochs": 40, "learning_rate": 0.05, "augment": False, "size": 6}
+    scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:memoriser", **options)
+    losses = [float(row["val_loss"]) for row in read_csv(tmp_path / "m/history.csv")]
+    assert f"rose from {min(losses):.3g} in epoch {np.argmin(losses) + 1} to {losses[-1]:.3g}" in said()

@@ -31,7 +31,7 @@ _COMMENTS = {
     "task": "one of class, multilabel, regression and mask",
     "split_column": "your own splits or folds",
     "encoding": "packed is lossless, and jpeg is lossy and far smaller",
-    "split": "or validation, test or all",
+    "split": "one of train, validation, test and all",
     "by": "also gives a result and metrics for each",
 }
 

@@ -1,5 +1,6 @@
 """`load`: a dataset as `tf.data`, for people who bring their own training code."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from scanshard import storage
@@ -17,13 +18,13 @@ if TYPE_CHECKING:
 @as_guest()
 def load(
     dataset: storage.AnyPath,
-    split: str = "train",
+    split: str | Sequence[str] = "train",
     *,
     size: int | None = None,
-    window: str | None = None,
+    window: str | Sequence[str] | None = None,
     shuffle: bool = False,
 ) -> "tf.data.Dataset":
-    """One pass over a split, unbatched and preprocessed just as `train` does it.
+    """One pass over a split or a list of them, unbatched and preprocessed just as `train` does it.
 
     Each element holds `id`, `label`, and `image` (float32 in 0..1) or `tokens`, and `mask` if it has one. A class is
     its index, or -1 if there is none. Several labels or numbers are a float vector, with NaN for unknown.
@@ -32,18 +33,18 @@ def load(
     iterator can wait minutes for it; `AUTOTUNE` then means every core.
     """
     data = Dataset.open(dataset)
-    data.require_whole([split])
+    splits = data.splits_named(split)
     # Chosen over the whole dataset, so that all its splits have one shape.
     preprocessing = choose_preprocessing(data, list(data.manifest.splits), size, window)
     tf = import_tensorflow()
     if isinstance(data.schema.input, Volume):
         from scanshard.feeding.volume_batches import whole_cases
 
-        return whole_cases(Examples(data, split, preprocessing), shuffle)
+        return whole_cases(Examples(data, splits, preprocessing), shuffle)
     from scanshard.feeding.batches import Feed, untuned
     from scanshard.feeding.presentation import present
 
-    feed = Feed(data, data.shards([split]), preprocessing, Stored.of(data), may_keep=False)
+    feed = Feed(data, data.shards(splits), preprocessing, Stored.of(data), may_keep=False)
 
     def presented(example: dict[str, Any]) -> dict[str, Any]:
         name = "tokens" if "tokens" in example["inputs"] else "image"

@@ -1,5 +1,7 @@
 """`read`: a dataset as NumPy values, for PyTorch, Grain or any loop of your own."""
 
+from collections.abc import Sequence
+
 from scanshard import storage
 from scanshard.feeding.examples import Examples
 from scanshard.feeding.preprocessing import choose_preprocessing
@@ -13,22 +15,22 @@ from scanshard.support.host import as_guest
 @as_guest()
 def read(
     dataset: storage.AnyPath,
-    split: str = "train",
+    split: str | Sequence[str] = "train",
     size: int | None = None,
-    window: str | None = None,
+    window: str | Sequence[str] | None = None,
     raw: bool = False,
 ) -> Examples:
-    """A split as a sequence of dicts, with the values that `load` gives. It imports no TensorFlow.
+    """A split, or a list of them, as a sequence of dicts, with the values that `load` gives. It imports no TensorFlow.
 
     Each dict holds `id`, `label`, and `image` (float32 in 0..1, channels last) or `tokens`, and any `mask`.
     A volume's `image` is the whole case, normalised as for training.
     With `raw`, `image` is the stored values at their stored size, such as Hounsfield units, whatever the encoding.
     """
     data = Dataset.open(dataset)
-    data.require_whole([split])
+    splits = data.splits_named(split)
     if raw and (size or window):
         raise ScanshardError("raw=True gives the stored values, so it takes no size or window. Leave those out.")
     if raw and isinstance(data.schema.input, Image | Volume):
-        return Examples(data, split, None)
+        return Examples(data, splits, None)
     # Chosen over the whole dataset, so that all its splits have one shape.
-    return Examples(data, split, choose_preprocessing(data, list(data.manifest.splits), size, window))
+    return Examples(data, splits, choose_preprocessing(data, list(data.manifest.splits), size, window))

@@ -113,7 +113,9 @@ def _checked_value(annotation: Any, value: Any, label: str) -> Any:
         checked = _adapter(annotation).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
-        raise ScanshardError(f"{label} cannot be {value!r}: {problem}.") from error
+        # A whole table, such as a DataFrame, would put its patients' ids in the message.
+        shown = f"a {type(value).__name__}" if "\n" in repr(value) else repr(value)
+        raise ScanshardError(f"{label} cannot be {shown}: {problem}.") from error
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise ScanshardError(f"{label} cannot be {value!r}: it should be a number.")
     if isinstance(checked, float) and not math.isfinite(checked):

@@ -13,7 +13,7 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tasks.base import Decision, RecordTask
 from scanshard.tasks.evaluation import Evaluation
 from scanshard.tasks.own import with_own
-from scanshard.training.card import task_of
+from scanshard.training.card import schema_of, task_of
 
 
 def record_task(request: Request) -> RecordTask:
@@ -35,8 +35,18 @@ def decision_for(request: Request, unit: str) -> Decision:
     if unit != "record" and request.members[0].pooling:
         cards = (own.pooling for own in request.members if own.pooling)
         each = [card.thresholds for card in cards if card.thresholds and card.unit == unit]
-    chosen = np.mean(each, axis=0).tolist() if each else []
+    chosen = np.mean(each, axis=0).tolist() if each and not asks_another_question(request, unit) else []
     return record_task(request).decide(chosen, request.options.threshold, request.options.positive)
+
+
+def asks_another_question(request: Request, unit: str) -> bool:
+    """Whether --positive changes the truth of the units that the model's threshold was chosen on.
+
+    A unit with records of both classes is positive whichever class that is, so its threshold cannot be mirrored.
+    """
+    task, positive = record_task(request), request.options.positive
+    is_turned = task.decide([], None, positive).positive != task.decide([], None, None).positive
+    return is_turned and unit != "record" and schema_of(request.members[0].card).label_unit not in (unit, "patient")
 
 
 def names_in_model(request: Request) -> list[str]:

@@ -95,7 +95,7 @@ class SlideMaskExporter:
         warnings = list(class_warnings(request))
         if unscaled:
             warnings.append(
-                f"These slides have no scale, so their areas and --min-size are in pixels: {some_of(unscaled)}."
+                f"These slides state no scale, so their areas and --min-size are in pixels: {some_of(unscaled)}."
             )
         if scores and (tiles := request.input.facts["tiles"]) in ("positive", "negative"):
             warnings.append(f"The dataset has only {tiles} tiles, so these scores are not those of whole slides.")

@@ -1,5 +1,6 @@
 """Reads the truth for a submission from a table of labels, just as `convert` reads such a table."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 
@@ -25,6 +26,9 @@ class TruthTable:
         """The labels of the submission's ids, in their order. `names` and `column` say where to look first."""
         options = self._options
         files = {id: re.sub(r"#\d+$", "", id) for id in self._ids}  # the frames of a file share its label
+        # Where tables of text repeat their ids, a record's id begins with the name of its table.
+        prefix = re.compile(rf"^(.*/)?{re.escape(posixpath.basename(self.path))}:")
+        files = {id: prefix.sub("", file) for id, file in files.items()}
         inputs, root = {*files, *files.values()}, storage.parent(self.path)
         finders: list[Finder] = [
             ExactFinder(files),

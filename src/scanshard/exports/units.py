@@ -12,6 +12,7 @@ from scanshard.exports import judging
 from scanshard.exports.base import Request
 from scanshard.fields.base import Truth
 from scanshard.prediction.results import ATTENTION, UNITS, Attention, Pooled
+from scanshard.support.console import counted
 from scanshard.tables import write_columns
 from scanshard.tasks.base import Outputs, RecordTask, spelled
 from scanshard.tasks.evaluation import Evaluation, evaluate
@@ -39,6 +40,16 @@ def write_units(request: Request, rows: pa.Table, truth: Truth, outputs: Outputs
     answers, is_known, warnings = pooled.units if pooled else units.mean(outputs), target.is_known(own_truth), []
     if mixed := ((np.bincount(units.numbers, target.is_known(truth)) > 0) & ~is_known).sum():
         warnings.append(f"The records of a {unit} differ in their class {mixed:,} times, so those have no truth.")
+    if strays := (~target.is_known(truth) & is_known[units.numbers]).sum():
+        warnings.append(
+            f"The answers that are scored by {unit} include {counted(strays, 'record')} without a label. "
+            "If those are scouts or other series, leave them out with --where."
+        )
+    if judging.asks_another_question(request, unit) and decision.source == "default":
+        warnings.append(
+            f"The model's threshold for a {unit} was chosen with the other class as the positive one, so 0.5 is used. "
+            "Give your own with --threshold."
+        )
     write_columns(
         storage.join(request.out, UNITS),
         ("first_id", firsts["id"].to_pylist()),

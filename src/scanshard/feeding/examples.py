@@ -39,21 +39,21 @@ class Examples(Displayed, Sequence[Example]):
     `Examples`. A volume is one example, however many records it takes.
     """
 
-    def __init__(self, dataset: Dataset, split: str, preprocessing: Preprocessing | None) -> None:
+    def __init__(self, dataset: Dataset, splits: Sequence[str], preprocessing: Preprocessing | None) -> None:
         """Without `preprocessing`, an image is its stored values."""
-        self._dataset, self._split, self._preprocessing = dataset, split, preprocessing
+        self._dataset, self._splits, self._preprocessing = dataset, splits, preprocessing
         self._stored, self._schema = Stored.of(dataset), dataset.schema
-        self._places = Places.of(dataset, split)
+        self._places = Places.of(dataset, splits)
         self._cases = None
         if isinstance(self._schema.input, Volume):
             assert preprocessing is None or isinstance(preprocessing, VolumePreprocessing)
-            self._cases = CaseReader(stored_cases(dataset, [split]), self._schema.target, preprocessing)
+            self._cases = CaseReader(stored_cases(dataset, splits), self._schema.target, preprocessing)
         self._rows = range(len(self._cases.cases if self._cases else self._places))
         encourage_reuse()
 
     @property
     def _display(self) -> NotebookView:  # type: ignore[override]
-        where = f"of the split {self._split} of {self._dataset.folder}"
+        where = f"of the split {' and '.join(self._splits)} of {self._dataset.folder}"
         return NotebookView(f"{counted(len(self), 'example')} {where}. The target is {self._schema.target.describe()}.")
 
     @property
@@ -64,8 +64,8 @@ class Examples(Displayed, Sequence[Example]):
     def column(self, name: str) -> NDArray[Any]:
         """A column of the index, with a value for each example. `label` suits a weighted sampler, for example."""
         if name == "label":
-            return self._dataset.truth([self._split])[self._rows]
-        column = self._dataset.column(name, self._split)
+            return self._dataset.truth(self._splits)[self._rows]
+        column = self._dataset.column(name, self._splits)
         return pc.take(column, np.array(self._rows, np.int64)).to_numpy(zero_copy_only=False)
 
     def stream(
@@ -119,7 +119,8 @@ class Examples(Displayed, Sequence[Example]):
 
     def __repr__(self) -> str:
         """Grain compares this when it restores a checkpoint."""
-        return f"Examples({self._dataset.manifest.fingerprint}, {self._split}, {self._rows}, {self._preprocessing})"
+        splits = ",".join(self._splits)
+        return f"Examples({self._dataset.manifest.fingerprint}, {splits}, {self._rows}, {self._preprocessing})"
 
     def _decoded(self, payload: bytes) -> Example:
         record, target, field = decode_example(payload), self._schema.target, self._schema.input

@@ -165,7 +165,7 @@ def choose_preprocessing(
     dataset: Dataset,
     splits: Sequence[str],
     size: int | None,
-    window: str | None,
+    window: str | Sequence[str] | None,
     *,
     patch: str | None = None,
     normalize: str | None = None,

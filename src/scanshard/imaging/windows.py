@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from scanshard.support.errors import ScanshardError, did_you_mean
 
@@ -22,12 +23,12 @@ WINDOWS: dict[str, Window] = {
 }
 
 
-def parse_windows(text: str) -> list[Window]:
+def parse_windows(given: str | Sequence[str]) -> list[Window]:
     """
     >>> parse_windows("lung, 100/700"), parse_windows("100,700")
     ([(-600, 1500), (100.0, 700.0)], [(100.0, 700.0)])
     """
-    parts = [part.strip().lower() for part in text.split(",")]
+    parts = [str(part).strip().lower() for part in (given.split(",") if isinstance(given, str) else given)]
     if len(parts) == 2 and all(re.fullmatch(r"-?[\d.]+", part) for part in parts):
         parts = ["/".join(parts)]
     return [_parse_window(part) for part in parts]

@@ -46,7 +46,9 @@ class Member:
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
     """Opens one model's folder, a folder of `fold0`, `fold1`..., or several in a list or joined by commas."""
-    names = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
+    names = [model_dir] if isinstance(model_dir, str | os.PathLike | ModelCard) else list(model_dir)
+    if any(isinstance(name, ModelCard) for name in names):
+        raise ScanshardError("This is what `train` returned. Name the folder that it wrote the model to.")
     members = [_member(folder) for name in names for folder in _folders(os.fspath(name))]
     if not members:
         raise ScanshardError("No model was given. Name a folder that `scanshard train` wrote.")

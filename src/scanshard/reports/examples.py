@@ -56,7 +56,7 @@ def example_section(
     viewer, pictures = Viewer(dataset, preprocessing), []
     for row, own in pairs:
         picture, mask = viewer.view(row)
-        caption = "\n".join([short(row["id"]), *(f"{name}: {value}" for name, value in own.items())])
+        caption = "\n".join([short(row["id"], 90), *(f"{name}: {value}" for name, value in own.items())])
         if mask is not None and isinstance(dataset.schema.target, LabelMap):
             content = image_view(picture / 255, mask, None, row["width"] / row["height"])
         else:

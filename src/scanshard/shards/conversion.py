@@ -110,7 +110,8 @@ def _encodings(index: pa.Table, options: ConvertOptions) -> dict[str, int]:
     counts = {each["values"]: each["counts"] for each in found}
     if options.encoding and (others := len(index) - counts.get(options.encoding, 0)):
         takes = {"jpeg": "8-bit pictures", "packed": "images of integers", "raw": "images"}[options.encoding]
-        log.warning(
+        # Whoever asks for `packed` wants no loss, and gets none.
+        (log.info if options.encoding == "packed" else log.warning)(
             "--encoding %s takes only %s, so %s of %s are stored without loss in another way.",
             *(options.encoding, takes, f"{others:,}", counted(len(index), "record")),
         )

@@ -80,6 +80,12 @@ class Dataset:
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
 
+    def splits_named(self, given: str | Sequence[str]) -> list[str]:
+        """Takes one split or several, as a list or joined by commas, and checks that their shards are all there."""
+        splits = list(dict.fromkeys(map(str.strip, given.split(",") if isinstance(given, str) else given)))
+        self.require_whole(splits or [""])
+        return splits
+
     def shards(self, splits: Iterable[str]) -> list[Shard]:
         known = self.manifest.splits
         for split in splits:
@@ -117,8 +123,8 @@ class Dataset:
             table = pa.concat_tables([table.filter(pc.field("split") == split) for split in splits])
         return table.select(wanted)
 
-    def column(self, name: str, split: str) -> pa.ChunkedArray:
-        found = self.examples([name], [split])
+    def column(self, name: str, splits: Sequence[str]) -> pa.ChunkedArray:
+        found = self.examples([name], splits)
         if name not in found.column_names:
             known = did_you_mean(name, self.index().column_names)
             raise ScanshardError(f"The index of {self.folder} has no column '{name}'. {known}")

@@ -31,8 +31,8 @@ class Places:
     lengths: NDArray[np.int64]
 
     @classmethod
-    def of(cls, dataset: Dataset, split: str) -> Self:
-        listed, index = dataset.shards([split]), dataset.index(["shard", "offset", "length"], [split])
+    def of(cls, dataset: Dataset, splits: Sequence[str]) -> Self:
+        listed, index = dataset.shards(splits), dataset.index(["shard", "offset", "length"], splits)
         shards = pc.index_in(index["shard"], pa.array([shard.path for shard in listed]))
         if shards.null_count or np.bincount(shards.to_numpy()).tolist() != [shard.records for shard in listed]:
             raise ScanshardError(f"{dataset.path(INDEX)} does not list the manifest's records. {REPAIR}")

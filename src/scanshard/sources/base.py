@@ -163,6 +163,12 @@ def is_litter(path: str) -> bool:
     return may_be and bool(_LITTER.search(f"/{path}"))
 
 
-def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None) -> Record:
-    """A record of a height x width (x channels) array: stored without loss, or as the JPEG that it came from."""
-    return Record(id, *Image.encode(pixels, jpeg))
+def image_record(id: str, pixels: NDArray[Any], jpeg: bytes | None = None, *, hounsfield: bool = False) -> Record:
+    """A record of a height x width (x channels) array: stored without loss, or as the JPEG that it came from.
+
+    With `hounsfield`, the pixels are CT, and a model sees them through fixed windows.
+    """
+    record = Record(id, *Image.encode(pixels, jpeg))
+    if hounsfield:
+        record.features["hounsfield"], record.columns["hounsfield"] = 1, True
+    return record

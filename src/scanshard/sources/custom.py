@@ -24,12 +24,17 @@ class CustomSource:
     def __init__(self, own_class: type[Source], root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
         self._read_options: set[str] = set()
-        is_watched = options.labels or options.size
+        is_watched = options.labels or options.size or options.classes
         self._own = own_class(root, _watched(options, self._read_options) if is_watched else options)
 
     def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
         catalog = self._own.catalog(files, probe)
         catalog.items = catalog.items or list(catalog.columns)
+        if self._options.classes and "classes" not in self._read_options:
+            raise ScanshardError(
+                "--classes chooses among the classes of masks, and this kind does not use it. Leave it out. "
+                "To put a table's classes in order, number them."
+            )
         if not self._options.labels or "labels" in self._read_options or not catalog.items:
             return catalog
         paths: dict[str, dict[str, Any]] = {item.path: {} for item in catalog.items}

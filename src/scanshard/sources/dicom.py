@@ -92,7 +92,7 @@ class DicomSource:
         shared, not_slices = _shared_instances(headers), _not_slices(headers)
         planned = self._items(headers, labels, shared)
         items = Items.of(masked.with_details(planned) if masked else planned)
-        reading = {"Groups": "folders" if labels.folder and not has_patients else "patients, or else studies"}
+        reading = {"Groups": _describe_groups(headers, labels, options)}
         reading |= describe_choice(options.where, series)
         return Catalog(
             rejects=[*labels.with_rejects(rejects), *left_out],
@@ -126,14 +126,8 @@ class DicomSource:
 
     def _items(self, headers: Headers, labels: Labelling, shared: set[str]) -> Iterator[Item]:
         options, split_of = self._options, labels.split_keeper(self._options)
-        # An anonymiser that calls everybody the same must not undo the table's groups, or the user's own splits.
         trust_headers = _tell_patients_apart(headers)
-        by_study = not trust_headers and len(set(map(split_of, labels.label))) > 1
-        if by_study and not labels.group and not labels.folder and any("patient" in each for each in headers.common):
-            log.warning(
-                "Every file has the same PatientID, so only studies can be kept to one split. "
-                "Name the real patients with --group-column."
-            )
+        by_study = _goes_by_study(headers, labels, options)
 
         @lru_cache(_SERIES_REMEMBERED)
         def described(series: int, *from_labels: str | None) -> Item:
@@ -196,13 +190,34 @@ def _tell_patients_apart(headers: Headers) -> bool:
     return len({header.get("patient") for header in headers.common}) > 1
 
 
+def _goes_by_study(headers: Headers, labels: Labelling, options: ConvertOptions) -> bool:
+    """An anonymiser that calls everybody the same must not undo the user's own splits."""
+    return not _tell_patients_apart(headers) and len(set(map(labels.split_keeper(options), labels.label))) > 1
+
+
+def _describe_groups(headers: Headers, labels: Labelling, options: ConvertOptions) -> str:
+    """Says what the groups are unless a table names them, and warns where they may not be patients."""
+    if labels.group or (labels.folder and not _tell_patients_apart(headers)):
+        return "folders"
+    nameless = [path for path, each in zip(headers.paths, headers.common, strict=True) if not each.get("patient")]
+    remedy = "so only studies can be kept to one split. Name the real patients with --group-column."
+    if at_risk := [path for path in nameless if path in labels.label]:
+        log.warning("There is no PatientID in %s (%s), %s", counted(len(at_risk), "file"), some_of(at_risk, 3), remedy)
+    if nameless:
+        return "studies" if len(nameless) == len(headers.paths) else "patients, and studies where none is named"
+    if _goes_by_study(headers, labels, options):
+        log.warning("Every file has the same PatientID, %s", remedy)
+        return "studies"
+    return "patients, by their PatientID"
+
+
 def _not_slices(headers: Headers) -> int:
     pairs = zip(headers.paths, headers.common, strict=True)
     paths = [path for path, header in pairs if header["modality"] == "CT" and not header["hounsfield"]]
     if paths:
         log.warning(
-            "Not in Hounsfield units, such as a localiser or a dose screen: %s of CT (%s). They keep their own window "
-            "and their label. To leave them out, add a rule such as --where 'ImageType=AXIAL'.",
+            "Not in Hounsfield units, such as a localiser or a dose screen: %s of CT (%s). They keep their own window, "
+            "and any label. To leave them out, add a rule such as --where 'ImageType=AXIAL'.",
             *(counted(len(paths), "file"), some_of(paths, 3)),
         )
     return len(paths)

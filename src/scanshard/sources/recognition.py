@@ -16,12 +16,13 @@ from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.sources.masks.pairing import pair
 from scanshard.sources.masks.rle import open_rle_table
 from scanshard.sources.slides.finding import SLIDE_NAME, pair_annotations
+from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
 from scanshard.sources.volumes.recognition import dicom_drawings
 from scanshard.storage import FileInfo
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 from scanshard.tables import TABLE_NAME
 
-_FILES_TRIED = 60
+_FILES_TRIED, _OUTLINES_TRIED = 60, 8
 _SLIDE_BYTES = 20e6  # a smaller TIFF with no mask beside it is more likely a photo
 _SLIDE_SIDE = 1024
 _WHOLE_SLIDE = b"1.2.840.10008.5.1.4.1.1.77.1.6"  # the SOP class
@@ -52,6 +53,8 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
         return "volumes"
     if any(path.lower().endswith(".mrxs") for path in paths):
         return "slides"
+    if _has_outlined_fields(root, paths):
+        return "slides"
     pairs = mask_pairs(paths)
     if any(map(SLIDE_NAME.search, paths)):
         pairs |= {images[0]: masks[0] for images, masks in pair_annotations(paths, root, None).masks_of.items()}
@@ -71,6 +74,18 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     if kind == "slides" and "train.csv" in paths and _has_runs(storage.join(root, "train.csv")):
         return "hubmap"
     return kind or ("text" if any(map(TABLE_NAME.search, paths)) else None)
+
+
+def _has_outlined_fields(root: str, paths: set[str]) -> bool:
+    """Whether photos have files of outlines. Those are opened, since JSON and XML beside photos may be anything."""
+    if any(map(SLIDE_NAME.search, paths)) or not any(map(OUTLINES_SUFFIX.search, paths)):
+        return False
+    paired = (path for masks in pair_annotations(paths, root, None).masks_of.values() for path in masks)
+    for path in sorted(filter(OUTLINES_SUFFIX.search, paired))[:_OUTLINES_TRIED]:
+        with suppress(RejectedInput, SkippedInput):
+            if probe_outlines(storage.join(root, path))["outlines"]:
+                return True
+    return False
 
 
 def _has_runs(table: str) -> bool:

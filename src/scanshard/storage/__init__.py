@@ -31,6 +31,8 @@ def is_remote(path: str) -> bool:
 
 def absolute(path: AnyPath, start: str | None = None) -> str:
     """Returns a path in its one standard spelling. A relative path begins at `start`, or else in the working folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise ScanshardError(f"A path was expected, and this is a {type(path).__name__}. Name the folder or the file.")
     text = os.fspath(path)
     if is_remote(text):
         return text.rstrip("/")

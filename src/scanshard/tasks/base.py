@@ -11,6 +11,7 @@ from scanshard.fields.base import Target, Truth
 from scanshard.models import ModelSpec, ModelTask, Recipe, is_custom
 from scanshard.models.features import FeatureName, Features
 from scanshard.support import plugins
+from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.charts import Chart
 
@@ -82,6 +83,13 @@ class Task:
             raise ScanshardError(
                 f"The model '{spec.name}' gives {found}, and this data needs logits of shape {(None, *expected)}. "
                 "Return a functional or Sequential Keras model that starts with keras.Input(spec.input_shape)."
+            )
+        activation = getattr(getattr(network.layers[-1], "activation", None), "__name__", None)
+        if activation in ("softmax", "sigmoid") or isinstance(network.layers[-1], keras.layers.Softmax):
+            log.warning(
+                "The model '%s' ends in a softmax or a sigmoid, and its outputs are taken as logits, so its answers "
+                "will be wrong. Take that activation off its last layer.",
+                spec.name,
             )
         return network
 

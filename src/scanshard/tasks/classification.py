@@ -18,7 +18,8 @@ from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, sha
 from scanshard.tasks.metrics import Finding
 
 MEANS_NO_FINDING = re.compile(
-    r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|without|no)([\W_].*)?|no[nt].*",
+    r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|unenhanced|native|plain"
+    r"|without|no)([\W_].*)?|no[nt].*",
     re.IGNORECASE,
 )
 

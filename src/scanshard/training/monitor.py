@@ -27,6 +27,7 @@ from scanshard.training.loops import steps_per_call
 from scanshard.training.optimizer import with_averages
 from scanshard.training.schedules import Schedule
 
+_NOTABLE_LOSS = 0.2
 _INPUT_BOUND_SHARE = 0.3
 _INPUT_BOUND_SECONDS = 5.0  # less waiting than this in an epoch is not worth a warning
 
@@ -163,6 +164,17 @@ class Monitor:
             )
         if not self.steps_left and epoch < self.options.epochs:
             log.info("Stopping early: the validation loss was least in epoch %d.", state.best_epoch)
+        if not self.steps_left and self.validate and not self.options.keeps_best:
+            self._warn_of_overfitting()
+
+    def _warn_of_overfitting(self) -> None:
+        last, least = self.progress.history[-1], min(self.progress.history, key=lambda epoch: epoch["val_loss"])
+        if last["val_loss"] > max(2 * least["val_loss"], least["val_loss"] + _NOTABLE_LOSS):
+            log.warning(
+                "The validation loss rose from %.3g in epoch %d to %.3g in the last, which is the one that is kept. "
+                "The model may have learnt its training data by heart: try fewer epochs, or more data.",
+                *(least["val_loss"], least["epoch"], last["val_loss"]),
+            )
 
     def _save(self) -> None:
         self._last_saved = time.monotonic()

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import scanshard
 from scanshard import ScanshardError
 from scanshard.imaging.polygons import Outline
 from scanshard.imaging.slides.painting import Drawing
@@ -292,3 +293,18 @@ def test_camelyons_folders_and_a_folder_for_each_patient(tmp_path, slide, outlin
     expected = {slide.format(at): 10 * at for at in (1, 2)} | {f"training/normal/normal_00{at}.tif": 0 for at in (1, 2)}
     found = {next(path for path in expected if row["slide"] in path): row for row in index(tmp_path / "out")}
     assert {path: row["mask_pixels"] for path, row in found.items()} == expected
+
+
+def test_outlined_photos_are_slides_and_folders_that_may_be_patients_are_warned_of(tmp_path, said):
+    for number in range(6):
+        stem = tmp_path / f"in/K21-10{number // 2}/PAS_{number}"
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(tissue(256, 256, number)).save(f"{stem}.jpg")
+        stem.with_suffix(".json").write_text('{"camera": "X"}')
+    assert scanshard.init(tmp_path / "in", tmp_path / "photos.yaml") == "images"
+    for path in tmp_path.rglob("*.json"):
+        write_geojson(path, ("Tumor", square(10, 10, 60, 60)))
+    assert scanshard.init(tmp_path / "in", tmp_path / "c.yaml") == "slides"
+    assert "tile: 64" in (tmp_path / "c.yaml").read_text()
+    convert("slides", tmp_path / "in", tmp_path / "out", **ALL)
+    assert "The slides of a folder such as K21-100 may be split apart" in said()

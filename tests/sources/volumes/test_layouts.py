@@ -198,6 +198,15 @@ def test_the_report_counts_patients_only_where_they_are_known(tmp_path):
         assert "Structures in each split" not in report
 
 
+def test_masks_that_are_not_named_as_masks_are_not_learnt_as_scans(tmp_path):
+    write_pairs(tmp_path / "in", "Leeds/pt{}/PET.nii.gz", "Leeds/pt{}/GTV.nii.gz", range(4))
+    with pytest.raises(ScanshardError, match=r"pt0/GTV\.nii\.gz holds only a few .* beside Leeds/pt0/PET"):
+        convert("volumes", tmp_path / "in", tmp_path / "out", task="class")
+    for path in list(tmp_path.rglob("GTV.nii.gz")):
+        path.rename(path.with_name("GTV_mask.nii.gz"))
+    assert convert("volumes", tmp_path / "in", tmp_path / "out").classes == ["background", "1"]
+
+
 def test_labels_from_a_table_or_from_folders(tmp_path):
     for number in range(8):
         write_nifti(tmp_path / f"in/{'AD' if number % 2 else 'CN'}/s{number}.nii.gz", scan(number))

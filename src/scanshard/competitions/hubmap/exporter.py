@@ -49,7 +49,7 @@ class HubmapExporter:
         asked = given(request.options)
         for name in ("by", "threshold", "positive"):
             if asked.get(name) not in (None, "slide"):
-                raise ScanshardError(f"{flag(name)} is not for masks, which are scored slide by slide. Leave it out.")
+                raise ScanshardError(f"{flag(name)} is not for masks of the kind `hubmap`. Leave it out.")
 
     def needs_embeddings(self, request: Request) -> bool:
         return False

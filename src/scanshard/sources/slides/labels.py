@@ -1,8 +1,9 @@
 """Gives each slide its annotations or its label, and its patient."""
 
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -157,6 +158,21 @@ def patient_of(slide: FoundSlide, trusts_header: bool) -> tuple[str, str | None,
     if named := patient_in(slide.place):
         return person(named), person(named), "patients named in the paths"
     return pseudonym("slide", slide.layout["origin"]), None, "slides"
+
+
+def warn_of_patient_folders(found: FoundSlides, persons: Collection[str], labels: Labelling) -> None:
+    """Warns if slides of no known patient share numbered folders. `persons` has the slides whose patient is known."""
+    members = defaultdict(list)
+    for path in sorted(labels.label.keys() & found.slides.keys() - {*persons, *labels.group, *labels.folder}):
+        folder = posixpath.dirname(found.slides[path].place)
+        if re.search(r"\d", folder) and posixpath.basename(folder) not in labels.target.names:
+            members[folder].append(path)
+    if len(members) > 2 and (shared := [folder for folder, own in members.items() if own[1:]]):
+        log.warning(
+            "The slides of a folder such as %s may be split apart. If each folder is one patient's, give --labels a "
+            "table with a row for each slide, and name its column of patients with --group-column.",
+            shared[0],
+        )
 
 
 def patients_of(found: FoundSlides) -> tuple[dict[str, tuple[str, str | None]], str]:

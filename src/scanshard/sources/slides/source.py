@@ -14,7 +14,7 @@ from scanshard.sources.labelling.table import require_table
 from scanshard.sources.slides import drawings
 from scanshard.sources.slides.blocks import block_items
 from scanshard.sources.slides.finding import find_slides
-from scanshard.sources.slides.labels import label_slides, patients_of
+from scanshard.sources.slides.labels import label_slides, patients_of, warn_of_patient_folders
 from scanshard.sources.slides.scales import choose_slide_form, require_one_scale
 from scanshard.sources.slides.suggestions import suggest_slides
 from scanshard.sources.slides.tiles import tile_records
@@ -50,6 +50,8 @@ class SlidesSource:
         split_of = labels.split_keeper(options)
         form, scale = choose_slide_form(found, [path for path in found.slides if split_of(path) != "test"], options)
         (patients, how), spool, items = patients_of(found), Spool(), list[Item]()
+        if not options.hints:
+            warn_of_patient_folders(found, [path for path, (_, person) in patients.items() if person], labels)
         hidden: dict[tuple[str, str], str] = {}
         for path, slide in found.slides.items():
             own = dict[str, Drawing]()

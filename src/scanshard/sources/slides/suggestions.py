@@ -10,7 +10,7 @@ import numpy as np
 
 from scanshard import storage
 from scanshard.imaging.polygons import ring_area
-from scanshard.imaging.slides.formats import open_pyramid
+from scanshard.imaging.slides.formats import PHOTO_SUFFIX, open_pyramid
 from scanshard.imaging.slides.pyramid import Pyramid
 from scanshard.sources.labelling.files import read_folders
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
@@ -32,7 +32,8 @@ _TILES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 12_000, 10, 100
 def suggest_slides(root: str, files: Sequence[FileInfo]) -> Suggestion:
     paths = [file.path for file in files]
     pairing = pair_annotations(paths, root, None)
-    slides = [path for path in pairing.names if SLIDE_NAME.search(path) and pairing.names[path].role != "mask"]
+    images = [path for path, name in pairing.names.items() if name.role != "mask"]
+    slides = list(filter(SLIDE_NAME.search, images)) or list(filter(PHOTO_SUFFIX.search, images))
     pyramids, drawn = _sample(root, slides), [path for masks in pairing.masks_of.values() for path in masks]
     scales = [max(own.mpp) for own in pyramids if own.mpp]
     mpp = max(scales) if scales and len(scales) == len(pyramids) else None

@@ -28,6 +28,7 @@ from scanshard.sources.volumes.layouts import (
 )
 from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
 from scanshard.sources.volumes.scans import Scan, sort_dicom
+from scanshard.sources.volumes.stray_masks import refuse_stray_masks
 from scanshard.storage.files import Files
 from scanshard.support.console import log
 from scanshard.support.errors import some_of
@@ -81,6 +82,8 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     if torn := [path for path, each in probed.items() if each["is_torn"]]:
         log.warning("The sform is used, and some viewers will use the qform, which mirrors it, in: %s.", some_of(torn))
 
+    if not (pairing.masks or options.hints):
+        refuse_stray_masks(scans.values(), files, probe)
     paired = [mask for masks in pairing.masks_of.values() for mask in masks] if with_masks else []
     labels = dict(probe.each(probe_label_image, files.only(paired), _MASKS_A_TASK))
     hints = options.hints or Hints()
