@@ -239,7 +239,7 @@ def test_a_model_that_gives_no_logits_is_warned_of(rsna_dataset, tmp_path, said)
 
 def test_a_last_epoch_that_is_far_worse_than_an_earlier_one_is_warned_of(tmp_path, said):
     for number in range(40):
-        save(dicom(noise(seed=number), PatientID=f"P{number}"), tmp_path / f"in/{number}.dcm")
+        save(dicom(noise((6, 6), number, high=240), PatientID=f"P{number}"), tmp_path / f"in/{number}.dcm")
     table = write_csv(tmp_path / "t.csv", [("file", "label"), *((f"{each}.dcm", each % 2) for each in range(40))])
     convert("dicom", tmp_path / "in", tmp_path / "d", labels=table)
     options = {"epochs": 40, "learning_rate": 0.05, "augment": False, "size": 6}

@@ -164,7 +164,7 @@ class Monitor:
             )
         if not self.steps_left and epoch < self.options.epochs:
             log.info("Stopping early: the validation loss was least in epoch %d.", state.best_epoch)
-        if not self.steps_left and self.validate and not self.options.keeps_best:
+        if not self.steps_left and "val_loss" in scores and not self.options.keeps_best:
             self._warn_of_overfitting()
 
     def _warn_of_overfitting(self) -> None:
