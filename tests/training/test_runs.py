@@ -242,7 +242,7 @@ def test_a_last_epoch_that_is_far_worse_than_an_earlier_one_is_warned_of(tmp_pat
         save(dicom(noise((6, 6), number, high=240), PatientID=f"P{number}"), tmp_path / f"in/{number}.dcm")
     table = write_csv(tmp_path / "t.csv", [("file", "label"), *((f"{each}.dcm", each % 2) for each in range(40))])
     convert("dicom", tmp_path / "in", tmp_path / "d", labels=table)
-    options = {"epochs": 40, "learning_rate": 0.05, "augment": False, "size": 6}
+    options = {"epochs": 150, "learning_rate": 0.15, "augment": False, "size": 6}
     scanshard.train(tmp_path / "d", tmp_path / "m", model="tests.custom_model:memoriser", **options)
     losses = [float(row["val_loss"]) for row in read_csv(tmp_path / "m/history.csv")]
     assert f"rose from {min(losses):.3g} in epoch {np.argmin(losses) + 1} to {losses[-1]:.3g}" in said()
