@@ -34,8 +34,10 @@ def quickly(tmp_path, monkeypatch):
     for name in ("scanshard.run", "scanshard.pipelines.demo.run"):
         monkeypatch.setattr(name, lambda config, **_: run_steps(config, epochs=1), raising=False)
 
+    vit = write_vit(tmp_path / "vit")
+
     def run(arguments):
-        words = [str(write_vit(tmp_path / "vit")) if word.startswith("hf://") else word for word in arguments]
+        words = [str(vit) if word.startswith("hf://") else word for word in arguments]
         done = CliRunner().invoke(app, words + ["--epochs=1"] * (words[0] == "train"), catch_exceptions=False)
         assert done.exit_code == 0, done.output
 
@@ -47,7 +49,7 @@ def quickly(tmp_path, monkeypatch):
 def test_a_jobs_commands_run(quickly, name):
     manual_data.SMALL[name]()
     follow(DOCS / f"{name}.md", quickly, compare=False)
-    assert len(os.listdir()) > 1
+    assert len(os.listdir()) > 2
 
 
 @pytest.mark.long

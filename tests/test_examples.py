@@ -59,6 +59,7 @@ def test_the_cloud_example_compiles_and_converts_on_dataflow(tmp_path):
     assert "--max_num_workers=100" in Player(compiled(tmp_path / "c.yaml")).steps["convert"]["dataflow"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DEEP_BACKBONES)) for name in EXAMPLES]
 )

@@ -87,6 +87,7 @@ def assert_left_as_it_was(run):
     assert after == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_pandas", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_function_works_in_a_kernel_and_leaves_it_as_it_was(tmp_path, has_pandas):
     write_rsna(str(tmp_path / "rsna"), exams=8, test_exams=1, slices=4, size=16)
@@ -107,6 +108,7 @@ def test_every_function_works_in_a_kernel_and_leaves_it_as_it_was(tmp_path, has_
         assert "holds a run with another model's code" in line
 
 
+@pytest.mark.long
 def test_a_pipeline_has_one_bar_for_all_its_steps(tmp_path):
     write_scans(tmp_path / "scans")
     config = {"convert": {"kind": "dicom", "source": "scans", "labels": "scans/labels.csv"}, "train": {"epochs": 1}}
@@ -120,6 +122,7 @@ def test_a_pipeline_has_one_bar_for_all_its_steps(tmp_path):
         assert_left_as_it_was(run)
 
 
+@pytest.mark.long
 def test_the_example_notebook_writes_the_same_submission_offline(tmp_path):
     cells = json.loads((ROOT / "examples/kaggle.ipynb").read_text())["cells"]
     code = [cell for cell in cells if cell["cell_type"] == "code"]

@@ -49,6 +49,7 @@ def test_a_stored_model_predicts_alike(tmp_path, case):
     assert_same_results(tmp_path / "raw", STORED / case / "raw-predictions")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_a_stored_dataset_trains_to_the_same_model(tmp_path, case):
     folder = STORED / case / ("model/fold0" if case == "folds" else "model")

@@ -256,6 +256,7 @@ def test_a_kill_between_the_rejects_and_the_manifest_is_no_damage(tmp_path, said
     assert "rejects.jsonl is newer than the manifest" in said()
 
 
+@pytest.mark.long
 def test_a_short_study(tmp_path):
     play(tmp_path, 0, ["copy", "edit_label"], trains=True)
 
@@ -266,6 +267,7 @@ def test_a_long_study(tmp_path, seed):
     play(tmp_path, seed, [*HARMLESS, *CHANGES, *OTHERS], trains=True)
 
 
+@pytest.mark.long
 def test_a_kill_at_any_write_of_a_new_model_leaves_a_finished_one(tmp_path):
     study = Study(tmp_path, 0, trains=True)
     study.run(study.out)

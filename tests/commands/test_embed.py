@@ -117,6 +117,7 @@ def test_training_takes_embeddings_by_content_whatever_the_split(vit, tmp_path, 
         scanshard.train(tmp_path / "d", tmp_path / "m", embeddings=tmp_path / "e")
 
 
+@pytest.mark.long
 def test_a_pipeline_may_end_with_the_embeddings(scans, vit, tmp_path, monkeypatch):
     config = {"output": "out", "convert": {"kind": "dicom", "source": str(scans / "in")}, "train": "off"}
     (tmp_path / "c.yaml").write_text(json.dumps(config))

@@ -209,6 +209,7 @@ def test_two_stages_beat_the_constant_baseline(two_stages, tmp_path):
     assert len(probabilities(tmp_path)) == sum(row["split"] == "validation" for row in index(two_stages / "dataset"))
 
 
+@pytest.mark.long
 def test_unreadable_test_slices_still_get_their_rows(two_stages, tmp_path, said):
     folder = shutil.copytree(two_stages / "in", tmp_path / "in", ignore=shutil.ignore_patterns("train*"))
     table = read_csv(folder / "test.csv")
@@ -224,6 +225,7 @@ def test_unreadable_test_slices_still_get_their_rows(two_stages, tmp_path, said)
     assert not rows
 
 
+@pytest.mark.long
 def test_a_stale_exam_stage_or_other_neighbours_are_noticed(two_stages, rsna_dataset, tmp_path, said):
     model = shutil.copytree(two_stages / "model", tmp_path / "m")
     scanshard.train(two_stages / "dataset", model, epochs=15)

@@ -77,6 +77,7 @@ def test_masks_of_any_size_through_the_light_decoder(vit, tmp_path):
     assert scanshard.predict(tmp_path / "m", tmp_path / "d", tmp_path / "p")["dice"] > 0.85
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{"freeze": True}, {"encoder_rate": 1e-3, "precision": "bfloat16"}])
 def test_text_is_tokenised_again_with_the_models_own_tokenizer(comments, roberta, tmp_path, options):
     scanshard.train(comments, tmp_path / "m", model=roberta, epochs=12, **options)

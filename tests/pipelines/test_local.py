@@ -11,6 +11,7 @@ from tests.planted import write_planted
 from tests.support import ROOT, cli, index, manifest, read_csv, start, write_csv, write_scans
 
 
+@pytest.mark.long
 def test_the_demo_learns_its_finding(tmp_path):
     done = cli("demo", "--out", tmp_path / "a demo")
     out = tmp_path / "a demo"
@@ -26,6 +27,7 @@ def test_the_demo_learns_its_finding(tmp_path):
         assert noise not in done.stderr + done.stdout
 
 
+@pytest.mark.long
 def test_the_example_config_on_real_scans(real, tmp_path):
     (tmp_path / "scans").symlink_to(real / "dicom-labelled/ct-contrast")
     assert scanshard.run(shutil.copy(ROOT / "examples/contrast.yaml", tmp_path))["auc"] >= 0.75
@@ -115,6 +117,7 @@ def test_the_folder_opens_as_the_latest_runs_models_when_folds_change(tmp_path):
     assert {(model / kept / "previous/model.keras").read_bytes() for kept in ("", "fold2")} == {single}
 
 
+@pytest.mark.long
 def test_sigterm_leaves_a_checkpoint(tmp_path):
     write_scans(tmp_path / "scans")
     (tmp_path / "c.yaml").write_text(

@@ -26,6 +26,7 @@ def planted(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_heat_lies_on_the_planted_finding_and_goes_with_the_weights(planted, tmp_path):
     def explained(model):
         scanshard.predict(model, planted / "d", tmp_path / "p", explain=True)

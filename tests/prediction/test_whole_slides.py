@@ -121,6 +121,7 @@ def test_tiles_read_the_same_without_tensorflow_and_can_be_looked_at(study, tmp_
     assert len(read_csv(tmp_path / "tiles/cases.csv")) > 10
 
 
+@pytest.mark.long
 def test_unannotated_tissue_is_not_learnt_as_background(tmp_path):
     for seed in range(4):
         shapes = write_drawn(tmp_path / "in", f"s{seed}", seed, kinds=["gland"] * 3)
@@ -138,6 +139,7 @@ def test_unannotated_tissue_is_not_learnt_as_background(tmp_path):
     assert metrics["dice"] > 0.8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("names", [("0", "1"), ("negative", "macro")])
 def test_a_slides_label_gives_a_row_and_a_heat_map_for_each_slide(tmp_path, names):
     for seed in range(8):

@@ -23,6 +23,7 @@ def remote_shards(folder):
     }
 
 
+@pytest.mark.long
 def test_the_whole_job_from_bucket_to_bucket(gcs, rsna_folder, rsna_dataset, rsna_model, tmp_path):
     storage.copy_folder(str(rsna_folder), "gs://bucket/job/rsna")
     scanshard.convert("rsna", "gs://bucket/job/rsna", "gs://bucket/job/dataset", validation=0.25, shard_mb=0.03)

@@ -45,6 +45,7 @@ def shards_read(log):
     return set(next(line for line in log.splitlines() if " reads " in line).partition(": ")[2].rstrip(".").split(", "))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_whole_pipeline_equals_one_hosts(rsna_dataset, tmp_path, backend):
     model = tmp_path / "m"

@@ -72,6 +72,7 @@ def test_a_model_whose_pooling_is_unfinished_is_refused_and_the_same_command_end
         scanshard.predict([tmp_path / "m", folder / "m"], folder / "d", tmp_path / "p")
 
 
+@pytest.mark.long
 def test_the_order_of_slices_can_be_the_answer(vit, tmp_path):
     """Every series has one bright and one dark slice. Only their places, and no name or number, say which is first."""
     random, rows = np.random.default_rng(0), [["PatientID", "label"]]
@@ -92,6 +93,7 @@ def test_the_order_of_slices_can_be_the_answer(vit, tmp_path):
     assert metrics["accuracy"] == 1 > 0.9 > metrics["mean_of_records"]["auc"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
 def test_folds_of_a_model_without_pretraining_under_the_other_tasks(tmp_path, task):
     random, rows = np.random.default_rng(0), [["file", "patient_id", "red", "blue"]]
@@ -124,6 +126,7 @@ def test_folds_of_a_model_without_pretraining_under_the_other_tasks(tmp_path, ta
     assert list(read_csv(tmp_path / "p/attention.csv")[0])[2:] == ["attention", "attention_red", "attention_blue"]
 
 
+@pytest.mark.long
 def test_new_folders_of_pictures_are_pooled_as_in_training_with_or_without_their_table(vit, tmp_path):
     for case, side, number in itertools.product(range(8), ("left", "right"), range(2)):
         (folder := tmp_path / f"in/c{case}/{side}").mkdir(parents=True, exist_ok=True)
@@ -161,6 +164,7 @@ def test_by_study_on_rsna_is_the_exam_stage(rsna_dataset, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_jax_trains_both_stages_and_tensorflow_agrees(slides, vit, tmp_path):
     pytest.importorskip("jax")
     folder = slides[0]
