@@ -11,6 +11,7 @@ import scanshard
 from scanshard.reports.charts import drawn
 from scanshard.synthetic.slides import write_hubmap
 from scanshard.tasks.charts import Bars, Confusion, Histogram, Plot, Series
+from tests.slide_support import tissue, write_slide
 from tests.support import convert, dicom, noise, save, stand_ins, write_csv, write_photos, write_scans
 
 PLANTED = {
@@ -57,6 +58,17 @@ def test_pages_hold_everything_and_users_text_stays_text(tmp_path):
         assert expected in page
         assert "<script" not in page
         assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+
+
+@pytest.mark.parametrize("glass", [False, True])
+def test_a_map_of_tiles_is_drawn_only_if_it_shows_something(tmp_path, glass):
+    pixels = tissue(256, 256, 0)
+    if glass:
+        pixels[:, 64:192] = 245
+    write_slide(tmp_path / "in/a.tif", pixels)
+    convert("slides", tmp_path / "in", tmp_path / "d", tile=32, validation=0)
+    scanshard.inspect(tmp_path / "d", html=tmp_path / "d.html")
+    assert ("Kept tiles" in (tmp_path / "d.html").read_text()) == glass
 
 
 def test_the_prediction_report(rsna_model, rsna_dataset, tmp_path):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, NullFormatter
+from numpy.typing import NDArray
 
 from scanshard.feeding.preprocessing import choose_preprocessing
 from scanshard.fields.image import Image
@@ -170,6 +171,15 @@ def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str,
             yield canvas.picture
 
 
+def _cover_their_slide(tiles: list[dict[str, Any]], side: NDArray[np.float64]) -> bool:
+    xs, ys = (np.unique([tile[axis] for tile in tiles]) for axis in "xy")
+    ends = tiles[0]["slide_width"], tiles[0]["slide_height"]
+    return len(tiles) == len(xs) * len(ys) and all(
+        starts[0] == 0 and np.diff(starts, append=end).max() <= np.ceil(length)
+        for starts, end, length in zip((xs, ys), ends, side, strict=True)
+    )
+
+
 def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
     if "slide" not in dataset.schema.units:
         return
@@ -177,11 +187,10 @@ def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
         tiles = index.filter(pc.field("slide") == slide).to_pylist()
         tiles.sort(key=lambda tile: bool(tile.get("mask_pixels")))
         first = tiles[0]
-        corners = (
-            np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
-            * first["width"]
-            * np.array(first.get("scale") or first["downscale"])
-        )
+        side = np.ones(2) * first["width"] * (first.get("scale") or first["downscale"])
+        if not tiles[-1].get("mask_pixels") and _cover_their_slide(tiles, side):
+            continue  # the map would be one plain colour
+        corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side
         with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as canvas:
             colours = [COLOURS[1] if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
             squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005

@@ -77,7 +77,7 @@ def attention_sections(
             most = own[np.argsort(-looks.shown[own], kind="stable")[:_RECORDS_SHOWN]]
             rows, shares = results.rows.take(most).to_pylist(), [{"attention": f"{looks.shown[at]:.1%}"} for at in most]
             first = short(results.rows["id"][own[0]].as_py(), 40)
-            heading = f"Where it looked, {picks.heading.lower()}: the {looks.unit} of {first}"
+            heading = f"Where it looked, {picks.heading.lower()}: the {looks.unit} that holds {first}"
             note = "; ".join([f"{len(own):,} records", *(f"{name}: {value}" for name, value in facts.items())]) + "."
             if dataset and isinstance(card.preprocessing, ImagePreprocessing):
                 yield example_section(heading, note, dataset, card.preprocessing, rows, shares)
