@@ -86,10 +86,10 @@ def test_a_model_is_trained_with_it_and_predicts_without_it(tmp_path, said):
 
 def test_a_module_that_was_edited_since_its_import_is_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "edited.py").write_text("def model(spec):\n    return 1\n")
-    before = plugins.code_of("edited:model")
-    (tmp_path / "edited.py").write_text("def model(spec):\n    return 22\n")
+    (tmp_path / "rewritten.py").write_text("def model(spec):\n    return 1\n")
+    before = plugins.code_of("rewritten:model")
+    (tmp_path / "rewritten.py").write_text("def model(spec):\n    return 22\n")
     with pytest.raises(scanshard.ScanshardError, match="has changed since this process imported it"):
-        plugins.code_of("edited:model")
-    importlib.reload(sys.modules["edited"])
-    assert plugins.code_of("edited:model") != before
+        plugins.code_of("rewritten:model")
+    importlib.reload(sys.modules["rewritten"])
+    assert plugins.code_of("rewritten:model") != before
