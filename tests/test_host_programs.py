@@ -108,7 +108,7 @@ def test_every_function_works_in_a_kernel_and_leaves_it_as_it_was(tmp_path, has_
         assert "holds a run with another model's code" in line
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_pipeline_has_one_bar_for_all_its_steps(tmp_path):
     write_scans(tmp_path / "scans")
     config = {"convert": {"kind": "dicom", "source": "scans", "labels": "scans/labels.csv"}, "train": {"epochs": 1}}

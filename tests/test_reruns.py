@@ -256,7 +256,7 @@ def test_a_kill_between_the_rejects_and_the_manifest_is_no_damage(tmp_path, said
     assert "rejects.jsonl is newer than the manifest" in said()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_short_study(tmp_path):
     play(tmp_path, 0, ["copy", "edit_label"], trains=True)
 

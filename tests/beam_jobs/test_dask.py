@@ -12,7 +12,7 @@ from tests.shards.test_resuming import FAULTY, write_blobs
 from tests.support import ROOT, convert, free_port, shard_bytes, start
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_writes_the_same_shards(tmp_path):
     source, out, port = write_blobs(tmp_path / "in", 400), tmp_path / "out", free_port()
     convert(FAULTY, source, tmp_path / "local", shard_mb=0.02)

@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT, convert, without_network
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_tensorflows_own_client_reads_every_record_and_keeps_no_shard(tmp_path):
     if not (isolated := without_network()):
         pytest.skip("TensorFlow's client asks for Google by name, and no network namespace can be made here")

@@ -27,7 +27,7 @@ def test_the_demo_learns_its_finding(tmp_path):
         assert noise not in done.stderr + done.stdout
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_example_config_on_real_scans(real, tmp_path):
     (tmp_path / "scans").symlink_to(real / "dicom-labelled/ct-contrast")
     assert scanshard.run(shutil.copy(ROOT / "examples/contrast.yaml", tmp_path))["auc"] >= 0.75

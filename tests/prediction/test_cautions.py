@@ -50,7 +50,7 @@ def folds(tmp_path_factory):
     return folder
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route", ["copy", "shard size", "other seed", "resized", "anonymised", "anonymised and resized", "raw"]
 )

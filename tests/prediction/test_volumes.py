@@ -178,7 +178,7 @@ def test_both_backends_learn_on_two_replicas(study, tmp_path, flags):
     assert scanshard.read_metrics(tmp_path / "out")["dice_by_class"]["liver"] > 0.75
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_jax_predicts_what_tensorflow_does(study, tmp_path):
     expected = scanshard.predict(study / "model", study / "data", tmp_path / "tensorflow")
     cli("predict", study / "model", study / "data", tmp_path / "jax", "--backend=jax", "--replicas=2")

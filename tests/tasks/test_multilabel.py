@@ -107,7 +107,7 @@ def test_new_scans_are_scored_against_a_table_of_another_form(run, tmp_path, sai
         scanshard.predict(run / "model", tmp_path / "new", tmp_path / "d", labels=partly, label_column="other")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_jax_trains_alike(run, tmp_path):
     flags = ["--epochs=2", "--dropout=0", "--model=tests.custom_model:constant_start"]
     cli("train", run / "dataset", tmp_path / "jax", *flags, "--backend=jax", "--replicas=2")

@@ -64,7 +64,7 @@ def test_a_new_table_may_call_the_number_otherwise(run, tmp_path):
         scanshard.predict(run / "model", tmp_path / "new", tmp_path / "p", threshold=0.5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_several_numbers_with_gaps_train_alike_under_jax(run, tmp_path):
     rows = read_csv(run / "in/labels.csv")
     table = [

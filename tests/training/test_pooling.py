@@ -93,7 +93,7 @@ def test_the_order_of_slices_can_be_the_answer(vit, tmp_path):
     assert metrics["accuracy"] == 1 > 0.9 > metrics["mean_of_records"]["auc"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
 def test_folds_of_a_model_without_pretraining_under_the_other_tasks(tmp_path, task):
     random, rows = np.random.default_rng(0), [["file", "patient_id", "red", "blue"]]
@@ -164,7 +164,7 @@ def test_by_study_on_rsna_is_the_exam_stage(rsna_dataset, tmp_path):
     )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_jax_trains_both_stages_and_tensorflow_agrees(slides, vit, tmp_path):
     pytest.importorskip("jax")
     folder = slides[0]

@@ -102,7 +102,7 @@ def test_replicas_and_a_resume_change_nothing(rsna_dataset, reference, tmp_path)
         (tmp_path / "model.json").unlink()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_jax_validates_what_it_saves(rsna_dataset, tmp_path):
     pytest.importorskip("jax")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (EXACT | RECIPE).items()]
