@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from scanshard.config.options import TrainOptions
+from scanshard.feeding import reading
 from scanshard.feeding.batches import Feed, untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.training.planning import make_plan
@@ -46,3 +47,20 @@ def test_a_resume_gives_the_same_examples_without_the_shards_before(dataset, tmp
     for shard in {rows[id]["shard"] for id in whole[:40]}:
         (tmp_path / "d" / shard).unlink()
     assert listed(rest) == whole[130:190]
+
+
+def test_a_pass_reads_each_record_once(dataset, monkeypatch):
+    read, records_in = [], reading.records_in
+
+    def noted(record):
+        read.append(record)
+        return True
+
+    monkeypatch.setattr(
+        reading,
+        "records_in",
+        lambda *args: records_in(*args).filter(
+            lambda record: tf.reshape(tf.numpy_function(noted, [record], tf.bool), [])
+        ),
+    )
+    assert len(listed(ids(dataset, 0, 200))) == len(read) == 200

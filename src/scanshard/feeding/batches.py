@@ -65,8 +65,10 @@ class Feed:
             paths = tf.gather([self.dataset.path(shard.path) for shard in self.shards], numbers)
             stream = reading.records_in(self.dataset, tf.data.Dataset.from_tensor_slices(paths), len(self.shards))
             stream = _resampled(stream, copies, round_seed, self.stored) if copies else stream
-            # Resampling may fall a little short of the round's count, and then it starts again.
-            return reading.shuffle(stream, max(buffer // _OPEN_ROUNDS, 1), round_seed).repeat()
+            stream = reading.shuffle(stream, max(buffer // _OPEN_ROUNDS, 1), round_seed)
+            # Resampling may fall a little short of the round's count, and then it starts again. TensorFlow would
+            # fuse `repeat` with the shuffle, which then reads a whole buffer past the round's end for nothing.
+            return tf.data.Dataset.counter().flat_map(lambda _: stream)
 
         if self._is_small or self.share[1] > 1 or len(self.shards) <= reading.OPEN_SHARDS:
             stream = tf.data.Dataset.counter().flat_map(one_pass).take(stop).skip(start)
