@@ -51,14 +51,15 @@ test-containers: $(READY) ## Build the images with podman, and run the pipeline 
 test-tpu-compile: $(READY) ## Compile every family of models for three generations of TPU, and print their memory
 	$(BIN)/pytest -s -m tpu_compile tests/pipelines/test_tpu_fit.py $(ARGS)
 
-test-tensorflow-tpu: $(READY) ## Run the training tests on the TPU image's own packages, tensorflow-tpu among them
+test-tensorflow-tpu: $(READY) ## Run the training and reading tests on the TPU image's own packages, tensorflow-tpu among them
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-tpu
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python -r docker/tpu-tensorflow.txt \
 		pytest pytest-xdist hypothesis gcp-storage-emulator psutil
 	$(BIN)/uv pip install --quiet --python $(VENV)-tpu/bin/python --no-deps --editable .
 	@# Without the variable, libtpu spends minutes asking for a metadata server.
 	TPU_SKIP_MDS_QUERY=1 unshare --net --map-root-user $(VENV)-tpu/bin/python -m tests.loopback $(VENV)-tpu/bin/pytest -n 2 --dist loadfile \
-		tests/training tests/models tests/tasks tests/feeding $(ARGS)
+		tests/training tests/models tests/tasks tests/feeding \
+		tests/records/test_alignment.py tests/shards/test_read_whole.py $(ARGS)
 
 image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
 	docker/build.sh "$(REGISTRY)" $(TARGETS)

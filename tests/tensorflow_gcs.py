@@ -72,8 +72,13 @@ if __name__ == "__main__":
     from scanshard.feeding import reading
     from scanshard.feeding.batches import untuned
 
-    dataset, records, memory = Dataset("gs://bucket", Dataset.open(folder).manifest), 0, []
+    local = Dataset.open(folder)
+
+    class InBucket(Dataset):
+        index, members = local.index, local.members  # the proxy serves TensorFlow's client alone
+
+    dataset, records, memory = InBucket("gs://bucket", local.manifest), 0, []
     for shard in dataset.manifest.shards:
-        records += sum(1 for _ in untuned(reading.records(dataset, [shard])))
+        records += sum(1 for _ in untuned(reading.ShardReader(dataset, [shard]).records()))
         memory.append(psutil.Process().memory_info().rss)
     print(json.dumps({"records": records, "memory": memory}))

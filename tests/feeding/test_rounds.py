@@ -50,14 +50,14 @@ def test_a_resume_gives_the_same_examples_without_the_shards_before(dataset, tmp
 
 
 def test_a_pass_reads_each_record_once(dataset, monkeypatch):
-    read, records_in = [], reading.records_in
+    read, records_in = [], reading.ShardReader.records_in
 
     def noted(record):
         read.append(record)
         return True
 
     monkeypatch.setattr(
-        reading,
+        reading.ShardReader,
         "records_in",
         lambda *args: records_in(*args).filter(
             lambda record: tf.reshape(tf.numpy_function(noted, [record], tf.bool), [])

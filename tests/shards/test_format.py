@@ -2,6 +2,9 @@ import gzip
 import io
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import apache_beam as beam
 import google_crc32c
@@ -104,6 +107,21 @@ def test_beam_reads_the_shards(rsna_dataset):
         payloads = pipeline | beam.io.ReadFromTFRecord(str(rsna_dataset / "*.tfrec.gz"))
         ids = payloads | beam.Map(lambda payload: decode_example(payload)["id"][0].decode())
         assert_that(ids, equal_to([row["id"] for row in index(rsna_dataset)]))
+
+
+def test_the_tfrecord_package_and_gzip_read_the_shards(rsna_dataset):
+    paths = [str(rsna_dataset / shard.path) for shard in read_manifest(str(rsna_dataset)).shards]
+    expected = list(tf.data.TFRecordDataset(paths, "GZIP").as_numpy_iterator())
+    assert len(expected) == 108
+    with gzip.open(io.BytesIO(b"".join(Path(path).read_bytes() for path in paths))) as file:
+        assert list(read_records(file)) == expected
+    # The package cannot share a process with TensorFlow, since both define `tensorflow.Example`.
+    script = """import sys, tfrecord
+for path in sys.argv[1:]:
+    for view in tfrecord.tfrecord_iterator(path, compression_type="gzip"):
+        print(view.hex())"""
+    printed = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True, check=True).stdout
+    assert list(map(bytes.fromhex, printed.split())) == expected
 
 
 def flip_a_bit(path, rows):

@@ -28,7 +28,7 @@ _EXPANSION = 3  # roughly, of a record when it is inflated
 _SEEDS_PER_RUN = 1_000_003  # keeps the seeds of different runs' epochs apart
 
 
-@dataclass(frozen=True)
+@dataclass
 class Feed:
     """Some shards of a dataset, as one host reads them."""
 
@@ -38,6 +38,9 @@ class Feed:
     stored: Stored
     may_keep: bool = True  # in memory, if they are few
     share: tuple[int, int] = (0, 1)  # this host's number and the count of hosts, if they all read these same shards
+
+    def __post_init__(self) -> None:
+        self._reader = reading.ShardReader(self.dataset, self.shards)
 
     @property
     def records(self) -> int:
@@ -62,8 +65,7 @@ class Feed:
             return reading.shuffle(stream, buffer, pass_seed)
 
         def one_round(numbers: tf.Tensor, round_seed: tf.Tensor) -> tf.data.Dataset:
-            paths = tf.gather([self.dataset.path(shard.path) for shard in self.shards], numbers)
-            stream = reading.records_in(self.dataset, tf.data.Dataset.from_tensor_slices(paths), len(self.shards))
+            stream = self._reader.records_in(tf.data.Dataset.from_tensor_slices(numbers))
             stream = _resampled(stream, copies, round_seed, self.stored) if copies else stream
             stream = reading.shuffle(stream, max(buffer // _OPEN_ROUNDS, 1), round_seed)
             # Resampling may fall a little short of the round's count, and then it starts again. TensorFlow would
@@ -93,9 +95,7 @@ class Feed:
 
     def _records(self, seed: tf.Tensor | None = None) -> tf.data.Dataset:
         host, hosts = self.share
-        if hosts == 1:
-            return reading.records(self.dataset, self.shards, seed)
-        return reading.records(self.dataset, self.shards).shard(hosts, host)
+        return self._reader.records(seed) if hosts == 1 else self._reader.records().shard(hosts, host)
 
     def _decoded(self) -> tf.data.Dataset:
         return self._records().map(self.decode, tf.data.AUTOTUNE)

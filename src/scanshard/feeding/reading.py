@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import tensorflow as tf
 
 from scanshard import storage
-from scanshard.records.framing import DamagedRecords, read_records
+from scanshard.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords, read_records
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import Shard
+from scanshard.shards.verification import misread
 from scanshard.support.errors import ScanshardError, one_line
 
 OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine
@@ -18,18 +19,38 @@ _READ_BYTES = 2**20
 _REMOTE_READ_BYTES = 8 * 2**20
 
 
-def records(dataset: Dataset, shards: Sequence[Shard], seed: tf.Tensor | None = None) -> tf.data.Dataset:
-    """The shards' records, read in parallel. A seed shuffles the order of the shards."""
-    storage.require_utf8(dataset.folder)
-    paths = tf.data.Dataset.from_tensor_slices([dataset.path(shard.path) for shard in shards])
-    return records_in(dataset, paths if seed is None else shuffle(paths, len(shards), seed), len(shards))
+class ShardReader:
+    """Reads every record of some shards, in parallel. Make it outside any graph, since it may fetch some of them."""
 
+    def __init__(self, dataset: Dataset, shards: Sequence[Shard]) -> None:
+        storage.require_utf8(dataset.folder)
+        self._dataset, self._shards = dataset, shards
+        cut_short = dataset.cut_short(shards)
+        self._missed = [_last_members(dataset, shard, cut_short.get(shard.path, [])) for shard in shards]
 
-def records_in(dataset: Dataset, paths: tf.data.Dataset, count: int) -> tf.data.Dataset:
-    """Reads the records of up to `count` shards. `paths` may be computed inside a TensorFlow graph."""
+    def records(self, seed: tf.Tensor | None = None) -> tf.data.Dataset:
+        """A seed shuffles the order of the shards."""
+        numbers = tf.data.Dataset.range(len(self._shards))
+        return self.records_in(numbers if seed is None else shuffle(numbers, len(self._shards), seed))
 
-    def read(path: tf.Tensor) -> tf.data.Dataset:
-        if not storage.is_remote(dataset.folder):
+    def records_in(self, numbers: tf.data.Dataset) -> tf.data.Dataset:
+        """The records of the shards at these positions, which may be computed inside a graph."""
+        at_once = min(len(self._shards), OPEN_SHARDS)
+        return numbers.interleave(self._shard, at_once, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+
+    def _shard(self, number: tf.Tensor) -> tf.data.Dataset:
+        stream = self._file(tf.gather([self._dataset.path(shard.path) for shard in self._shards], number))
+        if not any(self._missed):
+            return stream
+        # What TensorFlow would miss travels in the graph, and so reaches a remote TPU worker too. It is under 256 KiB
+        # for each shard, as long as it stays compressed.
+        missed = tf.ragged.constant(self._missed, tf.string)[number]
+        reached = [shard.records - len(own) for shard, own in zip(self._shards, self._missed, strict=True)]
+        stream = stream.take(tf.gather(tf.constant(reached, tf.int64), number))
+        return stream.concatenate(tf.data.Dataset.from_tensor_slices(missed).map(_payload))
+
+    def _file(self, path: tf.Tensor) -> tf.data.Dataset:
+        if not storage.is_remote(self._dataset.folder):
             return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_READ_BYTES)
         if os.environ.get("STORAGE_EMULATOR_HOST"):  # TensorFlow ignores it, and would go to Google
             return tf.data.Dataset.from_generator(
@@ -37,9 +58,20 @@ def records_in(dataset: Dataset, paths: tf.data.Dataset, count: int) -> tf.data.
             )
         return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_REMOTE_READ_BYTES)
 
-    return paths.interleave(
-        read, cycle_length=min(count, OPEN_SHARDS), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
-    )
+
+def _last_members(dataset: Dataset, shard: Shard, lengths: Sequence[int]) -> list[bytes]:
+    """Fetches and checks the members that end a shard."""
+    offset = shard.bytes - sum(lengths)
+    members = dataset.members(shard.path, offset, lengths) if lengths else []
+    for member in members:
+        dataset.unpacked(shard.path, offset, member)
+        offset += len(member)
+    return members
+
+
+def _payload(member: tf.Tensor) -> tf.Tensor:
+    framed = tf.io.decode_compressed(member, "GZIP")
+    return tf.strings.substr(framed, HEADER_BYTES, tf.strings.length(framed) - FRAME_BYTES)
 
 
 def shuffle(stream: tf.data.Dataset, buffer: int, seed: tf.Tensor) -> tf.data.Dataset:
@@ -66,9 +98,16 @@ def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
             "Check access, and run the command again."
         ) from error
     except tf.errors.OpError as error:
+        if isinstance(error, tf.errors.NotFoundError):
+            dataset.require_unchanged()
+            for name, problem in dataset.size_problems(shards).items():
+                raise ScanshardError(f"{dataset.path(name)} {problem}. {REPAIR}") from error
         # Looking takes long on a machine that is paid for, and a compiler's error says nothing about the data.
-        is_about_data = isinstance(error, tf.errors.DataLossError) or DamagedRecords.__name__ in error.message
-        for shard in shards if is_about_data else ():
+        is_from_storage = any(kind.__name__ in error.message for kind in (DamagedRecords, NoRecords))
+        if not isinstance(error, tf.errors.DataLossError) and not is_from_storage:
+            raise
+        dataset.require_unchanged()
+        for shard in shards:
             if storage.checksum(dataset.path(shard.path)) != shard.crc32c:
                 raise ScanshardError(f"{dataset.path(shard.path)} fails its checksum. {REPAIR}") from error
-        raise
+        raise misread(dataset, shards, one_line(error)) from error

@@ -65,7 +65,7 @@ class ExampleStream:
         if not own:
             return
         places, runs = self._places, self._runs(own)
-        ahead = min(storage.requests_ahead(places.paths[0]), _REQUESTS_AHEAD)
+        ahead = min(storage.requests_ahead(places.dataset.folder), _REQUESTS_AHEAD)
         random = np.random.default_rng([self._seed, epoch, own.start + 1])
         if self._shuffle:
             runs = [runs[at] for at in random.permutation(len(runs))]

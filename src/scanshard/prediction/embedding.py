@@ -18,7 +18,7 @@ from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.prediction.case_inference import in_full_batches
-from scanshard.prediction.inference import batch_size_for, listed_ids
+from scanshard.prediction.inference import batch_size_for
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.encoding import as_columns
@@ -147,8 +147,7 @@ def _records(
         for ids, batch in padded_batches(examples, size):
             vectors |= zip(ids, forward(batch["inputs"]), strict=False)
             count += len(ids)
-    contents = stream.contents()
-    for content, ids in zip(contents, listed_ids(input, chunks, contents, vectors.keys(), count), strict=True):
+    for content, ids in stream.listed(vectors.keys(), count):
         yield _with(content, [vectors.pop(id) for id in ids])
 
 

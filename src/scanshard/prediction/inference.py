@@ -1,7 +1,7 @@
 """Streams chunks of records through the models, and stores each chunk's outputs by id."""
 
 import itertools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,6 @@ from scanshard.prediction.inputs import Chunk, Input, stored_for
 from scanshard.prediction.mask_maps import MaskMap, as_output
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
-from scanshard.shards.dataset import REPAIR
-from scanshard.shards.receipts import Receipt
 from scanshard.support.console import counted, log
 from scanshard.support.errors import ScanshardError
 from scanshard.support.progress import progress
@@ -150,22 +148,8 @@ def _infer_chunks(
                 else:
                     outputs[id] = as_output(combine(own, voters), members[0])
 
-    contents = stream.contents()
-    for chunk, content, ids in zip(
-        chunks, contents, listed_ids(input, chunks, contents, outputs.keys(), count), strict=True
-    ):
+    for chunk, (content, ids) in zip(chunks, stream.listed(outputs.keys(), count), strict=True):
         parts.write(chunk.name, content, [outputs[id] for id in ids])
-
-
-def listed_ids(
-    input: Input, chunks: Sequence[Chunk], contents: Sequence[Receipt], read: Set[str], count: int
-) -> list[list[str]]:
-    """Returns the ids that each chunk lists. Stops unless exactly those records were `read`, each once."""
-    listed: list[list[str]] = [content.rows["id"].to_pylist() if len(content.rows) else [] for content in contents]
-    if count != len(read) or read != {id for ids in listed for id in ids}:
-        names = ", ".join(chunk.name for chunk in chunks)
-        raise ScanshardError(f"The records in {names} of {input.name} are not those that its index lists. {REPAIR}")
-    return listed
 
 
 def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -24,6 +24,7 @@ from scanshard.shards.cases import StoredCase, stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST, WORK_FOLDER
 from scanshard.shards.receipts import Receipt
+from scanshard.shards.verification import explain_mismatch
 from scanshard.sources.base import Reject
 from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
@@ -54,6 +55,14 @@ class Stream:
     contents: Callable[[], list[Receipt]]  # each chunk's rows and rejects, once the records have been read
     guard: AbstractContextManager[None]
     rows: Callable[[Sequence[str]], Rows]  # what tells the models whether they know the records that have these ids
+    explain_mismatch: Callable[[], None]  # raises the reason why the records were not those of `contents`, each once
+
+    def listed(self, read: Set[str], count: int) -> list[tuple[Receipt, list[str]]]:
+        """Returns each chunk's contents with their ids. Stops unless exactly those records were `read`, each once."""
+        listed = [(each, each.rows["id"].to_pylist() if len(each.rows) else []) for each in self.contents()]
+        if count != len(read) or read != {id for _, ids in listed for id in ids}:
+            self.explain_mismatch()
+        return listed
 
 
 class Input(Protocol):
@@ -205,8 +214,9 @@ class DatasetInput:
         own = pa.concat_tables(rows)
         row_of = {id: row for row, id in enumerate(own["id"].to_pylist())}
         return Stream(
-            reading.records(self.dataset, shards),
+            reading.ShardReader(self.dataset, shards).records(),
             lambda: [Receipt([], [], each) for each in rows],
             reading.naming_damage(self.dataset, shards),
             lambda ids: telling_columns(own.take([row_of.get(id, 0) for id in ids])),  # a stray id is refused later
+            lambda: explain_mismatch(self.dataset, shards),
         )

@@ -21,7 +21,7 @@ from scanshard.prediction.inputs import VOLUMES_A_CHUNK, Chunk, Stream
 from scanshard.records.example import decode_example
 from scanshard.shards.cargo import digest
 from scanshard.shards.cases import StoredCase
-from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed
+from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed, require_unique_ids
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.receipts import Receipt
@@ -223,4 +223,10 @@ class RawInput:
             return [Receipt([], rejects, pa.table(as_columns(rows)))]
 
         records = tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec([], tf.string))
-        return Stream(records, contents, nullcontext(), lambda ids: as_columns([by_id[id] for id in ids]))
+        return Stream(
+            records,
+            contents,
+            nullcontext(),
+            lambda ids: as_columns([by_id[id] for id in ids]),
+            lambda: require_unique_ids(pa.table(as_columns(rows))),
+        )

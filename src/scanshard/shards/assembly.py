@@ -41,14 +41,20 @@ def assemble(
     target: Target,
     found: dict[str, Receipt],
     finished: Dataset | None,
+    is_current: bool,
 ) -> Assembly:
     """Writes every shard of the plan, and returns them with their index.
 
     `found` are the receipts that are already in the folder, and `finished` is the dataset there, if it has one. Both
-    are left as they are.
+    are left as they are. `is_current` says that this plan gave that dataset, and that it needs no repair.
     """
     sizes = workspace.sizes()
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
+    writes_nothing = is_current and len(receipts) == len(writes)
+    if not writes_nothing and not all(receipt.is_aligned for receipt in receipts.values()):
+        # No new shard may take in records that are not aligned. Their tasks run again, and copy them from the stock.
+        log.info("Rewriting an earlier release's shards, so that stock TensorFlow reads each to its end.")
+        receipts = {name: receipt for name, receipt in receipts.items() if receipt.is_aligned}
     own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
     has_others = len(found) > len(receipts) or any(SHARD_NAME.fullmatch(name) for name in sizes.keys() - own)
     # This plan's own receipts hold only items that are finished, so a plain resume has nothing to look up.

@@ -15,6 +15,7 @@ from scanshard.fields.schema import Schema
 from scanshard.shards.assembly import Assembly, assemble
 from scanshard.shards.dataset import FIRST_SLICE, leading_rows
 from scanshard.shards.destination import Destination
+from scanshard.shards.encoding import require_unique_ids
 from scanshard.shards.identity import fingerprints
 from scanshard.shards.inputs import Listing, chosen_options, shaping_options
 from scanshard.shards.manifest import REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
@@ -25,7 +26,7 @@ from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import LOCK, Workspace
 from scanshard.sources.base import Catalog, Reject
 from scanshard.support.console import byte_size, counted, duration, log
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import ScanshardError
 
 _ROWS_AT_ONCE = 2**16
 
@@ -61,7 +62,8 @@ def run_conversion(
         # Planning reads every table, so a mistake in one costs nothing that is already there.
         planned = survey(workspace, listing, options, executor.workers, found.values())
         place.make_way_for(planned.key)
-        assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
+        is_current = place.is_current(planned.key)
+        assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old, is_current)
         inputs, rejects = _account(planned.catalog, assembly)
         listed = workspace.path(f"{WORK_FOLDER}/{REJECTS}" if place.old else REJECTS)  # an old dataset keeps its own
         try:
@@ -69,7 +71,7 @@ def run_conversion(
         except ScanshardError:
             report_rejects(listed, rejects)
             raise
-        _require_unique_ids(assembly.index)
+        require_unique_ids(assembly.index)
         manifest = _manifest(kind, options, planned.catalog, assembly, inputs)
         is_new = place.publish(manifest, assembly, rejects, planned)
     took = duration(time.monotonic() - started)
@@ -139,15 +141,6 @@ def _limit_rejects(inputs: Inputs, options: ConvertOptions, listed: str) -> None
             f"{inputs.rejected:,} of {meant:,} inputs were rejected ({inputs.rejected / meant:.1%}), more than "
             f"--max-rejected {options.max_rejected:g} allows. {listed} names them. Repair them or raise the limit, "
             "then run the command again; what is already converted is not read again."
-        )
-
-
-def _require_unique_ids(index: pa.Table) -> None:
-    counts = pc.value_counts(index["id"])
-    for repeated in counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
-        inputs = index.filter(pc.field("id") == repeated)["input"].to_pylist()
-        raise ScanshardError(
-            f"The id '{repeated}' is given by {some_of(inputs)}. Rename one, since ids must be unique."
         )
 
 

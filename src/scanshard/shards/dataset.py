@@ -1,27 +1,32 @@
 """A finished dataset, opened for reading."""
 
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import google_crc32c
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from scanshard import storage
 from scanshard.fields.base import Truth
 from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
+from scanshard.records.alignment import are_aligned, members_reached
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
 from scanshard.shards.schemas import TELLING_COLUMNS, completed_schema
 from scanshard.sources.base import Reject
-from scanshard.support.errors import ScanshardError, did_you_mean, one_line
+from scanshard.support.errors import MissingFileError, ScanshardError, did_you_mean, one_line
+from scanshard.support.threads import map_ahead
 
 REPAIR = "Delete what is damaged and run the same `scanshard convert` again: it rewrites only what is missing."
 FIRST_SLICE = "first_slice"
@@ -109,6 +114,32 @@ class Dataset:
         for name, problem in self.size_problems(self.shards(splits)).items():
             raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}")
 
+    def require_unchanged(self) -> None:
+        """Files that another conversion has replaced would look damaged, so rule that out before saying so."""
+        if Dataset.open(self.folder).manifest.shards != self.manifest.shards:
+            raise ScanshardError(f"{self.folder} has been converted again since it was opened. Open it again.")
+
+    def cut_short(self, shards: Iterable[Shard]) -> dict[str, list[int]]:
+        """Finds the shards that stock TensorFlow stops reading early, and gives the lengths of the records it misses.
+
+        Only the first two releases wrote such shards. They are intact, and other readers get all their records.
+        """
+        doubtful = [(shard.path, self._unaligned[shard.path]) for shard in shards if shard.path in self._unaligned]
+
+        def missed(name: str, lengths: NDArray[np.int64]) -> tuple[str, list[int]]:
+            return name, lengths[members_reached(lengths, partial(storage.read_bytes, self.path(name))) :].tolist()
+
+        found = map_ahead(lambda each: missed(*each), doubtful, storage.requests_ahead(self.folder))
+        return {name: lengths for name, lengths in found if lengths}
+
+    @cached_property
+    def _unaligned(self) -> dict[str, NDArray[np.int64]]:
+        """The lengths of the records of each shard in which they are not aligned."""
+        shards, lengths = self.manifest.shards, self.index(["length"], list(self.manifest.splits))["length"].to_numpy()
+        by_shard = zip(shards, np.split(lengths, np.cumsum([shard.records for shard in shards])), strict=False)
+        # An index that disagrees with the manifest tells nothing here. Reading or verifying will name it.
+        return {shard.path: own for shard, own in by_shard if not are_aligned(own) and own.sum() == shard.bytes}
+
     def index(self, columns: Sequence[str] | None = None, splits: Sequence[str] | None = None) -> pa.Table:
         """The index, in the order of the shards' records. Columns that it lacks are left out."""
         path = self.path(INDEX)
@@ -117,6 +148,8 @@ class Dataset:
             present = file.schema_arrow.names
             wanted = present if columns is None else [name for name in columns if name in present]
             table = file.read(list(dict.fromkeys([*wanted, "split"])))
+        except MemoryError:  # Arrow's own is an `ArrowException` too, and says nothing about the file
+            raise
         except (pa.ArrowException, OSError, ValueError) as error:
             raise ScanshardError(f"{path} is damaged ({one_line(error)}). {REPAIR}") from error
         if splits is not None:
@@ -154,8 +187,28 @@ class Dataset:
         """The record behind a row of the index, fetched by one ranged read."""
         if row["shard"] not in {shard.path for shard in self.manifest.shards}:
             raise ScanshardError(f"{self.path(INDEX)} names a shard that the manifest lacks. {REPAIR}")
-        path = self.path(row["shard"])
+        (member,) = self.members(row["shard"], row["offset"], [row["length"]])
+        return self.unpacked(row["shard"], row["offset"], member)
+
+    def members(self, shard: str, offset: int, lengths: Sequence[int]) -> list[bytes]:
+        """The gzip members of adjacent records, fetched in one request."""
+        ends = list(itertools.accumulate(lengths))
         try:
-            return unpack_record(storage.read_bytes(path, row["offset"], row["length"]))
+            content = storage.read_bytes(self.path(shard), offset, ends[-1])
+        except MissingFileError:
+            self.require_unchanged()
+            raise
+        return [content[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+    def unpacked(self, shard: str, offset: int, member: bytes) -> bytes:
+        """The record in a member that was fetched from there. If it holds none, this finds out which file is wrong."""
+        try:
+            return unpack_record(member)
         except DamagedRecords as error:
-            raise ScanshardError(f"{path} is damaged at byte {row['offset']:,}: {error}. {REPAIR}") from error
+            self.require_unchanged()
+            path = self.path(shard)
+            if storage.checksum(path) == next(each.crc32c for each in self.manifest.shards if each.path == shard):
+                fault = f"{self.path(INDEX)} is damaged: it puts a record at byte {offset:,} of {shard}, which has none"
+            else:
+                fault = f"{path} is damaged at byte {offset:,}: {error}"
+            raise ScanshardError(f"{fault}. {REPAIR}") from error

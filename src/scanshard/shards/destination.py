@@ -19,7 +19,7 @@ from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, ORIGIN, Worksp
 from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import ScanshardError, StorageError, some_of
 from scanshard.support.hashing import content_digest, fingerprint
 from scanshard.support.threads import map_ahead
 
@@ -60,6 +60,10 @@ class Destination:
             if not self._options.refresh:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
+
+    def is_current(self, plan: str) -> bool:
+        """Whether this plan gave the old dataset, and that needs no repair."""
+        return self.old is not None and read_origin(self.old.folder).get("plan") == plan and _is_whole(self.old)
 
     def publish(self, manifest: Manifest, assembly: Assembly, rejects: Sequence[Reject], planned: Survey) -> bool:
         """Gives the shards their names and writes the manifest. Returns whether any shard is new."""
@@ -140,8 +144,16 @@ class Destination:
 
 
 def _is_whole(dataset: Dataset) -> bool:
-    names = [INDEX, REJECTS, *_attachments(dataset.manifest)]
-    return all(map(storage.exists, map(dataset.path, names))) and not dataset.size_problems(dataset.manifest.shards)
+    """Whether all its files are there, and stock TensorFlow reads every shard to its end."""
+    names, shards = [INDEX, REJECTS, *_attachments(dataset.manifest)], dataset.manifest.shards
+    if not all(map(storage.exists, map(dataset.path, names))) or dataset.size_problems(shards):
+        return False
+    try:
+        return not dataset.cut_short(shards)
+    except StorageError:
+        raise
+    except ScanshardError:  # the index cannot be read, and a conversion writes it again
+        return False
 
 
 def _hold_the_same(old: Manifest, new: Manifest) -> bool:

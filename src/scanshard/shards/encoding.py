@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
@@ -11,7 +13,7 @@ from scanshard.fields.image import Image
 from scanshard.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
 from scanshard.support import limits
-from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.hashing import content_digest
 from scanshard.support.threads import map_ahead
 
@@ -92,3 +94,12 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
 def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     """Turns rows into columns. A row that lacks a key gets None in that column."""
     return {column: [row.get(column) for row in rows] for column in dict.fromkeys(key for row in rows for key in row)}
+
+
+def require_unique_ids(index: pa.Table) -> None:
+    counts = pc.value_counts(index["id"])
+    for repeated in counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
+        inputs = index.filter(pc.field("id") == repeated)["input"].to_pylist()
+        raise ScanshardError(
+            f"The id '{repeated}' is given by {some_of(inputs)}. Rename one, since ids must be unique."
+        )

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from scanshard import storage
+from scanshard.records.alignment import are_aligned
 from scanshard.sources.base import Reject
 
 # Columns of a receipt's rows that the index leaves out.
@@ -44,6 +45,11 @@ class Receipt:
     rows: pa.Table  # for the index: one for each record of the pieces, in order, with the `input` it came from
     files: bytes = b"[]"  # JSON, which is far smaller than the objects that `checksums` makes of it
 
+    @property
+    def is_aligned(self) -> bool:
+        """The first two releases did not align their records."""
+        return not len(self.rows) or are_aligned(self.rows["length"].to_numpy())
+
     def checksums(self) -> list[tuple[tuple[str, int, int], int]]:
         """The path, size and version of each file that was read, with its checksum."""
         return json.loads(self.files)
@@ -63,6 +69,8 @@ def read_receipt(path: str) -> Receipt | None:
         file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
         rows = file.read(use_threads=False)
         summary = json.loads(rows.schema.metadata[b"receipt"])
+    except MemoryError:  # Arrow's own is an `ArrowException` too, and says nothing about the file
+        raise
     except (pa.ArrowException, OSError, KeyError, ValueError):
         return None
     return Receipt(

@@ -35,7 +35,7 @@ def shard_problem(
             payload = unpack_record(content[offset : offset + length])
             is_in_place = not has_ids or decode_example(payload).get("id") == [id.encode()]
         except (DamagedRecords, DecodeError) as error:
-            return f"is damaged at byte {offset:,}: {error}"
+            return f"has no record at byte {offset:,}, where {INDEX} puts one: {error}"
         if not is_in_place:
             return f"does not hold '{id}' at byte {offset:,}, where {INDEX} puts it"
     return None

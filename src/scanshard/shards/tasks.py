@@ -19,6 +19,7 @@ import pyarrow as pa
 from scanshard import storage
 from scanshard.config.options import ConvertOptions
 from scanshard.config.validation import options_of_kind
+from scanshard.records.alignment import aligned
 from scanshard.records.framing import ENCODED_LEVEL, RAW_LEVEL, member_checksum, pack_record
 from scanshard.shards.cargo import Cargo
 from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_items, probed
@@ -181,7 +182,8 @@ def _write(
     with watch.watching(), PieceWriter(job.folder, _key_of(result), name, staged) as writer:
         for key, item in planned:
             try:
-                for row, member in next(copies) if key in stock else next(fresh)[1]:
+                for row, packed in next(copies) if key in stock else next(fresh)[1]:
+                    member = aligned(packed)
                     if writer.size + len(member) > target * (1 + SIZE_TOLERANCE):
                         writer.finish_piece()
                     writer.write(member)

@@ -5,7 +5,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -50,6 +50,53 @@ def check_dataset(data: Dataset, to_read: Sequence[Shard], executor: Executor | 
 
     They are read through `executor` if there is one, and otherwise in this process.
     """
+    _require_intact(data, to_read, executor)
+    for name in data.manifest.attachments:
+        data.attachment(name)
+    shards = data.manifest.shards
+    _require_read_to_the_end(data, shards)
+
+    known = {shard.path for shard in shards}
+    strays = [f.path for f in storage.list_files(data.folder) if SHARD_NAME.fullmatch(f.path) and f.path not in known]
+    if strays:
+        log.warning("Not part of the dataset, though a glob would read them: %s.", some_of(strays))
+    records, size = sum(shard.records for shard in shards), byte_size(sum(shard.bytes for shard in shards))
+    log.info(
+        "%s is intact: %s in %s, %s.", data.folder, counted(records, "record"), counted(len(shards), "shard"), size
+    )
+    return data.manifest
+
+
+def explain_mismatch(data: Dataset, shards: Sequence[Shard]) -> NoReturn:
+    """Raises the reason why reading these shards gave other records than the index lists. It checks them to find it."""
+    data.require_unchanged()
+    _require_intact(data, shards, None)
+    raise misread(data, shards, f"it gave other records than {INDEX} lists")
+
+
+def misread(data: Dataset, shards: Sequence[Shard], how: str) -> ScanshardError:
+    """The error for shards that TensorFlow failed to read, although they were checked and are intact."""
+    return ScanshardError(
+        f"TensorFlow misread {some_of([shard.path for shard in shards])} in {data.folder}: {how}. The files are "
+        "intact. Run the command again, and if this recurs, report it with your version of TensorFlow."
+    )
+
+
+def _require_read_to_the_end(data: Dataset, shards: Sequence[Shard]) -> None:
+    if missed := data.cut_short(shards):
+        lines = "".join(
+            f"\n  {shard.path} gives {shard.records - len(missed[shard.path]):,} of its {shard.records:,} records"
+            for shard in shards
+            if shard.path in missed
+        )
+        raise ScanshardError(
+            f"{data.folder} is intact, but stock TensorFlow stops early in {counted(len(missed), 'shard')} that an "
+            f"earlier release wrote:{lines}\nScanshard itself reads them all. Run the same `scanshard convert` again "
+            "to mend the dataset for other programs."
+        )
+
+
+def _require_intact(data: Dataset, to_read: Sequence[Shard], executor: Executor | None) -> None:
     shards = data.manifest.shards
     index = data.index(["id", "group", "split", "shard", "offset", "length"])
     problems = data.size_problems(shards) | _bookkeeping_problems(data, index)
@@ -66,21 +113,9 @@ def check_dataset(data: Dataset, to_read: Sequence[Shard], executor: Executor | 
     found = _as_tasks(data, intact, listed, executor) if executor else _in_threads(data, intact, listed)
     problems |= {shard.path: problem for shard, problem in zip(intact, found, strict=True) if problem}
     if problems:
+        data.require_unchanged()
         lines = "".join(f"\n  {name} {problem}" for name, problem in problems.items())
         raise ScanshardError(f"{data.folder} is damaged:{lines}\n{REPAIR}")
-
-    for name in data.manifest.attachments:
-        data.attachment(name)
-
-    known = {shard.path for shard in shards}
-    strays = [f.path for f in storage.list_files(data.folder) if SHARD_NAME.fullmatch(f.path) and f.path not in known]
-    if strays:
-        log.warning("Not part of the dataset, though a glob would read them: %s.", some_of(strays))
-    size = byte_size(sum(shard.bytes for shard in shards))
-    log.info(
-        "%s is intact: %s in %s, %s.", data.folder, counted(len(index), "record"), counted(len(shards), "shard"), size
-    )
-    return data.manifest
 
 
 def _in_threads(data: Dataset, shards: Sequence[Shard], listed: Listed) -> Iterator[str | None]:

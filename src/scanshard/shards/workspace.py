@@ -24,7 +24,7 @@ MARKER = f"{WORK_FOLDER}/README"
 VERIFIED = f"{WORK_FOLDER}/verified.json"
 ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
-RECORD_LAYOUT = 3  # raise it when the same input gives other bytes, so that no old receipt is trusted
+RECORD_LAYOUT = 3  # raise it when the same input gives other records, so that no old receipt is trusted
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
 _RESULTS = f"{WORK_FOLDER}/results"

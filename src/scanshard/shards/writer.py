@@ -45,7 +45,8 @@ class PieceWriter:
     def finish_piece(self) -> None:
         if self._draft is None:
             return
-        part = f"{PARTS}/{self._key}-{len(self.pieces)}"
+        # The second release's parts have no ending, so one that it left unaligned is never taken for this one.
+        part = f"{PARTS}/{self._key}-{len(self.pieces)}.gz"
         shard = self._shard_name(len(self.pieces), self._records, self.size)
         # Whatever is already there came from this same task, and so has the same bytes.
         self._draft.publish(storage.join(self._folder, self._place(part, shard)), replace=False)

@@ -16,7 +16,7 @@ from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
 from scanshard.imaging.runs import Runs
 from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, read_records
+from scanshard.records.framing import DamagedRecords, NoRecords, read_records
 from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
 from scanshard.sources.items import Items
 from scanshard.sources.labelling.splits import split_in, split_to_keep
@@ -38,9 +38,11 @@ def _payloads(path: str) -> Iterator[bytes]:
             for payload in read_records(file):
                 count += 1
                 yield payload
-    except DamagedRecords as error:
-        if not count and not _RECORD_FILE.search(path) and "broken header" in str(error):
+    except NoRecords as error:
+        if not _RECORD_FILE.search(path):
             raise SkippedInput("not a TFRecord file") from error
+        raise RejectedInput("it is neither a plain nor a GZIP TFRecord file; write it again as one of those") from error
+    except DamagedRecords as error:
         raise RejectedInput(f"it is damaged: {error}; fetch or write it again") from error
     if not count:
         if _RECORD_FILE.search(path):

@@ -4,8 +4,7 @@ import keras
 import numpy as np
 
 from scanshard.feeding.batches import padded_batches, target_of
-from scanshard.shards.dataset import REPAIR
-from scanshard.support.errors import ScanshardError
+from scanshard.shards.verification import explain_mismatch
 from scanshard.tasks.base import Outputs, RecordTask
 from scanshard.tasks.units import Units
 from scanshard.training.backends import Backend
@@ -22,7 +21,7 @@ class Validator:
         self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int, embedded: Embedded | None = None
     ) -> None:
         assert plan.validation
-        self._plan, self._backend = plan, backend
+        self._plan, self._backend, self._shards = plan, backend, plan.dataset.shards([plan.validation])
         self._index = plan.dataset.examples(
             ["id", *dict.fromkeys(plan.dataset.schema.units.values())], [plan.validation]
         )
@@ -41,12 +40,14 @@ class Validator:
         task = self._plan.task
         table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
         for ids, batch in self._batches():
+            if not self._row_of.keys() >= set(ids):
+                explain_mismatch(self._plan.dataset, self._shards)
             rows = [self._row_of[id] for id in ids]
             scores = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
             np.add.at(table, rows, np.column_stack([np.ones(len(ids), np.float32), scores]))
         table = self._backend.sum_over_hosts(table) / self._repeats
         if not np.allclose(table[:, 0], 1):
-            raise ScanshardError(f"The shards of {self._plan.dataset.folder} do not match its index. {REPAIR}")
+            explain_mismatch(self._plan.dataset, self._shards)
 
         loss, values = float(table[:, 1].mean(dtype=np.float64)), table[:, 2:].astype(np.float64)
         self._values = values

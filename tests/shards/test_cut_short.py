@@ -1,0 +1,137 @@
+"""A stored shard in which stock TensorFlow stops early is read whole, named by `verify` and mended by `convert`."""
+
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+import scanshard
+from scanshard import ScanshardError, storage
+from scanshard.feeding import reading, rounds
+from scanshard.feeding.batches import untuned
+from scanshard.records.example import decode_example
+from scanshard.shards import tasks
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.verification import note_verified
+from tests.cut_short import OPTIONS, SHARD, STORED, write_pictures
+from tests.refills import through_tensorflow
+from tests.support import CountingExecutor, convert, index, manifest, read_csv, records, rejects, shard_bytes, stamps
+
+HELD_OUT = [row["id"] for row in index(STORED) if row["shard"] == SHARD]
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "d")
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    return write_pictures(tmp_path / "pictures")
+
+
+def convert_unaligned(monkeypatch, source, destination, executor=None, **options):
+    """Converts as the second release did."""
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "aligned", lambda member: member)
+        return convert("images", source, destination, executor, **options)
+
+
+def test_stock_tensorflow_stops_early_in_it():
+    assert (len(through_tensorflow(STORED / SHARD)), len(HELD_OUT)) == (81, 108)
+
+
+def test_load_gives_every_record():
+    loaded = list(scanshard.load(STORED, "validation").as_numpy_iterator())
+    assert [each["id"].decode() for each in loaded] == HELD_OUT
+    for found, expected in zip(loaded, scanshard.read(STORED, "validation"), strict=True):
+        assert found["image"] == pytest.approx(expected["image"], abs=1e-6)
+    shuffled = scanshard.load(STORED, ["train", "validation"], shuffle=True).as_numpy_iterator()
+    assert sorted(each["id"].decode() for each in shuffled) == sorted(row["id"] for row in index(STORED))
+
+
+def test_a_split_of_many_shards_is_read_whole_in_rounds(monkeypatch):
+    for module in (reading, rounds):
+        monkeypatch.setattr(module, "OPEN_SHARDS", 1)
+    shuffled = scanshard.load(STORED, ["train", "validation"], shuffle=True).as_numpy_iterator()
+    assert sorted(each["id"].decode() for each in shuffled) == sorted(row["id"] for row in index(STORED))
+
+
+def test_it_is_read_whole_from_a_bucket(gcs):
+    storage.copy_folder(str(STORED), "gs://bucket/cut-short")
+    data = Dataset.open("gs://bucket/cut-short")
+    read = untuned(reading.ShardReader(data, data.shards(["validation"])).records()).as_numpy_iterator()
+    assert [decode_example(payload)["id"][0].decode() for payload in read] == HELD_OUT
+
+
+def test_train_predict_and_embed_take_every_record(tmp_path):
+    scanshard.train(STORED, tmp_path / "m", epochs=1)  # it stops unless each validation record is scored once
+    scanshard.predict(tmp_path / "m", STORED, tmp_path / "p", split="validation")
+    assert sorted(row["id"] for row in read_csv(tmp_path / "p/predictions.csv")) == sorted(HELD_OUT)
+    scanshard.embed(tmp_path / "m", STORED, tmp_path / "e")
+    assert pq.read_table(tmp_path / "e" / SHARD.replace("tfrec.gz", "parquet"))["id"].to_pylist() == HELD_OUT
+
+
+def test_damage_among_the_missed_records_is_named(dataset):
+    content = bytearray((dataset / SHARD).read_bytes())
+    content[-1000] ^= 1
+    (dataset / SHARD).write_bytes(content)
+    with pytest.raises(ScanshardError, match=f"^{dataset / SHARD} is damaged at byte"):
+        scanshard.load(dataset, "validation", shuffle=True)
+
+
+@pytest.mark.parametrize("changed_only", [False, True])
+def test_verify_names_the_shard_without_calling_it_damaged(dataset, changed_only):
+    note_verified(Dataset.open(dataset))  # as the second release would have
+    with pytest.raises(ScanshardError, match=f"{SHARD} gives 81 of its 108 records") as raised:
+        scanshard.verify(dataset, changed_only=changed_only)
+    assert "damaged" not in str(raised.value).replace(str(dataset), "")
+
+
+def test_converting_again_mends_it_without_reading_an_input(dataset, pictures, tmp_path):
+    executor = CountingExecutor()
+    mended = convert("images", pictures, dataset, executor, **OPTIONS)
+    assert not executor.read["write"]
+    assert mended.fingerprint == manifest(STORED)["fingerprint"]
+    assert len(records(dataset)) == scanshard.verify(dataset).inputs.written == 120
+    convert("images", pictures, tmp_path / "fresh", **OPTIONS)
+    assert shard_bytes(dataset) == shard_bytes(tmp_path / "fresh")
+    before = stamps(dataset)
+    convert("images", pictures, dataset, **OPTIONS)
+    assert stamps(dataset) == before
+
+
+def test_it_is_mended_although_no_input_was_touched(pictures, tmp_path, monkeypatch):
+    convert_unaligned(monkeypatch, pictures, tmp_path / "d", **OPTIONS)
+    assert shard_bytes(tmp_path / "d") == shard_bytes(STORED)
+    convert("images", pictures, tmp_path / "d", **OPTIONS)
+    assert len(records(tmp_path / "d")) == 120
+
+
+def test_an_unaligned_dataset_that_tensorflow_reads_is_left_alone(pictures, tmp_path, monkeypatch):
+    convert_unaligned(monkeypatch, pictures, tmp_path / "d", shard_mb=0.05)
+    before = stamps(tmp_path / "d")
+    convert("images", pictures, tmp_path / "d", shard_mb=0.05)
+    (write_pictures(pictures) / "README").write_text("All are touched, and this is new.")
+    convert("images", pictures, tmp_path / "d", shard_mb=0.05)
+    assert stamps(tmp_path / "d") == before
+    assert list(rejects(tmp_path / "d")) == ["README"]
+
+
+@pytest.mark.parametrize("state", ["unfinished", "shard lost", "input gone"])
+def test_no_new_shard_takes_in_unaligned_records(pictures, tmp_path, monkeypatch, state):
+    class StoppedBeforeJoining(CountingExecutor):
+        def run(self, stage, task_files, *, nearby=False):
+            super().run(stage, task_files)
+            if stage == "write":
+                raise KeyboardInterrupt
+
+    if state == "unfinished":
+        with pytest.raises(KeyboardInterrupt):
+            convert_unaligned(monkeypatch, pictures, tmp_path / "d", StoppedBeforeJoining(), shard_mb=0.05)
+    else:
+        first = convert_unaligned(monkeypatch, pictures, tmp_path / "d", shard_mb=0.05).shards[0]
+        (tmp_path / "d" / first.path if state == "shard lost" else pictures / "0/0.bmp").unlink()
+    convert("images", pictures, tmp_path / "d", shard_mb=0.05, refresh=True)
+    assert all(row["length"] % 16 == 0 for row in index(tmp_path / "d"))
+    assert len(records(tmp_path / "d")) == scanshard.verify(tmp_path / "d").inputs.written
