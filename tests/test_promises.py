@@ -73,6 +73,15 @@ def test_the_released_kinds_write_the_same_records(tmp_path, monkeypatch, case):
         assert row.items() >= {name: before[name] for name in before if name not in ("offset", "length")}.items()
 
 
+@pytest.mark.parametrize("changed", [{}, {"validation": 0.5}])
+def test_a_refreshed_dataset_keeps_its_fingerprint_only_for_the_same_records(tmp_path, monkeypatch, changed):
+    monkeypatch.chdir(STORED)
+    dataset = shutil.copytree(STORED / "rsna/dataset", tmp_path / "d")
+    before = manifest(dataset)["fingerprint"]
+    refreshed = convert("rsna", "sources/rsna", dataset, **CASES["rsna"]["options"] | changed, refresh=True)
+    assert (before in refreshed.fingerprints) == (not changed)
+
+
 def test_a_half_finished_run_resumes_to_the_same_model(tmp_path, said):
     model = shutil.copytree(STORED / "half-finished/model", tmp_path / "model")
     scanshard.train(STORED / "text/dataset", model, epochs=3, batch_size=1)

@@ -10,7 +10,7 @@ from scanshard import ScanshardError, storage
 from scanshard.feeding import reading, rounds
 from scanshard.feeding.batches import untuned
 from scanshard.records.example import decode_example
-from scanshard.shards import tasks
+from scanshard.shards import mending, tasks
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.verification import note_verified
 from tests.cut_short import OPTIONS, SHARD, STORED, write_pictures
@@ -88,24 +88,67 @@ def test_verify_names_the_shard_without_calling_it_damaged(dataset, changed_only
     assert "damaged" not in str(raised.value).replace(str(dataset), "")
 
 
-def test_converting_again_mends_it_without_reading_an_input(dataset, pictures, tmp_path):
-    executor = CountingExecutor()
-    mended = convert("images", pictures, dataset, executor, **OPTIONS)
-    assert not executor.read["write"]
-    assert mended.fingerprint == manifest(STORED)["fingerprint"]
+def assert_mended(dataset):
     assert len(records(dataset)) == scanshard.verify(dataset).inputs.written == 120
+    assert manifest(dataset)["fingerprint"] == manifest(STORED)["fingerprint"]
+    assert [(row["id"], row["split"]) for row in index(dataset)] == [(row["id"], row["split"]) for row in index(STORED)]
+
+
+def test_converting_again_mends_that_shard_alone_and_plans_nothing(pictures, tmp_path, monkeypatch):
+    dataset, executor = tmp_path / "d", CountingExecutor()
+    convert_unaligned(monkeypatch, pictures, dataset, **OPTIONS)
+    assert shard_bytes(dataset) == shard_bytes(STORED)
+    before = stamps(dataset)
+    assert convert("images", pictures, dataset, executor, **OPTIONS) == scanshard.verify(dataset)
+    assert_mended(dataset)
+    assert not executor.stages
+    mended = stamps(dataset)
+    assert [name for name in before if before[name] != mended[name]] == [SHARD]
+    convert("images", pictures, dataset, **OPTIONS)
+    assert stamps(dataset) == mended
+
+
+def test_it_is_mended_after_its_inputs_were_copied(dataset, pictures, tmp_path):
+    convert("images", pictures, dataset, **OPTIONS)
+    assert_mended(dataset)
     convert("images", pictures, tmp_path / "fresh", **OPTIONS)
     assert shard_bytes(dataset) == shard_bytes(tmp_path / "fresh")
-    before = stamps(dataset)
-    convert("images", pictures, dataset, **OPTIONS)
-    assert stamps(dataset) == before
 
 
-def test_it_is_mended_although_no_input_was_touched(pictures, tmp_path, monkeypatch):
+def test_it_is_mended_in_a_bucket(gcs):
+    storage.copy_folder(str(STORED), "gs://bucket/mended")
+    mending.mend(Dataset.open("gs://bucket/mended"))
+    assert scanshard.verify("gs://bucket/mended").fingerprint == manifest(STORED)["fingerprint"]
+
+
+@pytest.mark.parametrize("moves", [0, 1, 2])
+def test_mending_that_was_stopped_is_finished(pictures, tmp_path, monkeypatch, moves):
     convert_unaligned(monkeypatch, pictures, tmp_path / "d", **OPTIONS)
-    assert shard_bytes(tmp_path / "d") == shard_bytes(STORED)
-    convert("images", pictures, tmp_path / "d", **OPTIONS)
-    assert len(records(tmp_path / "d")) == 120
+    allowed, executor = [storage.move] * moves, CountingExecutor()
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "move", lambda *paths: allowed.pop()(*paths))
+        with pytest.raises(IndexError):
+            convert("images", pictures, tmp_path / "d", **OPTIONS)
+    convert("images", pictures, tmp_path / "d", executor, **OPTIONS)
+    assert not executor.stages
+    assert_mended(tmp_path / "d")
+
+
+def test_mending_does_not_vouch_for_damage(dataset, pictures):
+    content = bytearray((dataset / SHARD).read_bytes())
+    content[1000] ^= 1
+    (dataset / SHARD).write_bytes(content)
+    with pytest.raises(ScanshardError, match=f"{SHARD} is damaged at byte 0"):
+        convert("images", pictures, dataset, **OPTIONS)
+    (dataset / SHARD).unlink()
+    convert("images", pictures, dataset, **OPTIONS)
+    assert_mended(dataset)
+
+
+def test_a_repair_of_its_index_mends_it_too(dataset, pictures):
+    (dataset / "index.parquet").unlink()
+    convert("images", pictures, dataset, **OPTIONS)
+    assert_mended(dataset)
 
 
 def test_an_unaligned_dataset_that_tensorflow_reads_is_left_alone(pictures, tmp_path, monkeypatch):

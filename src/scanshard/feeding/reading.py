@@ -26,7 +26,7 @@ class ShardReader:
         storage.require_utf8(dataset.folder)
         self._dataset, self._shards = dataset, shards
         cut_short = dataset.cut_short(shards)
-        self._missed = [_last_members(dataset, shard, cut_short.get(shard.path, [])) for shard in shards]
+        self._missed = [dataset.last_members(shard, cut_short.get(shard.path, [])) for shard in shards]
 
     def records(self, seed: tf.Tensor | None = None) -> tf.data.Dataset:
         """A seed shuffles the order of the shards."""
@@ -57,16 +57,6 @@ class ShardReader:
                 _through_storage, args=[path], output_signature=tf.TensorSpec([], tf.string)
             )
         return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_REMOTE_READ_BYTES)
-
-
-def _last_members(dataset: Dataset, shard: Shard, lengths: Sequence[int]) -> list[bytes]:
-    """Fetches and checks the members that end a shard."""
-    offset = shard.bytes - sum(lengths)
-    members = dataset.members(shard.path, offset, lengths) if lengths else []
-    for member in members:
-        dataset.unpacked(shard.path, offset, member)
-        offset += len(member)
-    return members
 
 
 def _payload(member: tf.Tensor) -> tf.Tensor:

@@ -41,17 +41,15 @@ def assemble(
     target: Target,
     found: dict[str, Receipt],
     finished: Dataset | None,
-    is_current: bool,
 ) -> Assembly:
     """Writes every shard of the plan, and returns them with their index.
 
     `found` are the receipts that are already in the folder, and `finished` is the dataset there, if it has one. Both
-    are left as they are. `is_current` says that this plan gave that dataset, and that it needs no repair.
+    are left as they are.
     """
     sizes = workspace.sizes()
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
-    writes_nothing = is_current and len(receipts) == len(writes)
-    if not writes_nothing and not all(receipt.is_aligned for receipt in receipts.values()):
+    if not all(each.is_aligned for each in receipts.values()) and not _stands(finished, workspace, writes, found):
         # No new shard may take in records that are not aligned. Their tasks run again, and copy them from the stock.
         log.info("Rewriting an earlier release's shards, so that stock TensorFlow reads each to its end.")
         receipts = {name: receipt for name, receipt in receipts.items() if receipt.is_aligned}
@@ -102,6 +100,20 @@ def assemble(
         [task.result for task in (*writes, *joins.values())],
         places,
     )
+
+
+def _stands(
+    finished: Dataset | None, workspace: Workspace, writes: Sequence[WorkerTask], found: Mapping[str, Receipt]
+) -> bool:
+    """Whether the finished dataset has every shard of the plan, so that none has to be written."""
+    if not finished or not finished.is_whole() or any(task.result not in found for task in writes):
+        return False
+    layout = _layout(workspace, writes, {task.result: found[task.result] for task in writes})
+    joins = [found.get(task.result) for task in _joins(workspace, layout).values()]
+    pieces = [shard.written for planned in layout.values() for shard in planned]
+    pieces += [receipt.pieces[0] for receipt in joins if receipt]
+    planned = {(piece.shard, piece.crc32c) for piece in pieces if piece}
+    return all(joins) and planned == {(shard.path, shard.crc32c) for shard in finished.manifest.shards}
 
 
 def _with_lost_pieces(

@@ -51,6 +51,7 @@ def run_conversion(
     started = time.monotonic()
     workspace = Workspace(Job(kind, listing.root, chosen_options(options), destination), executor)
     place = Destination(workspace, listing, options)
+    place.mend()
     if current := place.up_to_date():
         _limit_rejects(current.inputs, options, workspace.path(REJECTS))
         log.info("%s is up to date.\n%s", destination, describe_dataset(current))
@@ -62,8 +63,7 @@ def run_conversion(
         # Planning reads every table, so a mistake in one costs nothing that is already there.
         planned = survey(workspace, listing, options, executor.workers, found.values())
         place.make_way_for(planned.key)
-        is_current = place.is_current(planned.key)
-        assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old, is_current)
+        assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
         inputs, rejects = _account(planned.catalog, assembly)
         listed = workspace.path(f"{WORK_FOLDER}/{REJECTS}" if place.old else REJECTS)  # an old dataset keeps its own
         try:

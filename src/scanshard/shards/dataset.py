@@ -109,6 +109,11 @@ class Dataset:
             if sizes.get(shard.path) != shard.bytes
         }
 
+    def is_whole(self) -> bool:
+        """Whether all its files are there, and each shard has the right size."""
+        names = [INDEX, REJECTS, *(f"{ATTACHMENTS}/{name}" for name in self.manifest.attachments)]
+        return all(map(storage.exists, map(self.path, names))) and not self.size_problems(self.manifest.shards)
+
     def require_whole(self, splits: Sequence[str]) -> None:
         """TensorFlow reads a shard that was cut between two records without complaint, so check first."""
         for name, problem in self.size_problems(self.shards(splits)).items():
@@ -199,6 +204,15 @@ class Dataset:
             self.require_unchanged()
             raise
         return [content[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+    def last_members(self, shard: Shard, lengths: Sequence[int]) -> list[bytes]:
+        """Fetches and checks the members that end a shard."""
+        offset = shard.bytes - sum(lengths)
+        members = self.members(shard.path, offset, lengths) if lengths else []
+        for member in members:
+            self.unpacked(shard.path, offset, member)
+            offset += len(member)
+        return members
 
     def unpacked(self, shard: str, offset: int, member: bytes) -> bytes:
         """The record in a member that was fetched from there. If it holds none, this finds out which file is wrong."""

@@ -1,12 +1,17 @@
 """Checks what a conversion's folder already holds, and replaces an old dataset with the new one."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
+
+import pyarrow as pa
 
 from scanshard import storage
 from scanshard.config.options import ConvertOptions, declaration_of
+from scanshard.records.framing import member_checksum
+from scanshard.shards import mending
 from scanshard.shards.assembly import Assembly
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
@@ -19,7 +24,7 @@ from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, ORIGIN, Worksp
 from scanshard.sources.base import Reject
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError, StorageError, some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest, fingerprint
 from scanshard.support.threads import map_ahead
 
@@ -34,6 +39,14 @@ class Destination:
         self._state = fingerprint([self._source, marks, code_of_kind(workspace.job.kind), listing.passed_over])
         self.old = self._finished()
 
+    def mend(self) -> None:
+        """Mends the old dataset's shards in which stock TensorFlow stops early. That does not depend on the source."""
+        if self.old and not self._options.overwrite and mending.needs_mending(self.old):
+            with storage.exclusive(self._workspace.path(LOCK), self.old.folder):
+                self.claim()
+                mending.mend(Dataset.open(self.old.folder))
+                self.old = self._finished()
+
     def up_to_date(self) -> Manifest | None:
         """Returns the old manifest if no input has been touched since it was written, and otherwise None.
 
@@ -43,7 +56,7 @@ class Destination:
             return None
         if self._changed_options(self.old) and not self._options.refresh:
             self._refuse(self.old)
-        return self.old.manifest if self._is_untouched(self.old) and _is_whole(self.old) else None
+        return self.old.manifest if self._is_untouched(self.old) and self.old.is_whole() else None
 
     def claim(self) -> None:
         """Marks the folder as Scanshard's, and looks at it again. Call this with the lock held."""
@@ -61,14 +74,10 @@ class Destination:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
 
-    def is_current(self, plan: str) -> bool:
-        """Whether this plan gave the old dataset, and that needs no repair."""
-        return self.old is not None and read_origin(self.old.folder).get("plan") == plan and _is_whole(self.old)
-
     def publish(self, manifest: Manifest, assembly: Assembly, rejects: Sequence[Reject], planned: Survey) -> bool:
         """Gives the shards their names and writes the manifest. Returns whether any shard is new."""
         workspace, old = self._workspace, self.old.manifest if self.old else None
-        is_same = old is not None and _hold_the_same(old, manifest)
+        is_same = self.old is not None and _hold_the_same(self.old, manifest, assembly.index)
         manifest.source_fingerprint = (old.source_fingerprint or old.fingerprint) if old and is_same else self._source
         sizes = workspace.sizes()
         vouched = {shard.path: shard for shard in old.shards} if old and not self._options.overwrite else {}
@@ -143,23 +152,26 @@ class Destination:
         )
 
 
-def _is_whole(dataset: Dataset) -> bool:
-    """Whether all its files are there, and stock TensorFlow reads every shard to its end."""
-    names, shards = [INDEX, REJECTS, *_attachments(dataset.manifest)], dataset.manifest.shards
-    if not all(map(storage.exists, map(dataset.path, names))) or dataset.size_problems(shards):
+def _hold_the_same(old: Dataset, new: Manifest, index: pa.Table) -> bool:
+    if old.manifest.training_fingerprint:
+        return old.manifest.fingerprint == new.fingerprint
+    # The first release took no fingerprint of records, so they are compared by their own checksums.
+    if old.manifest.classes != new.classes or not old.is_whole():
         return False
+    now = sorted(zip(index["split"].to_pylist(), index[CHECKSUM].to_pylist(), strict=True))
     try:
-        return not dataset.cut_short(shards)
-    except StorageError:
-        raise
-    except ScanshardError:  # the index cannot be read, and a conversion writes it again
+        return now == sorted(_checksums(old))
+    except ScanshardError:  # what cannot be read is being replaced
         return False
 
 
-def _hold_the_same(old: Manifest, new: Manifest) -> bool:
-    if old.training_fingerprint:
-        return old.fingerprint == new.fingerprint
-    return (old.shards, old.classes) == (new.shards, new.classes)  # the first release took no fingerprint of records
+def _checksums(dataset: Dataset) -> Iterator[tuple[str, int]]:
+    """The split and the checksum of each record."""
+    for name, split in dataset.manifest.splits.items():
+        lengths = iter(dataset.index(["length"], [name])["length"].to_pylist())
+        for shard in split.shards:
+            members = dataset.last_members(shard, list(itertools.islice(lengths, shard.records)))
+            yield from ((name, member_checksum(member)) for member in members)
 
 
 def _attachments(manifest: Manifest | None) -> list[str]:
