@@ -15,14 +15,20 @@ def map_ahead(function: Callable[[Argument], Result], arguments: Iterable[Argume
     if ahead <= 1:
         yield from map(function, arguments)
         return
-    with ThreadPoolExecutor(ahead) as pool:
-        pending: deque[Future[Result]] = deque()
+    pool, pending, waits = ThreadPoolExecutor(ahead), deque[Future[Result]](), True
+    try:
         for argument in arguments:
             pending.append(pool.submit(function, argument))
             if len(pending) >= ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except GeneratorExit:
+        # The garbage collector may close this inside a thread that is starting, where joining another one deadlocks.
+        waits = False
+        raise
+    finally:
+        pool.shutdown(waits)
 
 
 def usable_cores() -> int:
