@@ -9,6 +9,7 @@ from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
 from scanshard.shards.manifest import MANIFEST, Manifest
+from scanshard.shards.mending import mend
 from scanshard.shards.summary import displayed_dataset
 from scanshard.shards.survey import Estimate
 from scanshard.shards.workspace import is_output
@@ -46,6 +47,8 @@ def convert(
     check_kind(kind, checked)
     source, destination = storage.absolute(source), storage.absolute(destination)
     storage.require_utf8(destination)
+    if not (checked.dry_run or checked.overwrite):
+        mend(destination)  # first, because it needs no input, and those may be gone
     listing = Listing.of(source, destination, is_output, checked.masks)
     is_small = listing.files.sizes.sum() < checked.beam_above_gb * 1e9
     beam_options = () if checked.dry_run or is_small else checked.beam_options

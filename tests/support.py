@@ -22,6 +22,7 @@ from scanshard.config.file import read_config
 from scanshard.config.validation import given, options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
+from scanshard.shards.mending import mend
 from scanshard.shards.tasks import run_task
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
@@ -66,6 +67,8 @@ def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
     destination, executor = storage.absolute(destination), executor or SerialExecutor()
+    if not (checked.dry_run or checked.overwrite):
+        mend(destination)
     listing = Listing.of(storage.absolute(source), destination, is_output, checked.masks)
     if checked.dry_run:
         return estimate_conversion(kind, listing, checked, executor)

@@ -61,14 +61,38 @@ def test_intact_shards_that_tensorflow_misreads_are_called_intact(model, tmp_pat
 def test_an_index_that_lists_another_record_is_found(model, dataset, tmp_path):
     change_last_row(dataset, id="stranger")
     for read in readers(model, dataset, tmp_path):
-        with pytest.raises(ScanshardError, match=f"is damaged:\n  {SHARD} does not hold 'stranger'"):
+        with pytest.raises(ScanshardError, match=f"index.parquet is damaged: .* {SHARD}, which is intact"):
             read()
 
 
 def test_an_intact_shard_is_not_blamed_for_a_wrong_offset(dataset):
     change_last_row(dataset, offset=5)
-    with pytest.raises(ScanshardError, match=r"index\.parquet is damaged: it puts a record at byte 5 "):
-        scanshard.read(dataset, "validation")[-1]
+    for read in (lambda: scanshard.read(dataset, "validation")[-1], lambda: scanshard.verify(dataset)):
+        with pytest.raises(ScanshardError, match=f"index.parquet is damaged: .* {SHARD}, which is intact"):
+            read()
+
+
+def test_verify_reads_every_column_of_the_index(dataset):
+    columns = pq.read_metadata(dataset / "index.parquet").row_group(0).to_dict()["columns"]
+    (digests,) = (column for column in columns if column["path_in_schema"] == "digest")
+    content = bytearray((dataset / "index.parquet").read_bytes())
+    content[digests["dictionary_page_offset"] + 100] ^= 1
+    (dataset / "index.parquet").write_bytes(content)
+    with pytest.raises(ScanshardError, match=r"index\.parquet is damaged"):
+        scanshard.verify(dataset)
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_a_stale_shard_of_the_right_size_is_not_read(request, dataset, tmp_path, place):
+    rows = [row for row in index(dataset) if row["split"] == "train"]
+    content = (path := dataset / rows[0]["shard"]).read_bytes()
+    path.write_bytes(content[rows[1]["offset"] :] + content[: rows[1]["offset"]])
+    if place == "bucket":
+        request.getfixturevalue("gcs")
+        storage.copy_folder(str(dataset), dataset := "gs://bucket/stale")
+    for read in (scanshard.load, scanshard.read, lambda folder: scanshard.train(folder, tmp_path / "m")):
+        with pytest.raises(ScanshardError, match=f"{path.name} fails its checksum"):
+            read(dataset)
 
 
 @pytest.mark.parametrize("changed", [{}, {"shard_mb": 0.1}], ids=["same names", "other names"])

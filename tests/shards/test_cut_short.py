@@ -76,8 +76,9 @@ def test_damage_among_the_missed_records_is_named(dataset):
     content = bytearray((dataset / SHARD).read_bytes())
     content[-1000] ^= 1
     (dataset / SHARD).write_bytes(content)
-    with pytest.raises(ScanshardError, match=f"^{dataset / SHARD} is damaged at byte"):
-        scanshard.load(dataset, "validation", shuffle=True)
+    data = Dataset.open(dataset)
+    with pytest.raises(ScanshardError, match=f"{SHARD} fails its checksum"):
+        reading.ShardReader(data, data.manifest.shards)
 
 
 @pytest.mark.parametrize("changed_only", [False, True])
@@ -115,9 +116,15 @@ def test_it_is_mended_after_its_inputs_were_copied(dataset, pictures, tmp_path):
     assert shard_bytes(dataset) == shard_bytes(tmp_path / "fresh")
 
 
+def test_it_is_mended_although_its_inputs_are_gone(dataset, tmp_path):
+    with pytest.raises(ScanshardError, match="does not exist"):
+        scanshard.convert("images", tmp_path / "gone", dataset, **OPTIONS)
+    assert_mended(dataset)
+
+
 def test_it_is_mended_in_a_bucket(gcs):
     storage.copy_folder(str(STORED), "gs://bucket/mended")
-    mending.mend(Dataset.open("gs://bucket/mended"))
+    mending.mend("gs://bucket/mended")
     assert scanshard.verify("gs://bucket/mended").fingerprint == manifest(STORED)["fingerprint"]
 
 
@@ -129,6 +136,8 @@ def test_mending_that_was_stopped_is_finished(pictures, tmp_path, monkeypatch, m
         patch.setattr(storage, "move", lambda *paths: allowed.pop()(*paths))
         with pytest.raises(IndexError):
             convert("images", pictures, tmp_path / "d", **OPTIONS)
+    with pytest.raises(ScanshardError, match="half mended" if moves else "stops early"):
+        scanshard.verify(tmp_path / "d")
     convert("images", pictures, tmp_path / "d", executor, **OPTIONS)
     assert not executor.stages
     assert_mended(tmp_path / "d")
@@ -138,7 +147,7 @@ def test_mending_does_not_vouch_for_damage(dataset, pictures):
     content = bytearray((dataset / SHARD).read_bytes())
     content[1000] ^= 1
     (dataset / SHARD).write_bytes(content)
-    with pytest.raises(ScanshardError, match=f"{SHARD} is damaged at byte 0"):
+    with pytest.raises(ScanshardError, match=f"{SHARD} fails its checksum"):
         convert("images", pictures, dataset, **OPTIONS)
     (dataset / SHARD).unlink()
     convert("images", pictures, dataset, **OPTIONS)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from scanshard import storage
 from scanshard.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords, read_records
-from scanshard.shards.dataset import REPAIR, Dataset
+from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
 from scanshard.shards.verification import misread
 from scanshard.support.errors import ScanshardError, one_line
@@ -89,15 +89,10 @@ def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
         ) from error
     except tf.errors.OpError as error:
         if isinstance(error, tf.errors.NotFoundError):
-            dataset.require_unchanged()
-            for name, problem in dataset.size_problems(shards).items():
-                raise ScanshardError(f"{dataset.path(name)} {problem}. {REPAIR}") from error
+            dataset.check_files(shards, checksums=False)
         # Looking takes long on a machine that is paid for, and a compiler's error says nothing about the data.
         is_from_storage = any(kind.__name__ in error.message for kind in (DamagedRecords, NoRecords))
         if not isinstance(error, tf.errors.DataLossError) and not is_from_storage:
             raise
-        dataset.require_unchanged()
-        for shard in shards:
-            if storage.checksum(dataset.path(shard.path)) != shard.crc32c:
-                raise ScanshardError(f"{dataset.path(shard.path)} fails its checksum. {REPAIR}") from error
+        dataset.check_files(shards, checksums=True)
         raise misread(dataset, shards, one_line(error)) from error

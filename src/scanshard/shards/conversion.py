@@ -51,7 +51,6 @@ def run_conversion(
     started = time.monotonic()
     workspace = Workspace(Job(kind, listing.root, chosen_options(options), destination), executor)
     place = Destination(workspace, listing, options)
-    place.mend()
     if current := place.up_to_date():
         _limit_rejects(current.inputs, options, workspace.path(REJECTS))
         log.info("%s is up to date.\n%s", destination, describe_dataset(current))

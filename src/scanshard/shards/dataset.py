@@ -22,14 +22,27 @@ from scanshard.fields.volume import Volume
 from scanshard.records.alignment import are_aligned, members_reached
 from scanshard.records.example import decode_example
 from scanshard.records.framing import DamagedRecords, unpack_record
-from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, WORK_FOLDER, Manifest, Shard, read_manifest
+from scanshard.shards.manifest import (
+    ATTACHMENTS,
+    INDEX,
+    MANIFEST,
+    MENDED,
+    REJECTS,
+    WORK_FOLDER,
+    Manifest,
+    Shard,
+    read_manifest,
+)
 from scanshard.shards.schemas import TELLING_COLUMNS, completed_schema
+from scanshard.shards.shard_check import blame
 from scanshard.sources.base import Reject
 from scanshard.support.errors import MissingFileError, ScanshardError, did_you_mean, one_line
 from scanshard.support.threads import map_ahead
 
 REPAIR = "Delete what is damaged and run the same `scanshard convert` again: it rewrites only what is missing."
 FIRST_SLICE = "first_slice"
+
+_CHECKED_BYTES = 1e9  # on a disk; taking the checksums of more would delay every reader noticeably
 
 
 def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
@@ -115,12 +128,26 @@ class Dataset:
         return all(map(storage.exists, map(self.path, names))) and not self.size_problems(self.manifest.shards)
 
     def require_whole(self, splits: Sequence[str]) -> None:
-        """TensorFlow reads a shard that was cut between two records without complaint, so check first."""
-        for name, problem in self.size_problems(self.shards(splits)).items():
+        """Checks the shards before they are read, since TensorFlow takes a cut or a stale one without complaint."""
+        shards = self.shards(splits)
+        is_quick = storage.is_remote(self.folder) or sum(shard.bytes for shard in shards) <= _CHECKED_BYTES
+        self.check_files(shards, checksums=is_quick)  # a bucket knows its files' checksums
+
+    def check_files(self, shards: Sequence[Shard], *, checksums: bool) -> None:
+        """Stops if a shard is missing, has the wrong size or, with `checksums`, fails its checksum."""
+        problems = self.size_problems(shards)
+        if checksums and not problems:
+            paths = [self.path(shard.path) for shard in shards]
+            found = zip(shards, map_ahead(storage.checksum, paths, storage.requests_ahead(self.folder)), strict=True)
+            problems = {shard.path: "fails its checksum" for shard, crc32c in found if crc32c != shard.crc32c}
+        for name, problem in problems.items():
+            self.require_unchanged()
             raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}")
 
     def require_unchanged(self) -> None:
         """Files that another conversion has replaced would look damaged, so rule that out before saying so."""
+        if storage.exists(self.path(f"{MENDED}/{MANIFEST}")):
+            raise ScanshardError(f"{self.folder} is half mended. Run the same `scanshard convert` again to finish it.")
         if Dataset.open(self.folder).manifest.shards != self.manifest.shards:
             raise ScanshardError(f"{self.folder} has been converted again since it was opened. Open it again.")
 
@@ -153,6 +180,8 @@ class Dataset:
             present = file.schema_arrow.names
             wanted = present if columns is None else [name for name in columns if name in present]
             table = file.read(list(dict.fromkeys([*wanted, "split"])))
+        except MissingFileError as error:
+            raise MissingFileError(f"{path} is missing. Run the same `scanshard convert` again to write it.") from error
         except MemoryError:  # Arrow's own is an `ArrowException` too, and says nothing about the file
             raise
         except (pa.ArrowException, OSError, ValueError) as error:
@@ -220,9 +249,6 @@ class Dataset:
             return unpack_record(member)
         except DamagedRecords as error:
             self.require_unchanged()
-            path = self.path(shard)
-            if storage.checksum(path) == next(each.crc32c for each in self.manifest.shards if each.path == shard):
-                fault = f"{self.path(INDEX)} is damaged: it puts a record at byte {offset:,} of {shard}, which has none"
-            else:
-                fault = f"{path} is damaged at byte {offset:,}: {error}"
-            raise ScanshardError(f"{fault}. {REPAIR}") from error
+            listed = next(each for each in self.manifest.shards if each.path == shard)
+            name, problem = blame(listed.model_dump(), storage.read_bytes(self.path(shard)))
+            raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}") from error

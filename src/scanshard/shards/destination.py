@@ -11,7 +11,6 @@ import pyarrow as pa
 from scanshard import storage
 from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.records.framing import member_checksum
-from scanshard.shards import mending
 from scanshard.shards.assembly import Assembly
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
@@ -38,14 +37,6 @@ class Destination:
         marks = content_digest(listing.files.highs.tobytes())  # these tell a file that took another's place
         self._state = fingerprint([self._source, marks, code_of_kind(workspace.job.kind), listing.passed_over])
         self.old = self._finished()
-
-    def mend(self) -> None:
-        """Mends the old dataset's shards in which stock TensorFlow stops early. That does not depend on the source."""
-        if self.old and not self._options.overwrite and mending.needs_mending(self.old):
-            with storage.exclusive(self._workspace.path(LOCK), self.old.folder):
-                self.claim()
-                mending.mend(Dataset.open(self.old.folder))
-                self.old = self._finished()
 
     def up_to_date(self) -> Manifest | None:
         """Returns the old manifest if no input has been touched since it was written, and otherwise None.

@@ -21,6 +21,7 @@ INDEX = "index.parquet"
 REJECTS = "rejects.jsonl"
 ATTACHMENTS = "attachments"
 WORK_FOLDER = ".scanshard"
+MENDED = f"{WORK_FOLDER}/mended"  # mended files wait here until all are written; the manifest comes last
 SHARD_NAME = re.compile(r"(train|validation|test|fold\d+)-\d{5,}-\d+\.tfrec\.gz")
 
 

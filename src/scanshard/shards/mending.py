@@ -11,42 +11,42 @@ import pyarrow.compute as pc
 from scanshard import storage
 from scanshard.records.alignment import aligned
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.manifest import INDEX, MANIFEST, WORK_FOLDER
+from scanshard.shards.manifest import INDEX, MANIFEST, MENDED
 from scanshard.shards.receipts import write_parquet
+from scanshard.shards.workspace import LOCK
 from scanshard.storage.documents import write_document
 from scanshard.support.console import log
-from scanshard.support.errors import ScanshardError, StorageError, some_of
-
-_STAGED = f"{WORK_FOLDER}/mended"  # the new files wait here until all are written; the manifest comes last
+from scanshard.support.errors import ScanshardError, StorageError
 
 
-def needs_mending(data: Dataset) -> bool:
-    return storage.exists(_staged(data, MANIFEST)) or bool(_cut_short(data))
-
-
-def mend(data: Dataset) -> None:
-    """Call this with the folder's lock held. If it is stopped, the next call finishes the work."""
-    if not storage.exists(_staged(data, MANIFEST)):
-        storage.delete_folder(data.path(_STAGED))
-        if names := _cut_short(data):
-            log.info("Mending %s, in which stock TensorFlow stops early.", some_of(names))
-            _stage(data, names)
-    for name in sorted((file.path for file in storage.list_files(data.path(_STAGED))), key=MANIFEST.__eq__):
-        storage.move(_staged(data, name), data.path(name))
-    storage.delete_folder(data.path(_STAGED))
+def mend(folder: str) -> None:
+    """Does nothing unless the folder holds a dataset that needs it. If it is stopped, the next call finishes it."""
+    if not (storage.exists(storage.join(folder, MENDED, MANIFEST)) or _cut_short(folder)):
+        return
+    with storage.exclusive(storage.join(folder, LOCK), folder):
+        data = Dataset.open(folder)
+        if not storage.exists(_staged(data, MANIFEST)):
+            storage.delete_folder(data.path(MENDED))
+            _stage(data, _cut_short(folder))
+        names = sorted((file.path for file in storage.list_files(data.path(MENDED))), key=MANIFEST.__eq__)
+        for name in names:
+            storage.move(_staged(data, name), data.path(name))
+        storage.delete_folder(data.path(MENDED))
+    log.info("Mended %s: stock TensorFlow now reads every shard to its end.", folder)
 
 
 def _staged(data: Dataset, name: str) -> str:
-    return data.path(f"{_STAGED}/{name}")
+    return data.path(f"{MENDED}/{name}")
 
 
-def _cut_short(data: Dataset) -> list[str]:
+def _cut_short(folder: str) -> list[str]:
     """Names none in a dataset that needs a repair, since that writes every shard with padding."""
     try:
+        data = Dataset.open(folder)
         return list(data.cut_short(data.manifest.shards)) if data.is_whole() else []
     except StorageError:
         raise
-    except ScanshardError:  # its index is damaged, which every reader says
+    except ScanshardError:  # there is no dataset yet, or one whose damage the conversion or any reader will name
         return []
 
 

@@ -1,5 +1,6 @@
-"""Checks one shard's bytes against the manifest and the index."""
+"""Checks one shard's bytes against the manifest and the index, and finds out which of them is wrong."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from google.protobuf.message import DecodeError
 
 from scanshard import storage
 from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, unpack_record
+from scanshard.records.framing import DamagedRecords, read_records, unpack_record
 from scanshard.shards.manifest import INDEX
+
+Problem = tuple[str, str]  # the name of a file, and what is wrong with it
 
 
 def shard_problem(
@@ -19,23 +22,37 @@ def shard_problem(
     offsets: Sequence[int],
     lengths: Sequence[int],
     has_ids: bool,
-) -> str | None:
-    """Returns what is wrong with a shard, or None.
+) -> Problem | None:
+    """Returns what is wrong with a shard or with its rows of the index, or None.
 
     `shard` is its entry in the manifest. `has_ids` is false for records that `convert tfrecords` kept byte for byte,
     since those hold no id.
     """
     content = storage.read_bytes(storage.join(folder, shard["path"]))
+    adds_up = (len(ids), sum(lengths)) == (shard["records"], shard["bytes"])
+    if adds_up and google_crc32c.value(content) == shard["crc32c"]:
+        members = (content[offset : offset + length] for offset, length in zip(offsets, lengths, strict=True))
+        if all(_holds(member, id if has_ids else None) for member, id in zip(members, ids, strict=True)):
+            return None
+    return blame(shard, content)
+
+
+def _holds(member: bytes, id: str | None) -> bool:
+    try:
+        payload = unpack_record(member)
+        return id is None or decode_example(payload).get("id") == [id.encode()]
+    except (DamagedRecords, DecodeError):
+        return False
+
+
+def blame(shard: Mapping[str, Any], content: bytes) -> Problem:
+    """For a shard that does not fit the index, says which of the two is wrong. It checks the shard by itself."""
     if google_crc32c.value(content) != shard["crc32c"]:
-        return "fails its checksum"
-    if len(ids) != shard["records"] or sum(lengths) != shard["bytes"]:
-        return f"holds {shard['records']} records by the manifest, and {INDEX} disagrees"
-    for id, offset, length in zip(ids, offsets, lengths, strict=True):
-        try:
-            payload = unpack_record(content[offset : offset + length])
-            is_in_place = not has_ids or decode_example(payload).get("id") == [id.encode()]
-        except (DamagedRecords, DecodeError) as error:
-            return f"has no record at byte {offset:,}, where {INDEX} puts one: {error}"
-        if not is_in_place:
-            return f"does not hold '{id}' at byte {offset:,}, where {INDEX} puts it"
-    return None
+        return shard["path"], "fails its checksum"
+    try:
+        count = sum(1 for _ in read_records(io.BytesIO(content)))
+    except DamagedRecords as error:
+        return shard["path"], f"is damaged: {error}"
+    if count != shard["records"]:
+        return shard["path"], f"holds {count:,} records instead of {shard['records']:,}"
+    return INDEX, f"is damaged: it does not list the records of {shard['path']}, which is intact"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from scanshard import storage
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
-from scanshard.shards.shard_check import shard_problem
+from scanshard.shards.shard_check import Problem, shard_problem
 from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import VERIFIED, Workspace, read_origin
 from scanshard.sources.base import OPAQUE
@@ -98,27 +98,28 @@ def _require_read_to_the_end(data: Dataset, shards: Sequence[Shard]) -> None:
 
 def _require_intact(data: Dataset, to_read: Sequence[Shard], executor: Executor | None) -> None:
     shards = data.manifest.shards
-    index = data.index(["id", "group", "split", "shard", "offset", "length"])
+    index = data.index()  # every column, since each page has its own checksum
     problems = data.size_problems(shards) | _bookkeeping_problems(data, index)
     rows = index.group_by("shard", use_threads=False).aggregate([(name, "list") for name in ("id", "offset", "length")])
     position = {name: row for row, name in enumerate(rows["shard"].to_pylist())}
-    problems = {shard.path: f"is not in {INDEX}" for shard in shards if shard.path not in position} | problems
+    if unlisted := [shard.path for shard in shards if shard.path not in position]:
+        problems[INDEX] = f"does not list the records of {some_of(unlisted)}"
 
     def listed(shard: Shard) -> dict[str, Any]:
         own = rows.slice(position[shard.path], 1).to_pylist()[0]
         columns = {f"{name}s": own[f"{name}_list"] for name in ("id", "offset", "length")}
         return {"shard": shard.model_dump(), "has_ids": data.manifest.facts.get("layout") != OPAQUE, **columns}
 
-    intact = [shard for shard in to_read if shard.path not in problems]
+    intact = [shard for shard in to_read if shard.path not in problems and shard.path in position]
     found = _as_tasks(data, intact, listed, executor) if executor else _in_threads(data, intact, listed)
-    problems |= {shard.path: problem for shard, problem in zip(intact, found, strict=True) if problem}
+    problems |= dict(filter(None, found))
     if problems:
         data.require_unchanged()
         lines = "".join(f"\n  {name} {problem}" for name, problem in problems.items())
         raise ScanshardError(f"{data.folder} is damaged:{lines}\n{REPAIR}")
 
 
-def _in_threads(data: Dataset, shards: Sequence[Shard], listed: Listed) -> Iterator[str | None]:
+def _in_threads(data: Dataset, shards: Sequence[Shard], listed: Listed) -> Iterator[Problem | None]:
     with progress("Verifying", len(shards), "shards") as update:
         found = map_ahead(lambda shard: shard_problem(data.folder, **listed(shard)), shards, min(usable_cores(), 8))
         for done, problem in enumerate(found, start=1):
@@ -126,7 +127,7 @@ def _in_threads(data: Dataset, shards: Sequence[Shard], listed: Listed) -> Itera
             yield problem
 
 
-def _as_tasks(data: Dataset, shards: Sequence[Shard], listed: Listed, executor: Executor) -> list[str | None]:
+def _as_tasks(data: Dataset, shards: Sequence[Shard], listed: Listed, executor: Executor) -> list[Problem | None]:
     workspace, run = Workspace(Job(data.manifest.kind, data.folder, {}, data.folder), executor), secrets.token_hex(8)
     tasks = [workspace.task("verify", 1, [run, shard.path], **listed(shard)) for shard in shards]
     found = list(workspace.results(tasks))
