@@ -55,8 +55,8 @@ def _stage(data: Dataset, names: list[str]) -> None:
     columns = {name: index[name].to_numpy().copy() for name in ("offset", "length")}
     for shard in manifest.shards:
         if shard.path in names:
+            data.check_files([shard], checksums=True)  # or the new checksum would vouch for any damage
             rows = pc.equal(index["shard"], shard.path).to_numpy()
-            # Each member is checked, or the new checksum would vouch for any damage.
             members = list(map(aligned, data.last_members(shard, columns["length"][rows].tolist())))
             storage.write_bytes(_staged(data, shard.path), content := b"".join(members))
             shard.bytes, shard.crc32c = len(content), google_crc32c.value(content)
