@@ -116,7 +116,7 @@ def test_a_damaged_record_is_named_and_the_others_are_read(packed, tmp_path):
     content = bytearray(shard.read_bytes())
     content[200] ^= 1
     shard.write_bytes(content)
-    with pytest.raises(scanshard.ScanshardError, match=f"{shard.name} fails its checksum"):
+    with pytest.raises(scanshard.ScanshardError, match=f"{shard.name} is damaged at byte 0"):
         data[0]
     assert len(ids(data[1:])) == len(data) - 1
 

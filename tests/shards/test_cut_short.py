@@ -77,7 +77,7 @@ def test_damage_among_the_missed_records_is_named(dataset):
     content[-1000] ^= 1
     (dataset / SHARD).write_bytes(content)
     data = Dataset.open(dataset)
-    with pytest.raises(ScanshardError, match=f"{SHARD} fails its checksum"):
+    with pytest.raises(ScanshardError, match=f"{SHARD} is damaged at byte {index(STORED)[-1]['offset']:,}:"):
         reading.ShardReader(data, data.manifest.shards)
 
 

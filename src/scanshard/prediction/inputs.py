@@ -55,13 +55,14 @@ class Stream:
     contents: Callable[[], list[Receipt]]  # each chunk's rows and rejects, once the records have been read
     guard: AbstractContextManager[None]
     rows: Callable[[Sequence[str]], Rows]  # what tells the models whether they know the records that have these ids
-    explain_mismatch: Callable[[], None]  # raises the reason why the records were not those of `contents`, each once
+    explain_mismatch: Callable[[], None]  # raises the reason, if it finds one, why other records were read
 
     def listed(self, read: Set[str], count: int) -> list[tuple[Receipt, list[str]]]:
         """Returns each chunk's contents with their ids. Stops unless exactly those records were `read`, each once."""
         listed = [(each, each.rows["id"].to_pylist() if len(each.rows) else []) for each in self.contents()]
         if count != len(read) or read != {id for _, ids in listed for id in ids}:
             self.explain_mismatch()
+            raise ScanshardError("The records that were read are not those of the input. Run the command again.")
         return listed
 
 

@@ -49,7 +49,8 @@ def assemble(
     """
     sizes = workspace.sizes()
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
-    if not all(each.is_aligned for each in receipts.values()) and not _stands(finished, workspace, writes, found):
+    are_aligned = all(receipt.is_aligned for receipt in receipts.values())
+    if not are_aligned and not _has_every_shard(finished, workspace, writes, found):
         # No new shard may take in records that are not aligned. Their tasks run again, and copy them from the stock.
         log.info("Rewriting an earlier release's shards, so that stock TensorFlow reads each to its end.")
         receipts = {name: receipt for name, receipt in receipts.items() if receipt.is_aligned}
@@ -102,7 +103,7 @@ def assemble(
     )
 
 
-def _stands(
+def _has_every_shard(
     finished: Dataset | None, workspace: Workspace, writes: Sequence[WorkerTask], found: Mapping[str, Receipt]
 ) -> bool:
     """Whether the finished dataset has every shard of the plan, so that none has to be written."""

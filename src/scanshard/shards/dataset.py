@@ -50,6 +50,17 @@ def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
     return index.filter(pc.field(FIRST_SLICE) == 0) if isinstance(schema.input, Volume) else index
 
 
+def _size_problems(shards: Iterable[Shard], files: Iterable[storage.FileInfo]) -> dict[str, str]:
+    sizes = {file.path: file.size for file in files}
+    return {
+        shard.path: f"has {sizes[shard.path]:,} bytes instead of {shard.bytes:,}"
+        if shard.path in sizes
+        else "is missing"
+        for shard in shards
+        if sizes.get(shard.path) != shard.bytes
+    }
+
+
 @dataclass(frozen=True)
 class Dataset:
     """A dataset's folder with its manifest."""
@@ -113,14 +124,7 @@ class Dataset:
 
     def size_problems(self, shards: Iterable[Shard]) -> dict[str, str]:
         """What is wrong with each shard that is missing or of the wrong size."""
-        sizes = {file.path: file.size for file in storage.list_files(self.folder)}
-        return {
-            shard.path: f"has {sizes[shard.path]:,} bytes instead of {shard.bytes:,}"
-            if shard.path in sizes
-            else "is missing"
-            for shard in shards
-            if sizes.get(shard.path) != shard.bytes
-        }
+        return _size_problems(shards, storage.list_files(self.folder))
 
     def is_whole(self) -> bool:
         """Whether all its files are there, and each shard has the right size."""
@@ -131,15 +135,16 @@ class Dataset:
         """Checks the shards before they are read, since TensorFlow takes a cut or a stale one without complaint."""
         shards = self.shards(splits)
         is_quick = storage.is_remote(self.folder) or sum(shard.bytes for shard in shards) <= _CHECKED_BYTES
-        self.check_files(shards, checksums=is_quick)  # a bucket knows its files' checksums
+        self.check_files(shards, checksums=is_quick)  # a bucket's listing has the checksums
 
     def check_files(self, shards: Sequence[Shard], *, checksums: bool) -> None:
         """Stops if a shard is missing, has the wrong size or, with `checksums`, fails its checksum."""
-        problems = self.size_problems(shards)
+        files = storage.list_files(self.folder)
+        problems = _size_problems(shards, files)
         if checksums and not problems:
-            paths = [self.path(shard.path) for shard in shards]
-            found = zip(shards, map_ahead(storage.checksum, paths, storage.requests_ahead(self.folder)), strict=True)
-            problems = {shard.path: "fails its checksum" for shard, crc32c in found if crc32c != shard.crc32c}
+            found = {file.path: file.crc32c for file in files if isinstance(file, storage.ChecksummedFile)}
+            found |= {each.path: storage.checksum(self.path(each.path)) for each in shards if each.path not in found}
+            problems = {shard.path: "fails its checksum" for shard in shards if found[shard.path] != shard.crc32c}
         for name, problem in problems.items():
             self.require_unchanged()
             raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}")
@@ -251,4 +256,6 @@ class Dataset:
             self.require_unchanged()
             listed = next(each for each in self.manifest.shards if each.path == shard)
             name, problem = blame(listed.model_dump(), storage.read_bytes(self.path(shard)))
+            if name == shard:
+                problem = f"is damaged at byte {offset:,}: {error}"
             raise ScanshardError(f"{self.path(name)} {problem}. {REPAIR}") from error

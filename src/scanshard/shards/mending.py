@@ -53,15 +53,15 @@ def _cut_short(folder: str) -> list[str]:
 def _stage(data: Dataset, names: list[str]) -> None:
     manifest, index = data.manifest.model_copy(deep=True), data.index()
     columns = {name: index[name].to_numpy().copy() for name in ("offset", "length")}
-    for shard in manifest.shards:
-        if shard.path in names:
-            data.check_files([shard], checksums=True)  # or the new checksum would vouch for any damage
-            rows = pc.equal(index["shard"], shard.path).to_numpy()
-            members = list(map(aligned, data.last_members(shard, columns["length"][rows].tolist())))
-            storage.write_bytes(_staged(data, shard.path), content := b"".join(members))
-            shard.bytes, shard.crc32c = len(content), google_crc32c.value(content)
-            columns["length"][rows] = lengths = np.array(list(map(len, members)))
-            columns["offset"][rows] = np.cumsum(lengths) - lengths
+    shards = [shard for shard in manifest.shards if shard.path in names]
+    data.check_files(shards, checksums=True)  # or the new checksums would vouch for any damage
+    for shard in shards:
+        rows = pc.equal(index["shard"], shard.path).to_numpy()
+        members = list(map(aligned, data.last_members(shard, columns["length"][rows].tolist())))
+        storage.write_bytes(_staged(data, shard.path), content := b"".join(members))
+        shard.bytes, shard.crc32c = len(content), google_crc32c.value(content)
+        columns["length"][rows] = lengths = np.array(list(map(len, members)))
+        columns["offset"][rows] = np.cumsum(lengths) - lengths
     for name, values in columns.items():
         index = index.set_column(index.column_names.index(name), name, pa.array(values))
     write_parquet(_staged(data, INDEX), index)
