@@ -59,7 +59,7 @@ test-tensorflow-tpu: $(READY) ## Run the training and reading tests on the TPU i
 	@# Without the variable, libtpu spends minutes asking for a metadata server.
 	TPU_SKIP_MDS_QUERY=1 unshare --net --map-root-user $(VENV)-tpu/bin/python -m tests.loopback $(VENV)-tpu/bin/pytest -n 2 --dist loadfile \
 		tests/training tests/models tests/tasks tests/feeding \
-		tests/records/test_alignment.py tests/shards/test_read_whole.py $(ARGS)
+		tests/formats/records/test_alignment.py tests/shards/test_read_whole.py $(ARGS)
 
 image: ## Build TARGETS, and with REGISTRY=... push them and print the lines for the config
 	docker/build.sh "$(REGISTRY)" $(TARGETS)

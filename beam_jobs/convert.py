@@ -2,20 +2,20 @@
 
 from typing import Literal, Unpack, overload
 
-from scanshard import storage
 from scanshard.beam_jobs.executor import BeamExecutor
-from scanshard.config.keywords import ConvertKeywords
-from scanshard.config.validation import options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
+from scanshard.shards.conversion_plan import Estimate
 from scanshard.shards.inputs import Listing
 from scanshard.shards.manifest import MANIFEST, Manifest
 from scanshard.shards.mending import mend
 from scanshard.shards.summary import displayed_dataset
-from scanshard.shards.survey import Estimate
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
-from scanshard.storage import AnyPath
-from scanshard.support.host import as_guest
+from scanshard.support import storage
+from scanshard.support.config.keywords import ConvertKeywords
+from scanshard.support.config.validation import options_of_kind, parse_options
+from scanshard.support.host import process_settings
+from scanshard.support.storage import AnyPath
 
 
 @overload
@@ -35,7 +35,7 @@ def convert(
 def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate: ...
-@as_guest()
+@process_settings()
 def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool = False, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate:

@@ -25,11 +25,11 @@ class BeamExecutor:
         if not self._beam_options:
             self._pool.start(self.workers)
 
-    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+    def run(self, stage: str, task_files: Sequence[str], *, run_locally: bool = False) -> None:
         is_plain = not self._beam_options
-        if nearby or is_plain:
+        if run_locally or is_plain:
             self._pool.submit(task_files)  # Beam takes seconds to load, and the workers need not wait for that
-        if nearby:
+        if run_locally:
             if not is_plain:
                 self._options()  # so that a wrong one is found early
             for task_file in task_files:

@@ -15,10 +15,10 @@ from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptio
 from apache_beam.utils import interactive_utils
 
 from scanshard.beam_jobs.pool import WorkerPool, run_in_pool
-from scanshard.shards.tasks import run_task
-from scanshard.support.console import is_verbose, log
+from scanshard.shards.stages import run_task
 from scanshard.support.errors import Terminated, terminate
 from scanshard.support.host import replaced
+from scanshard.support.messages import is_verbose, log
 
 COUNTERS = "scanshard"  # their namespace
 

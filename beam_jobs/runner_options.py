@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, WorkerOptions
 from apache_beam.runners import create_runner
 
-from scanshard import storage
-from scanshard.config.cloud import CloudOptions
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.messages import log
 
 # Beam's DirectRunner first tries to download Prism, then silently falls back to this, its own engine.
 LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from scanshard import storage
 from scanshard.beam_jobs.executor import BeamExecutor
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import displayed_dataset
 from scanshard.shards.verification import check_dataset, note_verified, unverified
-from scanshard.support.host import as_guest
+from scanshard.support import storage
+from scanshard.support.host import process_settings
 
 
-@as_guest()
+@process_settings()
 def verify(
     dataset: storage.AnyPath, *, changed_only: bool = False, beam_options: Sequence[str] = (), beam_above_gb: float = 0
 ) -> Manifest:

@@ -7,10 +7,10 @@ import sys
 import threading
 import traceback
 
-from scanshard.shards.tasks import run_task
-from scanshard.support.console import is_verbose
+from scanshard.shards.stages import run_task
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.memory import reuse_freed_memory
+from scanshard.support.messages import is_verbose
 
 
 def main() -> None:

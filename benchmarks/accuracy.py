@@ -14,8 +14,8 @@ import numpy as np
 
 import scanshard
 from benchmarks.measure import print_table
-from scanshard.config.file import read_config
-from scanshard.config.validation import given
+from scanshard.support.config.file import read_config
+from scanshard.support.config.validation import given
 from tests.planted import clutter, heat_on_findings, with_shuffled_weights, write_planted
 from tests.slide_support import attention_on_witnesses, photo_tiles, write_witness_slides
 from tests.support import ROOT, convert, write_kidney_fields

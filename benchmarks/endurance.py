@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.full_size import RSNA_SLICES
 from benchmarks.measure import SCANSHARD, in_first_release, median_seconds, print_table, run, settle
-from scanshard import storage
+from scanshard.support import storage
 
 
 def _fresh(settings: argparse.Namespace, name: str) -> Path:

@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.shards.conversion import run_conversion
 from scanshard.shards.inputs import Listing
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, SLICE_LABEL
-from scanshard.storage.files import Files
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.hashing import pseudonym
+from scanshard.support.storage.files import Files
 
 RSNA_SLICES = 1_790_594
 PER_EXAM, RECORD_BYTES = 246, 500_000  # the size that gives RSNA 9,000 shards
@@ -30,7 +30,7 @@ class Planned(Exception):
 class Simulated:
     workers, seconds = 2, 0.0
 
-    def run(self, stage: str, task_files: Sequence[str], *, nearby: bool = False) -> None:
+    def run(self, stage: str, task_files: Sequence[str], *, run_locally: bool = False) -> None:
         if stage == "write":
             raise Planned(len(task_files))
         started = time.perf_counter()
@@ -39,7 +39,7 @@ class Simulated:
             if stage == "probe":
                 result: Any = [header(path) for path, *_ in task["arguments"]["files"]]
             else:
-                weight = json.loads(task["arguments"]["cargo"])["items"]["weight"][0]
+                weight = json.loads(task["arguments"]["item_batch"])["items"]["weight"][0]
                 result = {"weight": weight, "expected": 1, "records": 1, "bytes": RECORD_BYTES, "seconds": 0.005}
             storage.write_text(task["result"], json.dumps(result))
         self.seconds += time.perf_counter() - started

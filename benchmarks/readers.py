@@ -17,9 +17,9 @@ BATCH, PROCESSES = 20, 2
 
 def train(folder: str) -> Callable[[], int]:
     """As `train` reads, shuffle buffer included, but without augmentation."""
-    from scanshard.config.options import TrainOptions
     from scanshard.feeding.batches import Feed, training_examples
     from scanshard.shards.dataset import Dataset
+    from scanshard.support.config.options import TrainOptions
     from scanshard.training.planning import make_plan
 
     reuse_freed_memory()

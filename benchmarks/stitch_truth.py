@@ -6,10 +6,10 @@ import tempfile
 
 import numpy as np
 
-from scanshard.competitions.hubmap.exporter import write_masks
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.tile_maps import pack_tile
+from scanshard.results.competitions.hubmap.exporter import write_masks
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.receipts import Receipt
 

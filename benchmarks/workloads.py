@@ -11,9 +11,9 @@ import pydicom
 import tifffile
 from pydicom.encaps import encapsulate
 
+from scanshard.commands.synthetic.ct import chest_slice, ct_file
+from scanshard.formats.tables import write_table
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, SLICE_LABEL
-from scanshard.synthetic.ct import chest_slice, ct_file
-from scanshard.tables import write_table
 from tests.volume_support import affine_of, series, write_nifti, write_series
 
 SLICES_PER_EXAM = 250
@@ -156,7 +156,7 @@ def small_photos(folder: Path, count: int) -> Path:
 def _fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """Pictures of 1920 x 960 with their masks."""
     if data is None:
-        from scanshard.synthetic.slides import tissue_field
+        from scanshard.commands.synthetic.slides import tissue_field
 
         return [tissue_field(np.random.default_rng(seed), 960, 1920, margin=0) for seed in range(5)]
     folder = data / "histology/glomeruli-ihc"

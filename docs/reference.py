@@ -10,9 +10,9 @@ import typer
 
 from scanshard.cli.commands import app
 from scanshard.cli.help import Option, by_topic, with_default
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import KEYS
-from scanshard.config.options import DeviceOptions, EmbedStep, Topic
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import KEYS
+from scanshard.support.config.options import DeviceOptions, EmbedStep, Topic
 
 PAGE = Path(__file__).with_suffix(".md")
 _OPENING = """\

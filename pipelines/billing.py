@@ -1,12 +1,12 @@
 """States what a pipeline will ask for, and the most that can be billed."""
 
-from scanshard.cloud.accelerators import find_accelerator
-from scanshard.cloud.jobs import beam_values, peered_network
-from scanshard.competitions.rsna.stage import exam_stage_of
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import Config
+from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.definition import STEP_RETRIES, fold_folders
-from scanshard.support.console import counted
+from scanshard.pipelines.jobs import beam_values, peered_network
+from scanshard.results.competitions.rsna.stage import exam_stage_of
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import Config
+from scanshard.support.messages import counted
 
 
 def describe_limits(config: Config, cloud: CloudOptions) -> str:

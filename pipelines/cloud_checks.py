@@ -4,20 +4,20 @@ import os
 import re
 from collections.abc import Iterator
 
-from scanshard import storage
-from scanshard.cloud.accelerators import find_accelerator
-from scanshard.cloud.jobs import JAX_IMAGE, backend_of, beam_values, image_option, is_larger, stock_name
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import Config
-from scanshard.config.validation import given
 from scanshard.models import is_custom
 from scanshard.models.transformers.files import is_for_keras_hub
+from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.checks import check_config
+from scanshard.pipelines.jobs import JAX_IMAGE, backend_of, beam_values, image_option, is_larger, stock_name
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.sources import is_custom_kind
-from scanshard.support.console import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, log
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import Config
+from scanshard.support.config.validation import given
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import on_leaving
+from scanshard.support.messages import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, log
 from scanshard.training.devices import POD_VARIABLE
 
 _PATTERNS = {

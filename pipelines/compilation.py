@@ -3,17 +3,17 @@
 import os
 import tempfile
 
-from scanshard import storage
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import Config, read_config
 from scanshard.models.transformers.files import HUB_PREFIX, is_for_keras_hub
 from scanshard.pipelines.cloud_checks import check_cloud_config
 from scanshard.pipelines.definition import build_pipeline
-from scanshard.support.console import log
-from scanshard.support.host import as_guest
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import Config, read_config
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 
 
-@as_guest()
+@process_settings()
 def compile(config: storage.AnyPath, out: storage.AnyPath) -> None:
     """Write the config's pipeline as a KFP v2 spec. Needs no network."""
     path, checked = storage.absolute(out), read_config(config)

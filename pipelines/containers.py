@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.file import Config
-from scanshard.support.console import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
+from scanshard.support import storage
+from scanshard.support.config.file import Config
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.messages import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
 
 _PASSED_ON = (VERBOSE_VARIABLE, storage.BILLING_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
 

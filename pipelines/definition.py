@@ -14,9 +14,6 @@ from typing import Any
 
 from kfp import dsl
 
-from scanshard import storage
-from scanshard.cloud.jobs import backend_of, dataflow_options, environment, image_option, timeout_seconds
-from scanshard.competitions.rsna.stage import exam_stage_of
 from scanshard.components.check_job import check_job
 from scanshard.components.convert import convert
 from scanshard.components.embed import embed
@@ -26,14 +23,17 @@ from scanshard.components.predict import predict
 from scanshard.components.train import train
 from scanshard.components.train_exams import train_exams
 from scanshard.components.verify import verify
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import Config
-from scanshard.config.options import DeviceOptions, affecting
-from scanshard.config.validation import given
 from scanshard.models import is_custom
 from scanshard.pipelines.checks import folds_of
+from scanshard.pipelines.jobs import backend_of, dataflow_options, environment, image_option, timeout_seconds
 from scanshard.pipelines.launching import job_pipeline
-from scanshard.support.console import TIMEOUT_VARIABLE
+from scanshard.results.competitions.rsna.stage import exam_stage_of
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import Config
+from scanshard.support.config.options import DeviceOptions, affecting
+from scanshard.support.config.validation import given
+from scanshard.support.messages import TIMEOUT_VARIABLE
 
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
 EMBEDDINGS = "embeddings"

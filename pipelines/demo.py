@@ -2,31 +2,30 @@
 
 from typing import Any
 
-from scanshard import storage
 from scanshard.pipelines.local import run
-from scanshard.support import plugins
-from scanshard.support.console import log
+from scanshard.support import plugins, storage
 from scanshard.support.errors import ScanshardError, did_you_mean
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 
 _DEMOS = {
     "rsna": (
-        "scanshard.synthetic.ct:write_rsna",
+        "scanshard.commands.synthetic.ct:write_rsna",
         "convert: {kind: rsna, source: synthetic-rsna, validation: 0.25}\ntrain: {model: cnn, epochs: 15}\n",
     ),
     "hubmap": (
-        "scanshard.synthetic.slides:write_hubmap",
+        "scanshard.commands.synthetic.slides:write_hubmap",
         "convert: {kind: hubmap, source: synthetic-hubmap, tile: 64, overlap: 16, downscale: 2}\n"
         "train: {model: unet, epochs: 10}\n",
     ),
     "volumes": (
-        "scanshard.synthetic.volumes:write_volumes",
+        "scanshard.commands.synthetic.volumes:write_volumes",
         "convert: {kind: volumes, source: synthetic-volumes, validation: 0.25}\ntrain: {model: unet3d, epochs: 4}\n",
     ),
 }
 
 
-@as_guest()
+@process_settings()
 def demo(kind: str = "rsna", out: storage.AnyPath = "scanshard-demo") -> dict[str, Any]:
     """Write synthetic data and a config into `out`, and run the pipeline there. Returns the metrics."""
     if kind not in _DEMOS:

@@ -5,25 +5,25 @@ import re
 from collections.abc import Callable
 from importlib import metadata
 
-from scanshard import storage
-from scanshard.config.file import read_config
-from scanshard.config.options import DeviceOptions
-from scanshard.imaging.dicom_codecs import require_decoders
+from scanshard.formats.dicom_codecs import require_decoders
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.cloud_checks import check_cloud_config, check_storage
 from scanshard.pipelines.compilation import compiled
 from scanshard.pipelines.tpu_fit import can_check, check_fit, trains_on_a_tpu
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.file import read_config
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import counted, log
 from scanshard.support.threads import usable_cores
 from scanshard.training import devices
 
 _SHOWN_VERSIONS = ("scanshard", "apache-beam", "kfp", "tensorflow", "keras", "jax", "pydicom", "imagecodecs")
 
 
-@as_guest()
+@process_settings()
 def doctor(config: storage.AnyPath | None = None) -> dict[str, str]:
     """Run every check, and return what each found. Raises `ScanshardError` at the end if any failed."""
     checks: dict[str, Callable[[], str]] = {"versions": _versions, "decoders": _decoders, "accelerator": _accelerator}

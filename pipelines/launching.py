@@ -7,8 +7,8 @@ from typing import Any
 from kfp import dsl
 from kfp.dsl.pipeline_context import Pipeline
 
-from scanshard.cloud.jobs import peered_network, timeout_seconds, worker_pool
-from scanshard.config.cloud import CloudOptions
+from scanshard.pipelines.jobs import peered_network, timeout_seconds, worker_pool
+from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import replaced
 

@@ -15,27 +15,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.file import Config, read_config
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders, outcome_of
 from scanshard.pipelines.stopping import stopping_steps
 from scanshard.prediction.ensemble import retire_other_models
-from scanshard.reports.summaries import displayed_prediction
+from scanshard.results.reports.summaries import displayed_prediction
 from scanshard.sources import is_custom_kind, source_class
-from scanshard.storage.files import Files
-from scanshard.support.console import duration, is_verbose, log
+from scanshard.support import storage
+from scanshard.support.config.file import Config, read_config
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest, replaced
+from scanshard.support.host import process_settings, replaced
+from scanshard.support.messages import duration, is_verbose, log
 from scanshard.support.progress import RELAY_VARIABLE, Relay, can_draw
+from scanshard.support.storage.files import Files
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 _STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
 
 
-@as_guest()
+@process_settings()
 def run(config: storage.AnyPath, *, containers: bool = False, image: str | None = None) -> dict[str, Any]:
     """Convert, verify, train, predict and evaluate as the config says. Returns the metrics.
 

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.file import Config
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models.transformers.files import HUB_PREFIX, find_transformer, is_folder, is_for_keras_hub
 from scanshard.sources import KINDS, options_of_other_kinds
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.file import Config
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 
 STAGED = ".pipeline/weights"  # in the output
 

@@ -11,27 +11,27 @@ from urllib.parse import quote, urlsplit
 
 import yaml
 
-from scanshard import storage
-from scanshard.cloud.jobs import peered_network
-from scanshard.config.cloud import CloudOptions
-from scanshard.config.file import read_config
 from scanshard.pipelines.billing import describe_limits
 from scanshard.pipelines.cloud_checks import check_cloud_config, check_storage
 from scanshard.pipelines.compilation import compiled
 from scanshard.pipelines.definition import ERRORS, outcome_of, pipeline_name
+from scanshard.pipelines.jobs import peered_network
 from scanshard.pipelines.launching import NEEDS_EXTRA
 from scanshard.pipelines.staging import staged
 from scanshard.pipelines.tpu_fit import can_check, check_fit
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.file import read_config
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 
 POLL_SECONDS = 20.0
 _ENDINGS = ("PIPELINE_STATE_SUCCEEDED", "PIPELINE_STATE_FAILED", "PIPELINE_STATE_CANCELLED")
 
 
-@as_guest()
+@process_settings()
 def submit(config: storage.AnyPath, *, wait: bool = False, dry_run: bool = False) -> dict[str, Any]:
     """Check the config and its files, copy its transformers to the bucket, and start the pipeline.
 

@@ -8,20 +8,20 @@ import subprocess
 import sys
 from typing import Any
 
-from scanshard import storage
-from scanshard.cloud.accelerators import find_accelerator
-from scanshard.config.file import Config
-from scanshard.config.validation import sides_in
 from scanshard.fields.base import Target
 from scanshard.fields.classes import BINARY_CLASSES
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.schema import TARGETS
 from scanshard.models import DEFAULTS, ModelSpec, find_recipe
 from scanshard.models.transformers.files import find_transformer
+from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.definition import trains_on_embeddings
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import KINDS, options_of_other_kinds
+from scanshard.support import storage
+from scanshard.support.config.file import Config
+from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
 from scanshard.training.plan import width_on

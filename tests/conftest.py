@@ -10,11 +10,11 @@ from hypothesis import settings
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from scanshard import storage
-from scanshard.support.console import log
-from scanshard.support.host import as_guest
+from scanshard.commands.synthetic.ct import write_rsna
+from scanshard.support import storage
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 from scanshard.support.quiet import import_tensorflow
-from scanshard.synthetic.ct import write_rsna
 from tests.gcs_front import serving_gcs
 from tests.support import convert
 
@@ -47,7 +47,7 @@ def loopback_only(monkeypatch, request):
 @pytest.fixture(autouse=True)
 def settings_of_a_public_call():
     """Many tests call inner functions, which count on them."""
-    with as_guest():
+    with process_settings():
         yield
 
 

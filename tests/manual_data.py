@@ -6,7 +6,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 
-from scanshard.synthetic.volumes import write_volumes
+from scanshard.commands.synthetic.volumes import write_volumes
 from tests.slide_support import square, tissue, write_geojson, write_slide
 from tests.support import (
     ROOT,

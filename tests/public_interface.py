@@ -8,7 +8,7 @@ import typer
 
 import scanshard
 from scanshard.cli.commands import app
-from scanshard.config.cloud import CloudOptions
+from scanshard.support.config.cloud import CloudOptions
 
 
 def _parameters(function):
@@ -49,7 +49,7 @@ def _command(command):
 
 
 def describe():
-    from scanshard.config import options
+    from scanshard.support.config import options
 
     root = typer.main.get_command(app)
     sections = {"convert": options.ConvertOptions, "train": options.TrainOptions, "cloud": CloudOptions}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from scanshard.records.framing import pack_record
+from scanshard.formats.records.framing import pack_record
 
 REFILL = 2**18
 NEAR = range(-20, 21)

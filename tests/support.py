@@ -17,16 +17,16 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
 import scanshard
-from scanshard import storage
-from scanshard.config.file import read_config
-from scanshard.config.validation import given, options_of_kind, parse_options
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
 from scanshard.shards.mending import mend
-from scanshard.shards.tasks import run_task
+from scanshard.shards.stages import run_task
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
-from scanshard.support.host import as_guest
+from scanshard.support import storage
+from scanshard.support.config.file import read_config
+from scanshard.support.config.validation import given, options_of_kind, parse_options
+from scanshard.support.host import process_settings
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "scanshard"]
@@ -40,7 +40,7 @@ class SerialExecutor:
     def __init__(self):
         self.stages = []
 
-    def run(self, stage, task_files, *, nearby=False):
+    def run(self, stage, task_files, *, run_locally=False):
         for task_file in task_files:
             self.stages.append(stage)
             run_task(task_file)
@@ -53,7 +53,7 @@ class CountingExecutor(SerialExecutor):
         super().__init__()
         self.read, self.most_inputs = defaultdict(set), 0
 
-    def run(self, stage, task_files, *, nearby=False):
+    def run(self, stage, task_files, *, run_locally=False):
         for task_file in task_files:
             self.stages.append(stage)
             inputs = set()
@@ -62,7 +62,7 @@ class CountingExecutor(SerialExecutor):
             self.most_inputs = max(self.most_inputs, len(inputs))
 
 
-@as_guest()
+@process_settings()
 def convert(kind, source, destination, executor=None, **options):
     checked = parse_options(options_of_kind(kind), options)
     check_kind(kind, checked)
@@ -77,8 +77,8 @@ def convert(kind, source, destination, executor=None, **options):
 
 def run_steps(path, **training):
     """A config's steps in this process, which spares each the ten seconds of importing TensorFlow."""
-    from scanshard.competitions.rsna.stage import exam_stage_of
     from scanshard.pipelines.checks import check_config
+    from scanshard.results.competitions.rsna.stage import exam_stage_of
 
     config = read_config(path)
     check_config(config)

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import scanshard
 from scanshard.cli.commands import app
-from scanshard.config.file import read_config
 from scanshard.pipelines.checks import check_config
 from scanshard.shards.dataset import Dataset
+from scanshard.support.config.file import read_config
 from tests import manual_data
 from tests.manual import DOCS, blocks, follow
 from tests.support import ROOT, index, run_steps

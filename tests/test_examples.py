@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from scanshard.synthetic.ct import write_rsna
-from scanshard.synthetic.slides import write_hubmap
+from scanshard.commands.synthetic.ct import write_rsna
+from scanshard.commands.synthetic.slides import write_hubmap
 from tests.cloud_configs import compiled
 from tests.support import ROOT, read_csv, run_steps, write_comments, write_flower_records, write_scans
 from tests.tiny_transformers import write_roberta, write_vit

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import scanshard
-from scanshard.synthetic.ct import write_rsna
+from scanshard.commands.synthetic.ct import write_rsna
 from tests.cloud_configs import write_config
 from tests.kernel import kernel
 from tests.support import ROOT, read_csv, write_scans

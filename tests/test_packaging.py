@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import scanshard
-from scanshard.config import keywords, options
+from scanshard.support.config import keywords, options
 from tests.support import ROOT, without_network
 
 
@@ -32,7 +32,7 @@ def test_the_wheel_holds_one_package_with_every_module(tmp_path):
         for name in ("beam_jobs", "components", "pipelines")
         for path in (tree / name).glob("*.py")
     ]
-    assert {*map(str, modules), "scanshard/reports/page.html", "scanshard/py.typed"} <= names
+    assert {*map(str, modules), "scanshard/results/reports/page.html", "scanshard/py.typed"} <= names
 
 
 @pytest.mark.slow

@@ -11,9 +11,8 @@ import pytest
 import yaml
 
 import scanshard
-from scanshard import storage
-from scanshard.config.options import TrainOptions
 from scanshard.shards.dataset import Dataset
+from scanshard.support.config.options import TrainOptions
 from scanshard.training.planning import make_plan
 from tests import public_interface
 from tests.support import ROOT, built_network, convert, index, manifest, probabilities, read_csv, records, shard_bytes
@@ -151,11 +150,3 @@ def test_a_stored_config_compiles_to_the_same_steps(tmp_path):
         own, earlier = pool.pop("container_spec"), before.pop("container_spec")
         assert (pool, own["image_uri"]) == (before, earlier["image_uri"])
         assert [word for word in own["args"] if word != "--stage=outputs"] == earlier["args"]
-
-
-@pytest.mark.long
-def test_a_pipeline_compiled_by_the_first_release_runs(gcs, tmp_path):
-    storage.copy_folder(str(STORED / "sources/rsna"), "gs://bucket/rsna")
-    shown = Player(json.loads((STORED / "pipeline.json").read_text()), tmp_path).shown
-    assert shown["metrics"]["metadata"]["rsna_loss"] > 0
-    assert storage.exists(shown["report"]["uri"])

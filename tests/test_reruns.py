@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import scanshard
-from scanshard.storage.local import LocalStore
+from scanshard.support.storage.local import LocalStore
 from tests.support import (
     CountingExecutor,
     convert,

@@ -11,8 +11,6 @@ from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 if TYPE_CHECKING:
     from scanshard.beam_jobs.convert import convert
     from scanshard.beam_jobs.verify import verify
-    from scanshard.cloud.ledger import job_is_needed, record_job
-    from scanshard.cloud.template import checking_template
     from scanshard.commands.embed import embed
     from scanshard.commands.ending import reporting_errors
     from scanshard.commands.export import export
@@ -25,20 +23,22 @@ if TYPE_CHECKING:
     from scanshard.commands.score import score
     from scanshard.commands.train import train
     from scanshard.commands.train_exams import train_exams
-    from scanshard.config.options import ConvertOptions
     from scanshard.feeding.examples import Examples
     from scanshard.fields.schema import Schema
     from scanshard.models import ModelSpec
     from scanshard.pipelines.compilation import compile
     from scanshard.pipelines.demo import demo
     from scanshard.pipelines.diagnosis import doctor
+    from scanshard.pipelines.ledger import job_is_needed, record_job
     from scanshard.pipelines.local import run
     from scanshard.pipelines.submission import submit
+    from scanshard.pipelines.template import checking_template
     from scanshard.prediction.ensemble import open_ensemble
+    from scanshard.shards.conversion_plan import Estimate
     from scanshard.shards.manifest import Manifest
-    from scanshard.shards.survey import Estimate
     from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, image_record
-    from scanshard.storage import FileInfo, total_bytes
+    from scanshard.support.config.options import ConvertOptions
+    from scanshard.support.storage import FileInfo, total_bytes
     from scanshard.training.card import ModelCard
 
 __all__ = [
@@ -87,10 +87,10 @@ __all__ = [
 
 _HOMES = {
     "Catalog": "sources.base",
-    "ConvertOptions": "config.options",
-    "Estimate": "shards.survey",
+    "ConvertOptions": "support.config.options",
+    "Estimate": "shards.conversion_plan",
     "Examples": "feeding.examples",
-    "FileInfo": "storage",
+    "FileInfo": "support.storage",
     "Item": "sources.base",
     "Manifest": "shards.manifest",
     "ModelCard": "training.card",
@@ -99,7 +99,7 @@ _HOMES = {
     "Record": "sources.base",
     "Reject": "sources.base",
     "Schema": "fields.schema",
-    "checking_template": "cloud.template",
+    "checking_template": "pipelines.template",
     "compile": "pipelines.compilation",
     "convert": "beam_jobs.convert",
     "demo": "pipelines.demo",
@@ -109,8 +109,8 @@ _HOMES = {
     "image_record": "sources.base",
     "init": "commands.init",
     "inspect": "commands.inspect",
-    "job_is_needed": "cloud.ledger",
-    "record_job": "cloud.ledger",
+    "job_is_needed": "pipelines.ledger",
+    "record_job": "pipelines.ledger",
     "load": "commands.load",
     "open_ensemble": "prediction.ensemble",
     "predict": "commands.predict",
@@ -120,7 +120,7 @@ _HOMES = {
     "run": "pipelines.local",
     "score": "commands.score",
     "submit": "pipelines.submission",
-    "total_bytes": "storage",
+    "total_bytes": "support.storage",
     "train": "commands.train",
     "train_exams": "commands.train_exams",
     "verify": "beam_jobs.verify",

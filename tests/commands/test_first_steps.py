@@ -3,11 +3,11 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
-from scanshard.config.validation import given
+from scanshard.commands.synthetic.ct import write_rsna
+from scanshard.commands.synthetic.slides import write_hubmap
 from scanshard.pipelines.checks import check_config
-from scanshard.synthetic.ct import write_rsna
-from scanshard.synthetic.slides import write_hubmap
+from scanshard.support.config.file import read_config
+from scanshard.support.config.validation import given
 from tests.support import ROOT, cli, convert, noise, write_comments, write_flower_records, write_photos, write_scans
 
 WRITERS = {

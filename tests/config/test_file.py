@@ -1,8 +1,8 @@
 import pytest
 
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
 from scanshard.pipelines.checks import check_config
+from scanshard.support.config.file import read_config
 
 BASE = "convert: {kind: dicom, source: scans}\n"
 
@@ -59,7 +59,7 @@ def test_mistakes_are_named(tmp_path, text, message):
 
 def test_thousands_of_keys_are_each_looked_at_once(tmp_path, monkeypatch):
     looked_at = []
-    monkeypatch.setattr("scanshard.config.file._option_name", lambda key: looked_at.append(key) or key)
+    monkeypatch.setattr("scanshard.support.config.file._option_name", lambda key: looked_at.append(key) or key)
     (tmp_path / "c.yaml").write_text("".join(f"key{number}: 1\n" for number in range(5000)))
     with pytest.raises(ScanshardError, match="Unknown key 'key0'"):
         read_config(tmp_path / "c.yaml")

@@ -13,8 +13,8 @@ from scanshard.fields.labels import Labels
 from scanshard.fields.mask import Mask
 from scanshard.fields.numbers import Numbers
 from scanshard.fields.tokens import Tokens
-from scanshard.imaging.packing import Rescaled
-from scanshard.records.example import decode_example, encode_example
+from scanshard.formats.packing import Rescaled
+from scanshard.formats.records.example import decode_example, encode_example
 
 DTYPES = ["uint8", "int8", "uint16", "int16", "int32", "uint32", "float32", "float64"]
 LABELS = st.one_of(

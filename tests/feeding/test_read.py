@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scanshard
-from scanshard import storage
 from scanshard.feeding.arrays import presented_image, presented_mask
 from scanshard.feeding.preprocessing import ImagePreprocessing, Stored
 from scanshard.fields.image import Image
 from scanshard.fields.mask import Mask
-from scanshard.records.example import decode_example, encode_example
+from scanshard.formats.records.example import decode_example, encode_example
+from scanshard.support import storage
 from tests.support import ROOT, assert_read_equals_load, convert
 
 

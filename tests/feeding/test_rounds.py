@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 import tensorflow as tf
 
-from scanshard.config.options import TrainOptions
 from scanshard.feeding import reading
 from scanshard.feeding.batches import Feed, untuned
 from scanshard.shards.dataset import Dataset
+from scanshard.support.config.options import TrainOptions
 from scanshard.training.planning import make_plan
 from tests.support import convert, index, write_scans
 

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.options import DeviceOptions
+from scanshard.commands.synthetic.slides import write_hubmap
 from scanshard.models import APPLICATIONS, ModelSpec
-from scanshard.synthetic.slides import write_hubmap
+from scanshard.support.config.options import DeviceOptions
 from scanshard.training import devices, objectives
 from scanshard.training.networks import set_precision
 from tests.support import built_network, convert, noise, write_comments

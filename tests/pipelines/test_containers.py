@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from scanshard.synthetic.ct import write_rsna
+from scanshard.commands.synthetic.ct import write_rsna
 from tests.support import ROOT, cli, free_port
 
 pytestmark = pytest.mark.containers

@@ -11,8 +11,9 @@ from google.cloud import aiplatform_v1 as vertex
 from typer.testing import CliRunner
 
 import scanshard
-from scanshard import ScanshardError, storage
+from scanshard import ScanshardError
 from scanshard.cli.commands import app
+from scanshard.support import storage
 from tests.cloud_configs import CLOUD, DATAFLOW_IMAGE, IMAGE, KEY, compiled, write_config
 from tests.support import write_comments
 from tests.tiny_transformers import write_roberta, write_vit

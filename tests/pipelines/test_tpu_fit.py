@@ -37,7 +37,9 @@ def with_libtpu(*command, env=None):
 
 def checked(folder, **train):
     config = write_config(folder, train=train, output=str(folder / "run"))
-    script = "import sys; from scanshard.config.file import read_config; from scanshard.pipelines import tpu_fit; "
+    script = (
+        "import sys; from scanshard.support.config.file import read_config; from scanshard.pipelines import tpu_fit; "
+    )
     return with_libtpu(sys.executable, "-c", script + "print(tpu_fit.check_fit(read_config(sys.argv[1])))", config)
 
 

@@ -9,10 +9,11 @@ import pytest
 from google.cloud import aiplatform_v1 as vertex
 
 import scanshard
-from scanshard import ScanshardError, storage
-from scanshard.cloud.accelerators import ACCELERATORS
-from scanshard.cloud.jobs import worker_pool
-from scanshard.config.cloud import CloudOptions
+from scanshard import ScanshardError
+from scanshard.pipelines.accelerators import ACCELERATORS
+from scanshard.pipelines.jobs import worker_pool
+from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions
 from tests.cloud_configs import CLOUD, DATAFLOW_IMAGE, IMAGE, KEY, compiled, write_config
 from tests.support import ROOT, without_network, write_photos
 from tests.support import convert as serially

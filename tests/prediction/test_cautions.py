@@ -10,7 +10,7 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.synthetic.slides import write_hubmap
+from scanshard.commands.synthetic.slides import write_hubmap
 from tests.support import (
     ROOT,
     convert,

@@ -13,14 +13,14 @@ import SimpleITK
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.options import TrainOptions
-from scanshard.exports.segmentations import write_seg
+from scanshard.commands.synthetic.volumes import write_volumes
 from scanshard.feeding.patches import Patches
 from scanshard.feeding.volume_preprocessing import choose_volume_preprocessing
-from scanshard.shards.cases import source_grid, stored_cases
+from scanshard.results.exports.segmentations import write_seg
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.volumes import source_grid, stored_cases
 from scanshard.sources.volumes import slabs
-from scanshard.synthetic.volumes import write_volumes
+from scanshard.support.config.options import TrainOptions
 from scanshard.tasks.mask_scores import mask_metrics, score_structures
 from scanshard.training import plan, planning
 from tests.support import assert_read_equals_load, cli, convert, index, read_csv, weights, write_csv

@@ -9,12 +9,12 @@ import pytest
 import tensorflow as tf
 
 import scanshard
-from scanshard import ScanshardError, storage
+from scanshard import ScanshardError
 from scanshard.feeding import reading
 from scanshard.feeding.batches import untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.sources.images import ImagesSource
-from scanshard.support import limits
+from scanshard.support import limits, storage
 from tests.cut_short import OPTIONS, SHARD, STORED, write_pictures
 from tests.support import convert, index, rejects
 

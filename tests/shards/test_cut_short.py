@@ -6,13 +6,15 @@ import pyarrow.parquet as pq
 import pytest
 
 import scanshard
-from scanshard import ScanshardError, storage
+from scanshard import ScanshardError
 from scanshard.feeding import reading, rounds
 from scanshard.feeding.batches import untuned
-from scanshard.records.example import decode_example
-from scanshard.shards import mending, tasks
+from scanshard.formats.records.example import decode_example
+from scanshard.shards import mending
+from scanshard.shards import stages as tasks
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.verification import note_verified
+from scanshard.support import storage
 from tests.cut_short import OPTIONS, SHARD, STORED, write_pictures
 from tests.refills import through_tensorflow
 from tests.support import CountingExecutor, convert, index, manifest, read_csv, records, rejects, shard_bytes, stamps
@@ -173,7 +175,7 @@ def test_an_unaligned_dataset_that_tensorflow_reads_is_left_alone(pictures, tmp_
 @pytest.mark.parametrize("state", ["unfinished", "shard lost", "input gone"])
 def test_no_new_shard_takes_in_unaligned_records(pictures, tmp_path, monkeypatch, state):
     class StoppedBeforeJoining(CountingExecutor):
-        def run(self, stage, task_files, *, nearby=False):
+        def run(self, stage, task_files, *, run_locally=False):
             super().run(stage, task_files)
             if stage == "write":
                 raise KeyboardInterrupt

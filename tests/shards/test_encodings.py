@@ -15,11 +15,11 @@ from hypothesis.extra import numpy as arrays
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
-from scanshard.imaging.packing import pack, unpack
-from scanshard.records.example import decode_example
+from scanshard.commands.synthetic.slides import tissue_field
+from scanshard.formats.packing import pack, unpack
+from scanshard.formats.records.example import decode_example
 from scanshard.shards.dataset import Dataset
-from scanshard.synthetic.slides import tissue_field
+from scanshard.support.config.file import read_config
 from tests.support import (
     assert_read_equals_load,
     convert,

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.records.example import decode_example, encode_example
-from scanshard.records.framing import DamagedRecords, pack_record, read_records
+from scanshard.formats.records.example import decode_example, encode_example
+from scanshard.formats.records.framing import DamagedRecords, pack_record, read_records
 from scanshard.shards.manifest import read_manifest
 from tests.support import index, manifest, records
 

@@ -10,7 +10,8 @@ import pytest
 import tifffile
 
 import scanshard
-from scanshard import ScanshardError, storage
+from scanshard import ScanshardError
+from scanshard.support import storage
 from tests.support import (
     ROOT,
     CountingExecutor,
@@ -179,7 +180,7 @@ def test_a_users_kind_is_read_again_when_a_side_file_or_its_code_changes(tmp_pat
     for edit, pixels in enumerate(["+ offset", "- offset"]):
         (tmp_path / "edited.py").write_text(code.replace("+ offset", pixels) + "\n" * edit)
         monkeypatch.delitem(sys.modules, "edited", raising=False)
-        scanshard.shards.tasks._source.cache_clear()
+        scanshard.shards.stages._source.cache_clear()
         seen.add(convert("edited:WithSidecars", source, tmp_path / "edited", refresh=True).fingerprint)
     assert len(seen) == 4
 

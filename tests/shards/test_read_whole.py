@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from scanshard.records.framing import pack_record
+from scanshard.formats.records.framing import pack_record
 from tests.refills import BYTES, NEAR, REFILL, around_last_refill, through_tensorflow, write_records
 from tests.support import convert, index
 

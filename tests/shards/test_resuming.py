@@ -16,10 +16,11 @@ import pydicom
 import pytest
 
 import scanshard
-from scanshard import ConvertOptions, ScanshardError, storage
+from scanshard import ConvertOptions, ScanshardError
 from scanshard.shards.conversion import run_conversion
 from scanshard.shards.inputs import Listing
-from scanshard.shards.tasks import run_task
+from scanshard.shards.stages import run_task
+from scanshard.support import storage
 from tests.support import (
     COMMAND,
     ROOT,
@@ -104,7 +105,7 @@ def test_a_rerun_rewrites_only_the_missing_shard(job, tmp_path, victim):
 
 def test_tasks_that_run_twice_or_fail_halfway_change_nothing(job, tmp_path, monkeypatch):
     class Retrying(SerialExecutor):
-        def run(self, stage, task_files, *, nearby=False):
+        def run(self, stage, task_files, *, run_locally=False):
             for task_file in task_files:
                 inputs = iter(range(2))
                 try:
@@ -123,7 +124,7 @@ def test_tasks_that_run_twice_or_fail_halfway_change_nothing(job, tmp_path, monk
 
 def test_a_runner_that_loses_a_task_fails_the_job(job, tmp_path):
     class Forgetful(SerialExecutor):
-        def run(self, stage, task_files, *, nearby=False):
+        def run(self, stage, task_files, *, run_locally=False):
             super().run(stage, task_files[stage == "write" :])
 
     with pytest.raises(ScanshardError, match=r"1 of \d+ tasks left nothing"):
@@ -172,7 +173,7 @@ def test_an_unreadable_disk_is_never_recorded_as_a_bad_input(job, tmp_path, monk
             raise OSError(errno.EIO, "Input/output error")
         return open(path, *arguments)
 
-    monkeypatch.setattr("scanshard.storage.local.open", failing, raising=False)
+    monkeypatch.setattr("scanshard.support.storage.local.open", failing, raising=False)
     with pytest.raises(ScanshardError, match=r"Cannot read .*scan3-1\.dcm: Input/output error"):
         job()
 
@@ -261,12 +262,12 @@ def test_an_input_that_is_replaced_after_planning_is_noticed(tmp_path):
     scan = next((tmp_path / "scans").rglob("*.dcm"))
 
     class Meddling(SerialExecutor):
-        def run(self, stage, task_files, *, nearby=False):
+        def run(self, stage, task_files, *, run_locally=False):
             if stage == "write":
                 changed = pydicom.dcmread(scan)
                 changed.PixelData = bytes(len(changed.PixelData))
                 changed.save_as(scan)
-            super().run(stage, task_files, nearby=nearby)
+            super().run(stage, task_files, run_locally=run_locally)
 
     with pytest.raises(ScanshardError, match=f"{scan.name}.* changed in .* during the conversion"):
         convert("dicom", tmp_path / "scans", tmp_path / "out", Meddling(), labels=labels)

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.full_size import plan_dicom, plan_rsna
-from scanshard import storage
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.storage.local import LocalStore
+from scanshard.support import storage
 from scanshard.support.lookup import NamesByKey
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
+from scanshard.support.storage.local import LocalStore
 from tests.support import SerialExecutor, convert, write_csv
 
 NAMES = st.text("ab/.\xe9\udce9", max_size=5)
@@ -62,7 +62,7 @@ def test_planning_takes_a_few_hundred_bytes_for_each_input(tmp_path):
 
 def test_a_corpus_is_not_in_memory_while_it_is_converted(tmp_path):
     class Measuring(SerialExecutor):
-        def run(self, stage, task_files, *, nearby=False):
+        def run(self, stage, task_files, *, run_locally=False):
             held[stage] = tracemalloc.get_traced_memory()[0]
             super().run(stage, task_files)
 

@@ -5,7 +5,7 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
+from scanshard.support.config.file import read_config
 from tests.support import cli, convert, labels_of, manifest, records, write_csv
 
 ARRAYS, SELF_MADE = "tests.own_kinds:Arrays", "tests.own_kinds:SelfMade"

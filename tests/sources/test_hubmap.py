@@ -10,10 +10,11 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scanshard import ScanshardError, storage
-from scanshard.imaging.slides import tiff_reader
-from scanshard.imaging.slides.tiff_reader import Slide
-from scanshard.synthetic.slides import tissue_field
+from scanshard import ScanshardError
+from scanshard.commands.synthetic.slides import tissue_field
+from scanshard.formats.slides import tiff_reader
+from scanshard.formats.slides.tiff_reader import Slide
+from scanshard.support import storage
 from tests.support import (
     SerialExecutor,
     convert,

@@ -11,7 +11,7 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.synthetic.slides import tissue_field
+from scanshard.commands.synthetic.slides import tissue_field
 from tests.support import convert, index, manifest, naive_rle, rejects, shard_bytes, write_csv, write_photos
 
 PICTURE, MASK = tissue_field(np.random.default_rng(0), 301, 403)

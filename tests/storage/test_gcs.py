@@ -7,11 +7,12 @@ import pytest
 from google.auth.exceptions import DefaultCredentialsError
 
 import scanshard
-from scanshard import ScanshardError, storage
-from scanshard.storage import gcs as gcs_module
-from scanshard.storage import lease
+from scanshard import ScanshardError
+from scanshard.commands.synthetic.slides import write_hubmap
+from scanshard.support import storage
 from scanshard.support.errors import StorageError
-from scanshard.synthetic.slides import write_hubmap
+from scanshard.support.storage import gcs as gcs_module
+from scanshard.support.storage import lease
 from tests.support import convert, probabilities, shard_bytes, write_scans
 
 

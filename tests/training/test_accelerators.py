@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
-from scanshard import storage
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.reading import naming_damage
 from scanshard.prediction.parts import Parts
 from scanshard.shards.dataset import Dataset
+from scanshard.support import storage
+from scanshard.support.config.options import TrainOptions
 from scanshard.training.jax_loop import _sent_ahead
 from scanshard.training.loops import choose_loop, steps_per_call
 from tests.support import ROOT

@@ -9,7 +9,7 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.synthetic.volumes import write_volumes
+from scanshard.commands.synthetic.volumes import write_volumes
 from tests.slide_support import attention_on_witnesses, photo_tiles, tissue, write_witness_slides
 from tests.support import cli, convert, dicom, read_csv, save, weights, write_csv, write_scans
 from tests.tiny_transformers import write_vit

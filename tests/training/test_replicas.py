@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.options import DeviceOptions
+from scanshard.support.config.options import DeviceOptions
 from scanshard.training import devices
 from tests.support import (
     cli,

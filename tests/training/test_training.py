@@ -10,10 +10,10 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.augmentation import Variation
 from scanshard.feeding.batches import Feed, training_examples
 from scanshard.shards.dataset import Dataset
+from scanshard.support.config.options import TrainOptions
 from scanshard.training.planning import make_plan
 from tests.support import convert, index, probabilities, read_csv, write_scans
 

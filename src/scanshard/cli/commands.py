@@ -10,7 +10,7 @@ import typer
 import scanshard
 from scanshard.cli.flags import ForAKind, Verbose, with_flags
 from scanshard.cli.help import WithTopics
-from scanshard.config.options import (
+from scanshard.support.config.options import (
     ConvertOptions,
     EmbedOptions,
     ExamOptions,
@@ -18,7 +18,7 @@ from scanshard.config.options import (
     ScoreOptions,
     TrainOptions,
 )
-from scanshard.support.console import log
+from scanshard.support.messages import log
 
 app = typer.Typer(
     help="From raw medical images to TFRecord shards, trained models and predictions. Start with: scanshard demo",

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import typer
 
 from scanshard.cli.help import Option, WithTopics, with_default
-from scanshard.config.options import ConvertOptions, declaration_of
-from scanshard.support.console import VERBOSE_VARIABLE
+from scanshard.support.config.options import ConvertOptions, declaration_of
+from scanshard.support.messages import VERBOSE_VARIABLE
 
 
 def _be_verbose(verbose: bool) -> None:
@@ -65,7 +65,7 @@ class ForAKind(WithTopics):
     def options_to_list(self, ctx: Any) -> Iterable[Option]:
         kind, options = ctx.meta.get("kind"), list(super().options_to_list(ctx))
         if ctx.meta.get("own flags"):
-            from scanshard.config.validation import options_of_kind
+            from scanshard.support.config.validation import options_of_kind
 
             return dataclasses.fields(options_of_kind(kind))
         takers = [declaration_of(option).kinds for option in options]
@@ -75,7 +75,7 @@ class ForAKind(WithTopics):
 
 
 def _flags_of_kind(kind: str) -> list[Any]:
-    from scanshard.config.validation import options_of_kind
+    from scanshard.support.config.validation import options_of_kind
 
     app = typer.Typer(add_completion=False)
     common = {field.name for field in dataclasses.fields(ConvertOptions)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from scanshard.config.options import Topic, declaration_of
+from scanshard.support.config.options import Topic, declaration_of
 
 Option = dataclasses.Field[Any]
 

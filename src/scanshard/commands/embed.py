@@ -3,10 +3,6 @@
 import dataclasses
 from typing import Any, Unpack
 
-from scanshard import storage
-from scanshard.config.keywords import EmbedKeywords
-from scanshard.config.options import CUTTING_OPTIONS, RAW_OPTIONS, EmbedOptions, affecting
-from scanshard.config.validation import flag, given, model_or_folder, options_of_kind, parse_options
 from scanshard.feeding.preprocessing import TextPreprocessing, choose_preprocessing, preprocessing_for_anything
 from scanshard.fields.image import Image
 from scanshard.models import ModelSpec, Recipe, open_recipe
@@ -18,10 +14,14 @@ from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import check_kind, options_of_other_kinds
 from scanshard.sources.recognition import recognised_kind
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.keywords import EmbedKeywords
+from scanshard.support.config.options import CUTTING_OPTIONS, RAW_OPTIONS, EmbedOptions, affecting
+from scanshard.support.config.validation import flag, given, model_or_folder, options_of_kind, parse_options
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import counted, log
 from scanshard.training import devices
 from scanshard.training.card import CARD, schema_of
 from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
@@ -32,7 +32,7 @@ _CARDS = (CARD, f"fold0/{CARD}", f"fold1/{CARD}")  # a user's own folds may coun
 _OF_RAW_INPUT = (*RAW_OPTIONS, *CUTTING_OPTIONS)
 
 
-@as_guest()
+@process_settings()
 def embed(
     model: storage.AnyPath, dataset: storage.AnyPath, out: storage.AnyPath, **options: Unpack[EmbedKeywords]
 ) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
-from scanshard.support.console import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, duration, is_verbose, log
 from scanshard.support.errors import ScanshardError, Stopped, Terminated, one_line, terminate
 from scanshard.support.memory import reuse_freed_memory
+from scanshard.support.messages import ERROR_FILE_VARIABLE, TIMEOUT_VARIABLE, duration, is_verbose, log
 
 _SECONDS_TO_STOP = 120  # after the timeout, for saving a checkpoint or cancelling a job
 
@@ -70,7 +70,7 @@ def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
 def _say(message: str, error_file: str) -> None:
     log.error("%s", message)
     if error_file:
-        from scanshard import storage
+        from scanshard.support import storage
 
         with suppress(ScanshardError):
             storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
@@ -78,7 +78,7 @@ def _say(message: str, error_file: str) -> None:
 
 def _forget_earlier_failure(error_file: str) -> None:
     if error_file:
-        from scanshard import storage
+        from scanshard.support import storage
 
         with suppress(ScanshardError):
             storage.delete([error_file])

@@ -9,25 +9,25 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.exports.names import file_stems
 from scanshard.fields.image import Image
 from scanshard.fields.mask import stored_mask
 from scanshard.fields.volume import Volume
-from scanshard.imaging.volumes.files import as_nifti
-from scanshard.shards.cases import stored_cases
+from scanshard.formats.tables import write_table
+from scanshard.formats.volumes.files import as_nifti
+from scanshard.results.exports.names import file_stems
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import counted, log
+from scanshard.shards.volumes import stored_cases
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import counted, log
 from scanshard.support.progress import progress
-from scanshard.tables import write_table
 
 CASES = "cases.csv"
 Files = dict[str, tuple[str, bytes]]  # the ending and the content of a case's image, and of its mask if it has one
 
 
-@as_guest()
+@process_settings()
 def export(dataset: storage.AnyPath, out: storage.AnyPath, *, split: str | None = None) -> int:
     """Write the stored images and masks of one split or of all: NIfTI for volumes, else PNG or TIFF.
 

@@ -5,15 +5,15 @@ import os
 import re
 from collections.abc import Sequence
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.sources import check_kind, is_custom_kind, source_class
 from scanshard.sources.base import Starter
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.recognition import listed, recognised_kind
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 
 _CONFIG = """\
 # Run with: scanshard run {file}
@@ -36,7 +36,7 @@ _COMMENTS = {
 }
 
 
-@as_guest()
+@process_settings()
 def init(
     source: storage.AnyPath,
     config: storage.AnyPath = "scanshard.yaml",

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from scanshard import storage
 from scanshard.fields.image import Image
-from scanshard.reports.findings import COLUMNS, find_problems
+from scanshard.results.reports.findings import COLUMNS, find_problems
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import describe_dataset, describe_series, describe_structures, page_of_dataset
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
 
 _VALUES_SHOWN = 16
 _BULKY = ("quantiles", "source_files", "source_frames")  # columns of the index
 
 
-@as_guest()
+@process_settings()
 def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.AnyPath | None = None) -> dict[str, Any]:
     """The manifest as plain data, with `warnings`; or, given an id, that record with its bulky features summarised.
 
@@ -31,7 +31,7 @@ def inspect(dataset: storage.AnyPath, *, id: str | None = None, html: storage.An
     data = Dataset.open(dataset)
     problems = find_problems(data.manifest, data.index(COLUMNS)) if html or id is None else []
     if html:
-        from scanshard.reports.dataset import dataset_page
+        from scanshard.results.reports.dataset import dataset_page
 
         dataset_page(data, problems).write(storage.absolute(html))
         log.info("Wrote %s.", storage.absolute(html))

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from scanshard import storage
 from scanshard.feeding.examples import Examples
 from scanshard.feeding.preprocessing import Stored, choose_preprocessing
 from scanshard.fields.volume import Volume
 from scanshard.shards.dataset import Dataset
-from scanshard.support.host import as_guest
+from scanshard.support import storage
+from scanshard.support.host import process_settings
 from scanshard.support.quiet import import_tensorflow
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 
-@as_guest()
+@process_settings()
 def load(
     dataset: storage.AnyPath,
     split: str | Sequence[str] = "train",

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from scanshard import storage
 from scanshard.prediction import results
-from scanshard.reports.summaries import displayed_prediction
+from scanshard.results.reports.summaries import displayed_prediction
+from scanshard.support import storage
 
 
 def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:

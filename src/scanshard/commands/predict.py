@@ -6,13 +6,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Unpack
 
-from scanshard import storage
-from scanshard.competitions import exporter_for
-from scanshard.config.keywords import PredictKeywords
-from scanshard.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
-from scanshard.config.validation import parse_options
-from scanshard.exports.base import Exporter, Request
-from scanshard.exports.showcase import with_explanations
 from scanshard.prediction import results
 from scanshard.prediction.cautions import cautions
 from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit, require_same_windows
@@ -20,15 +13,22 @@ from scanshard.prediction.explaining import require_explainable
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
 from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
-from scanshard.reports.summaries import describe_metrics, displayed_prediction
+from scanshard.results.competitions import exporter_for
+from scanshard.results.exports.base import Exporter, Request
+from scanshard.results.exports.showcase import with_explanations
+from scanshard.results.reports.summaries import describe_metrics, displayed_prediction
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import DRAWINGS, PARTS_FOLDER
 from scanshard.shards.manifest import MANIFEST, REJECTS
 from scanshard.shards.summary import report_rejects
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.keywords import PredictKeywords
+from scanshard.support.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
+from scanshard.support.config.validation import parse_options
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import counted, log
 from scanshard.tasks.own import with_own
 from scanshard.training import devices
 from scanshard.training.backends import wait_for_hosts
@@ -37,7 +37,7 @@ from scanshard.training.card import CARD, require_intact, schema_of, task_of, wa
 _WRITTEN = f"{PARTS_FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
 
 
-@as_guest()
+@process_settings()
 def predict(
     model_dir: storage.AnyPath | Sequence[storage.AnyPath],
     dataset: storage.AnyPath,
@@ -148,7 +148,7 @@ def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> l
 
 
 def _write_results(request: Request, exporter: Exporter, parts: Parts) -> dict[str, Any]:
-    from scanshard.reports.predictions import write_prediction_report
+    from scanshard.results.reports.predictions import write_prediction_report
 
     out, members, input = request.out, request.members, request.input
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from scanshard import storage
 from scanshard.feeding.examples import Examples
 from scanshard.feeding.preprocessing import choose_preprocessing
 from scanshard.fields.image import Image
 from scanshard.fields.volume import Volume
 from scanshard.shards.dataset import Dataset
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
 
 
-@as_guest()
+@process_settings()
 def read(
     dataset: storage.AnyPath,
     split: str | Sequence[str] = "train",

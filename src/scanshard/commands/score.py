@@ -2,19 +2,19 @@
 
 from typing import Any, Unpack
 
-from scanshard import storage
-from scanshard.competitions import scorer_for
-from scanshard.config.keywords import ScoreKeywords
-from scanshard.config.options import ScoreOptions
-from scanshard.config.validation import parse_options
-from scanshard.reports.summaries import describe_metrics
+from scanshard.results.competitions import scorer_for
+from scanshard.results.reports.summaries import describe_metrics
 from scanshard.sources import KINDS, is_custom_kind, source_class
+from scanshard.support import storage
+from scanshard.support.config.keywords import ScoreKeywords
+from scanshard.support.config.options import ScoreOptions
+from scanshard.support.config.validation import parse_options
 from scanshard.support.displayed import Result
 from scanshard.support.errors import ScanshardError, did_you_mean
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
 
 
-@as_guest()
+@process_settings()
 def score(
     kind: str,
     truth: storage.AnyPath,

@@ -4,19 +4,19 @@ import dataclasses
 from contextlib import nullcontext
 from typing import Any, Unpack, cast
 
-from scanshard import storage
 from scanshard.commands.train_exams import add_exam_stage
-from scanshard.competitions.rsna.stage import exam_options_of, pools_exams, require_whole_exams
-from scanshard.config.keywords import TrainKeywords
-from scanshard.config.options import TrainOptions
-from scanshard.config.validation import parse_options
 from scanshard.prediction.inputs import DatasetInput
-from scanshard.reports.summaries import displayed_model
+from scanshard.results.competitions.rsna.stage import exam_options_of, pools_exams, require_whole_exams
+from scanshard.results.reports.summaries import displayed_model
 from scanshard.shards.dataset import Dataset
-from scanshard.storage.documents import write_document
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.keywords import TrainKeywords
+from scanshard.support.config.options import TrainOptions
+from scanshard.support.config.validation import parse_options
 from scanshard.support.errors import ScanshardError
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import write_document
 from scanshard.training import devices, pooling_card
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.backends.alone import Alone
@@ -31,7 +31,7 @@ from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
 
 
-@as_guest()
+@process_settings()
 def train(
     dataset: storage.AnyPath, model_dir: storage.AnyPath | None = None, **options: Unpack[TrainKeywords]
 ) -> ModelCard:
@@ -76,7 +76,7 @@ def _continuing(plan: Plan, asked: TrainOptions, folders: Folders) -> Plan:
 
 def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folders: Folders) -> ModelCard:
     """Fits the model of single records, and then the pooling on its embeddings. A head trains on the first host."""
-    from scanshard.reports.training import write_training_report
+    from scanshard.results.reports.training import write_training_report
     from scanshard.training.fitting import fit
     from scanshard.training.frozen import Embedded
     from scanshard.training.pooling import fit_pooling

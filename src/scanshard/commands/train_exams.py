@@ -2,23 +2,23 @@
 
 from typing import Unpack
 
-from scanshard import storage
-from scanshard.competitions.rsna.sequences import ordered_exams
-from scanshard.competitions.rsna.stage import exam_splits
-from scanshard.competitions.rsna.submission import exam_truths
-from scanshard.config.keywords import ExamKeywords
-from scanshard.config.options import ExamOptions, PredictOptions, affecting
-from scanshard.config.validation import parse_options
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput, require_fit
 from scanshard.prediction.parts import Parts, outputs_of
-from scanshard.reports.summaries import spelled_scores
+from scanshard.results.competitions.rsna.sequences import ordered_exams
+from scanshard.results.competitions.rsna.stage import exam_splits
+from scanshard.results.competitions.rsna.submission import exam_truths
+from scanshard.results.reports.summaries import spelled_scores
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
-from scanshard.storage.documents import write_document
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.keywords import ExamKeywords
+from scanshard.support.config.options import ExamOptions, PredictOptions, affecting
+from scanshard.support.config.validation import parse_options
 from scanshard.support.hashing import fingerprint
-from scanshard.support.host import as_guest
+from scanshard.support.host import process_settings
+from scanshard.support.messages import counted, log
+from scanshard.support.storage.documents import write_document
 from scanshard.training import devices
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, read_card
@@ -26,7 +26,7 @@ from scanshard.training.exam_card import FOLDER, FORMAT_VERSION, ExamCard, read_
 from scanshard.training.folders import Folders
 
 
-@as_guest()
+@process_settings()
 def train_exams(
     dataset: storage.AnyPath, model_dir: storage.AnyPath, **options: Unpack[ExamKeywords]
 ) -> ExamCard | None:
@@ -54,8 +54,8 @@ def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Ba
     require_fit(member, input)
     devices.require_reachable(data.folder, checked)
     backend = backend or devices.start(checked)
-    from scanshard.competitions.rsna.exam_fitting import fit_exams
     from scanshard.prediction.inference import infer
+    from scanshard.results.competitions.rsna.exam_fitting import fit_exams
     from scanshard.training.networks import save_network
 
     key = fingerprint([member.card.network_crc32c, input.key, checked.precision])

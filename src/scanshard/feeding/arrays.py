@@ -9,8 +9,8 @@ from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Store
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image
 from scanshard.fields.mask import stored_mask
-from scanshard.imaging.hounsfield import AIR
-from scanshard.imaging.resize import resize_labels
+from scanshard.formats.hounsfield import AIR
+from scanshard.formats.resize import resize_labels
 
 Floats = NDArray[np.float32]
 

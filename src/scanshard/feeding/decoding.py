@@ -12,7 +12,7 @@ from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Prepr
 from scanshard.feeding.stored_pixels import stored_pixels
 from scanshard.feeding.texts import tokenised_again
 from scanshard.fields.classes import UNLABELLED
-from scanshard.imaging.hounsfield import AIR
+from scanshard.formats.hounsfield import AIR
 
 Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
 

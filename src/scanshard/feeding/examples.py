@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.feeding.arrays import presented_image, presented_mask
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
 from scanshard.feeding.streaming import ExampleStream
@@ -19,13 +18,14 @@ from scanshard.fields.classes import UNLABELLED
 from scanshard.fields.mask import stored_mask
 from scanshard.fields.tokens import Tokens
 from scanshard.fields.volume import Volume
-from scanshard.records.example import decode_example
-from scanshard.shards.cases import stored_cases
+from scanshard.formats.records.example import decode_example
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.places import Places
-from scanshard.support.console import counted
+from scanshard.shards.volumes import stored_cases
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.memory import encourage_reuse
+from scanshard.support.messages import counted
 from scanshard.support.notebook import Displayed, NotebookView
 from scanshard.support.threads import map_ahead
 

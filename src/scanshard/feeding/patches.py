@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from scanshard.feeding.volume_augmentation import random_warp, vary_intensities, warped
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.base import Truth
-from scanshard.shards.cases import Slab, StoredCase
 from scanshard.shards.dataset import FIRST_SLICE
+from scanshard.shards.volumes import Slab, StoredCase
 
 Example = tuple[NDArray[np.float32], NDArray[Any]]  # what the network sees, and its target
 T = TypeVar("T")

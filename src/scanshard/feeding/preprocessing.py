@@ -19,10 +19,10 @@ from scanshard.fields.label_map import LabelMap
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.fields.volume import Volume
-from scanshard.imaging.windows import Window, parse_windows
+from scanshard.formats.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 
 PICTURE = "picture"
 LUMINANCE = [[0.299], [0.587], [0.114]]

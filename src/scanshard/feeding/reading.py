@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import tensorflow as tf
 
-from scanshard import storage
-from scanshard.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords, read_records
+from scanshard.formats.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords, read_records
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
 from scanshard.shards.verification import misread
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 
 OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine

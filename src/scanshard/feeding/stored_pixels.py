@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard.feeding.preprocessing import Stored
-from scanshard.imaging.packing import ROWS_AT_ONCE
+from scanshard.formats.packing import ROWS_AT_ONCE
 
 
 def stored_pixels(features: dict[str, Any], stored: Stored) -> tf.Tensor:

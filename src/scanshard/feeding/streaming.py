@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from scanshard import storage
 from scanshard.shards.places import Places
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.threads import map_ahead
 

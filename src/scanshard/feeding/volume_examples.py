@@ -8,7 +8,7 @@ import numpy as np
 
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.base import Target
-from scanshard.shards.cases import StoredCase
+from scanshard.shards.volumes import StoredCase
 
 
 @dataclass(frozen=True)

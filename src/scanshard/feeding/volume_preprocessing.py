@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scanshard.config.validation import sides_in
 from scanshard.fields.volume import QUANTILES, Volume
-from scanshard.imaging.volumes.grid import Grid
-from scanshard.imaging.volumes.resampling import resample_image
-from scanshard.shards.cases import StoredCase, stored_cases, stored_grid
+from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.resampling import resample_image
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.volumes import StoredCase, stored_cases, stored_grid
+from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError
 
 _VOXELS = {"cpu": 2**17}  # in a patch; any other device takes the next

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from scanshard.fields.cells import Column
-from scanshard.records.example import Feature
+from scanshard.formats.records.example import Feature
 
 Features: TypeAlias = dict[str, Feature]
 Parsed: TypeAlias = Mapping[str, list[Any]]  # a record as `decode_example` returns it

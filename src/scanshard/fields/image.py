@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from scanshard.fields.base import Features, Field, Parsed
-from scanshard.imaging.packing import Rescaled, pack, unpack
+from scanshard.formats.packing import Rescaled, pack, unpack
 
 # A patient's left and right differ, a photo may be mirrored, and tissue on a slide has no up or left at all.
 Flips: TypeAlias = Literal["none", "mirror", "any"]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Features, Parsed
 from scanshard.fields.labels import Labels
-from scanshard.imaging.volumes.grid import Box, filled_box
+from scanshard.formats.volumes.grid import Box, filled_box
 from scanshard.support.errors import some_of
 
 BACKGROUND = "background"

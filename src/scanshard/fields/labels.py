@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Truth, Vector
 from scanshard.fields.cells import UNCERTAIN, Column, flag_in, number_in
-from scanshard.support.console import counted
 from scanshard.support.errors import some_of
+from scanshard.support.messages import counted
 
 
 class Labels(Vector):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Truth, Vector
 from scanshard.fields.cells import Column
-from scanshard.support.console import figure, log
 from scanshard.support.errors import some_of
+from scanshard.support.messages import figure, log
 
 _STRATA = 5
 _LARGEST = 1e30  # records hold float32

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Features, Field, Parsed
 from scanshard.fields.image import Image
-from scanshard.imaging.volumes.grid import Grid
+from scanshard.formats.volumes.grid import Grid
 
 QUANTILES = np.linspace(0, 1, 41) ** 2 * (3 - 2 * np.linspace(0, 1, 41))  # closer together at both ends
 

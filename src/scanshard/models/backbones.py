@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import layers
 
-from scanshard import storage
 from scanshard.models import APPLICATIONS, ModelSpec
 from scanshard.models.decoder import DECODER_FILTERS
 from scanshard.models.features import FeatureName, Features
 from scanshard.models.hub import Scaling, hub_encoder
 from scanshard.models.transformers.files import HUB_PREFIX
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -14,18 +14,18 @@ from scanshard.feeding.preprocessing import ImagePreprocessing
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing, resampled
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.mask import stored_mask
-from scanshard.imaging.mask_views import image_view, volume_view
-from scanshard.imaging.resize import resize_labels, resize_smoothly
-from scanshard.imaging.volumes.grid import Box
-from scanshard.imaging.volumes.resampling import resample_labels
+from scanshard.formats.mask_views import image_view, volume_view
+from scanshard.formats.resize import resize_labels, resize_smoothly
+from scanshard.formats.volumes.grid import Box
+from scanshard.formats.volumes.resampling import resample_labels
 from scanshard.prediction.ensemble import Member, exposures
 from scanshard.prediction.inputs import Chunk, Input
 from scanshard.prediction.mask_maps import MaskMap, as_output
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.windows import blended_labels, overlap
-from scanshard.shards.cases import StoredCase
 from scanshard.shards.encoding import as_columns
 from scanshard.shards.receipts import Receipt
+from scanshard.shards.volumes import StoredCase
 from scanshard.sources.base import Reject
 from scanshard.support.errors import ScanshardError
 from scanshard.training.backends import Forward

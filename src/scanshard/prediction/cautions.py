@@ -13,8 +13,8 @@ from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.image import SlideForm
 from scanshard.prediction.ensemble import Exposure, Member, exposures, telling_columns, were_validated_on
 from scanshard.prediction.inputs import Input
-from scanshard.support.console import counted
 from scanshard.support.errors import some_of
+from scanshard.support.messages import counted
 from scanshard.training.card import ModelCard, schema_of, was_trained_from
 
 

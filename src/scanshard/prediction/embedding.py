@@ -12,8 +12,6 @@ import pyarrow.compute as pc
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import DeviceOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
@@ -25,11 +23,13 @@ from scanshard.shards.encoding import as_columns
 from scanshard.shards.receipts import Receipt, write_receipt
 from scanshard.shards.summary import report_rejects
 from scanshard.sources.base import Reject
-from scanshard.storage.documents import write_document
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
+from scanshard.support.messages import counted, log
 from scanshard.support.progress import progress
+from scanshard.support.storage.documents import write_document
 from scanshard.training.backends import Backend, Forward, wait_for_hosts
 from scanshard.training.embedder import Embedder
 from scanshard.training.embeddings import (

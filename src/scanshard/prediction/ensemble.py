@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import UnitName
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
 from scanshard.training.exam_card import ExamCard, read_exam_card
 from scanshard.training.folders import Folders

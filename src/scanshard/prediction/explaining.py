@@ -13,12 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.special import logsumexp
 
-from scanshard.config.options import PredictOptions
 from scanshard.feeding.arrays import presented_image
 from scanshard.feeding.preprocessing import ImagePreprocessing
 from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.results import Explanation
+from scanshard.support.config.options import PredictOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.progress import progress
 from scanshard.training.card import schema_of, task_of

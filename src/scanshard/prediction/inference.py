@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from scanshard.config.options import DeviceOptions, PredictOptions
 from scanshard.feeding.batches import padded_batches
 from scanshard.feeding.decoding import decode
 from scanshard.fields.image import Image
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
-from scanshard.imaging.resize import resize_smoothly
-from scanshard.imaging.slides.sampling import scaled_size
+from scanshard.formats.resize import resize_smoothly
+from scanshard.formats.slides.sampling import scaled_size
 from scanshard.prediction.case_inference import CaseRunner
 from scanshard.prediction.ensemble import Member, candidates, exposures
 from scanshard.prediction.inputs import Chunk, Input, stored_for
 from scanshard.prediction.mask_maps import MaskMap, as_output
 from scanshard.prediction.parts import Output, Parts
 from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import DeviceOptions, PredictOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import counted, log
 from scanshard.support.progress import progress
 from scanshard.training.backends import Backend, Forward
 from scanshard.training.card import schema_of, task_of

@@ -10,9 +10,6 @@ from typing import Any, Protocol
 import google_crc32c
 import pyarrow as pa
 
-from scanshard import storage
-from scanshard.config import validation
-from scanshard.config.options import DeviceOptions
 from scanshard.feeding.preprocessing import Stored, TextPreprocessing, TransformerText
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image, SlideForm
@@ -20,15 +17,18 @@ from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
 from scanshard.prediction.ensemble import Member, telling_columns
-from scanshard.shards.cases import StoredCase, stored_cases
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST, WORK_FOLDER
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.verification import explain_mismatch
+from scanshard.shards.volumes import StoredCase, stored_cases
 from scanshard.sources.base import Reject
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config import validation
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
+from scanshard.support.messages import log
 from scanshard.support.threads import usable_cores
 from scanshard.training.card import read_tokenizer, schema_of
 from scanshard.training.seen import Rows

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
+from scanshard.support import storage
 from scanshard.support.errors import StorageError
 from scanshard.training.embeddings import vectors_in
 

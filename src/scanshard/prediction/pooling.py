@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import pyarrow as pa
 
-from scanshard import storage
 from scanshard.prediction.ensemble import Member, exposures, telling_columns
 from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import MAP_COLUMNS, Parts
 from scanshard.prediction.results import Pooled
+from scanshard.support import storage
 from scanshard.support.progress import progress
 from scanshard.tasks import task_for
 from scanshard.tasks.units import Units

@@ -9,30 +9,37 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from scanshard import storage
-from scanshard.config.options import RAW_OPTIONS, ConvertOptions, EmbedOptions, Hints, PredictOptions, declaration_of
-from scanshard.config.validation import options_of_kind
 from scanshard.feeding.preprocessing import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
+from scanshard.formats.records.example import decode_example
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import VOLUMES_A_CHUNK, Chunk, Stream
-from scanshard.records.example import decode_example
-from scanshard.shards.cargo import digest
-from scanshard.shards.cases import StoredCase
 from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed, require_unique_ids
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
+from scanshard.shards.item_batch import digest
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_reading
+from scanshard.shards.volumes import StoredCase
 from scanshard.sources import KINDS, check_kind, open_source, options_of_other_kinds
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.sources.items import Items
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import (
+    RAW_OPTIONS,
+    ConvertOptions,
+    EmbedOptions,
+    Hints,
+    PredictOptions,
+    declaration_of,
+)
+from scanshard.support.config.validation import options_of_kind
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
 from scanshard.support.hashing import digests, fingerprint
+from scanshard.support.messages import counted, log
 from scanshard.support.threads import map_ahead, usable_cores
 from scanshard.training.card import schema_of
 

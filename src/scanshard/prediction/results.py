@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.prediction.picks import Picks
 from scanshard.shards.drawings import PARTS_FOLDER, is_drawing
 from scanshard.shards.manifest import REJECTS
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.evaluation import Evaluation
 

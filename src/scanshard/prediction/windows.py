@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.imaging.volumes.grid import Box, within
+from scanshard.formats.volumes.grid import Box, within
 
 # From boxes of the volume, which may reach past its edges, to the probability of each class in each.
 Predict: TypeAlias = Callable[[Sequence[Box]], Iterator[NDArray[np.float32]]]

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scanshard import storage
 from scanshard.fields.base import Target
-from scanshard.shards.cargo import Cargo
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.item_batch import ItemBatch
 from scanshard.shards.layout import PlannedShard, lay_out
 from scanshard.shards.manifest import SHARD_NAME, Shard
 from scanshard.shards.receipts import Piece, Receipt
-from scanshard.shards.stock import Stock
+from scanshard.shards.reusable_records import ReusableRecords
 from scanshard.shards.workspace import WorkerTask, Workspace
 from scanshard.sources.base import Reject
-from scanshard.support.console import counted, log
+from scanshard.support import storage
 from scanshard.support.errors import StorageError
+from scanshard.support.messages import counted, log
 
-_JOIN_NEARBY_BYTES = 2e9
+_JOIN_LOCAL_BYTES = 2e9
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,21 @@ def assemble(
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
     are_aligned = all(receipt.is_aligned for receipt in receipts.values())
     if not are_aligned and not _has_every_shard(finished, workspace, writes, found):
-        # No new shard may take in records that are not aligned. Their tasks run again, and copy them from the stock.
+        # No new shard may take in records that are not aligned. Their tasks run again, and copy the old ones.
         log.info("Rewriting an earlier release's shards, so that stock TensorFlow reads each to its end.")
         receipts = {name: receipt for name, receipt in receipts.items() if receipt.is_aligned}
     own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
     has_others = len(found) > len(receipts) or any(SHARD_NAME.fullmatch(name) for name in sizes.keys() - own)
     # This plan's own receipts hold only items that are finished, so a plain resume has nothing to look up.
     others = [receipt for name, receipt in found.items() if finished or name not in receipts]
-    staged, stock = bool(finished) or has_others, Stock(others, sizes, finished)
+    staged, reusable = bool(finished) or has_others, ReusableRecords(others, sizes, finished)
     copied: list[int] = []
 
     def write(tasks: Sequence[WorkerTask]) -> None:
         def more(task: WorkerTask) -> dict[str, Any]:
-            copies = stock.copies_for(Cargo.from_json(task.bulk()["cargo"])) if stock else {}
+            copies = reusable.copies_for(ItemBatch.from_json(task.bulk()["item_batch"])) if reusable else {}
             copied.extend(map(len, copies.values()))
-            return {"stock": copies, "staged": staged}
+            return {"reusable": copies, "staged": staged}
 
         _delete_damaged(workspace, tasks, receipts)
         workspace.run(tasks, more=more)
@@ -156,7 +156,7 @@ def _join(
 
     pending = [task for task in joins.values() if not _is_whole(found.get(task.result), sizes)]
     _delete_damaged(workspace, pending, found)
-    workspace.run(pending, nearby=len(pending) * workspace.job.shard_bytes < _JOIN_NEARBY_BYTES, more=more)
+    workspace.run(pending, run_locally=len(pending) * workspace.job.shard_bytes < _JOIN_LOCAL_BYTES, more=more)
     return workspace.receipts(pending)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.shards import plan
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.workspace import Workspace
-from scanshard.storage.files import UNKNOWN, Files
+from scanshard.support import storage
+from scanshard.support.storage.files import UNKNOWN, Files
 
-_NEARBY_BYTES = 2e10
+_LOCAL_BYTES = 2e10
 
 
 class Checksums:
@@ -37,7 +37,7 @@ class Checksums:
             self._workspace.task("checksum", len(files.paths[chunk]), files[chunk], partial(as_arguments, files, chunk))
             for chunk in chunks
         ]
-        results = self._workspace.results(tasks, nearby=bool(files.sizes.sum() < _NEARBY_BYTES))
+        results = self._workspace.results(tasks, run_locally=bool(files.sizes.sum() < _LOCAL_BYTES))
         for chunk, found in zip(chunks, results, strict=True):
             self.known[rows[chunk]] = [UNKNOWN if checksum is None else checksum for checksum in found]
 

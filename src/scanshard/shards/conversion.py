@@ -8,11 +8,10 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import PACKED_FORMAT_VERSION
 from scanshard.fields.schema import Schema
 from scanshard.shards.assembly import Assembly, assemble
+from scanshard.shards.conversion_plan import Estimate, plan_conversion
 from scanshard.shards.dataset import FIRST_SLICE, leading_rows
 from scanshard.shards.destination import Destination
 from scanshard.shards.encoding import require_unique_ids
@@ -20,13 +19,14 @@ from scanshard.shards.identity import fingerprints
 from scanshard.shards.inputs import Listing, chosen_options, shaping_options
 from scanshard.shards.manifest import REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
 from scanshard.shards.schemas import completed_schema
+from scanshard.shards.stages import Executor, Job
 from scanshard.shards.summary import describe_dataset, report_rejects
-from scanshard.shards.survey import Estimate, survey
-from scanshard.shards.tasks import Executor, Job
 from scanshard.shards.workspace import LOCK, Workspace
 from scanshard.sources.base import Catalog, Reject
-from scanshard.support.console import byte_size, counted, duration, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import byte_size, counted, duration, log
 
 _ROWS_AT_ONCE = 2**16
 
@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 2**16
 def estimate_conversion(kind: str, listing: Listing, options: ConvertOptions, executor: Executor) -> Estimate:
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor)
-        estimate = survey(workspace, listing, options, executor.workers).estimate
+        estimate = plan_conversion(workspace, listing, options, executor.workers).estimate
     log.info(
         "Expect about %s in %s, %s, taking %s here. Nothing was written.",
         counted(estimate.records, "record"),
@@ -60,7 +60,7 @@ def run_conversion(
         place.claim()
         found = {} if options.overwrite else workspace.receipts()
         # Planning reads every table, so a mistake in one costs nothing that is already there.
-        planned = survey(workspace, listing, options, executor.workers, found.values())
+        planned = plan_conversion(workspace, listing, options, executor.workers, found.values())
         place.make_way_for(planned.key)
         assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
         inputs, rejects = _account(planned.catalog, assembly)

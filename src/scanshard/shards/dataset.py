@@ -15,13 +15,12 @@ import pyarrow.parquet as pq
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.fields.base import Truth
 from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
-from scanshard.records.alignment import are_aligned, members_reached
-from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, unpack_record
+from scanshard.formats.records.alignment import are_aligned, members_reached
+from scanshard.formats.records.example import decode_example
+from scanshard.formats.records.framing import DamagedRecords, unpack_record
 from scanshard.shards.manifest import (
     ATTACHMENTS,
     INDEX,
@@ -36,6 +35,7 @@ from scanshard.shards.manifest import (
 from scanshard.shards.schemas import TELLING_COLUMNS, completed_schema
 from scanshard.shards.shard_check import blame
 from scanshard.sources.base import Reject
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, ScanshardError, did_you_mean, one_line
 from scanshard.support.threads import map_ahead
 

@@ -8,23 +8,23 @@ from typing import NoReturn
 
 import pyarrow as pa
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions, declaration_of
-from scanshard.records.framing import member_checksum
+from scanshard.formats.records.framing import member_checksum
 from scanshard.shards.assembly import Assembly
+from scanshard.shards.conversion_plan import ConversionPlan
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.identity import code_of_kind
 from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, Manifest, read_manifest
 from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
-from scanshard.shards.survey import Survey
 from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, ORIGIN, Workspace, read_origin
 from scanshard.sources.base import Reject
-from scanshard.storage.documents import write_document
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions, declaration_of
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest, fingerprint
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import write_document
 from scanshard.support.threads import map_ahead
 
 
@@ -65,7 +65,9 @@ class Destination:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
 
-    def publish(self, manifest: Manifest, assembly: Assembly, rejects: Sequence[Reject], planned: Survey) -> bool:
+    def publish(
+        self, manifest: Manifest, assembly: Assembly, rejects: Sequence[Reject], planned: ConversionPlan
+    ) -> bool:
         """Gives the shards their names and writes the manifest. Returns whether any shard is new."""
         workspace, old = self._workspace, self.old.manifest if self.old else None
         is_same = self.old is not None and _hold_the_same(self.old, manifest, assembly.index)

@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
-from scanshard.records.example import encode_example
+from scanshard.formats.records.example import encode_example
 from scanshard.sources.base import Item, Record, Reject, Source
-from scanshard.support import limits
+from scanshard.support import limits, storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.hashing import content_digest
 from scanshard.support.threads import map_ahead

@@ -14,17 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard.config.options import ConvertOptions, declaration_of
 from scanshard.fields.schema import Schema
-from scanshard.shards.cargo import Cargo
 from scanshard.shards.inputs import chosen_options, options_by_content
+from scanshard.shards.item_batch import ItemBatch
 from scanshard.shards.receipts import CHECKSUM
 from scanshard.sources import is_custom_kind
 from scanshard.sources.base import Catalog, is_litter
 from scanshard.sources.items import Items
-from scanshard.storage.files import Files
 from scanshard.support import plugins
+from scanshard.support.config.options import ConvertOptions, declaration_of
 from scanshard.support.hashing import digests, fingerprint
+from scanshard.support.storage.files import Files
 
 _NOTE = re.compile(r"(^|/)((readme|licen[cs]e)[^/]*|[^/]*\.md|\.DS_Store|Thumbs\.db)$", re.IGNORECASE)
 _ROWS_AT_ONCE = 2**16
@@ -43,7 +43,7 @@ def side_files(kind: str, catalog: Catalog, files: Files) -> NDArray[np.int64]:
 
 
 class Loader:
-    """Makes the `Cargo` for any selection of a catalogue's items."""
+    """Makes the `ItemBatch` for any selection of a catalogue's items."""
 
     def __init__(self, kind: str, options: ConvertOptions, items: Items, files: Files, shared: Any) -> None:
         """`shared` is whatever else every `read` is given: attachments and side files."""
@@ -54,8 +54,8 @@ class Loader:
         read_with = {name: value for name, value in options_by_content(options).items() if name not in unread}
         self._common = fingerprint([kind, code_of_kind(kind), read_with, shared])
 
-    def __call__(self, rows: NDArray[np.int64]) -> Cargo:
-        return Cargo.of(
+    def __call__(self, rows: NDArray[np.int64]) -> ItemBatch:
+        return ItemBatch.of(
             self._common, self._is_custom, self._items.take(rows.tolist()), self._files, self.file_rows[rows]
         )
 

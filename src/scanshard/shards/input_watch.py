@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from scanshard import storage
-from scanshard.shards.cargo import Cargo
+from scanshard.shards.item_batch import ItemBatch
 from scanshard.sources.base import COMPANIONS
-from scanshard.storage import FileInfo
-from scanshard.storage.files import UNKNOWN
+from scanshard.support import storage
 from scanshard.support.errors import InputChanged, MissingFileError
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import UNKNOWN
 
 
 def checksum_of(root: str, file: FileInfo, noted: int | None = None) -> int | None:
@@ -26,19 +26,19 @@ def checksum_of(root: str, file: FileInfo, noted: int | None = None) -> int | No
 
 
 class InputWatch:
-    """Collects the checksums of one cargo's files while a task reads them."""
+    """Collects the checksums of one batch's files while a task reads them."""
 
-    def __init__(self, root: str, cargo: Cargo, checksums: list[int], listed: list[int] | None) -> None:
-        """`listed` are the versions that the files have now, if those differ from the versions in the cargo."""
+    def __init__(self, root: str, item_batch: ItemBatch, checksums: list[int], listed: list[int] | None) -> None:
+        """`listed` are the versions that the files have now, if those differ from the versions in the batch."""
         self._root, self._noted = root, dict[str, int | None]()
-        columns = cargo.items.path, cargo.sizes, cargo.versions, listed or cargo.versions, checksums
+        columns = item_batch.items.path, item_batch.sizes, item_batch.versions, listed or item_batch.versions, checksums
         self._unchecked: dict[str, tuple[FileInfo, FileInfo]] = {}
         self.checksums: dict[FileInfo, int] = {}  # for the receipt
         for path, size, version, listed_version, checksum in zip(*columns, strict=True):
             if size is not None and size != storage.UNREADABLE:
                 self._unchecked[path] = FileInfo(path, size, version), FileInfo(path, size, listed_version)
                 self.checksums |= {} if checksum == UNKNOWN else {self._unchecked[path][0]: checksum}
-        listings = (details[COMPANIONS] for details in cargo.items.details if COMPANIONS in details)
+        listings = (details[COMPANIONS] for details in item_batch.items.details if COMPANIONS in details)
         self._companions = {FileInfo(*file) for listing in listings for file in json.loads(listing)}
 
     @contextmanager

@@ -9,19 +9,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions, affecting, declaration_of
-from scanshard.config.validation import given
 from scanshard.shards.drawings import predicted_among
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.sources import is_custom_kind, open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
-from scanshard.storage import FileInfo
-from scanshard.storage.base import time_in
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions, affecting, declaration_of
+from scanshard.support.config.validation import given
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
+from scanshard.support.messages import counted, log
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.base import time_in
+from scanshard.support.storage.files import Files
 
 Prober = Callable[..., dict[str, Any]]
 ProbeRunner = Callable[[Prober, Files, int | None, dict[str, Any]], Iterable[dict[str, Any] | Reject]]

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
-from scanshard import storage
 from scanshard.fields.base import Target
 from scanshard.fields.classes import Class
 from scanshard.fields.schema import Schema
-from scanshard.storage.documents import read_document
+from scanshard.support import storage
 from scanshard.support.displayed import Document
+from scanshard.support.storage.documents import read_document
 
 FORMAT_VERSION = 2  # the newest; a dataset is written in the oldest that can hold it
 MANIFEST = "manifest.json"

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard import storage
-from scanshard.records.alignment import aligned
+from scanshard.formats.records.alignment import aligned
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import INDEX, MANIFEST, MENDED
 from scanshard.shards.receipts import write_parquet
 from scanshard.shards.workspace import LOCK
-from scanshard.storage.documents import write_document
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, StorageError
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import write_document
 
 
 def mend(folder: str) -> None:

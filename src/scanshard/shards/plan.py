@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.sources.items import Items
-from scanshard.storage.files import Files
 from scanshard.support.hashing import seeded_order
+from scanshard.support.storage.files import Files
 
 Rows = NDArray[np.int64]  # positions among the items
 

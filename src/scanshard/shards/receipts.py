@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scanshard import storage
-from scanshard.records.alignment import are_aligned
+from scanshard.formats.records.alignment import are_aligned
 from scanshard.sources.base import Reject
+from scanshard.support import storage
 
 # Columns of a receipt's rows that the index leaves out.
 ITEM = "scanshard item"  # the key of the item that gave the record

@@ -7,10 +7,10 @@ from typing import Any
 import google_crc32c
 from google.protobuf.message import DecodeError
 
-from scanshard import storage
-from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, read_records, unpack_record
+from scanshard.formats.records.example import decode_example
+from scanshard.formats.records.framing import DamagedRecords, read_records, unpack_record
 from scanshard.shards.manifest import INDEX
+from scanshard.support import storage
 
 Problem = tuple[str, str]  # the name of a file, and what is wrong with it
 

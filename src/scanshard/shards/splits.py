@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from itertools import combinations, compress
 
-from scanshard.config.options import ConvertOptions
 from scanshard.shards.plan import split_order
 from scanshard.sources.base import Catalog, Reject
 from scanshard.sources.items import Items
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import seeded_order
+from scanshard.support.messages import counted, log
 
 Counts = Mapping[Hashable, int]  # one group's records, by stratum
 

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from scanshard import storage
 from scanshard.shards.manifest import Manifest
 from scanshard.sources.base import Catalog, Reject
-from scanshard.support import plugins
-from scanshard.support.console import byte_size, counted, log
+from scanshard.support import plugins, storage
 from scanshard.support.errors import some_of
+from scanshard.support.messages import byte_size, counted, log
 
 _REASONS_SHOWN = 6
 _HEADINGS = ("Cases", "Series", "Table", "Labels", "Masks", "Scale", "Task", "Groups", "Splits")
@@ -68,7 +67,7 @@ def displayed_dataset(manifest: Manifest, folder: str) -> Manifest:
 
 def page_of_dataset(folder: str) -> str | None:
     """Finds the report's code by name, since conversion may import nothing that draws or trains."""
-    return plugins.resolve("scanshard.reports.dataset:page_to_display")(folder)
+    return plugins.resolve("scanshard.results.reports.dataset:page_to_display")(folder)
 
 
 def group_rejects(rejects: Sequence[Reject]) -> list[list[Reject]]:

@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard import storage
 from scanshard.shards.dataset import REPAIR, Dataset
 from scanshard.shards.manifest import INDEX, REJECTS, SHARD_NAME, Manifest, Shard
 from scanshard.shards.shard_check import Problem, shard_problem
-from scanshard.shards.tasks import Executor, Job
+from scanshard.shards.stages import Executor, Job
 from scanshard.shards.workspace import VERIFIED, Workspace, read_origin
 from scanshard.sources.base import OPAQUE
-from scanshard.support.console import byte_size, counted, log
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, ScanshardError, some_of
+from scanshard.support.messages import byte_size, counted, log
 from scanshard.support.progress import progress
 from scanshard.support.threads import map_ahead, usable_cores
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from scanshard import storage
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt
-from scanshard.shards.tasks import Executor, Job
+from scanshard.shards.stages import Executor, Job
 from scanshard.shards.writer import PARTS
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.progress import progress
@@ -116,7 +116,7 @@ class Workspace:
         self,
         tasks: Sequence[WorkerTask],
         *,
-        nearby: bool = False,
+        run_locally: bool = False,
         more: Callable[[WorkerTask], dict[str, Any]] = lambda _: {},
     ) -> None:
         """Run tasks of one stage, largest first so that the last round is even. `more` adds to their arguments."""
@@ -128,7 +128,7 @@ class Workspace:
             map_ahead(lambda task: self._write_task(task, more(task)), tasks, storage.requests_ahead(self.job.folder))
         )
         with self._watching(tasks):
-            self._executor.run(stage, task_files, nearby=nearby)
+            self._executor.run(stage, task_files, run_locally=run_locally)
         present = self.sizes()
         missing = sum(task.result not in present for task in tasks)
         if missing:
@@ -137,13 +137,13 @@ class Workspace:
                 f"{self.job.folder}. Give paths that every worker can reach, such as gs://, and run it again."
             )
 
-    def results(self, tasks: Sequence[WorkerTask], *, nearby: bool = False) -> Iterator[Any]:
+    def results(self, tasks: Sequence[WorkerTask], *, run_locally: bool = False) -> Iterator[Any]:
         """The JSON results of the tasks, running those that have none yet."""
         if not tasks:
             return iter(())
         self.used_results.update(task.result for task in tasks)
         sizes = self.sizes()
-        self.run([task for task in tasks if not sizes.get(task.result)], nearby=nearby)
+        self.run([task for task in tasks if not sizes.get(task.result)], run_locally=run_locally)
         paths = [self.path(task.result) for task in tasks]
         return map(json.loads, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import google_crc32c
 
-from scanshard import storage
 from scanshard.shards.manifest import WORK_FOLDER
 from scanshard.shards.receipts import Piece
+from scanshard.support import storage
 from scanshard.support.errors import InputChanged
 
 SIZE_TOLERANCE = 0.07

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from scanshard.config.options import ConvertOptions, declaration_of
-from scanshard.config.validation import flag, given, sides_in
 from scanshard.sources.base import Source
 from scanshard.support import plugins
+from scanshard.support.config.options import ConvertOptions, declaration_of
+from scanshard.support.config.validation import flag, given, sides_in
 from scanshard.support.errors import ScanshardError, did_you_mean
 
 KINDS = {
@@ -40,7 +40,7 @@ def check_kind(kind: str, options: ConvertOptions) -> None:
     if options.spacing not in (None, "native"):
         sides_in(str(options.spacing), "spacing")
     if options.where:
-        from scanshard.imaging.dicom_rules import parse_rule
+        from scanshard.formats.dicom_rules import parse_rule
 
         parse_rule(options.where)
 

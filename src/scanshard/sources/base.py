@@ -10,16 +10,16 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from numpy.typing import NDArray
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Label
 from scanshard.fields.classes import Class
 from scanshard.fields.image import Image, Original
 from scanshard.fields.schema import AnyTarget, Schema
-from scanshard.records.example import Feature
+from scanshard.formats.records.example import Feature
 from scanshard.sources.items import Item as Item
 from scanshard.sources.items import Items
-from scanshard.storage import FileInfo
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.storage import FileInfo
 
 _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
 # Among an item's details: JSON that lists the path, size and version of other files that it is read from. Their

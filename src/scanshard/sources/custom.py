@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
-from scanshard.imaging.resize import resize_area
+from scanshard.formats.resize import resize_area
 from scanshard.sources.base import Catalog, Item, Probe, Record, SettlesAfterSplit, Source, UsesAttachments
 from scanshard.sources.items import Items
 from scanshard.sources.labelling.files import label_files
 from scanshard.sources.labelling.labelling import label_unit, units_in
-from scanshard.storage import FileInfo
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.storage import FileInfo
 
 _UNITS = "scanshard units"  # a key among an item's details
 

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
-from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.dicom_header import text
+from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.dicom_header import text
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_headers import Headers, read_header
 from scanshard.sources.dicom_records import dicom_records, open_dicom
@@ -22,11 +20,13 @@ from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_file
 from scanshard.sources.labelling.table import require_table
 from scanshard.sources.masks.pictures import add_mask, label_by_masks, mask_pictures, without_masks
 from scanshard.sources.masks.suggestions import suggest_masks
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.messages import counted, log
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _SERIES_REMEMBERED = 4096
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.imaging.dicom_header import frame_count, is_hounsfield, numbers, text
-from scanshard.imaging.dicom_rules import fits_rule
-from scanshard.imaging.faults import rejecting
+from scanshard.formats.dicom_header import frame_count, is_hounsfield, numbers, text
+from scanshard.formats.dicom_rules import fits_rule
+from scanshard.formats.faults import rejecting
 from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
 from scanshard.sources.dicom_records import open_header
 from scanshard.sources.dicom_series import description_of

@@ -2,7 +2,7 @@
 
 from pydicom.dataset import Dataset
 
-from scanshard.imaging.dicom_header import text
+from scanshard.formats.dicom_header import text
 from scanshard.sources.labelling.groups import person
 from scanshard.support.hashing import pseudonym
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from pydicom.dataset import Dataset
 
-from scanshard import storage
 from scanshard.fields.image import Image
-from scanshard.imaging.dicom_frames import Frame, read_frames, resized
-from scanshard.imaging.dicom_header import frame_attributes, frame_count, numbers, read_dicom, read_quickly, text
-from scanshard.imaging.faults import rejecting
+from scanshard.formats.dicom_frames import Frame, read_frames, resized
+from scanshard.formats.dicom_header import frame_attributes, frame_count, numbers, read_dicom, read_quickly, text
+from scanshard.formats.faults import rejecting
 from scanshard.sources.base import Record, image_record
-from scanshard.storage.local import explained
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, RejectedInput
 from scanshard.support.hashing import content_digest
+from scanshard.support.storage.local import explained
 
 HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
 

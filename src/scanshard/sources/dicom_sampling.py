@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from scanshard import storage
 from scanshard.sources.labelling.files import read_folders
-from scanshard.storage import FileInfo
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.support.storage import FileInfo
 from scanshard.support.threads import map_ahead
 
 _FILES, _FOLDERS = 400, 60

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydicom.dataset import Dataset
 
-from scanshard.imaging.dicom_header import text
-from scanshard.support.console import log
+from scanshard.formats.dicom_header import text
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 
 _MOST_LISTED = 200
 

@@ -6,26 +6,26 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
-from scanshard.imaging.runs import Runs
-from scanshard.imaging.slides.jpegs import tiles_with_jpegs
-from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
-from scanshard.imaging.slides.tiff_reader import Pixels, Slide
-from scanshard.imaging.slides.tiling import TileGrid, has_tissue
+from scanshard.formats.runs import Runs
+from scanshard.formats.slides.jpegs import tiles_with_jpegs
+from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.formats.slides.tiff_reader import Pixels, Slide
+from scanshard.formats.slides.tiling import TileGrid, has_tissue
 from scanshard.sources import hubmap_annotations as annotations
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.hubmap_annotations import slide_id
 from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.slide_files import are_lossy, block_shape, find_slides
-from scanshard.storage import FileInfo
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, unspooled
+from scanshard.support.storage import FileInfo
 
 
 @lru_cache(maxsize=32)

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.imaging.mask_images import read_mask_image
-from scanshard.imaging.polygons import Outline, rasterise, read_outlines
-from scanshard.imaging.runs import Runs
-from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.formats.mask_images import read_mask_image
+from scanshard.formats.polygons import Outline, rasterise, read_outlines
+from scanshard.formats.runs import Runs
+from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.formats.tables import clean, read_table
 from scanshard.sources.base import Probe
-from scanshard.storage import FileInfo
-from scanshard.support.console import counted, log
+from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, Spooled
-from scanshard.tables import clean, read_table
+from scanshard.support.storage import FileInfo
 
 _NEARLY_ALL = 0.75
 _ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
-from scanshard.imaging.photos import is_turned, open_photo, read_photo
+from scanshard.formats.photos import is_turned, open_photo, read_photo
 from scanshard.sources.base import Catalog, Item, Probe, Record, Starter, image_record
 from scanshard.sources.labelling.files import label_files, read_folders
 from scanshard.sources.labelling.labelling import Labelling, label_unit, units_in
@@ -21,10 +19,12 @@ from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_file
 from scanshard.sources.labelling.table import require_table
 from scanshard.sources.masks.pictures import add_mask, label_by_masks, mask_pictures, without_masks
 from scanshard.sources.masks.suggestions import suggest_masks
-from scanshard.storage import FileInfo
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, some_of
 from scanshard.support.hashing import content_digest, pseudonym
+from scanshard.support.messages import log
+from scanshard.support.storage import FileInfo
 
 _VALUES_OF_A_MASK = 4
 _FOLDERS_TRIED = 6

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.dicom_header import looks_like_dicom
-from scanshard.imaging.slides.tiff_pyramid import tiff_pyramid
-from scanshard.imaging.volumes.files import VOLUME_SUFFIX
-from scanshard.records.framing import is_record_header
+from scanshard.formats.dicom_header import looks_like_dicom
+from scanshard.formats.records.framing import is_record_header
+from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
+from scanshard.formats.tables import TABLE_NAME
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.sources.base import is_litter
 from scanshard.sources.mask_pairs import mask_pairs
 from scanshard.sources.masks.pairing import pair
@@ -18,9 +17,10 @@ from scanshard.sources.masks.rle import open_rle_table
 from scanshard.sources.slides.finding import SLIDE_NAME, pair_annotations
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
 from scanshard.sources.volumes.recognition import dicom_drawings
-from scanshard.storage import FileInfo
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
-from scanshard.tables import TABLE_NAME
+from scanshard.support.storage import FileInfo
 
 _FILES_TRIED, _OUTLINES_TRIED = 60, 8
 _SLIDE_BYTES = 20e6  # a smaller TIFF with no mask beside it is more likely a photo

@@ -11,7 +11,7 @@ import numpy as np
 
 from scanshard.fields.base import Parsed
 from scanshard.fields.mask import Mask
-from scanshard.imaging.photos import read_photo
+from scanshard.formats.photos import read_photo
 from scanshard.sources.base import Record, image_record
 from scanshard.support.hashing import pseudonym
 

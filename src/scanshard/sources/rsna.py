@@ -4,21 +4,21 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import methodcaller
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.dicom_frames import read_frames
-from scanshard.imaging.dicom_header import frame_count
+from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.dicom_frames import read_frames
+from scanshard.formats.dicom_header import frame_count
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_records import describe, frame_record, open_dicom
 from scanshard.sources.rsna_join import TableJoin
 from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, rsna_schema
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.hashing import seeded_order
+from scanshard.support.messages import counted, log
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 
 class RsnaSource:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from scanshard import storage
 from scanshard.sources.base import Item, Reject
 from scanshard.sources.items import Items
 from scanshard.sources.rsna_tables import read_slices
-from scanshard.storage.files import Files
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import pseudonym
+from scanshard.support.storage.files import Files
 
 
 class TableJoin:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.imaging.dicom_frames import Frame, read_frames, resized
-from scanshard.imaging.faults import rejecting
-from scanshard.imaging.stacks import order_stacks
+from scanshard.formats.dicom_frames import Frame, read_frames, resized
+from scanshard.formats.faults import rejecting
+from scanshard.formats.stacks import order_stacks
 from scanshard.sources.base import Item, Probe
 from scanshard.sources.dicom_records import open_dicom, open_header, place_of
 from scanshard.sources.items import Items
-from scanshard.storage.files import Files
+from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.storage.files import Files
 
 
 def read_place(path: str) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from scanshard.fields.cells import number_in
 from scanshard.fields.classes import BINARY_CLASSES, Class
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
+from scanshard.formats.tables import clean, read_table
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import clean, read_table
 
 ID_COLUMNS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")
 SLICE_LABEL = "pe_present_on_image"

@@ -7,19 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from scanshard import storage
-from scanshard.imaging.runs import Runs
-from scanshard.imaging.slides.jpegs import is_lossy_colour
-from scanshard.imaging.slides.tiff_layout import SLIDE_SUFFIX
-from scanshard.imaging.slides.tiff_reader import Slide
-from scanshard.imaging.slides.tiling import TileGrid
+from scanshard.formats.runs import Runs
+from scanshard.formats.slides.jpegs import is_lossy_colour
+from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
+from scanshard.formats.slides.tiff_reader import Slide
+from scanshard.formats.slides.tiling import TileGrid
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.hubmap_annotations import masks_from_images
 from scanshard.sources.mask_pairs import is_named_like_a_mask, mask_pairs
-from scanshard.storage import FileInfo
-from scanshard.support.console import byte_size, log
+from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.hashing import content_digest
+from scanshard.support.messages import byte_size, log
+from scanshard.support.storage import FileInfo
 
 _SIDE_FILES = (".csv", ".json", ".geojson", ".xlsx")
 _SAMPLES, _SAMPLE_BYTES = 16, 2**17

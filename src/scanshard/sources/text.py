@@ -4,11 +4,10 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.cells import Column
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
+from scanshard.formats.tables import TABLE_NAME, cleaned_rows, read_table
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.labelling.finders import ExactFinder
 from scanshard.sources.labelling.labelling import UNITS, Labelling, label_unit, units_in
@@ -18,12 +17,13 @@ from scanshard.sources.labelling.table import LabelTable
 from scanshard.sources.labelling.targets import read_labels
 from scanshard.sources.text_tables import LABEL_COLUMNS, TEXT_COLUMNS, TextTable, read_texts
 from scanshard.sources.tokenizer import MULTILINGUAL, Encoder, fit_tokenizer, load_tokenizer
-from scanshard.storage import FileInfo
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest, pseudonym, seeded_order
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool
-from scanshard.tables import TABLE_NAME, cleaned_rows, read_table
+from scanshard.support.storage import FileInfo
 
 _NOT_TEXT = re.compile(r"sample_submission|test_labels|-processed-")  # the competition's other tables
 _TEXTS_TO_FIT = 200_000

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
+from scanshard.formats.tables import Row, Table, clean, read_table
 from scanshard.sources.base import Item, Reject
 from scanshard.sources.labelling import columns
 from scanshard.sources.labelling.groups import group_names, person, warn_of_unused_groups
 from scanshard.sources.labelling.splits import split_column
 from scanshard.sources.labelling.targets import LabelRow
 from scanshard.sources.labelling.value_columns import ValueColumns
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import pseudonym
 from scanshard.support.spool import Spool, Spooled
-from scanshard.tables import Row, Table, clean, read_table
 
 TEXT_COLUMNS = ("comment_text", "content", "text", "comment")
 LABEL_COLUMNS = ("toxic", *columns.LABEL_COLUMNS)

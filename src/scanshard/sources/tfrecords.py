@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.classes import Class
 from scanshard.fields.image import Image
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import Schema
-from scanshard.imaging.runs import Runs
-from scanshard.records.example import decode_example
-from scanshard.records.framing import DamagedRecords, NoRecords, read_records
+from scanshard.formats.records.example import decode_example
+from scanshard.formats.records.framing import DamagedRecords, NoRecords, read_records
+from scanshard.formats.runs import Runs
 from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
 from scanshard.sources.items import Items
 from scanshard.sources.labelling.splits import split_in, split_to_keep
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
-from scanshard.storage import FileInfo
-from scanshard.storage.local import explained
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, one_line, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.local import explained
 
 _RECORD_FILE = re.compile(r"(^|/)(?!\._)[^/]*\.(tfrec|tfrecords?|records?)\b[^/]*$", re.IGNORECASE)
 _COUNT_IN_NAME = re.compile(r"-\d+x\d+-(\d+)\.tfrec$")

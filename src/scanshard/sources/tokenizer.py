@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from scanshard import storage
 from scanshard.fields.tokens import TOKENIZER
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 
 MULTILINGUAL = "distilbert/distilbert-base-multilingual-cased"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 
 _CODE_PAGES = [
     "cp1250",

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.support.console import is_verbose
+from scanshard.support.messages import is_verbose
 
 # tensorflow-tpu otherwise keeps every shard that it has read from GCS, up to 160 GiB. A shard is read once, in order.
 GCS_READING = {"GCS_READ_CACHE_MAX_SIZE_MB": "0", "GCS_READ_CACHE_BLOCK_SIZE_MB": "64"}
@@ -28,7 +28,7 @@ _guests = 0
 
 
 @contextmanager
-def as_guest() -> Iterator[None]:
+def process_settings() -> Iterator[None]:
     """Makes the process-wide settings that Scanshard needs, and undoes them when its last running call returns.
 
     Each public function that reads data or runs a model is decorated with it, and so is a worker's `run_task`.

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from scanshard.support.console import duration, log
 from scanshard.support.host import on_leaving
+from scanshard.support.messages import duration, log
 from scanshard.support.notebook import Bar, in_notebook
 
 RELAY_VARIABLE = "SCANSHARD_RELAY_PROGRESS"  # tells a step of `run` to hand its progress to that process

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from scanshard.support.console import is_verbose
 from scanshard.support.host import GCS_READING
+from scanshard.support.messages import is_verbose
 
 # A shell that waits for a line from us. If the pipe closes without one we have crashed, so it prints the held-back log.
 _WITNESS = 'trap "" INT TERM; read -r _ || cat "$0" >&2; rm -f "$0"'

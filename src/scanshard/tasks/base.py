@@ -11,8 +11,8 @@ from scanshard.fields.base import Target, Truth
 from scanshard.models import ModelSpec, ModelTask, Recipe, is_custom
 from scanshard.models.features import FeatureName, Features
 from scanshard.support import plugins
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.tasks.charts import Chart
 
 Statistics: TypeAlias = dict[str, list[float]]  # of the training labels; a model stores them

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Target, Truth
 from scanshard.fields.classes import BINARY_CLASSES
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, did_you_mean, some_of
+from scanshard.support.messages import log
 from scanshard.tasks import curves, metrics
 from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, spelled
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, share_bars

@@ -8,8 +8,8 @@ import numpy as np
 from scanshard.fields.base import Target, Truth
 from scanshard.models import ModelSpec
 from scanshard.models.features import Features
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 from scanshard.tasks.base import Outputs, Statistics, Task
 from scanshard.tasks.charts import Chart, share_bars
 from scanshard.tasks.metrics import mean_of_known, ratio

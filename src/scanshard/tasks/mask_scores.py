@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.imaging.surfaces import surface_distances
-from scanshard.imaging.volumes.grid import spanning
+from scanshard.formats.surfaces import surface_distances
+from scanshard.formats.volumes.grid import spanning
 from scanshard.tasks.evaluation import nested
 from scanshard.tasks.intervals import middle, resampled_weights
 from scanshard.tasks.metrics import dice, mean_of_known

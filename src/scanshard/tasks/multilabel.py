@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Target, Truth
 from scanshard.models.features import Features
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 from scanshard.tasks import curves, metrics
 from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, share_bars

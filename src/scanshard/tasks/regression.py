@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Target, Truth
-from scanshard.support.console import figure
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import figure
 from scanshard.tasks import metrics
 from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, Plot, Series

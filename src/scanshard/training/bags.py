@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard.imaging.stacks import order_stacks
+from scanshard.formats.stacks import order_stacks
 from scanshard.tasks.units import Units
 
 PLACE_COLUMNS = ("id", "study", "series", "position", "orientation", "instance_number")

@@ -7,15 +7,15 @@ from typing import Any
 import google_crc32c
 from pydantic import ConfigDict, Field
 
-from scanshard import storage
 from scanshard.feeding.preprocessing import Preprocessing, TextPreprocessing
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models import ModelTask
 from scanshard.sources.version1 import schema_of_model
-from scanshard.storage.documents import read_document
+from scanshard.support import storage
 from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError
+from scanshard.support.storage.documents import read_document
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Statistics, Task
 

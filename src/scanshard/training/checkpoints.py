@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"step-\d{9,}\.npz")

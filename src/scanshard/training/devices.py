@@ -6,10 +6,10 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from scanshard import storage
-from scanshard.config.options import DeviceOptions
-from scanshard.support.console import counted, log
+from scanshard.support import storage
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import counted, log
 from scanshard.support.quiet import import_tensorflow, quietly
 
 if TYPE_CHECKING:

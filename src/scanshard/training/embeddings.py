@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scanshard import storage
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.shards.receipts import Receipt, read_receipt
-from scanshard.storage.documents import read_document, write_document
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, StorageError, some_of
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import read_document, write_document
 
 FORMAT_VERSION = 1
 # Parquet readers skip names that begin with _ or a dot, so they can open the whole folder as one table.

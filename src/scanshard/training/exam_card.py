@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from scanshard import storage
-from scanshard.storage.documents import read_document
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.displayed import Document
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import read_document
 from scanshard.training.card import CARD, ModelCard
 
 FORMAT_VERSION = 1

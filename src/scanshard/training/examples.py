@@ -10,9 +10,9 @@ from scanshard.feeding.patches import Patches
 from scanshard.feeding.volume_batches import held_out_patches, training_patches
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.image import Image
-from scanshard.shards.cases import stored_cases
-from scanshard.support.console import log
+from scanshard.shards.volumes import stored_cases
 from scanshard.support.errors import some_of
+from scanshard.support.messages import log
 from scanshard.training.backends import Backend
 from scanshard.training.devices import remote_tpu
 from scanshard.training.plan import Plan

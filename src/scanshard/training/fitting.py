@@ -9,14 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from scanshard import storage
 from scanshard.feeding.batches import WaitClock
 from scanshard.feeding.mixup import mixed
 from scanshard.feeding.preprocessing import modalities_in
 from scanshard.fields.tokens import TOKENIZER
-from scanshard.storage.documents import write_document
-from scanshard.support.console import counted, log
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import counted, log
+from scanshard.support.storage.documents import write_document
 from scanshard.training import loops
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, HISTORY, ModelCard, is_intact, library_versions, read_card

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
-from scanshard import storage
-from scanshard.config.options import TrainOptions
 from scanshard.fields.tokens import TOKENIZER
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 from scanshard.training import exam_card, pooling_card
 from scanshard.training.card import CARD, HISTORY, NETWORK, PREVIOUS, REPORT, is_intact, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints

@@ -9,10 +9,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from scanshard import storage
-from scanshard.support.console import log
+from scanshard.formats.tables import write_table
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import write_table
+from scanshard.support.messages import log
 from scanshard.training.backends import Backend
 from scanshard.training.folders import OUR_EVENTS
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from scanshard.config.options import TrainOptions
-from scanshard.support.console import log
+from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.training.backends import Backend
 
 _STEPS_ON_A_TPU = 32

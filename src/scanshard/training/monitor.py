@@ -12,11 +12,11 @@ from typing import Any
 import keras
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.batches import WaitClock
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, Stopped
+from scanshard.support.messages import log
 from scanshard.support.progress import progress
 from scanshard.training.backends import Backend
 from scanshard.training.card import HISTORY

@@ -6,11 +6,10 @@ import tempfile
 import google_crc32c
 import keras
 
-from scanshard import storage
-from scanshard.config.options import DeviceOptions
 from scanshard.models.hub import import_hub
 from scanshard.models.transformers.files import HUB_PREFIX
-from scanshard.support import plugins
+from scanshard.support import plugins, storage
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.card import NETWORK, ModelCard, require_intact
 

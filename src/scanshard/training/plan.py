@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.config.options import TrainOptions, affecting
 from scanshard.feeding.preprocessing import Preprocessing, Stored
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.schema import Schema
@@ -14,7 +13,8 @@ from scanshard.models import ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import TrainOptions, affecting
+from scanshard.support.messages import counted, log
 from scanshard.tasks.base import Task
 from scanshard.training.pretrained import checksum_of_weights, starting_weights
 

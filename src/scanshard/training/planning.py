@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.preprocessing import Stored, TextPreprocessing, choose_preprocessing
 from scanshard.feeding.volume_preprocessing import VolumePreprocessing
 from scanshard.fields.volume import Volume
 from scanshard.models import DEFAULTS, ModelSpec, recipe_for
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import log
+from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.tasks import TASKS, task_for
 from scanshard.tasks.base import Task
 from scanshard.tasks.own import with_own

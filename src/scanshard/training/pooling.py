@@ -8,12 +8,12 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.drawn import Rows
 from scanshard.models.pooling import ATTENTION, Centring, of_each_record, pooled_by_attention
-from scanshard.storage.documents import write_document
-from scanshard.support.console import counted, log, plural
+from scanshard.support import storage
+from scanshard.support.config.options import TrainOptions
+from scanshard.support.messages import counted, log, plural
+from scanshard.support.storage.documents import write_document
 from scanshard.tasks.base import Outputs
 from scanshard.training.backends import Backend
 from scanshard.training.bags import Bag, padded

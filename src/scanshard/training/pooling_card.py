@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from scanshard import storage
-from scanshard.config.options import UnitName
-from scanshard.storage.documents import read_document
+from scanshard.support import storage
+from scanshard.support.config.options import UnitName
+from scanshard.support.storage.documents import read_document
 from scanshard.tasks.base import Statistics
 from scanshard.training.card import CARD, ModelCard
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scanshard.config.options import UnitName
 from scanshard.fields.base import Truth
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import counted, log
 from scanshard.tasks.base import RecordTask
 from scanshard.tasks.units import Units, require_unit
 from scanshard.training.bags import PLACE_COLUMNS, Bag, are_slices, bags_of

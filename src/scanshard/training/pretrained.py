@@ -4,13 +4,13 @@ from typing import Any
 
 import google_crc32c
 
-from scanshard import storage
 from scanshard.feeding.preprocessing import TransformerText
 from scanshard.models.transformers.files import Transformer, find_transformer, is_folder
 from scanshard.sources.tokenizer import Encoder, load_tokenizer
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
+from scanshard.support.messages import log
 
 
 def checked_transformer(name: str, weights: str | None) -> Transformer | None:

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import keras
 
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.drawn import Rows, numpy_batches, row_drawer
+from scanshard.support.config.options import TrainOptions
 from scanshard.training.backends import Backend
 from scanshard.training.backends.alone import Alone
 from scanshard.training.checkpoints import Checkpoints, Progress

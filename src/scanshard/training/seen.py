@@ -14,10 +14,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from scanshard import storage
 from scanshard.shards.dataset import Dataset
-from scanshard.support.console import counted, log
+from scanshard.support import storage
 from scanshard.support.errors import some_of
+from scanshard.support.messages import counted, log
 
 SEEN = "seen.npz"
 _DIGESTS = ("digest", "plain_digest")

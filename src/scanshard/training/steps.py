@@ -2,8 +2,8 @@
 
 import keras
 
-from scanshard.support.console import log
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.training import loops
 from scanshard.training.backends import Batches
 from scanshard.training.checkpoints import Checkpoint

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from scanshard.config.options import TrainOptions
 from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, TransformerText
-from scanshard.imaging.windows import parse_windows
+from scanshard.formats.windows import parse_windows
 from scanshard.models import Recipe, is_custom
+from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import Task
 from scanshard.training.devices import remote_tpu

@@ -106,7 +106,7 @@ def needed_bytes(
 
 
 if __name__ == "__main__":
-    from scanshard.support.host import as_guest
+    from scanshard.support.host import process_settings
 
-    with as_guest():
+    with process_settings():
         print(json.dumps(needed_bytes(**json.loads(sys.argv[1]))))

@@ -4,8 +4,8 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
-from scanshard.config.validation import given
+from scanshard.support.config.file import read_config
+from scanshard.support.config.validation import given
 from tests.support import convert, index, labels_of, manifest, read_csv, splits_of, stand_ins
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.file import read_config
+from scanshard.support.config.file import read_config
 from tests.support import convert, dicom, index, labels_of, manifest, noise, save, stand_ins
 
 EXPECTED = {"ID_a.png": [1, 1], "ID_b.png": [0, 1], "ID_c.png": [0, 0]}

@@ -9,9 +9,9 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.config.options import ConvertOptions, Hints
 from scanshard.sources.masks import rle
 from scanshard.sources.masks.classes import Structure, choose_classes
+from scanshard.support.config.options import ConvertOptions, Hints
 from tests.support import (
     assert_read_equals_load,
     convert,

@@ -15,8 +15,8 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.imaging.polygons import Outline
-from scanshard.imaging.slides.painting import Drawing
+from scanshard.formats.polygons import Outline
+from scanshard.formats.slides.painting import Drawing
 from scanshard.sources.slides.probing import probe_outlines
 from scanshard.support import limits
 from tests.slide_support import mosaic, square, tissue, write_geojson, write_slide

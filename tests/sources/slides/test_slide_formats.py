@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import scanshard
-from scanshard import ScanshardError, storage
-from scanshard.imaging.slides.formats import open_pyramid
-from scanshard.imaging.slides.openslide_pyramid import openslide_pyramid
-from scanshard.imaging.slides.sampling import Sampler
+from scanshard import ScanshardError
+from scanshard.formats.slides.formats import open_pyramid
+from scanshard.formats.slides.openslide_pyramid import openslide_pyramid
+from scanshard.formats.slides.sampling import Sampler
+from scanshard.support import storage
 from tests.slide_support import mosaic, tissue, write_dicom_level, write_slide
 from tests.support import convert, index, manifest, records, rejects, shard_bytes
 

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import scanshard
-from scanshard.imaging.volumes.files import as_nifti
-from scanshard.imaging.volumes.grid import Grid
-from scanshard.imaging.volumes.resampling import resample_image, resample_labels
+from scanshard.formats.volumes.files import as_nifti
+from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.resampling import resample_image, resample_labels
 from scanshard.prediction.windows import blended_labels, overlap
-from scanshard.shards.cases import stored_cases
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.volumes import stored_cases
 from scanshard.sources.volumes import slabs
 from tests.support import convert, index, manifest, records, rejects
 from tests.volume_support import (

@@ -228,7 +228,7 @@ def test_the_spacing_is_the_median_of_the_training_cases(tmp_path):
 
 def test_volumes_and_masks_in_a_bucket(tmp_path, gcs):
     write_pairs(tmp_path / "in", "scans/c{}.nii.gz", "drawn/c{}.nii.gz")
-    scanshard.storage.copy_folder(str(tmp_path / "in"), "gs://bucket/in")
+    scanshard.support.storage.copy_folder(str(tmp_path / "in"), "gs://bucket/in")
     remote = convert("volumes", "gs://bucket/in/scans", "gs://bucket/out", masks="gs://bucket/in/drawn")
     local = convert("volumes", tmp_path / "in/scans", tmp_path / "out", masks=tmp_path / "in/drawn")
     assert remote.fingerprint == local.fingerprint

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from scanshard import storage
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models.transformers.architectures import FAMILIES, Architecture, architecture_of
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.hashing import fingerprint
 from scanshard.support.quiet import quietly

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.sources.labelling.files import read_folders
-from scanshard.support.console import log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import some_of
+from scanshard.support.messages import log
 
 _MOST_CLASSES = 50
 _NOT_A_CLASS = re.compile(

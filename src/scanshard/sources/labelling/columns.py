@@ -3,8 +3,8 @@
 import fnmatch
 from collections.abc import Collection, Sequence
 
-from scanshard.config.options import ConvertOptions
-from scanshard.tables import Table
+from scanshard.formats.tables import Table
+from scanshard.support.config.options import ConvertOptions
 
 ID_COLUMNS = ("file", "filename", "path", "filepath", "id", "image", "image_id", "name", "SOPInstanceUID")
 LABEL_COLUMNS = ("label", "class", "target")

@@ -4,16 +4,16 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.classes import Class
 from scanshard.sources.base import Reject
 from scanshard.sources.labelling.groups import patient_folders, person, warn_of_subfolders
 from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import split_called, split_in
 from scanshard.sources.labelling.table import LabelTable, file_finders
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.messages import counted, log
 
 _SPLIT_WORD = r"train(ing)?|test(ing)?|val(id(ation)?)?|dev"
 

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from scanshard.formats.tables import Row, Table, clean
 from scanshard.sources.labelling.finders import loose
-from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Row, Table, clean
+from scanshard.support.messages import counted, log
 
 _GROUP_COLUMN = re.compile(r"case|lesion|patient|person|participant|animal|donor|^pid$|[\W_]id$", re.IGNORECASE)
 _PATIENT = re.compile(

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from scanshard.formats.tables import Row, Table, column_key
 from scanshard.sources.labelling.columns import ID_COLUMNS, UNIT_COLUMNS
 from scanshard.sources.labelling.finders import PARTS_JOINED_BY, Finder, Matches, PartsFinder
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import Row, Table, column_key
 
 _ID_ENDING = re.compile(r"(id|index|name|file|path|folder|dir|patient|subject|study|series|case|exam)$")
 _SMALL_NUMBER = re.compile(r"\d{1,6}(\.0)?")

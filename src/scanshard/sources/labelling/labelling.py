@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Label
 from scanshard.fields.classes import Class
 from scanshard.fields.schema import AnyTarget
 from scanshard.sources.base import Item, Reject
 from scanshard.sources.labelling.splits import split_to_keep
+from scanshard.support.config.options import ConvertOptions
 
 UNITS = ("patient", "study", "series")  # from the largest down
 

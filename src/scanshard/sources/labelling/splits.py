@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.cells import Column
+from scanshard.formats.tables import TABLE_NAME, Row, Table, clean, column_key, read_table
 from scanshard.sources.labelling.columns import SPLIT_COLUMNS
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import TABLE_NAME, Row, Table, clean, column_key, read_table
+from scanshard.support.messages import log
 
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

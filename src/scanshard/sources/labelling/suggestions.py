@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard import storage
 from scanshard.fields.cells import is_gap, number_in
+from scanshard.formats.tables import TABLE_NAME, Row, Table, cleaned_rows, read_table
 from scanshard.sources.labelling import columns
 from scanshard.sources.labelling.files import read_folders
 from scanshard.sources.labelling.finders import Finder
@@ -15,8 +15,8 @@ from scanshard.sources.labelling.join import Join, choose_join
 from scanshard.sources.labelling.splits import likely_split_column, split_of_cell
 from scanshard.sources.labelling.table import file_finders
 from scanshard.sources.labelling.value_columns import ValueColumns
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import TABLE_NAME, Row, Table, cleaned_rows, read_table
 
 _LIKE_A_LABEL = re.compile(r"label|finding|diagnos|grade|class|target|outcome", re.IGNORECASE)
 _DESCRIBES_THE_INPUT = re.compile(

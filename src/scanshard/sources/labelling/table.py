@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.base import Label
 from scanshard.fields.cells import Column
+from scanshard.formats.tables import Row, Table, cleaned_rows, read_table
 from scanshard.sources.labelling import columns
 from scanshard.sources.labelling.finders import (
     PARTS_JOINED_BY,
@@ -21,10 +21,10 @@ from scanshard.sources.labelling.labelling import Labelling
 from scanshard.sources.labelling.splits import likely_split_column, read_splits, split_column
 from scanshard.sources.labelling.targets import ColumnLabels, LabelRow, disagreement, read_labels
 from scanshard.sources.labelling.value_columns import ValueColumns
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
-from scanshard.tables import Row, Table, cleaned_rows, read_table
+from scanshard.support.messages import counted, log
 
 _HEADER_KEYS = ("instance", "series", "study", "patient", "slide", "sample")
 _NAMED_BY = {

@@ -11,10 +11,10 @@ from scanshard.fields.cells import UNCERTAIN, Column, flag_in, is_gap, number_in
 from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
 from scanshard.fields.labels import Labels
 from scanshard.fields.schema import TARGETS, AnyTarget
-from scanshard.imaging.runs import SEVERAL_RUNS
-from scanshard.support.console import log
+from scanshard.formats.runs import SEVERAL_RUNS
+from scanshard.formats.tables import column_key
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.tables import column_key
+from scanshard.support.messages import log
 
 _NO_FINDING = ("nofinding", "nofindings", "normal", "none", "negative", "healthy")
 _SEPARATORS = "|;,"

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from scanshard.fields.cells import flag_in, is_gap, number_in
-from scanshard.support.console import log
+from scanshard.formats.tables import Row, Table
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import Row, Table
+from scanshard.support.messages import log
 
 
 @dataclass(frozen=True)

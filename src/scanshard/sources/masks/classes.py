@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.label_map import BACKGROUND, MOST_CLASSES, LabelMap
-from scanshard.support.console import log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 
 _MOST_LISTED = 500
 _USUAL_CLASSES = 5

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.label_map import LabelMap
-from scanshard.imaging.label_pictures import are_near, name_of, read_label_picture, shades_of
-from scanshard.imaging.resize import resize_labels
-from scanshard.imaging.runs import Runs
+from scanshard.formats.label_pictures import are_near, name_of, read_label_picture, shades_of
+from scanshard.formats.resize import resize_labels
+from scanshard.formats.runs import Runs
+from scanshard.formats.tables import cleaned_rows
 from scanshard.sources.base import COMPANIONS, Item, Probe, Record, Reject
 from scanshard.sources.labelling.files import group_files
 from scanshard.sources.labelling.labelling import Labelling
@@ -28,12 +27,13 @@ from scanshard.sources.masks.classes import Classes, Structure, choose_classes, 
 from scanshard.sources.masks.pairing import PICTURE_SUFFIX, Pairing, may_be_a_mask, pair
 from scanshard.sources.masks.unpaired import warn_of_orphans, warn_of_unmasked
 from scanshard.sources.masks.wanted import wants_masks
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import MissingFileError, RejectedInput, ScanshardError, some_of
+from scanshard.support.messages import log
 from scanshard.support.spool import Spool
-from scanshard.tables import cleaned_rows
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _PAIRED_AT_LEAST = 10  # masks are assumed only if more than one file in this many has one
 _MASKS_TRIED = 5

@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.runs import SEVERAL_RUNS, Runs
+from scanshard.formats.runs import SEVERAL_RUNS, Runs
+from scanshard.formats.tables import Row, Table, clean, column_key, read_table
 from scanshard.sources.labelling import columns
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
-from scanshard.tables import Row, Table, clean, column_key, read_table
 
 Form: TypeAlias = Literal["absolute", "relative"]
 

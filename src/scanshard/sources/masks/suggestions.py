@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from scanshard.config.options import ConvertOptions
+from scanshard.formats.tables import TABLE_NAME
 from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.masks.pictures import mask_pictures
 from scanshard.sources.masks.rle import find_rle_table
-from scanshard.tables import TABLE_NAME
+from scanshard.support.config.options import ConvertOptions
 
 _STEPS, _BATCH = 1000, 4
 _LEAST_EPOCHS, _MOST_EPOCHS = 15, 100

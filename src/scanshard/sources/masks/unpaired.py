@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from scanshard.sources.base import Reject
 from scanshard.sources.labelling.labelling import Labelling
-from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
+from scanshard.support.messages import counted, log
 
 
 def warn_of_unmasked(paths: Sequence[str], labels: Labelling) -> None:

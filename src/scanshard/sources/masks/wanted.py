@@ -1,6 +1,6 @@
 """Tells from the options whether the labels are to be masks."""
 
-from scanshard.config.options import ConvertOptions
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.imaging.label_pictures import red_as_value
-from scanshard.imaging.polygons import Outline
-from scanshard.imaging.runs import Runs
-from scanshard.imaging.slides.painting import Layer
+from scanshard.formats.label_pictures import red_as_value
+from scanshard.formats.polygons import Outline
+from scanshard.formats.runs import Runs
+from scanshard.formats.slides.painting import Layer
 from scanshard.sources import hubmap_annotations
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.masks.classes import Structure
@@ -20,10 +20,10 @@ from scanshard.sources.masks.pictures import value_names
 from scanshard.sources.masks.unpaired import warn_of_orphans
 from scanshard.sources.slides.finding import FoundSlide, FoundSlides
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_mask_picture, probe_outlines
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
 from scanshard.support.errors import some_of
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, Spooled
+from scanshard.support.storage.files import Files
 
 Shapes = list[tuple[Structure, Outline | Layer]]
 Names = dict[str, dict[str, Structure]]  # for each file, by what it calls them

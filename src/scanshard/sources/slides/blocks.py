@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import SlideForm
-from scanshard.imaging.slides.painting import Drawing
-from scanshard.imaging.slides.sampling import level_and_step, scaled_size
-from scanshard.imaging.slides.tiling import TileGrid
-from scanshard.imaging.slides.tissue import Lighting, TissueMap
+from scanshard.formats.slides.painting import Drawing
+from scanshard.formats.slides.sampling import level_and_step, scaled_size
+from scanshard.formats.slides.tiling import TileGrid
+from scanshard.formats.slides.tissue import Lighting, TissueMap
 from scanshard.sources.base import Item
 from scanshard.sources.slide_files import block_shape
 from scanshard.sources.slides.finding import FoundSlide
 from scanshard.sources.slides.scales import scale_of
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.spool import Spool
 
 _MOST_SOURCE_PIXELS = 2**28  # in a block, so that a slide without a pyramid is shared out too

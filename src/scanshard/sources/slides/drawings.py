@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.polygons import Outline, ring_area
-from scanshard.imaging.slides.painting import Drawing, Layer
+from scanshard.formats.polygons import Outline, ring_area
+from scanshard.formats.slides.painting import Drawing, Layer
 from scanshard.sources.masks.classes import Classes
 from scanshard.sources.slides.annotations import Shapes, outlines_on
 from scanshard.sources.slides.finding import ANATOMY, SLIDE_NAME, FoundSlide, FoundSlides
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
-from scanshard.storage.files import Files
-from scanshard.support.console import log
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
+from scanshard.support.messages import log
+from scanshard.support.storage.files import Files
 
 _TRIED = 200  # outlines of a slide
 

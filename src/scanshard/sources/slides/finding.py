@@ -8,18 +8,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard import storage
-from scanshard.imaging.slides.formats import PHOTO_SUFFIX
-from scanshard.imaging.slides.tiff_notes import NOT_TISSUE
+from scanshard.formats.slides.formats import PHOTO_SUFFIX
+from scanshard.formats.slides.tiff_notes import NOT_TISSUE
+from scanshard.formats.tables import TABLE_NAME
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.masks.pairing import Pairing, pair
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_dicom_level, probe_slide
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import some_of
+from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
-from scanshard.tables import TABLE_NAME
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _SLIDE_ENDINGS = "tiff?|svs|ndpi|btf|tf8|qptiff|mrxs|vms|vmu|scn|bif|svslide|czi"
 SLIDE_NAME = re.compile(rf"(\.ome)?\.({_SLIDE_ENDINGS})$", re.IGNORECASE)

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.labelling.class_folders import takes_as_classes
 from scanshard.sources.labelling.files import group_files, label_files
@@ -19,10 +18,11 @@ from scanshard.sources.masks.rle import open_rle_table
 from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
 from scanshard.sources.slides.annotations import UNCLASSIFIED, Annotations, annotations_from_runs, read_annotations
 from scanshard.sources.slides.finding import FoundSlide, FoundSlides
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.messages import counted, log
+from scanshard.support.storage.files import Files
 
 _BARCODE = re.compile(r"(?P<patient>TCGA-\w\w-\w{4})(?![a-z0-9])(-\d\d)?", re.IGNORECASE)
 _NORMAL_SAMPLE = re.compile(r"(^|/)TCGA-\w\w-\w{4}-1\d[^/]*$", re.IGNORECASE)

@@ -6,18 +6,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scanshard import storage
-from scanshard.imaging.dicom_header import parse_dicom, text
-from scanshard.imaging.faults import rejecting
-from scanshard.imaging.polygons import Outline, outlines_in
-from scanshard.imaging.slides.dicom_pyramid import require_tissue
-from scanshard.imaging.slides.formats import is_dicom, open_pyramid
-from scanshard.imaging.slides.mask_layers import read_layers
-from scanshard.imaging.slides.tissue import survey_tissue
-from scanshard.imaging.slides.xml_outlines import read_xml_outlines
+from scanshard.formats.dicom_header import parse_dicom, text
+from scanshard.formats.faults import rejecting
+from scanshard.formats.polygons import Outline, outlines_in
+from scanshard.formats.slides.dicom_pyramid import require_tissue
+from scanshard.formats.slides.formats import is_dicom, open_pyramid
+from scanshard.formats.slides.mask_layers import read_layers
+from scanshard.formats.slides.tissue import survey_tissue
+from scanshard.formats.slides.xml_outlines import read_xml_outlines
 from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
 from scanshard.sources.slide_files import origin_of
-from scanshard.support import limits
+from scanshard.support import limits, storage
 from scanshard.support.errors import RejectedInput, SkippedInput
 from scanshard.support.hashing import pseudonym
 

@@ -5,14 +5,14 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import SlideForm
-from scanshard.imaging.slides.pyramid import Scale
-from scanshard.imaging.slides.sampling import SAME_SCALE, level_and_step
-from scanshard.imaging.slides.tissue import Lighting
+from scanshard.formats.slides.pyramid import Scale
+from scanshard.formats.slides.sampling import SAME_SCALE, level_and_step
+from scanshard.formats.slides.tissue import Lighting
 from scanshard.sources.slides.finding import FoundSlide, FoundSlides
-from scanshard.support.console import log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
 
 _USUAL_SPREAD = 2.5  # 20x and 40x scans lie within this factor. A coarser slide is an exception, and sets no scale.
 _ENLARGED = 0.8

@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.image import Image
 from scanshard.fields.schema import Schema
-from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.slides.painting import Drawing
+from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.slides.painting import Drawing
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.labelling.suggestions import Suggestion
 from scanshard.sources.labelling.table import require_table
@@ -18,10 +17,11 @@ from scanshard.sources.slides.labels import label_slides, patients_of, warn_of_p
 from scanshard.sources.slides.scales import choose_slide_form, require_one_scale
 from scanshard.sources.slides.suggestions import suggest_slides
 from scanshard.sources.slides.tiles import tile_records
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput
 from scanshard.support.spool import Spool
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _NO_TILES = "it has no tile with tissue, or none of the kind asked for; `convert --tiles all` keeps every tile"
 _NOTHING_DRAWN = "nothing is drawn on it, so --unannotated ignore leaves it all out; outline some of its background"

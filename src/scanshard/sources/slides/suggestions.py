@@ -8,18 +8,18 @@ from contextlib import suppress
 
 import numpy as np
 
-from scanshard import storage
-from scanshard.imaging.polygons import ring_area
-from scanshard.imaging.slides.formats import PHOTO_SUFFIX, open_pyramid
-from scanshard.imaging.slides.pyramid import Pyramid
+from scanshard.formats.polygons import ring_area
+from scanshard.formats.slides.formats import PHOTO_SUFFIX, open_pyramid
+from scanshard.formats.slides.pyramid import Pyramid
 from scanshard.sources.labelling.files import read_folders
 from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
 from scanshard.sources.slides.finding import SLIDE_NAME, pair_annotations, stem_of
 from scanshard.sources.slides.labels import header_of
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
-from scanshard.storage import FileInfo
-from scanshard.support.console import log
+from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.messages import log
+from scanshard.support.storage import FileInfo
 
 _TRIED = 8
 _OBJECT_SIDE, _MOST_DOWNSCALE = 20, 8  # a usual outline keeps so many pixels across

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
 from scanshard.fields.label_map import UNANNOTATED, LabelMap
-from scanshard.imaging.slides.formats import open_pyramid
-from scanshard.imaging.slides.jpegs import holds
-from scanshard.imaging.slides.painting import Drawing
-from scanshard.imaging.slides.pyramid import Box, Pyramid
-from scanshard.imaging.slides.sampling import Sampler
-from scanshard.imaging.slides.tiling import TileGrid
-from scanshard.imaging.slides.tissue import Lighting
+from scanshard.formats.slides.formats import open_pyramid
+from scanshard.formats.slides.jpegs import holds
+from scanshard.formats.slides.painting import Drawing
+from scanshard.formats.slides.pyramid import Box, Pyramid
+from scanshard.formats.slides.sampling import Sampler
+from scanshard.formats.slides.tiling import TileGrid
+from scanshard.formats.slides.tissue import Lighting
 from scanshard.sources.base import Item, Record, image_record
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 
 
 @lru_cache(maxsize=8)

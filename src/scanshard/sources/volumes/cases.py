@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.imaging.volumes.grid import Grid
-from scanshard.imaging.volumes.rtstruct import OFF_THE_SLICE
+from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.rtstruct import OFF_THE_SLICE
 from scanshard.sources.base import Reject
 from scanshard.sources.masks.classes import Structure
 from scanshard.sources.masks.pairing import Pairing

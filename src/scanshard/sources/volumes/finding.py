@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scanshard.config.options import ConvertOptions, Hints
 from scanshard.fields.label_map import BACKGROUND
 from scanshard.fields.volume import channel_titles
-from scanshard.imaging.volumes.files import VOLUME_SUFFIX
-from scanshard.imaging.volumes.grid import Grid
+from scanshard.formats.tables import TABLE_NAME
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
+from scanshard.formats.volumes.grid import Grid
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.dicom_series import nothing_fits
 from scanshard.sources.masks.classes import Structure
@@ -29,11 +29,11 @@ from scanshard.sources.volumes.layouts import (
 from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
 from scanshard.sources.volumes.scans import Scan, sort_dicom
 from scanshard.sources.volumes.stray_masks import refuse_stray_masks
-from scanshard.storage.files import Files
-from scanshard.support.console import log
+from scanshard.support.config.options import ConvertOptions, Hints
 from scanshard.support.errors import some_of
+from scanshard.support.messages import log
 from scanshard.support.spool import Spool
-from scanshard.tables import TABLE_NAME
+from scanshard.support.storage.files import Files
 
 _OTHER_FORMATS = re.compile(r"\.(mh[ad]|nhdr|hdr|mg[hz]|mnc)$", re.IGNORECASE)
 _OF_AN_INSTANCE = re.compile(r"/instances/\w+_instance-\d+_annotation-\d+\.nii")  # as KiTS keeps them
@@ -79,7 +79,7 @@ def find_cases(root: str, files: Files, probe: Probe, options: ConvertOptions, *
     ]
     if unplaced := [scan.id for scan in scans.values() if not scan.is_placed]:
         log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))
-    if torn := [path for path, each in probed.items() if each["is_torn"]]:
+    if torn := [path for path, each in probed.items() if each["qform_conflicts"]]:
         log.warning("The sform is used, and some viewers will use the qform, which mirrors it, in: %s.", some_of(torn))
 
     if not (pairing.masks or options.hints):

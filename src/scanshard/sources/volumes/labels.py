@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.volumes.files import VOLUME_SUFFIX
+from scanshard.formats.tables import TABLE_NAME
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.sources.base import COMPANIONS, Item
 from scanshard.sources.labelling.class_folders import takes_as_classes
 from scanshard.sources.labelling.files import group_files, label_files, read_folders
@@ -25,13 +25,13 @@ from scanshard.sources.volumes.cases import Case
 from scanshard.sources.volumes.finding import FoundCases
 from scanshard.sources.volumes.layouts import case_name, given_splits
 from scanshard.sources.volumes.recognition import dicom_drawings
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import pseudonym
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool
-from scanshard.tables import TABLE_NAME
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _VISIT = re.compile(
     r"(?<=\d) ((visit|ses|session|timepoint|time|tp|month|week|day) ?\d+|baseline|follow ?up|pre|post)\b"

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from scanshard import storage
-from scanshard.config.options import ConvertOptions
-from scanshard.imaging.volumes.files import VOLUME_SUFFIX
-from scanshard.support.console import log
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, one_line, some_of
+from scanshard.support.messages import log
 
 DESCRIPTION = "dataset.json"
 

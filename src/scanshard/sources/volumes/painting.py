@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard import storage
-from scanshard.imaging.faults import rejecting
-from scanshard.imaging.volumes import rtstruct, seg
-from scanshard.imaging.volumes.files import open_volume
-from scanshard.imaging.volumes.grid import Box, Grid, filled_box
-from scanshard.imaging.volumes.resampling import needed_box, resample_labels
+from scanshard.formats.faults import rejecting
+from scanshard.formats.volumes import rtstruct, seg
+from scanshard.formats.volumes.files import open_volume
+from scanshard.formats.volumes.grid import Box, Grid, filled_box
+from scanshard.formats.volumes.resampling import needed_box, resample_labels
 from scanshard.sources.volumes.probing import read_object
+from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, RejectedInput
 
 Ranks = Mapping[Any, int]  # of a file's structures, by their keys in it

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 from pydicom.dataset import Dataset
 
-from scanshard import storage
-from scanshard.imaging.dicom_header import parse_dicom, require_image, text
-from scanshard.imaging.dicom_rules import fits_rule
-from scanshard.imaging.dicom_sifting import sifted
-from scanshard.imaging.faults import rejecting
-from scanshard.imaging.volumes import rtstruct, seg
-from scanshard.imaging.volumes.files import open_volume
-from scanshard.imaging.volumes.grid import filled_box
-from scanshard.imaging.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
-from scanshard.imaging.volumes.suv import suv_factor
+from scanshard.formats.dicom_header import parse_dicom, require_image, text
+from scanshard.formats.dicom_rules import fits_rule
+from scanshard.formats.dicom_sifting import sifted
+from scanshard.formats.faults import rejecting
+from scanshard.formats.volumes import rtstruct, seg
+from scanshard.formats.volumes.files import open_volume
+from scanshard.formats.volumes.grid import filled_box
+from scanshard.formats.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
+from scanshard.formats.volumes.suv import suv_factor
 from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
 from scanshard.sources.dicom_records import HEADER_BYTES
 from scanshard.sources.dicom_series import description_of
-from scanshard.storage.local import explained
+from scanshard.support import storage
 from scanshard.support.errors import RejectedInput
 from scanshard.support.hashing import content_digest, pseudonym
+from scanshard.support.storage.local import explained
 
 _DRAWINGS = ("RTSTRUCT", "SEG")
 _MOST_VALUES = 2**16
@@ -40,7 +40,7 @@ def probe_volume(path: str) -> dict[str, Any]:
         "channels": file.channels,
         "placed": file.is_placed,
         "whole": is_whole,
-        "is_torn": file.is_torn,
+        "qform_conflicts": file.qform_conflicts,
         "content": content_digest(b"".join([str(size).encode(), *samples])),
     }
 

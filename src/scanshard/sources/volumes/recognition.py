@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from pydicom import uid
 
-from scanshard import storage
-from scanshard.storage import FileInfo
+from scanshard.support import storage
+from scanshard.support.storage import FileInfo
 from scanshard.support.threads import map_ahead
 
 _FOLDERS_TRIED = 300

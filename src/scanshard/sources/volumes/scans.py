@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.imaging.volumes.grid import Grid
-from scanshard.imaging.volumes.planes import Plane
-from scanshard.imaging.volumes.stacking import Slice, Stack, stacks_of
+from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.planes import Plane
+from scanshard.formats.volumes.stacking import Slice, Stack, stacks_of
 from scanshard.sources.base import Reject
 from scanshard.sources.dicom_series import count_series
-from scanshard.storage.files import Files
-from scanshard.support.console import log
 from scanshard.support.errors import some_of
 from scanshard.support.hashing import fingerprint
+from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
+from scanshard.support.storage.files import Files
 
 _OF_A_SERIES = ("patient", "study", "series", "frame", "modality", "description", "chosen", "person")
 

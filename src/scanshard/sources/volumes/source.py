@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from scanshard.config.options import ConvertOptions
-from scanshard.config.validation import sides_in
 from scanshard.fields.schema import Schema
 from scanshard.fields.volume import Volume
-from scanshard.imaging.dicom_codecs import require_decoders
-from scanshard.imaging.volumes.files import VOLUME_SUFFIX
-from scanshard.imaging.volumes.grid import Grid
+from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
+from scanshard.formats.volumes.grid import Grid
 from scanshard.sources.base import COMPANIONS, PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_series import describe_choice
 from scanshard.sources.items import Items
@@ -25,12 +23,14 @@ from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
 from scanshard.sources.volumes.finding import FoundCases, find_cases
 from scanshard.sources.volumes.labels import case_items, label_cases, suggest_labels
 from scanshard.sources.volumes.slabs import slab_depth, slab_records
-from scanshard.storage import FileInfo
-from scanshard.storage.files import Files
 from scanshard.support import limits
-from scanshard.support.console import counted, log
+from scanshard.support.config.options import ConvertOptions
+from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _PART_BYTES = 2**26  # of the source, which a worker holds at once
 _PART_BYTES_OF_A_FILE = 2**27  # more, since a compressed file is unpacked from its start for each part

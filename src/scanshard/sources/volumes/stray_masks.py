@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.volumes.probing import probe_label_image
 from scanshard.sources.volumes.scans import Scan
-from scanshard.storage.files import Files
 from scanshard.support.errors import ScanshardError
+from scanshard.support.storage.files import Files
 
 _SETS_TRIED, _FILES_TRIED, _MOST_LABELS = 3, 6, 16
 

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from scanshard.config.options import DeviceOptions
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.training.backends import Batches, Forward, first_devices
 from scanshard.training.devices import POD_VARIABLE

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from scanshard.config.options import DeviceOptions
 from scanshard.feeding.batches import untuned
-from scanshard.support.console import log
+from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import replaced
+from scanshard.support.messages import log
 from scanshard.training.backends import Batches, Forward, first_devices
 from scanshard.training.devices import remote_tpu
 

@@ -1,0 +1,125 @@
+"""From stored values to modality values, and how the file asks for them to be shown (PS3.3 C.11)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom.dataset import Dataset
+
+from scanshard.formats.dicom_header import has, numbers, text
+from scanshard.formats.dicom_tables import looked_up, lookup_table
+
+_SIGMOID_WIDTHS = 3  # three widths from its centre the curve is within 1e-5 of its ends
+
+
+@dataclass(frozen=True)
+class Display:
+    """Values from `low` to `high` run from dark to bright: evenly, or along `curve`."""
+
+    low: float
+    high: float
+    curve: NDArray[np.float32] | None = None
+
+
+def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: bool) -> NDArray[Any]:
+    """Apply the Modality LUT or the rescale (C.11.1), in a type that holds every result exactly."""
+    if _has_table(attributes, "ModalityLUTSequence"):
+        first, table = lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
+        return looked_up(stored, first, table.astype(np.uint16))
+
+    slope, intercept = rescale_of(attributes)
+    if (slope, intercept) == (1, 0) and (stored.dtype.kind == "f" or not prefer_int16):
+        return stored
+    if stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer():
+        return _rescale_integers(stored, int(slope), int(intercept))
+    exact = stored.astype(np.float64) * slope + intercept
+    narrow = exact.astype(np.float32)
+    return narrow if np.array_equal(narrow, exact, equal_nan=stored.dtype.kind == "f") else exact
+
+
+def _has_table(attributes: Dataset, keyword: str) -> bool:
+    return has(attributes, keyword) and bool(attributes.get(keyword))
+
+
+def rescale_of(attributes: Dataset) -> tuple[float, float]:
+    """The slope and the intercept. A malformed rescale raises, since guessing one would misread every pixel."""
+    slope, intercept = _one_number(attributes, "RescaleSlope", 1.0), _one_number(attributes, "RescaleIntercept", 0.0)
+    if slope == 0 or not math.isfinite(slope + intercept):
+        raise ValueError(f"a rescale slope of {slope} and intercept of {intercept} make no sense")
+    return slope, intercept
+
+
+def _one_number(attributes: Dataset, keyword: str, default: float) -> float:
+    found = numbers(attributes, keyword)
+    value = found[0] if len(found) == 1 else attributes.get(keyword)  # pydicom is slower, and says what is wrong
+    return default if value in (None, "") else float(value)
+
+
+def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArray[Any]:
+    ends = [int(stored.min()) * slope + intercept, int(stored.max()) * slope + intercept]
+    for dtype in (np.int16, np.int32):
+        bounds = np.iinfo(dtype)
+        if all(bounds.min <= number <= bounds.max for number in (*ends, slope, intercept)):
+            values: NDArray[Any] = stored.astype(dtype)  # may wrap, but wraps back since the results fit
+            if slope != 1:
+                values *= slope
+            values += intercept
+            return values
+    return stored.astype(np.float64) * slope + intercept
+
+
+def stored_padding(dataset: Dataset, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """The two ends of the stored values that are padding (C.7.5.1.1.2)."""
+    if dtype.kind == "f":
+        prefix = "Float" if dtype.itemsize == 4 else "DoubleFloat"
+        ends = numbers(dataset, f"{prefix}PixelPaddingValue") + numbers(dataset, f"{prefix}PixelPaddingRangeLimit")
+        return np.array([ends[0], ends[-1]], dtype) if ends else None
+    ends = numbers(dataset, "PixelPaddingValue")
+    if not ends:
+        return None
+    ends += numbers(dataset, "PixelPaddingRangeLimit")
+    # Scanners often write -2000 as the unsigned 63536: the bits are right, so cast rather than compare.
+    return np.array([int(ends[0]), int(ends[-1])]).astype(dtype)
+
+
+def may_be_negative(dtype: np.dtype[Any], attributes: Dataset) -> bool:
+    """Whether modality values can be below zero, which decides the sign of a VOI LUT's start (C.11.2.1.1)."""
+    if _has_table(attributes, "ModalityLUTSequence") or dtype.kind == "f":
+        return dtype.kind == "f"
+    slope, intercept = (
+        (numbers(attributes, "RescaleSlope") or [1])[0],
+        (numbers(attributes, "RescaleIntercept") or [0])[0],
+    )
+    return min(np.iinfo(dtype).min * slope, np.iinfo(dtype).max * slope) + intercept < 0
+
+
+def display_of(attributes: Dataset, *, signed: bool, whole: bool) -> Display | None:
+    """The file's first VOI LUT, else its first window (C.11.2)."""
+    if _has_table(attributes, "VOILUTSequence"):
+        item = attributes.VOILUTSequence[0]
+        try:
+            first, table = lookup_table(item, signed)
+        except (LookupError, TypeError, ValueError):
+            pass  # only a hint for display: fall back to the window
+        else:
+            declared, used = int(item.LUTDescriptor[2]), int(table.max()).bit_length()
+            is_misstated = used <= declared - 2 or table.max() == 2**used - 1  # many declare 16 bits and use 12
+            bits = used if is_misstated else declared
+            brightest = max(2**bits - 1, int(table.max()), 1)
+            return Display(first, first + max(len(table) - 1, 1), (table / brightest).astype(np.float32))
+
+    centres, widths = numbers(attributes, "WindowCenter"), numbers(attributes, "WindowWidth")
+    if not centres or not widths or widths[0] <= 0:
+        return None
+    centre, width, function = centres[0], widths[0], text(attributes, "VOILUTFunction")
+    if function == "SIGMOID":
+        reach = np.linspace(-_SIGMOID_WIDTHS, _SIGMOID_WIDTHS, 513)
+        curve = (1 / (1 + np.exp(-4 * reach))).astype(np.float32)
+        return Display(centre - _SIGMOID_WIDTHS * width, centre + _SIGMOID_WIDTHS * width, curve)
+    if function != "LINEAR_EXACT" and width == 1 and whole and centre.is_integer():  # a threshold
+        return Display(centre - 1, centre)
+    if function != "LINEAR_EXACT" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return Display(centre - width / 2, centre + width / 2)

@@ -1,0 +1,131 @@
+"""Converts GeoJSON outlines to runs, and runs back to GeoJSON."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanshard.formats.objects import Objects
+from scanshard.formats.runs import Runs, counting_from
+from scanshard.support import limits
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One annotated shape, in the pixels of its image."""
+
+    name: str  # of its class
+    rings: list[NDArray[np.float64]]  # the outside, then any holes; none for a line or a point
+    is_child: bool = False  # whether it is listed inside another object
+    cuts: Sequence[NDArray[np.float64]] = ()  # rings that are taken out of it, and may reach beyond it
+
+
+def read_outlines(content: bytes) -> list[Outline]:
+    """Reads a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
+    try:
+        return outlines_in(json.loads(content))
+    except RecursionError as error:
+        raise ValueError("it is not a list of GeoJSON features") from error
+
+
+def outlines_in(document: Any) -> list[Outline]:
+    try:
+        features = document if isinstance(document, list) else document.get("features", [document])
+        return [outline for feature in features for outline in _with_children(feature)]
+    except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError("it is not a list of GeoJSON features") from error
+
+
+def _with_children(feature: dict[str, Any], is_child: bool = False) -> Iterator[Outline]:
+    properties = feature.get("properties") or {}
+    name = _class_of(properties)
+    yield from (
+        Outline(name, rings, is_child)
+        for rings in _shapes(feature if "coordinates" in feature else feature["geometry"])
+    )
+    for child in properties.get("childObjects") or feature.get("childObjects") or ():
+        yield from _with_children(child, is_child=True)
+
+
+def _class_of(properties: dict[str, Any]) -> str:
+    """Returns a feature's class. QuPath writes a derived class, such as `Tumor: Positive`, as a list of names."""
+    given = properties.get("classification") or {}
+    name = given if isinstance(given, str) else given.get("name") or ": ".join(given.get("names", ()))
+    return str(name or properties.get("name") or properties.get("label") or properties.get("class") or "")
+
+
+def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
+    if geometry["type"] == "GeometryCollection":
+        for member in geometry["geometries"]:
+            yield from _shapes(member)
+    elif geometry["type"] in ("Polygon", "MultiPolygon"):
+        yield from _polygons(geometry["coordinates"])
+    else:
+        yield []
+
+
+def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:
+    """Yields each polygon's rings. It goes by the nesting, since one of HuBMAP's files states the wrong type."""
+    if not coordinates:
+        return
+    if isinstance(coordinates[0][0][0], list):
+        for part in coordinates:
+            yield from _polygons(part)
+        return
+    yield [checked_ring(np.array(ring, np.float64)[:, :2]) for ring in coordinates]
+
+
+def checked_ring(points: NDArray[np.float64]) -> NDArray[np.float64]:
+    if points.shape[1] != 2 or not (np.abs(points) <= 2 * limits.MAX_SLIDE_SIDE).all():
+        raise ValueError("a point is not a pair of pixel coordinates")
+    return points
+
+
+def ring_area(ring: NDArray[np.float64]) -> float:
+    """
+    >>> ring_area(np.array([(0, 0), (4, 0), (4, 3)]))
+    6.0
+    """
+    x, y = (ring - ring[0]).T
+    return abs(float(x[:-1] @ y[1:] - x[1:] @ y[:-1])) / 2
+
+
+def rasterise(outlines: Sequence[Outline], height: int, width: int) -> Runs:
+    """The pixels whose centres lie inside any outline and outside its holes."""
+    return Runs.union(filled(outline.rings, height, width) for outline in outlines if outline.rings)
+
+
+def filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:
+    """The pixels whose centres lie inside an odd number of the rings."""
+    start, end = np.concatenate(rings), np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
+    first, last = (
+        np.ceil(side(start[:, 0], end[:, 0]) - 0.5).clip(0, width).astype(np.int64) for side in (np.minimum, np.maximum)
+    )
+    if (last - first).sum() > 2 * limits.MAX_RLE_RUNS:
+        raise ValueError(f"an outline is over the limit of {limits.MAX_RLE_RUNS:,} runs")
+    edges, columns = np.repeat(np.arange(len(start)), last - first), counting_from(first, last - first)
+    (x0, y0), (x1, y1) = start[edges].T, end[edges].T
+    rows = np.ceil(y0 + (columns + 0.5 - x0) * (y1 - y0) / (x1 - x0) - 0.5).clip(0, height).astype(np.int64)
+    crossings = np.sort(columns * height + rows)  # down each column, edges enter and leave the shape in turn
+    return Runs.merged(crossings[0::2], crossings[1::2])
+
+
+def as_geojson(runs: Runs, height: int, width: int, name: str) -> str:
+    """The mask's exact outlines, along pixel edges, as annotations that QuPath imports."""
+    import shapely
+
+    properties = json.dumps({"objectType": "annotation", "classification": {"name": name, "color": [0, 158, 115]}})
+    shapes = Objects.of(runs, height, width).shapes()
+    return feature_collection((shapely.to_geojson(shape), properties) for shape in shapes)
+
+
+def feature_collection(features: Iterable[tuple[str, str]]) -> str:
+    """Joins geometries and their properties, each already JSON, into a FeatureCollection.
+
+    As Python objects, a large slide's outlines would take a gigabyte.
+    """
+    texts = (f'{{"type": "Feature", "geometry": {shape}, "properties": {own}}}' for shape, own in features)
+    return f'{{"type": "FeatureCollection", "features": [{", ".join(texts)}]}}'

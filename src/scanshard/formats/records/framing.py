@@ -1,0 +1,93 @@
+"""TFRecord framing, and the gzip member that wraps each record."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, cast
+
+import google_crc32c
+from isal import igzip, igzip_lib
+
+from scanshard.formats.records.compression import gzip_member
+from scanshard.support import limits
+from scanshard.support.errors import RejectedInput
+
+RAW_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's default on CT
+ENCODED_LEVEL = 1  # packed pixels and JPEGs hold few repeats, so searching harder for them gains nothing
+HEADER_BYTES = 12  # before each payload: its length, and a checksum of that
+FRAME_BYTES = 16  # the header, and the payload's checksum
+_MOST_INFLATION = 1032  # that deflate can reach
+
+
+class DamagedRecords(ValueError):
+    """The bytes are not whole, intact TFRecords. The message says how."""
+
+
+class NoRecords(DamagedRecords):
+    """The bytes do not even begin as TFRecords do, so they may be an intact file of another format."""
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def pack_record(payload: bytes, level: int = RAW_LEVEL) -> bytes:
+    """One record as a gzip member of its own. A shard is such members end to end, once they are `aligned`."""
+    length = struct.pack("<Q", len(payload))
+    framed = b"".join((length, _checksum(length), payload, _checksum(payload)))
+    return gzip_member(framed, level)
+
+
+def unpack_record(member: bytes) -> bytes:
+    """The payload of a member that holds one record. Gzip's own checksum covers all of it."""
+    size = int.from_bytes(member[-4:], "little")
+    if not FRAME_BYTES <= size <= min(limits.MAX_RECORD_BYTES + FRAME_BYTES, _MOST_INFLATION * len(member)):
+        raise DamagedRecords("its compression is broken or cut short")
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    try:
+        framed = inflater.decompress(member, size + 1)
+    except igzip_lib.IsalError as error:
+        raise DamagedRecords("its compression is broken") from error
+    if not inflater.eof or inflater.unused_data:
+        raise DamagedRecords("it is not one whole gzip member")
+    if not is_record_header(framed) or struct.unpack_from("<Q", framed)[0] != len(framed) - FRAME_BYTES:
+        raise DamagedRecords("it is not one whole record")
+    return framed[HEADER_BYTES:-4]
+
+
+def member_checksum(member: bytes) -> int:
+    """The CRC-32 and the length of a member's content, from gzip's trailer. Any compressor gives the same."""
+    return int.from_bytes(member[-8:], "little", signed=True)
+
+
+def is_record_header(head: bytes) -> bool:
+    return len(head) >= HEADER_BYTES and _checksum(head[:8]) == head[8:HEADER_BYTES]
+
+
+def read_records(file: BinaryIO) -> Iterator[bytes]:
+    """The checked payloads of a seekable TFRecord file, plain or GZIP."""
+    head = file.read(HEADER_BYTES)
+    file.seek(0)
+    # A plain file whose first record is 35,615 bytes long also starts with gzip's magic.
+    if head.startswith(b"\x1f\x8b") and not is_record_header(head):
+        file = cast(BinaryIO, igzip.IGzipFile(fileobj=file))
+    number = 0
+    try:
+        while header := file.read(HEADER_BYTES):
+            number += 1
+            if not is_record_header(header):
+                raise (NoRecords if number == 1 else DamagedRecords)(f"record {number} has a broken header")
+            (length,) = struct.unpack("<Q", header[:8])
+            if length > limits.MAX_RECORD_BYTES:
+                raise RejectedInput(
+                    f"record {number} is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; write smaller records"
+                )
+            payload, checksum = file.read(length), file.read(4)
+            if len(checksum) < 4:
+                raise DamagedRecords(f"it is cut short inside record {number}")
+            if checksum != _checksum(payload):
+                raise DamagedRecords(f"record {number} fails its checksum")
+            yield payload
+    except (EOFError, igzip.BadGzipFile, zlib.error, igzip_lib.IsalError) as error:
+        raise DamagedRecords(f"its compression is broken or cut short near record {max(number, 1)}") from error

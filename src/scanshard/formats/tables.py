@@ -1,0 +1,244 @@
+"""The one reader of tables, for CSV and .xlsx files as people and spreadsheets save them.
+
+Cells stay text: `007` is not 7 and `NA` is not a gap.
+"""
+
+import csv
+import io
+import itertools
+import re
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from isal import igzip, igzip_lib
+
+from scanshard.support import limits, storage
+from scanshard.support.charsets import text_encoding
+from scanshard.support.errors import ScanshardError, did_you_mean, one_line
+
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+
+TABLE_NAME = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 30
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def column_key(name: str) -> str:
+    """
+    >>> column_key(" Patient ID ") == column_key("patient_id")
+    True
+    """
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def clean(cell: str) -> str:
+    """An id or label without the padding, invisible marks and `="..."` guard that editors add."""
+    if cell.isascii() and '"' not in cell:
+        return cell.strip()
+    text = cell.strip()
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\u200b\u200e\u200f\ufeff]", "", text)).strip()
+    if cell.startswith(' "') and text.endswith('"'):  # typed after ", ", where CSV sees no quoting
+        return text[1:-1]
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
+
+
+@dataclass(frozen=True)
+class Table:
+    """An open table: its header, and its rows on demand."""
+
+    path: str
+    columns: list[str]
+    _body: Callable[[], Iterator[Row]]
+
+    def find(self, *names: str) -> int | None:
+        """The position of the first of these columns that the table has."""
+        keys = [column_key(column) for column in self.columns]
+        for name in names:
+            if keys.count(column_key(name)) == 1:
+                return keys.index(column_key(name))
+            if self.columns.count(name) == 1:
+                return self.columns.index(name)
+            if column_key(name) in keys:
+                raise ScanshardError(f"{self.path} has several columns called '{name}'. Rename all but one.")
+        return None
+
+    def require(self, *names: str) -> int:
+        position = self.find(*names)
+        if position is None:
+            raise ScanshardError(f"{self.path} has no column '{names[0]}'. {did_you_mean(names[0], self.columns)}")
+        return position
+
+    def under_header(self, columns: list[str]) -> "Table":
+        """Gives a header to a table that has none. The line that was taken for its header becomes the first row."""
+        first = (1, [*self.columns, *[""] * (len(columns) - len(self.columns))])
+        return Table(self.path, columns, lambda: itertools.chain([first], self._body()))
+
+    def rows(self) -> Iterator[Row]:
+        """Each row that holds anything, with one cell for each column."""
+        width = len(self.columns)
+        for line, cells in self._body():
+            if not (cells and cells[0].strip()) and not any(map(clean, cells)):
+                continue
+            if len(cells) != width and (len(cells) < width or any(map(clean, cells[width:]))):
+                raise ScanshardError(
+                    f"{self.path}, line {line}: {len(cells)} cells under a header of {width}. "
+                    "Complete or remove the line, and quote any cell that holds the separator."
+                )
+            if clean(cells[0]) == self.columns[0] and [clean(cell) for cell in cells[:width]] == self.columns:
+                continue  # files joined end to end repeat their header
+            yield line, cells if len(cells) == width else cells[:width]
+
+
+def read_table(path: str, expected: Iterable[str] = ()) -> Table:
+    """Open a table. `expected` column names help to tell the header from a title above it."""
+    content = _unpacked(path, storage.read_bytes(path))
+    readings = [_workbook_rows(path, content)] if content.startswith(b"PK\x03\x04") else _csv_rows(path, content)
+    keys = {column_key(name) for name in expected}
+    headers = [(_find_header(reading, keys), reading) for reading in readings]
+    (_, position, columns), reading = max(headers, key=lambda header: header[0][0])
+    if not columns:
+        list(itertools.islice(reading(), _HEADER_WITHIN_ROWS))  # raises the better message, if there is one
+        raise ScanshardError(f"{path} is empty. It needs a header and a row for each item.")
+    return Table(path, columns, lambda: itertools.islice(reading(), position + 1, None))
+
+
+def cleaned_rows(table: Table) -> list[Row]:
+    """Returns all rows with `clean` applied to each cell. This suits ids and labels, but not free text."""
+    return [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
+
+
+def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file in which no cell can pass for a spreadsheet formula."""
+    lines: list[str] = []
+    # The writer quotes a carriage return only if its own line ending has one.
+    writer = csv.writer(SimpleNamespace(write=lambda line: lines.append(line[:-2] + "\n")), lineterminator="\r\n")
+    writer.writerows([_as_text(cell) for cell in row] for row in itertools.chain([header], rows))
+    storage.write_text(path, "".join(lines))
+
+
+def _as_text(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _find_header(reading: Callable[[], Iterator[Row]], expected: set[str]) -> tuple[tuple[int, int], int, list[str]]:
+    """The likeliest header under one reading of the file: its score, position and names."""
+    best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 0, [])
+    try:
+        for position, (_, cells) in enumerate(itertools.islice(reading(), _HEADER_WITHIN_ROWS)):
+            names = [clean(cell) for cell in cells]
+            while names and not names[-1]:
+                names.pop()
+            known = len(expected & {column_key(name) for name in names if len(name) < 200})
+            score = (known, min(sum(map(bool, names)), 2))
+            if names and score > best[0]:
+                best = (score, position, names)
+            if known and len(names) > 1:
+                break
+    except ScanshardError:
+        pass  # quotes make sense under the right separator only
+    return best
+
+
+def _unpacked(path: str, content: bytes) -> bytes:
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise ScanshardError(f"{path} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        with igzip.IGzipFile(fileobj=io.BytesIO(content)) as file:
+            size = sum(
+                map(len, itertools.islice(iter(lambda: file.read(2**20), b""), limits.MAX_TABLE_BYTES // 2**20 + 1))
+            )
+        if size <= limits.MAX_TABLE_BYTES:
+            return igzip.decompress(content)
+    except (OSError, EOFError, zlib.error, igzip_lib.IsalError) as error:
+        raise ScanshardError(f"{path} is a damaged GZIP file ({one_line(error)}). Fetch it again.") from error
+    raise ScanshardError(f"{path} inflates past the limit of {limits.MAX_TABLE_BYTES:,} bytes. Unpack it first.")
+
+
+def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
+    """Returns a function for each possible separator, which reads the file's rows with that separator."""
+    encoding = text_encoding(path, content)
+    content = content if encoding.startswith(("utf-16", "utf-32")) else content.removesuffix(b"\x1a")  # DOS's end mark
+
+    def reading(delimiter: str) -> Callable[[], Iterator[Row]]:
+        def rows() -> Iterator[Row]:
+            lines = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+            # A header typed as `id, text` shows that the spaces after separators are not content.
+            is_spaced = bool(re.fullmatch(rf"[^{delimiter}]+([{delimiter}] [^{delimiter}]+)+", lines.readline(4096)))
+            lines.seek(0)
+            quoting = csv.QUOTE_NONE if delimiter == "\t" and _is_unquoted(lines) else csv.QUOTE_MINIMAL
+            lines.seek(0)
+            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)  # type: ignore[arg-type]
+            line = 1
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise ScanshardError(
+                    f"{path}, line {line}: its quotes do not pair up ({error}). Close or double the stray quote."
+                ) from error
+
+        return rows
+
+    return [reading(delimiter) for delimiter in _DELIMITERS]
+
+
+def _is_unquoted(lines: Iterable[str]) -> bool:
+    """Whether a TSV file treats quotation marks as plain text.
+
+    That is so if every line has the same number of tabs, although some line leaves a quotation mark open.
+    """
+    tabs, is_open = set(), False
+    for line in filter(str.strip, lines):
+        tabs.add(line.count("\t"))
+        is_open = is_open or line.count('"') % 2 == 1
+        if len(tabs) > 1 or 0 in tabs:
+            return False
+    return is_open
+
+
+def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
+    import openpyxl
+
+    try:
+        workbook = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+    except Exception as error:
+        raise ScanshardError(
+            f"{path} is not a readable .xlsx workbook ({one_line(error)}). Unzip it, or save it as CSV."
+        ) from error
+    for sheet in workbook.worksheets:
+        for merged in list(sheet.merged_cells.ranges):  # a patient's id is often merged down over their rows
+            value = sheet.cell(merged.min_row, merged.min_col).value
+            sheet.unmerge_cells(str(merged))
+            for row in range(merged.min_row + 1, merged.max_row + 1) if merged.min_col == merged.max_col else ():
+                sheet.cell(row, merged.min_col).value = value
+    # A sheet's own size counts cells that are only formatted, and one of those may be in its millionth row.
+    filled = {
+        sheet: [place for place, cell in sheet._cells.items() if cell.value is not None]
+        for sheet in workbook.worksheets
+    }
+    sheets = [sheet for sheet, places in filled.items() if any(sheet.cell(*place).value for place in places)]
+    if len(sheets) > 1:
+        titles = ", ".join(sheet.title for sheet in sheets)
+        raise ScanshardError(f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV.")
+    rows = [
+        (line, ["" if value is None else str(value) for value in row])
+        for sheet in sheets
+        for width in [max(column for _, column in filled[sheet])]
+        for line in sorted({line for line, _ in filled[sheet]})
+        for row in sheet.iter_rows(line, line, 1, width, values_only=True)
+    ]
+    return lambda: iter(rows)
+
+
+def write_columns(path: str, *columns: tuple[str, Sequence[Any]]) -> None:
+    write_table(path, [name for name, _ in columns], zip(*(values for _, values in columns), strict=True))

@@ -1,1 +1,0 @@
-"""Pixels: reading image formats and doing arithmetic on them. Knows nothing of datasets."""

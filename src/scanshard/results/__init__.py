@@ -1,0 +1,1 @@
+"""What is written from a model's outputs: files, scores, report sections and the competitions' submissions."""

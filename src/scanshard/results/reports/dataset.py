@@ -1,0 +1,199 @@
+"""A dataset's report: what is in the shards, and what is wrong with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from matplotlib.collections import PolyCollection
+from matplotlib.ticker import EngFormatter, NullFormatter
+from numpy.typing import NDArray
+
+from scanshard.feeding.preprocessing import choose_preprocessing
+from scanshard.fields.image import Image
+from scanshard.fields.schema import Opaque
+from scanshard.fields.tokens import Tokens
+from scanshard.fields.volume import Volume
+from scanshard.formats.mask_views import colour_key
+from scanshard.prediction.picks import in_turn
+from scanshard.results.reports.charts import COLOURS, GREY, chart, drawn
+from scanshard.results.reports.examples import example_section, short
+from scanshard.results.reports.findings import COLUMNS, find_problems
+from scanshard.results.reports.headcount import headcount
+from scanshard.results.reports.page import Page, Picture, Section, settings
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.manifest import Manifest
+from scanshard.shards.summary import describe_series, describe_structures, group_rejects
+from scanshard.sources import options_of_other_kinds
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.host import process_settings
+from scanshard.support.messages import byte_size, counted
+from scanshard.tasks import task_for
+
+_EXAMPLES, _SLIDES = 18, 12
+
+
+@process_settings()
+def page_to_display(folder: str) -> str | None:
+    """The report for a notebook, or None if the dataset has gone since."""
+    with suppress(ScanshardError):
+        dataset = Dataset.open(folder)
+        return dataset_page(dataset, find_problems(dataset.manifest, dataset.index(COLUMNS))).html()
+    return None
+
+
+def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
+    manifest, index, inputs = dataset.manifest, dataset.index(), dataset.manifest.inputs
+    splits = [
+        (
+            name,
+            f"{own.records:,}",
+            headcount(index.filter(pc.field("split") == name)),
+            len(own.shards),
+            byte_size(own.bytes),
+        )
+        for name, own in manifest.splits.items()
+    ]
+    rejects = [
+        (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
+        for g in group_rejects(dataset.rejects())
+    ]
+    rows = _sample(dataset, dataset.examples())
+    charts = [*_label_charts(dataset), *_shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
+    return Page(
+        f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
+        f"They come from {headcount(index, manifest.reading.get('Groups'))}. "
+        f"The source had {counted(inputs.found, 'input')}: "
+        f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
+        [
+            Section("Splits", table=[("Split", "Records", "From", "Shards", "Size"), *splits], pictures=charts),
+            Section(
+                "How the source was read",
+                table=[("What", "Reading"), *manifest.reading.items()] if manifest.reading else (),
+            ),
+            Section("Series in the source", table=describe_series(manifest)),
+            Section("Structures in the source", table=describe_structures(manifest)),
+            *_examples(dataset, rows),
+            Section(
+                "Kept tiles",
+                "White is what was dropped." + " Orange tiles have mask." * (dataset.schema.target.feature == "mask"),
+                pictures=list(_tile_maps(dataset, index)),
+            ),
+            Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
+            Section(
+                "How it was made",
+                table=[
+                    ("What", "Value"),
+                    ("Options", settings(manifest.options, options_of_other_kinds(manifest.kind))),
+                    ("Fingerprint", manifest.fingerprint),
+                ],
+            ),
+        ],
+        problems,
+    )
+
+
+def _sample(dataset: Dataset, index: pa.Table) -> list[dict[str, Any]]:
+    """Takes from each class in turn, so that rare ones show."""
+    shuffled = np.random.default_rng(0).permutation(len(index))
+    return index.take(
+        in_turn(shuffled, dataset.schema.target.stacked(index["label"].to_pylist()))[:_EXAMPLES]
+    ).to_pylist()
+
+
+def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Section]:
+    schema = dataset.schema
+    if isinstance(schema.input, Opaque):
+        return
+    preprocessing = choose_preprocessing(dataset, list(dataset.manifest.splits), None, None)
+    note = "From the shards, preprocessed as training does by default."
+    for window in getattr(preprocessing, "windows", [])[:1]:
+        note += " CT is shown at level {:g} and width {:g}.".format(*window)
+    note = "From the shards: axial, coronal and sagittal planes." if isinstance(schema.input, Volume) else note
+    if schema.target.feature == "mask":
+        note += f" {colour_key(schema.target.names)}" if schema.target.label_shape else " Masks are outlined in blue."
+    facts = [
+        {"split": row["split"], "label": "none" if row["label"] is None else schema.target.spell(row["label"])}
+        for row in rows
+    ]
+    yield example_section("What the model sees", note, dataset, preprocessing, rows, facts)
+
+
+def _label_charts(dataset: Dataset) -> Iterator[Picture]:
+    target = dataset.schema.target
+    truths = {name: dataset.truth([name]) for name in dataset.manifest.splits}
+    if labelled := {name: truth for name, truth in truths.items() if target.is_known(truth).any()}:
+        yield from map(drawn, task_for(target).label_charts(labelled))
+
+
+def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
+    if all(len(split.shards) < 2 for split in manifest.splits.values()):  # then no shard was meant to be full
+        return
+    with chart("Shard sizes", "shard", "MB") as canvas:
+        first, target = 0, manifest.options["shard_mb"]
+        for name, split in manifest.splits.items():
+            canvas.axes.plot(
+                np.arange(len(split.shards)) + first,
+                [shard.bytes / 1e6 for shard in split.shards],
+                "o",
+                ms=4,
+                label=name,
+            )
+            first += len(split.shards)
+        canvas.axes.axhline(target, color=GREY, linestyle="--", label="target")
+        canvas.axes.xaxis.get_major_locator().set_params(integer=True)
+        canvas.axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
+    yield canvas.picture
+
+
+def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str, Any]]) -> Iterator[Picture]:
+    field = dataset.schema.input
+    if isinstance(field, Tokens):
+        with chart("Length of the texts", "tokens kept", "records") as canvas:
+            canvas.axes.hist(index["token_count"].to_numpy(), 40)
+        yield canvas.picture
+    elif isinstance(field, Image | Volume):
+        by_unit: dict[str, list[Any]] = {}
+        for row in rows:
+            values = field.decode(dataset.record(row)).ravel()
+            values = values[:: len(values) // 50_000 * 6 + 1].astype(np.float64)
+            by_unit.setdefault("Hounsfield units" if row.get("hounsfield") else "stored value", []).append(
+                values[np.isfinite(values)]
+            )
+        for unit, parts in by_unit.items():
+            with chart(f"Intensities of {counted(len(parts), 'example')}", unit, "pixels") as canvas:
+                canvas.axes.hist(np.concatenate(parts), 64, log=True)
+                canvas.axes.set_ylim(bottom=0.5)
+                canvas.axes.yaxis.set_major_formatter(EngFormatter())
+                canvas.axes.yaxis.set_minor_formatter(NullFormatter())
+            yield canvas.picture
+
+
+def _cover_their_slide(tiles: list[dict[str, Any]], side: NDArray[np.float64]) -> bool:
+    xs, ys = (np.unique([tile[axis] for tile in tiles]) for axis in "xy")
+    ends = tiles[0]["slide_width"], tiles[0]["slide_height"]
+    return len(tiles) == len(xs) * len(ys) and all(
+        starts[0] == 0 and np.diff(starts, append=end).max() <= np.ceil(length)
+        for starts, end, length in zip((xs, ys), ends, side, strict=True)
+    )
+
+
+def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
+    if "slide" not in dataset.schema.units:
+        return
+    for slide in sorted(pc.unique(index["slide"]).to_pylist())[:_SLIDES]:
+        tiles = index.filter(pc.field("slide") == slide).to_pylist()
+        tiles.sort(key=lambda tile: bool(tile.get("mask_pixels")))
+        first = tiles[0]
+        side = np.ones(2) * first["width"] * (first.get("scale") or first["downscale"])
+        if not tiles[-1].get("mask_pixels") and _cover_their_slide(tiles, side):
+            continue  # the map would be one plain colour
+        corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side
+        with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as canvas:
+            colours = [COLOURS[1] if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
+            squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
+            canvas.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
+            canvas.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")
+        yield canvas.picture

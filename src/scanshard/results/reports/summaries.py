@@ -1,0 +1,62 @@
+"""Results in a few lines of text, for the console and for a notebook."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from scanshard.prediction import results
+from scanshard.support import storage
+from scanshard.support.displayed import Result
+from scanshard.support.errors import some_of
+from scanshard.support.messages import counted
+from scanshard.training.card import REPORT, ModelCard
+
+_AT_A_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv")
+
+
+def displayed_model(card: ModelCard, folder: str) -> ModelCard:
+    scores = {name: value for name, value in card.metrics.items() if name != "epoch"}
+    summary = f"{card.model}, as of epoch {card.metrics['epoch']:.0f}, in {folder}\n  {spelled_scores(scores)}"
+    return card.displayed_as(summary, partial(_stored_page, storage.join(folder, REPORT)))
+
+
+def displayed_prediction(metrics: Mapping[str, Any], folder: str, unit: str | None = None) -> Result:
+    lines = list(describe_metrics(metrics, unit)) or ["There are no labels, and so no metrics."]
+    return Result(
+        metrics,
+        "\n".join([f"Predictions in {folder}", *lines]),
+        partial(_stored_page, storage.join(folder, results.REPORT)),
+    )
+
+
+def _stored_page(path: str) -> str | None:
+    return storage.read_bytes(path).decode() if storage.exists(path) else None
+
+
+def spelled_scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+
+def describe_metrics(metrics: Mapping[str, Any], unit: str | None = None) -> Iterator[str]:
+    """The lines for the records, and then for the units that they were pooled into."""
+    scored = "slide" if "dice_per_slide" in metrics else "case" if "dice" in metrics else "record"
+    yield from _of_one_level(scored, metrics)
+    yield from _of_one_level(unit or "unit", metrics.get("units", {}))
+
+
+def _of_one_level(unit: str, metrics: Mapping[str, Any]) -> Iterator[str]:
+    if "groups" in metrics:
+        positive = f"; the positive class is {metrics['positive_class']}" if "positive_class" in metrics else ""
+        yield f"By {unit} ({metrics['records']:,} with labels, in {counted(metrics['groups'], 'group')}{positive}):"
+    scores = {name: value for name, value in metrics.items() if isinstance(value, float) and name != "threshold"}
+    decided = {name: scores.pop(name) for name in _AT_A_THRESHOLD if name in scores and "threshold_source" in metrics}
+    if scores:
+        yield f"  {spelled_scores(scores)}"
+    if plain := metrics.get("mean_of_records"):
+        yield f"  the mean of the records' own outputs would give {spelled_scores(plain)}"
+    if len(by_class := metrics.get("dice_by_class", {})) > 1:
+        known = [f"{name}: {value:.4f}" for name, value in by_class.items() if value is not None]
+        yield f"  dice of {some_of(known, 12)}"
+    if decided:
+        where = f"a threshold of {metrics['threshold']:.3g}" if "threshold" in metrics else "each label's threshold"
+        yield f"  at {where} ({metrics['threshold_source']}): {spelled_scores(decided)}"

@@ -1,0 +1,197 @@
+"""The config file of `run`."""
+
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import yaml
+
+from scanshard.support import limits, storage
+from scanshard.support.charsets import text_encoding
+from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.options import ConvertOptions, EmbedStep, ExamOptions, PredictOptions, TrainOptions
+from scanshard.support.config.validation import options_of_kind, parse_options
+from scanshard.support.errors import ScanshardError, did_you_mean, one_line
+
+FORMAT_VERSION = 1
+_OFF = ("off", "false", "no")
+KEYS = {
+    "name": "The name of the run. By default it is the file's.",
+    "output": "The folder that gets `dataset/`, `dataset.html`, `model/` and `predictions/`. By default, `runs/NAME`.",
+    "convert": "The `kind` of data and its `source`, which are required, and the options of `convert`.",
+    "embed": "The options of `embed`. With this section, the pipeline also writes `embeddings/`.",
+    "train": "The options of `train`, or `off` to end the pipeline after `embed`.",
+    "model": "The folder of a trained model to predict with, in place of `train`.",
+    "exams": "The options of `train-exams`, or `off`. The step runs by default for RSNA data that is not thinned.",
+    "predict": "The options of `predict`, except those for raw input.",
+    "cloud": "Where `submit` runs the pipeline, and the limits on what it may cost.",
+    "format_version": f"The version of this format, which is {FORMAT_VERSION} if it is left out.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Input:
+    kind: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Config:
+    """A config file, with its options checked and its paths made absolute."""
+
+    path: str
+    name: str
+    output: str
+    model: str | None  # an existing one, to predict with instead of training
+    cloud: CloudOptions | None
+    kind: str
+    source: str
+    convert: ConvertOptions
+    train: TrainOptions
+    exams: ExamOptions | Literal[False] | None  # False for `exams: off`, and None if the config does not say
+    predict: PredictOptions
+    embed: EmbedStep | None = None
+    only_embeds: bool = False  # for `train: off`
+    # What has been read from the data that the config names, so that a command reads it only once.
+    found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def backbone(self) -> str | None:
+        """The pretrained backbone that the `embed` step runs, or None if it runs the pipeline's own model."""
+        return self.embed.model if self.embed else None
+
+    @property
+    def trains(self) -> bool:
+        return not self.model and not self.only_embeds
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Every file and folder that the config names, by its key. A model that is given by its name is not one."""
+        paths = {
+            "output": self.output,
+            "source": self.source,
+            "model": self.model,
+            "labels": self.convert.labels,
+            "masks": self.convert.masks,
+            "weights": self.train.weights,
+            "tokenizer": self.convert.tokenizer,
+            "train.model": self.train.model,
+            "embeddings": self.train.embeddings,
+        }
+        paths |= {"embed.model": self.embed.model, "embed.weights": self.embed.weights} if self.embed else {}
+        return {name: path for name, path in paths.items() if path and path.startswith(("/", "gs://"))}
+
+
+def _option_name(key: str) -> str:
+    """Returns the option that a key names. A key may be spelled like its flag, as in `--batch-size`."""
+    return re.sub(r"[-\s]", "_", key.strip().lstrip("-").lower())
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text for its option to parse. YAML itself would read `010` as 8 and `no` as False."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null")
+        return None if is_null else node.value.strip()
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping: dict[str, Any] = {}
+        names: set[str] = set()
+        for key_node, value_node in node.value:
+            key = str(key_node.value)
+            if _option_name(key) in names:
+                raise yaml.MarkedYAMLError(problem=f"'{key}' is set twice", problem_mark=key_node.start_mark)
+            names.add(_option_name(key))
+            mapping[key] = self.construct_object(value_node, deep=True)
+        return mapping
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # nested aliases can blow a small file up to gigabytes
+            mark = self.peek_event().start_mark
+            raise yaml.MarkedYAMLError(problem="aliases (*name) are not supported", problem_mark=mark)
+        return super().compose_node(parent, index)
+
+
+def read_config(config: storage.AnyPath) -> Config:
+    path = storage.absolute(config)
+    start = storage.parent(path)
+    document = _document(path)
+    _check_version(path, document.get("format_version") or "1")
+    for key in document:
+        if key not in KEYS:
+            raise ScanshardError(f"{path}: Unknown key '{key}'. {did_you_mean(key, KEYS)}")
+
+    def section(name: str) -> dict[str, Any]:
+        values = document.get(name) or {}
+        if not isinstance(values, dict):
+            raise ScanshardError(f"{path}: '{name}' should hold options. Write them as `option: value` below it.")
+        return {_option_name(key): value for key, value in values.items()}
+
+    def text(key: str, default: str) -> str:
+        value = document.get(key) or default
+        if not isinstance(value, str):
+            raise ScanshardError(f"{path}: '{key}' should be one value. Write it as `{key}: {default}`.")
+        return value
+
+    convert = section("convert")
+    inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
+    # A user's own kind is imported only for its own options, since it may be installed in the image alone.
+    has_own_options = bool(convert.keys() - {each.name for each in fields(ConvertOptions)})
+    declared = options_of_kind(str(inputs.get("kind"))) if has_own_options else ConvertOptions
+    convert_options = parse_options(declared, convert, where=f"{path}, convert: ", start=start, also=("kind", "source"))
+    data = parse_options(_Input, inputs, where=f"{path}, convert: ")
+    name = text("name", path.rpartition("/")[2].partition(".")[0] or "scanshard")
+    only_embeds = document.get("train") in _OFF
+    if document.get("model") and document.get("train") and not only_embeds:
+        raise ScanshardError(f"{path}: `model` names a trained model, so `train` would be ignored. Remove one of them.")
+    exams: ExamOptions | Literal[False] | None = None
+    if document.get("exams") in _OFF:
+        exams = False
+    elif "exams" in document:
+        exams = parse_options(ExamOptions, section("exams"), where=f"{path}, exams: ")
+    return Config(
+        path=path,
+        name=name,
+        output=storage.absolute(text("output", f"runs/{name}"), start),
+        model=storage.absolute(text("model", "runs/earlier/model"), start) if document.get("model") else None,
+        cloud=parse_options(CloudOptions, section("cloud"), where=f"{path}, cloud: ")
+        if document.get("cloud")
+        else None,
+        kind=data.kind,
+        source=storage.absolute(data.source, start),
+        convert=convert_options,
+        train=parse_options(
+            TrainOptions, {} if only_embeds else section("train"), where=f"{path}, train: ", start=start
+        ),
+        exams=exams,
+        predict=parse_options(PredictOptions, section("predict"), where=f"{path}, predict: ", start=start),
+        embed=parse_options(EmbedStep, section("embed"), where=f"{path}, embed: ", start=start)
+        if "embed" in document
+        else None,
+        only_embeds=only_embeds,
+    )
+
+
+def _document(path: str) -> dict[str, Any]:
+    content = storage.read_bytes(path, 0, limits.MAX_CONFIG_BYTES + 1)
+    if len(content) > limits.MAX_CONFIG_BYTES:
+        raise ScanshardError(f"{path} is over {limits.MAX_CONFIG_BYTES:,} bytes, so it is no config. Check the path.")
+    try:
+        document = yaml.load(content.decode(text_encoding(path, content)), _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or one_line(error)
+        raise ScanshardError(f"{place}: {problem}. Correct the YAML there, and indent with spaces.") from error
+    if not isinstance(document, dict):
+        raise ScanshardError(f"{path} is not a config. It needs at least `convert: {{kind: ..., source: ...}}`.")
+    return {_option_name(key): value for key, value in document.items()}
+
+
+def _check_version(path: str, version: Any) -> None:
+    if not (isinstance(version, str) and version.isdecimal() and int(version) >= 1):
+        raise ScanshardError(f"{path}: format_version cannot be {version!r}. Write {FORMAT_VERSION}, or leave it out.")
+    if int(version) > FORMAT_VERSION:
+        raise ScanshardError(
+            f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. Upgrade Scanshard."
+        )

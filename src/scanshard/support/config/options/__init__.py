@@ -1,0 +1,33 @@
+"""Every option, declared once for the command line, the config file, the Python functions and the reference."""
+
+from scanshard.support.config.options.converting import ConvertOptions, Encoding, Hints, TaskName
+from scanshard.support.config.options.declaration import Topic, UnitName, affecting, declaration_of
+from scanshard.support.config.options.predicting import (
+    CUTTING_OPTIONS,
+    RAW_OPTIONS,
+    EmbedOptions,
+    EmbedStep,
+    PredictOptions,
+    ScoreOptions,
+)
+from scanshard.support.config.options.training import DeviceOptions, ExamOptions, TrainOptions
+
+__all__ = [
+    "CUTTING_OPTIONS",
+    "RAW_OPTIONS",
+    "ConvertOptions",
+    "DeviceOptions",
+    "EmbedOptions",
+    "EmbedStep",
+    "Encoding",
+    "ExamOptions",
+    "Hints",
+    "PredictOptions",
+    "ScoreOptions",
+    "TaskName",
+    "Topic",
+    "TrainOptions",
+    "UnitName",
+    "affecting",
+    "declaration_of",
+]
