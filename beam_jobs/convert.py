@@ -7,8 +7,8 @@ from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.conversion_plan import Estimate
 from scanshard.shards.inputs import Listing
 from scanshard.shards.manifest import MANIFEST, Manifest
-from scanshard.shards.mending import mend
 from scanshard.shards.summary import displayed_dataset
+from scanshard.shards.upgrade import mend
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
 from scanshard.support import storage
@@ -49,7 +49,7 @@ def convert(
     storage.require_utf8(destination)
     if not (checked.dry_run or checked.overwrite):
         mend(destination)  # first, because it needs no input, and those may be gone
-    listing = Listing.of(source, destination, is_output, checked.masks)
+    listing = Listing.of(source, destination, is_output, checked)
     is_small = listing.files.sizes.sum() < checked.beam_above_gb * 1e9
     beam_options = () if checked.dry_run or is_small else checked.beam_options
     with BeamExecutor(beam_options, checked.workers, paths=(source, destination)) as executor:

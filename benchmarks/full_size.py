@@ -13,10 +13,12 @@ from typing import Any
 
 from scanshard.shards.conversion import run_conversion
 from scanshard.shards.inputs import Listing
+from scanshard.shards.item_batch import ItemBatch
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, SLICE_LABEL
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.hashing import pseudonym
+from scanshard.support.pseudonyms import sealed
 from scanshard.support.storage.files import Files
 
 RSNA_SLICES = 1_790_594
@@ -37,19 +39,21 @@ class Simulated:
         for task_file in task_files:
             task = json.loads(storage.read_bytes(task_file))
             if stage == "probe":
-                result: Any = [header(path) for path, *_ in task["arguments"]["files"]]
+                headers = json.dumps([header(path) for path, *_ in task["arguments"]["files"]])
+                result = sealed(headers.encode(), task["arguments"]["seal"])
             else:
-                weight = json.loads(task["arguments"]["item_batch"])["items"]["weight"][0]
-                result = {"weight": weight, "expected": 1, "records": 1, "bytes": RECORD_BYTES, "seconds": 0.005}
-            storage.write_text(task["result"], json.dumps(result))
+                weight = ItemBatch.from_json(task["arguments"]["item_batch"]).items[0].weight
+                sample = {"weight": weight, "expected": 1, "records": 1, "bytes": RECORD_BYTES, "seconds": 0.005}
+                result = json.dumps(sample).encode()
+            storage.write_bytes(task["result"], result)
         self.seconds += time.perf_counter() - started
 
 
 def header(path: str) -> dict[str, Any]:
     patient, study, series, _ = path.split("/")
-    names = {"patient": patient, "person": patient, "study": study, "series": series, "instance": path}
+    names = {"patient": patient, "study": study, "series": series, "instance": pseudonym("instance", path)}
     common = {"chosen": True, "hounsfield": True, "modality": "CT", "description": "CHEST", "frames": 1}
-    return common | {"pixels": 512**2, "pixel_bytes": 2} | {key: pseudonym(key, name) for key, name in names.items()}
+    return common | {"pixels": 512**2, "pixel_bytes": 2} | names
 
 
 def ids(number: int) -> tuple[str, str, str]:

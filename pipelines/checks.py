@@ -1,11 +1,11 @@
 """Finds a config's mistakes in seconds, rather than after the conversion."""
 
+from scanshard.cases.own_folds import own_folds
 from scanshard.formats.windows import parse_windows
 from scanshard.models import find_recipe
 from scanshard.models.transformers.files import find_transformer
 from scanshard.results.competitions.rsna.stage import exam_stage_of
 from scanshard.sources import check_kind
-from scanshard.sources.labelling.splits import own_folds
 from scanshard.support.config.file import Config
 from scanshard.support.config.options import CUTTING_OPTIONS, RAW_OPTIONS
 from scanshard.support.config.validation import given
@@ -23,7 +23,7 @@ def check_config(config: Config) -> None:
 def folds_of(config: Config) -> list[int]:
     """Returns the numbers of the dataset's folds. The user's own are read from their table, once in a command."""
     if "folds" not in config.found:
-        config.found["folds"] = own_folds(config.source, config.convert)
+        config.found["folds"] = own_folds(config.kind, config.source, config.convert)
     return list(config.found["folds"] or range(config.convert.folds or 0))
 
 

@@ -34,6 +34,7 @@ from scanshard.support.config.file import Config
 from scanshard.support.config.options import DeviceOptions, affecting
 from scanshard.support.config.validation import given
 from scanshard.support.messages import TIMEOUT_VARIABLE
+from scanshard.support.pseudonyms import KEY_VARIABLE
 
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
 EMBEDDINGS = "embeddings"
@@ -163,6 +164,8 @@ class _Steps:
             task.set_cpu_limit(str(cpus)).set_memory_limit(f"{gigabytes}G")
             if not (function is convert and self.config.convert.overwrite):  # a second try would start afresh
                 task.set_retry(STEP_RETRIES, backoff_duration="30s")
+            if function is convert:  # a container keeps no key of its own
+                task.set_env_variable(KEY_VARIABLE, storage.join(self.config.output, "pseudonyms.key"))
             for name, value in ({TIMEOUT_VARIABLE: str(timeout_seconds(cloud))} | environment(cloud)).items():
                 task.set_env_variable(name, value)
         return task
@@ -193,7 +196,10 @@ class _Steps:
         return self.step(function, before, options=json.dumps(options), job=job, **arguments).after(launched)
 
     def convert(self) -> Any:
-        config, options = self.config, given(self.config.convert) | {"refresh": True}
+        config, options = (
+            self.config,
+            given(self.config.convert) | {"refresh": True, "case_table": self.place("cases.csv")},
+        )
         labels = config.convert.labels
         if labels and labels.startswith(f"{config.source}/"):  # it goes with its data
             options["labels"], labels = self.source + labels.removeprefix(config.source), None

@@ -15,13 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from scanshard.cases.recognition import lacks_labels
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders, outcome_of
 from scanshard.pipelines.stopping import stopping_steps
 from scanshard.prediction.ensemble import retire_other_models
 from scanshard.results.reports.summaries import displayed_prediction
-from scanshard.sources import is_custom_kind, source_class
+from scanshard.sources import is_custom_kind
 from scanshard.support import storage
 from scanshard.support.config.file import Config, read_config
 from scanshard.support.displayed import Result
@@ -29,7 +30,6 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.host import process_settings, replaced
 from scanshard.support.messages import duration, is_verbose, log
 from scanshard.support.progress import RELAY_VARIABLE, Relay, can_draw
-from scanshard.support.storage.files import Files
 
 _KFP_LINE = re.compile(r"\d\d:\d\d:\d\d\.\d+ - |\[KFP Executor |-{20}|Found image ")
 _STOPPED = "Stopped by SIGTERM. Run the command again to go on from there."
@@ -81,14 +81,14 @@ def _require_labels(config: Config) -> None:
     convert = config.convert
     if (
         not config.trains
+        or convert.cases
         or convert.labels
         or convert.masks
         or convert.task in ("class", "mask")
         or is_custom_kind(config.kind)
     ):
         return
-    lacks_labels = getattr(source_class(config.kind), "lacks_labels", None)
-    if lacks_labels and (files := Files.of(storage.walk(config.source))) and lacks_labels(config.source, files):
+    if lacks_labels(config.kind, config.source):
         raise ScanshardError(
             f"{config.path} names no labels, so there is nothing to train on. Add `labels: TABLE` under convert, "
             "or `task: class` if its folders are classes, or `model: FOLDER` to predict with a trained model."

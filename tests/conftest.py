@@ -2,6 +2,7 @@ import ipaddress
 import logging
 import os
 import socket
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("SCANSHARD_KEY_FILE", f"{tempfile.mkdtemp(prefix='scanshard-key-')}/key")
 
 from scanshard.commands.synthetic.ct import write_rsna
 from scanshard.support import storage

@@ -29,6 +29,8 @@ class Arrays:
 class SelfMade:
     """Reads `--labels` and `--size` in its own way, declares a number, and has its own metric."""
 
+    applies = ("labels", "size")
+
     def __init__(self, root, options):
         self.root, self.options = Path(root), options
 

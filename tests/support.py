@@ -19,8 +19,8 @@ from pydicom.encaps import encapsulate
 import scanshard
 from scanshard.shards.conversion import estimate_conversion, run_conversion
 from scanshard.shards.inputs import Listing
-from scanshard.shards.mending import mend
 from scanshard.shards.stages import run_task
+from scanshard.shards.upgrade import mend
 from scanshard.shards.workspace import is_output
 from scanshard.sources import check_kind
 from scanshard.support import storage
@@ -69,7 +69,7 @@ def convert(kind, source, destination, executor=None, **options):
     destination, executor = storage.absolute(destination), executor or SerialExecutor()
     if not (checked.dry_run or checked.overwrite):
         mend(destination)
-    listing = Listing.of(storage.absolute(source), destination, is_output, checked.masks)
+    listing = Listing.of(storage.absolute(source), destination, is_output, checked)
     if checked.dry_run:
         return estimate_conversion(kind, listing, checked, executor)
     return run_conversion(kind, listing, destination, checked, executor)

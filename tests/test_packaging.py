@@ -60,4 +60,9 @@ def test_every_public_name_resolves():
 @pytest.mark.parametrize("command", ["Convert", "Train", "Predict", "Embed", "Exam", "Score"])
 def test_every_option_is_a_typed_keyword(command):
     declared = {field.name for field in dataclasses.fields(getattr(options, f"{command}Options"))}
-    assert getattr(keywords, f"{command}Keywords").__optional_keys__ == declared - {"dry_run", "partial", "hints"}
+    assert getattr(keywords, f"{command}Keywords").__optional_keys__ == declared - {
+        "dry_run",
+        "partial",
+        "hints",
+        "case_table",
+    }

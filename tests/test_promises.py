@@ -1,6 +1,5 @@
 """What the first release offered and stored keeps working. `stored/version-1/README.md` describes the files."""
 
-import gzip
 import hashlib
 import json
 import shutil
@@ -65,11 +64,18 @@ def test_the_released_kinds_write_the_same_records(tmp_path, monkeypatch, case):
     monkeypatch.chdir(STORED)
     kind, stored = CASES[case]["kind"], STORED / case / "dataset"
     convert(kind, f"sources/{kind}", tmp_path, **CASES[case]["options"])
-    now, then = ({name: gzip.decompress(each) for name, each in shard_bytes(at).items()} for at in (tmp_path, stored))
-    assert now == then
-    assert manifest(tmp_path)["format_version"] == 1
-    for row, before in zip(index(tmp_path), index(stored), strict=True):
-        assert row.items() >= {name: before[name] for name in before if name not in ("offset", "length")}.items()
+    now, then = ([record | {"group": None} for record in records(at).values()] for at in (tmp_path, stored))
+    np.testing.assert_equal(now, then)
+    assert shard_bytes(tmp_path).keys() == shard_bytes(stored).keys()
+    pairs = list(zip(index(tmp_path), index(stored), strict=True))
+    keyed = ("group", "study", "series") if kind == "dicom" else ("group",)
+    for row, before in pairs:
+        assert (
+            row.items() >= {name: before[name] for name in before if name not in ("offset", "length", *keyed)}.items()
+        )
+    for name in keyed:  # their pseudonyms have a key now, and must tell the same records apart
+        both = {(row[name], before[name]) for row, before in pairs}
+        assert len(both) == len(dict(both)) == len({before for _, before in both}), name
 
 
 @pytest.mark.parametrize("changed", [{}, {"validation": 0.5}])

@@ -192,6 +192,11 @@ class Study:
         before = stamps(dataset), stamps(self.out / "model", "model.*"), stamps(self.out, "predictions/.parts/*/*")
         trained_on = manifest(dataset)["training_fingerprint"]
         getattr(self, event)()
+        # All that the fresh conversion knows of the earlier one is its splits, which a refresh keeps.
+        (fresh / "dataset/.scanshard").mkdir(parents=True)
+        for name in ("index.parquet", ".scanshard/README"):
+            shutil.copy(dataset / name, fresh / "dataset" / name)
+        splits = {row["id"]: row["split"] for row in index(dataset)}
         with killed_after(10**9) as writes:
             self.run(fresh)
         for _ in range(kill):
@@ -202,6 +207,9 @@ class Study:
 
         assert shard_bytes(dataset) == shard_bytes(fresh / "dataset")
         assert (index(dataset), rejects(dataset)) == (index(fresh / "dataset"), rejects(fresh / "dataset"))
+        assert event == "change_split" or all(
+            splits.get(row["id"], row["split"]) == row["split"] for row in index(dataset)
+        )
         ours, theirs = (manifest(each) for each in (dataset, fresh / "dataset"))
         for name in ("fingerprint", "training_fingerprint", "inputs", "splits", "facts", "schema", "classes"):
             assert ours[name] == theirs[name], name

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 
 if TYPE_CHECKING:
+    from scanshard.beam_jobs.cases import write_cases
     from scanshard.beam_jobs.convert import convert
     from scanshard.beam_jobs.verify import verify
     from scanshard.commands.embed import embed
@@ -83,6 +84,7 @@ __all__ = [
     "train",
     "train_exams",
     "verify",
+    "write_cases",
 ]
 
 _HOMES = {
@@ -124,6 +126,7 @@ _HOMES = {
     "train": "commands.train",
     "train_exams": "commands.train_exams",
     "verify": "beam_jobs.verify",
+    "write_cases": "beam_jobs.cases",
 }
 
 

@@ -32,8 +32,8 @@ SAVED_AS = {
 }
 
 
-def read(path):
-    table = read_table(str(path), ["file", "label"])
+def read(path, encoding=None):
+    table = read_table(str(path), ["file", "label"], encoding)
     return [(clean(cells[table.require("file")]), clean(cells[table.require("label")])) for _, cells in table.rows()]
 
 
@@ -62,7 +62,7 @@ def test_a_workbook(tmp_path):
         (b"file,label\na,1\nb\n", "line 3: 1 cells under a header of 2"),
         (b"file,label\na,b,1\n", "line 2: 3 cells"),
         (b'file,label\n"a,1\nb,0\n', "line 2: its quotes do not pair up"),
-        (b"file,label,Label \xc3\xa9\n\xff,1,1\n", "one known encoding"),
+        (b"\0\1\2\xff" * 9, "not text in the encoding utf-8"),
         (b"file,label,label\na,1,0\n", "several columns called 'label'"),
         (b"\xd0\xcf\x11\xe0", "old or encrypted Excel"),
         (b"PK\x03\x04junk", "not a readable .xlsx"),
@@ -127,22 +127,26 @@ def test_written_cells_cannot_be_formulas(tmp_path):
 def test_other_code_pages_are_read_and_the_guess_is_shown(tmp_path, said, encoding, cells):
     (tmp_path / "t.csv").write_bytes(("file,label\n" + "".join(f"a,{cell}\n" for cell in cells)).encode(encoding))
     assert [label for _, label in read(tmp_path / "t.csv")] == cells
-    assert f"is read as {encoding}" in said()
+    assert f"is read as {encoding.replace('_', '-')}" in said()
 
 
 @pytest.mark.parametrize(
-    ("encoding", "label", "shown"),
-    [
-        ("cp1250", "tüdő", "tüdõ"),
-        ("cp1257", "kaķis", "kaíis"),
-        ("cp1251", "да", "äà"),
-        ("mac_roman", "niño", "ni\u2013o"),
-    ],
+    ("encoding", "label"), [("cp1250", "tüdő"), ("cp1257", "kaķis"), ("cp1251", "да"), ("mac_roman", "niño")]
 )
-def test_text_that_only_looks_western_is_never_misread_in_silence(tmp_path, said, encoding, label, shown):
+def test_a_guessed_encoding_is_named_without_quoting_a_cell_and_can_be_overruled(tmp_path, said, encoding, label):
     (tmp_path / "t.csv").write_bytes(f"file,label\na,{label}\n".encode(encoding))
-    read(tmp_path / "t.csv")
-    assert f"is not UTF-8, and is read as cp1252: '{shown}'" in said()
+    assert read(tmp_path / "t.csv", encoding) == [("a", label)]
+    assert not said()
+    ((_, guessed),) = read(tmp_path / "t.csv")
+    assert "is not UTF-8, and is read as" in said()
+    assert guessed not in said()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "klingon", "base64"])
+def test_an_encoding_that_does_not_fit_is_refused(tmp_path, encoding):
+    (tmp_path / "t.csv").write_bytes("file,label\na,bénin\n".encode("cp1252"))
+    with pytest.raises(ScanshardError, match=f"t.csv is not text in the encoding {encoding}"):
+        read(tmp_path / "t.csv", encoding)
 
 
 def test_a_quotation_mark_in_unquoted_tabs_swallows_no_row(tmp_path):

@@ -1,5 +1,6 @@
 """A stored shard in which stock TensorFlow stops early is read whole, named by `verify` and mended by `convert`."""
 
+import json
 import shutil
 
 import pyarrow.parquet as pq
@@ -10,14 +11,18 @@ from scanshard import ScanshardError
 from scanshard.feeding import reading, rounds
 from scanshard.feeding.batches import untuned
 from scanshard.formats.records.example import decode_example
-from scanshard.shards import mending
-from scanshard.shards import stages as tasks
+from scanshard.shards import upgrade
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.destination import Destination
+from scanshard.shards.inputs import Listing
+from scanshard.shards.stages import Job
 from scanshard.shards.verification import note_verified
+from scanshard.shards.workspace import ORIGIN, Workspace, read_origin
 from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
 from tests.cut_short import OPTIONS, SHARD, STORED, write_pictures
 from tests.refills import through_tensorflow
-from tests.support import CountingExecutor, convert, index, manifest, read_csv, records, rejects, shard_bytes, stamps
+from tests.support import CountingExecutor, convert, index, manifest, read_csv, records, shard_bytes, stamps
 
 HELD_OUT = [row["id"] for row in index(STORED) if row["shard"] == SHARD]
 
@@ -32,11 +37,14 @@ def pictures(tmp_path):
     return write_pictures(tmp_path / "pictures")
 
 
-def convert_unaligned(monkeypatch, source, destination, executor=None, **options):
-    """Converts as the second release did."""
-    with monkeypatch.context() as patch:
-        patch.setattr(tasks, "aligned", lambda member: member)
-        return convert("images", source, destination, executor, **options)
+@pytest.fixture
+def untouched(dataset, pictures):
+    """The dataset, as if its inputs still had the times at which it was made."""
+    options = ConvertOptions(**OPTIONS)
+    workspace = Workspace(Job("images", str(pictures), {}, str(dataset)), None)
+    state = Destination(workspace, Listing.of(str(pictures), str(dataset), bool, options), options)._state
+    (dataset / ORIGIN).write_text(json.dumps(read_origin(str(dataset)) | {"source": state}))
+    return dataset
 
 
 def test_stock_tensorflow_stops_early_in_it():
@@ -93,14 +101,12 @@ def test_verify_names_the_shard_without_calling_it_damaged(dataset, changed_only
 
 def assert_mended(dataset):
     assert len(records(dataset)) == scanshard.verify(dataset).inputs.written == 120
-    assert manifest(dataset)["fingerprint"] == manifest(STORED)["fingerprint"]
+    assert Dataset.open(STORED).manifest.fingerprints <= Dataset.open(dataset).manifest.fingerprints
     assert [(row["id"], row["split"]) for row in index(dataset)] == [(row["id"], row["split"]) for row in index(STORED)]
 
 
-def test_converting_again_mends_that_shard_alone_and_plans_nothing(pictures, tmp_path, monkeypatch):
-    dataset, executor = tmp_path / "d", CountingExecutor()
-    convert_unaligned(monkeypatch, pictures, dataset, **OPTIONS)
-    assert shard_bytes(dataset) == shard_bytes(STORED)
+def test_converting_again_mends_that_shard_alone_and_plans_nothing(pictures, untouched):
+    dataset, executor = untouched, CountingExecutor()
     before = stamps(dataset)
     assert convert("images", pictures, dataset, executor, **OPTIONS) == scanshard.verify(dataset)
     assert_mended(dataset)
@@ -126,13 +132,12 @@ def test_it_is_mended_although_its_inputs_are_gone(dataset, tmp_path):
 
 def test_it_is_mended_in_a_bucket(gcs):
     storage.copy_folder(str(STORED), "gs://bucket/mended")
-    mending.mend("gs://bucket/mended")
+    upgrade.mend("gs://bucket/mended")
     assert scanshard.verify("gs://bucket/mended").fingerprint == manifest(STORED)["fingerprint"]
 
 
 @pytest.mark.parametrize("moves", [0, 1, 2])
-def test_mending_that_was_stopped_is_finished(pictures, tmp_path, monkeypatch, moves):
-    convert_unaligned(monkeypatch, pictures, tmp_path / "d", **OPTIONS)
+def test_mending_that_was_stopped_is_finished(pictures, untouched, tmp_path, monkeypatch, moves):
     allowed, executor = [storage.move] * moves, CountingExecutor()
     with monkeypatch.context() as patch:
         patch.setattr(storage, "move", lambda *paths: allowed.pop()(*paths))
@@ -162,30 +167,19 @@ def test_a_repair_of_its_index_mends_it_too(dataset, pictures):
     assert_mended(dataset)
 
 
-def test_an_unaligned_dataset_that_tensorflow_reads_is_left_alone(pictures, tmp_path, monkeypatch):
-    convert_unaligned(monkeypatch, pictures, tmp_path / "d", shard_mb=0.05)
-    before = stamps(tmp_path / "d")
-    convert("images", pictures, tmp_path / "d", shard_mb=0.05)
-    (write_pictures(pictures) / "README").write_text("All are touched, and this is new.")
-    convert("images", pictures, tmp_path / "d", shard_mb=0.05)
-    assert stamps(tmp_path / "d") == before
-    assert list(rejects(tmp_path / "d")) == ["README"]
+def test_other_inputs_are_refused_and_leave_it_whole(dataset, pictures):
+    (pictures / "0/0.bmp").unlink()
+    with pytest.raises(ScanshardError, match="made from other inputs"):
+        convert("images", pictures, dataset, **OPTIONS)
+    assert_mended(dataset)
 
 
 @pytest.mark.parametrize("state", ["unfinished", "shard lost", "input gone"])
-def test_no_new_shard_takes_in_unaligned_records(pictures, tmp_path, monkeypatch, state):
-    class StoppedBeforeJoining(CountingExecutor):
-        def run(self, stage, task_files, *, run_locally=False):
-            super().run(stage, task_files)
-            if stage == "write":
-                raise KeyboardInterrupt
-
-    if state == "unfinished":
-        with pytest.raises(KeyboardInterrupt):
-            convert_unaligned(monkeypatch, pictures, tmp_path / "d", StoppedBeforeJoining(), shard_mb=0.05)
-    else:
-        first = convert_unaligned(monkeypatch, pictures, tmp_path / "d", shard_mb=0.05).shards[0]
-        (tmp_path / "d" / first.path if state == "shard lost" else pictures / "0/0.bmp").unlink()
-    convert("images", pictures, tmp_path / "d", shard_mb=0.05, refresh=True)
-    assert all(row["length"] % 16 == 0 for row in index(tmp_path / "d"))
-    assert len(records(tmp_path / "d")) == scanshard.verify(tmp_path / "d").inputs.written
+def test_no_new_shard_takes_in_unaligned_records(dataset, pictures, state):
+    {"unfinished": dataset / "manifest.json", "shard lost": dataset / SHARD, "input gone": pictures / "0/0.bmp"}[
+        state
+    ].unlink()
+    convert("images", pictures, dataset, **OPTIONS, refresh=True)
+    assert all(row["length"] % 16 == 0 for row in index(dataset))
+    assert {(row["id"], row["split"]) for row in index(dataset)} <= {(row["id"], row["split"]) for row in index(STORED)}
+    assert len(records(dataset)) == 120 - (state == "input gone")

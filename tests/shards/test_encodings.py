@@ -92,7 +92,6 @@ def test_a_fractional_rescale_is_packed_exactly(tmp_path):
         "one": ("packed", "int16"),
     }
     assert_read_equals_load(tmp_path / "packed", "test")
-    assert [manifest(tmp_path / name)["format_version"] for name in ("raw", "packed")] == [1, 2]
     assert scanshard.inspect(tmp_path / "packed", id="tenth.dcm")["rescale"] == [0.1, -3]
 
 

@@ -88,7 +88,7 @@ def test_damage_never_gives_a_wrong_record(payloads, plain, place, bit):
 
 def test_the_manifest_and_index_describe_the_files(rsna_dataset):
     described, rows, found = manifest(rsna_dataset), index(rsna_dataset), records(rsna_dataset)
-    assert (described["format_version"], described["kind"], described["classes"]) == (1, "rsna", ["0", "1"])
+    assert (described["format_version"], described["kind"], described["classes"]) == (3, "rsna", ["0", "1"])
     for name, split in described["splits"].items():
         for number, shard in enumerate(split["shards"]):
             content = (rsna_dataset / shard["path"]).read_bytes()
@@ -173,8 +173,8 @@ def test_an_unfinished_dataset_is_refused(dataset, rsna_model, tmp_path):
 
 
 def test_a_newer_format_is_refused(dataset):
-    (dataset / "manifest.json").write_text(json.dumps({"format_version": 3, "all": "different"}))
-    with pytest.raises(ScanshardError, match=r"format version 3.*Upgrade"):
+    (dataset / "manifest.json").write_text(json.dumps({"format_version": 4, "all": "different"}))
+    with pytest.raises(ScanshardError, match=r"format version 4.*Upgrade"):
         scanshard.verify(dataset)
 
 

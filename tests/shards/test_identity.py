@@ -127,11 +127,13 @@ def test_one_change_reads_one_input_at_most(job, tmp_path, change):
         labels.write_bytes(labels.read_bytes().replace(b"scan3-1.dcm,1", b"scan3-1.dcm,0"))
     elif change == "folds":
         options = {"folds": 3, "seed": 5}
-    assert job(refresh=True, **options) == (set() if change in ("removal", "folds") else {"p3/scan3-1.dcm"})
-    job("fresh", **options)
+    read = job(refresh=True, case_table=tmp_path / "used.csv", **options)
+    assert read == (set() if change in ("removal", "folds") else {"p3/scan3-1.dcm"})
+    job("fresh", **options, cases=tmp_path / "used.csv" if change == "label" else None)  # its splits were kept
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
     assert index(tmp_path / "out") == index(tmp_path / "fresh")
-    assert manifest(tmp_path / "out") == manifest(tmp_path / "fresh")
+    of_the_table = dict.fromkeys(("options", "reading", "facts", "source_fingerprint") if change == "label" else ())
+    assert manifest(tmp_path / "out") | of_the_table == manifest(tmp_path / "fresh") | of_the_table
     assert not list((tmp_path / "out").glob(".scanshard/parts/*"))
 
 

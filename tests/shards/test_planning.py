@@ -5,10 +5,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from scanshard.cases.dealing import split_groups
 from scanshard.shards.layout import pack
 from scanshard.shards.plan import plan_batches, shuffled
-from scanshard.shards.splits import split_groups
-from scanshard.sources.items import Item, Items
+from scanshard.sources.items import Item, each_item, items_of
 from scanshard.support.hashing import seeded_order
 
 HOLD_OUT = {"train": 0.8, "validation": 0.2}
@@ -73,9 +73,9 @@ def test_each_item_is_planned_once_whatever_the_listing_order(specs, shard_bytes
     items = [Item(f"f{number}", "g", split=split, weight=weight) for number, (split, weight) in enumerate(specs)]
 
     def planned(listed):
-        columns = Items.of(listed)
+        columns = items_of(listed)
         batches = plan_batches(columns, shuffled(columns, 0), 0.5, shard_bytes)
-        return [(batch.split, batch.number, list(columns.take(batch.rows))) for batch in batches]
+        return [(batch.split, batch.number, list(each_item(columns.take(batch.rows)))) for batch in batches]
 
     batches = planned(items)
     assert Counter(item.path for *_, own in batches for item in own) == Counter(item.path for item in items)

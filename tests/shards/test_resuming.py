@@ -197,8 +197,8 @@ def test_changes_are_redone_or_refused_but_never_stale(job, tmp_path, change, fi
         assert shard_bytes(tmp_path / "out") == before
     else:
         (tmp_path / "out/manifest.json").unlink()
-    job(**options, refresh=finished)
-    job("fresh", **options)
+    job(**options, refresh=finished, case_table=tmp_path / "used.csv")
+    job("fresh", **options, cases=tmp_path / "used.csv" if change == "label" else None)  # its splits were kept
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
     assert index(tmp_path / "out") == index(tmp_path / "fresh")
 
@@ -363,5 +363,7 @@ def test_an_option_that_a_later_release_adds_voids_no_receipt(job, tmp_path):
     (tmp_path / "out/manifest.json").unlink()
     later = dataclasses.make_dataclass("Later", [("new", int, 0)], bases=(ConvertOptions,), frozen=True, kw_only=True)
     options, executor = later(labels=str(tmp_path / "scans/labels.csv"), shard_mb=0.003), SerialExecutor()
-    run_conversion("dicom", Listing.of(str(tmp_path / "scans"), "", bool), str(tmp_path / "out"), options, executor)
+    run_conversion(
+        "dicom", Listing.of(str(tmp_path / "scans"), "", bool, options), str(tmp_path / "out"), options, executor
+    )
     assert executor.stages == []

@@ -3,19 +3,20 @@
 import os
 import tracemalloc
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.full_size import plan_dicom, plan_rsna
 from scanshard.support import storage
-from scanshard.support.lookup import NamesByKey
+from scanshard.support.columns import ByPath, PositionsByKey
 from scanshard.support.storage import FileInfo
 from scanshard.support.storage.files import Files
 from scanshard.support.storage.local import LocalStore
 from tests.support import SerialExecutor, convert, write_csv
 
-NAMES = st.text("ab/.\xe9\udce9", max_size=5)
+NAMES = st.text("ab/.\xe9\uffee\U0001f600", max_size=5)
 
 
 @given(st.dictionaries(NAMES, st.tuples(st.integers(-1, 2**62), st.integers(-(2**71), 2**104))), NAMES)
@@ -30,9 +31,19 @@ def test_a_listing_in_columns_holds_the_same_files(described, asked):
 
 @given(st.lists(NAMES), st.integers(-3, 3))
 def test_names_are_found_by_key_even_if_hashes_collide(names, key):
-    found = NamesByKey(names, lambda name: -len(name))  # -1 and -2 have one hash
-    assert found[key] == [name for name in names if -len(name) == key]
+    found = PositionsByKey(names, lambda name: -len(name))  # -1 and -2 have one hash
+    assert found[key] == [at for at, name in enumerate(names) if -len(name) == key]
     assert (key in found) == bool(found[key])
+
+
+@given(st.lists(st.tuples(NAMES, st.integers(0, 3), st.integers(-1, 2))))
+def test_paths_that_share_values_behave_as_a_list_of_pairs(rows):
+    found = ByPath.of((path, value) for path, value, _ in rows)
+    assert list(found.where(bool)) == [(path, value) for path, value, _ in rows if value]
+    assert list(found.without(["a"])) == [(path, value) for path, value, _ in rows if path != "a"]
+    divided = found.divided(np.array([code for *_, code in rows], int), lambda *pair: pair)
+    assert list(divided) == [(path, (value, code)) for path, value, code in rows]
+    assert len(divided.values) == len({row[1:] for row in rows})
 
 
 def test_the_source_is_listed_once_and_each_input_is_read_once(rsna_folder, tmp_path, monkeypatch):

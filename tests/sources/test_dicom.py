@@ -92,14 +92,14 @@ def test_labels_join_by_path_name_or_stem(scans, spell):
 @pytest.mark.parametrize("keyword", ["SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "PatientID"])
 def test_labels_join_by_uid(tmp_path, keyword):
     for number in range(4):
-        save(dicom(noise(), **{keyword: f"1.2.{number}"}), tmp_path / f"in/{'abcd'[number]}")
+        save(dicom(noise(seed=number), **{keyword: f"1.2.{number}"}), tmp_path / f"in/{'abcd'[number]}")
     rows = [("key", "label"), *((f"1.2.{number}", number % 2) for number in range(4))]
     assert labels_after(tmp_path / "in", rows) == {"a": 0, "b": 1, "c": 0, "d": 1}
 
 
 def test_numbered_files_are_not_joined_to_a_column_of_other_numbers(tmp_path):
     for number in range(4):
-        save(dicom(noise()), tmp_path / f"in/{number}.dcm")
+        save(dicom(noise(seed=number)), tmp_path / f"in/{number}.dcm")
     rows = [(0, 3, 1), (1, 2, 1), (2, 1, 0), (3, 0, 0)]
     assert labels_after(tmp_path / "in", [("rank", "id", "label"), *rows]) == {
         "0.dcm": 0,
@@ -154,7 +154,7 @@ def test_doubtful_labels_are_refused(scans, rows, options, message):
 
 def test_a_name_that_several_files_have_is_refused(tmp_path):
     for path in ("IM1", "a/IM1"):
-        save(dicom(noise()), tmp_path / "in" / path)
+        save(dicom(noise(seed=list(path.encode()))), tmp_path / "in" / path)
     with pytest.raises(ScanshardError, match="'IM1' could be any of IM1, a/IM1"):
         labels_after(tmp_path / "in", [("file", "label"), ("IM1", 0), ("a/IM1", 1)])
     assert labels_after(tmp_path / "in", [("file", "label"), ("./IM1", 0), ("a/IM1", 1)]) == {"IM1": 0, "a/IM1": 1}
@@ -173,7 +173,7 @@ def test_a_name_that_several_files_have_is_refused(tmp_path):
 )
 def test_classes(tmp_path, cells, classes, labels):
     for name in "abcd":
-        save(dicom(noise()), tmp_path / "in" / name)
+        save(dicom(noise(seed=list(name.encode()))), tmp_path / "in" / name)
     assert labels_after(tmp_path / "in", [("file", "label"), *zip("abcd", cells, strict=True)]) == dict(
         zip("abcd", labels, strict=True)
     )
@@ -192,12 +192,12 @@ def test_files_that_share_a_uid_are_all_kept_in_one_split(tmp_path, said, seed):
     assert "3 files share a SOPInstanceUID" in said()
 
 
-def test_a_group_column_replaces_an_anonymisers_one_patient(tmp_path, said):
+def test_a_group_column_replaces_an_anonymisers_one_patient(tmp_path):
     for number in range(8):
-        save(dicom(noise(), PatientID="ANON"), tmp_path / f"in/f{number}")
+        save(dicom(noise(seed=number), PatientID="ANON"), tmp_path / f"in/f{number}")
     rows = [("file", "label", "site"), *((f"f{number}", number % 2, number // 2) for number in range(8))]
-    labels_after(tmp_path / "in", rows)
-    assert "no validation split" in said()
+    with pytest.raises(ScanshardError, match="The PatientID 'ANON' is on 8 of the 8 studies"):
+        labels_after(tmp_path / "in", rows)
     labels_after(tmp_path / "in", rows, group_column="site", folds=4)
     folds = {row["id"]: row["split"] for row in index(tmp_path / "out")}
     assert all(folds[f"f{number}"] == folds[f"f{number + 1}"] for number in range(0, 8, 2))

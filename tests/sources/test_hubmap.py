@@ -308,7 +308,7 @@ def test_outlines_give_the_same_shards_as_their_rle(tmp_path):
 
 def test_an_rle_that_does_not_fit_names_the_slide(tmp_path):
     with pytest.raises(
-        ScanshardError, match=r"the RLE of slide s reaches pixel 121,304, and the slide has only 403 x 301"
+        ScanshardError, match=r"train.csv, slide s: its RLE reaches pixel 121,304, and the image has only 121,303"
     ):
         convert("hubmap", slide_folder(tmp_path / "in", mask=np.ones((301 * 403 + 1, 1))), tmp_path / "out")
 

@@ -62,7 +62,7 @@ def test_masks_that_are_inverted_or_match_no_slide_are_warned_of(slides, tmp_pat
         Image.fromarray(MASK == 0).save(slides / f"masks/{name}.png")
     convert("hubmap", slides, tmp_path / "out")
     assert "Nearly all of masks/s.png is on" in said()
-    assert "none is used as one: masks/other.png" in said()
+    assert "No image was found for 1 mask: masks/other.png" in said()
 
 
 def test_a_test_slide_keeps_its_mask_image(slides, tmp_path):
@@ -72,12 +72,12 @@ def test_a_test_slide_keeps_its_mask_image(slides, tmp_path):
     assert manifest(tmp_path / "out")["facts"]["test_slides"] == ["s"]
 
 
-def test_a_class_of_masks_with_names_of_their_own_is_warned_of(tmp_path, said):
+def test_a_class_of_masks_with_names_of_their_own_stops_the_conversion(tmp_path):
     for name, pixels in (("images/21_training.tif", PICTURE), ("1st_manual/21_manual1.gif", MASK > 0)):
         (tmp_path / "in" / name).parent.mkdir(parents=True)
         Image.fromarray(pixels).save(tmp_path / "in" / name)
-    convert("images", tmp_path / "in", tmp_path / "out")
-    assert "1st_manual/21_manual1.gif looks like masks" in said()
+    with pytest.raises(ScanshardError, match=r"1st_manual/21_manual1.gif looks like masks"):
+        convert("images", tmp_path / "in", tmp_path / "out")
 
 
 @pytest.mark.parametrize("mask", ["masks/{}.png", "images/{}_mask.png", "ground_truth/{}_gt.png"])

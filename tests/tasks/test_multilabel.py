@@ -32,7 +32,7 @@ def table_of(path, key):
 
 def test_records_index_and_load_hold_the_table(run):
     expected, described = table_of(run / "in/labels.csv", "file"), manifest(run / "dataset")
-    assert (described["format_version"], described["classes"]) == (2, FINDINGS)
+    assert (described["format_version"], described["classes"]) == (3, FINDINGS)
     np.testing.assert_equal({id: record["label"] for id, record in records(run / "dataset").items()}, expected)
     np.testing.assert_equal({row["id"]: row["label"] for row in index(run / "dataset")}, expected)
     for example in scanshard.load(run / "dataset", "validation").as_numpy_iterator():

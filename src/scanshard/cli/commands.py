@@ -1,4 +1,4 @@
-"""The commands. Each is a thin call of the public function of the same name."""
+"""The commands. Each is a thin call of a public function."""
 
 import json
 import shlex
@@ -89,6 +89,23 @@ def doctor(
     scanshard.doctor(config)
 
 
+@app.command(epilog=_example("cases dicom scans cases.csv --labels labels.csv"), cls=ForAKind)
+@with_flags(ConvertOptions, without=("dry_run",))
+def cases(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, volumes, slides, images, rsna or hubmap.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    table: Annotated[str, typer.Argument(metavar="TABLE", help="The CSV file to write.")],
+    verbose: Verbose = False,
+    **options: Any,
+) -> None:
+    """Write how a folder is read, as a table to correct.
+
+    It has a row for each case, with its image, mask or label, patient and split. It takes the options of `convert`.
+    """
+    scanshard.write_cases(kind, source, table, **options)
+    _suggest("convert", kind, source, "dataset", "--cases", table)
+
+
 @app.command(
     epilog=_example("convert dicom scans dataset --labels labels.csv --label-column contrast"),
     context_settings={"allow_extra_args": True},
@@ -116,7 +133,7 @@ def convert(
         raise scanshard.ScanshardError(
             f"'{context.args[0]}' is one argument too many. Give one SRC folder, and quote paths that hold spaces."
         )
-    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options, **context.obj)
+    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options | context.obj)
     if getattr(result, "classes", None):
         _suggest("train", destination, "model")
     elif not options["dry_run"]:

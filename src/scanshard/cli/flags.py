@@ -60,7 +60,8 @@ class ForAKind(WithTopics):
         return rest
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return [*super().get_params(ctx), *ctx.meta.get("own flags", ())]
+        own = {each.name: each for each in ctx.meta.get("own flags", ())}  # they win over ours
+        return [*(each for each in super().get_params(ctx) if each.name not in own), *own.values()]
 
     def options_to_list(self, ctx: Any) -> Iterable[Option]:
         kind, options = ctx.meta.get("kind"), list(super().options_to_list(ctx))
@@ -78,8 +79,8 @@ def _flags_of_kind(kind: str) -> list[Any]:
     from scanshard.support.config.validation import options_of_kind
 
     app = typer.Typer(add_completion=False)
-    common = {field.name for field in dataclasses.fields(ConvertOptions)}
-    app.command()(with_flags(options_of_kind(kind), without=common)(lambda **_: None))
+    common = set(dataclasses.fields(ConvertOptions)).intersection(dataclasses.fields(options_of_kind(kind)))
+    app.command()(with_flags(options_of_kind(kind), without={field.name for field in common})(lambda **_: None))
     return list(typer.main.get_command(app).params)
 
 

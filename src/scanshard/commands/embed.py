@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Unpack
 
+from scanshard.cases.recognition import recognised_kind
 from scanshard.feeding.preprocessing import TextPreprocessing, choose_preprocessing, preprocessing_for_anything
 from scanshard.fields.image import Image
 from scanshard.models import ModelSpec, Recipe, open_recipe
@@ -13,7 +14,6 @@ from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
 from scanshard.sources import check_kind, options_of_other_kinds
-from scanshard.sources.recognition import recognised_kind
 from scanshard.support import storage
 from scanshard.support.config.keywords import EmbedKeywords
 from scanshard.support.config.options import CUTTING_OPTIONS, RAW_OPTIONS, EmbedOptions, affecting

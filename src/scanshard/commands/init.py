@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from scanshard.sources import check_kind, is_custom_kind, source_class
+from scanshard.cases.kinds import suggestion_for
+from scanshard.cases.label_suggestions import Suggestion
+from scanshard.cases.recognition import listed, recognised_kind
+from scanshard.sources import check_kind, source_class
 from scanshard.sources.base import Starter
-from scanshard.sources.labelling.suggestions import Suggestion, suggest_for_files
-from scanshard.sources.recognition import listed, recognised_kind
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
@@ -19,7 +20,7 @@ _CONFIG = """\
 # Run with: scanshard run {file}
 # Each option is a flag of `scanshard convert`, `train` or `predict`; see their --help.
 name: {name}
-output: {output}  # gets dataset/, model/ and predictions/
+output: {output}  # gets cases.csv, dataset/, model/ and predictions/
 convert:
   kind: {kind}
   source: {source}
@@ -27,6 +28,7 @@ convert:
 {train}predict:
 {predict}"""
 _COMMENTS = {
+    "cases": "a case table, whose rows are converted",
     "labels": "a table with a column that names each file, and a column of labels",
     "task": "one of class, multilabel, regression and mask",
     "split_column": "your own splits or folds",
@@ -58,13 +60,10 @@ def init(
     if output.startswith(f"{source}/"):
         output = f"{source}-runs"
     check_kind(kind, ConvertOptions())
-    starter, suggest = getattr(source_class(kind), "starter", Starter()), getattr(source_class(kind), "suggest", None)
-    found = suggest(root, files) if suggest else Suggestion()
-    if is_custom_kind(kind) and not suggest:
-        found = suggest_for_files(root, {file.path: {} for file in files}, has_classes=False)
+    starter, found = getattr(source_class(kind), "starter", Starter()), suggestion_for(kind, root, files)
     convert = [*(_line(name, value, found, folder) for name, value in found.convert.items()), *found.more]
     convert += starter.convert
-    convert += [] if "split_column" in found.convert else ["validation: 0.2  # held out by patient, donor or group"]
+    convert += [] if found.has_splits else ["validation: 0.2  # held out by patient, donor or group"]
     predict = [_line(name, value, found, folder) for name, value in ({"split": "validation"} | found.predict).items()]
     text = _CONFIG.format(
         file=file_name,
@@ -102,7 +101,11 @@ def _line(name: str, value: str | None, found: Suggestion, folder: str) -> str:
         return f"# {name}:  # {comment}"
     is_word = name in ("task", "split", "by", "encoding")
     spelled = (
-        _spelled(value, folder) if name == "labels" else value if is_word else json.dumps(value, ensure_ascii=False)
+        _spelled(value, folder)
+        if name in ("cases", "labels")
+        else value
+        if is_word
+        else json.dumps(value, ensure_ascii=False)
     )
     return f"{name}: {spelled}  # {comment}"
 

@@ -11,20 +11,24 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 from isal import igzip, igzip_lib
 
 from scanshard.support import limits, storage
-from scanshard.support.charsets import text_encoding
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
+from scanshard.support.messages import log
+from scanshard.support.storage.documents import encoding_of
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 TABLE_NAME = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
+LONGEST_EXCEL_CELL = 32_767
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
+_ROWS_AT_ONCE = 4096
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -95,10 +99,11 @@ class Table:
             yield line, cells if len(cells) == width else cells[:width]
 
 
-def read_table(path: str, expected: Iterable[str] = ()) -> Table:
+def read_table(path: str, expected: Iterable[str] = (), encoding: str | None = None) -> Table:
     """Open a table. `expected` column names help to tell the header from a title above it."""
     content = _unpacked(path, storage.read_bytes(path))
-    readings = [_workbook_rows(path, content)] if content.startswith(b"PK\x03\x04") else _csv_rows(path, content)
+    is_workbook = content.startswith(b"PK\x03\x04")
+    readings = [_workbook_rows(path, content)] if is_workbook else _csv_rows(path, content, encoding)
     keys = {column_key(name) for name in expected}
     headers = [(_find_header(reading, keys), reading) for reading in readings]
     (_, position, columns), reading = max(headers, key=lambda header: header[0][0])
@@ -115,16 +120,26 @@ def cleaned_rows(table: Table) -> list[Row]:
 
 def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file in which no cell can pass for a spreadsheet formula."""
-    lines: list[str] = []
-    # The writer quotes a carriage return only if its own line ending has one.
-    writer = csv.writer(SimpleNamespace(write=lambda line: lines.append(line[:-2] + "\n")), lineterminator="\r\n")
-    writer.writerows([_as_text(cell) for cell in row] for row in itertools.chain([header], rows))
-    storage.write_text(path, "".join(lines))
+    with storage.Draft(storage.parent(path)) as draft:
+        # The writer quotes a carriage return only if its own line ending has one.
+        lines = SimpleNamespace(write=lambda line: f"{line[:-2]}\n")
+        spelled = map(csv.writer(lines, lineterminator="\r\n").writerow, map(_as_text, itertools.chain([header], rows)))
+        while some := "".join(itertools.islice(spelled, _ROWS_AT_ONCE)):
+            draft.write(some.encode())
+        draft.publish(path)
 
 
-def _as_text(cell: object) -> object:
-    is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
-    return f"'{cell}" if is_formula else cell
+def _as_text(row: Sequence[object]) -> list[object]:
+    return [f"'{cell}" if isinstance(cell, str) and _is_formula(cell) else cell for cell in row]
+
+
+def _is_formula(cell: str) -> bool:
+    return cell.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[-+][\d.]+", cell)
+
+
+def unguarded(cell: str) -> str:
+    """Takes away the apostrophe that `write_table` puts before a cell that looks like a formula."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
 
 
 def _find_header(reading: Callable[[], Iterator[Row]], expected: set[str]) -> tuple[tuple[int, int], int, list[str]]:
@@ -163,10 +178,25 @@ def _unpacked(path: str, content: bytes) -> bytes:
     raise ScanshardError(f"{path} inflates past the limit of {limits.MAX_TABLE_BYTES:,} bytes. Unpack it first.")
 
 
-def _csv_rows(path: str, content: bytes) -> list[Callable[[], Iterator[Row]]]:
+@lru_cache(maxsize=64)  # one command may open a table several times
+def _show_guess(path: str, encoding: str) -> None:
+    log.warning("%s is not UTF-8, and is read as %s. If that is wrong, give --table-encoding.", path, encoding)
+
+
+def _csv_rows(path: str, content: bytes, given: str | None) -> list[Callable[[], Iterator[Row]]]:
     """Returns a function for each possible separator, which reads the file's rows with that separator."""
-    encoding = text_encoding(path, content)
-    content = content if encoding.startswith(("utf-16", "utf-32")) else content.removesuffix(b"\x1a")  # DOS's end mark
+    content = content[:-1] if content.endswith(b"\n\x1a") else content  # DOS's end mark
+    encoding = given or encoding_of(content)
+    if not (given or encoding.startswith(("utf", "ascii"))):
+        _show_guess(path, encoding)
+
+    try:
+        # Piece by piece, since a whole corpus as one string can take four times its bytes.
+        all(iter(partial(io.TextIOWrapper(io.BytesIO(content), encoding).read, 2**20), ""))
+    except (ValueError, LookupError) as error:
+        raise ScanshardError(
+            f"{path} is not text in the encoding {encoding}. Save it as UTF-8, or name its own with --table-encoding."
+        ) from error
 
     def reading(delimiter: str) -> Callable[[], Iterator[Row]]:
         def rows() -> Iterator[Row]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from scanshard.cases.catalog import with_pseudonyms
 from scanshard.feeding.preprocessing import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.tokens import TOKENIZER
@@ -26,7 +27,7 @@ from scanshard.shards.summary import describe_reading
 from scanshard.shards.volumes import StoredCase
 from scanshard.sources import KINDS, check_kind, open_source, options_of_other_kinds
 from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
-from scanshard.sources.items import Items
+from scanshard.sources.items import each_item, items_of
 from scanshard.support import storage
 from scanshard.support.config.options import (
     RAW_OPTIONS,
@@ -40,6 +41,7 @@ from scanshard.support.config.validation import options_of_kind
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.messages import counted, log
+from scanshard.support.pseudonyms import users_key
 from scanshard.support.threads import map_ahead, usable_cores
 from scanshard.training.card import schema_of
 
@@ -113,23 +115,29 @@ class RawInput:
     ) -> None:
         """`is_output` tells the files in `out` that are no input, in case that folder lies inside `path`."""
         self.name, self.kind, self._options = path, kind, options
-        listing = Listing.of(path, out, is_output, options.masks)
+        listing = Listing.of(path, out, is_output, options)
         self._ahead = max(usable_cores(), storage.requests_ahead(path))
-        catalog = catalogued(
+        catalog, _ = catalogued(
             self.kind,
             listing,
             options,
             lambda function, files, _, more: map_ahead(
                 lambda file: probed(function, listing.root, file.path, more), files, self._ahead
             ),
+            is_split=False,
         )
         self.fingerprints = frozenset([source_fingerprint(self.kind, listing, options)])
         self.options, self.facts, self.rejects = shaping_options(options), catalog.facts, catalog.rejects
         self._attachments = catalog.attachments
         self.schema = completed_schema(
-            catalog.schema, self.kind, catalog.classes, self.options, catalog.facts, catalog.attachments, None
+            catalog.schema, catalog.classes, self.options, catalog.facts, catalog.attachments, None
         )
-        if options.labels or options.where or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}:
+        if (
+            options.cases
+            or options.labels
+            or options.where
+            or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}
+        ):
             catalog.reading.pop("Splits", None)
             log.info("%s", describe_reading(self.kind, path, catalog))
         self._source = open_source(self.kind, listing.root, options)
@@ -139,14 +147,18 @@ class RawInput:
             self._source.use(catalog.attachments)
         self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
         self._items = self._chunked(
-            list(catalog.columns), split or ("all" if options.labels or catalog.predicts_all else None)
+            list(each_item(with_pseudonyms(kind, catalog.columns, users_key()))),
+            split or ("all" if options.labels or catalog.predicts_all else None),
         )
         self.chunks = [
             Chunk(name, name.partition("-")[0], self._examples_in(items)) for name, items in self._items.items()
         ]
         sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
         self._why_empty = catalog.why_empty
-        chosen = Items.of(item for items in self._items.values() for item in items)
+        # Without the pseudonyms, since another machine may write the results under another key.
+        chosen = items_of(
+            dataclasses.replace(item, group="", units={}) for items in self._items.values() for item in items
+        )
         load = Loader(self.kind, options, chosen, listing.files, [sides, digests(catalog.attachments)])
         rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
         self.key = fingerprint(

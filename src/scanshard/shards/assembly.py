@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from scanshard.fields.base import Target
+from scanshard.shards.copies import kept_records
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.item_batch import ItemBatch
 from scanshard.shards.layout import PlannedShard, lay_out
@@ -49,11 +50,6 @@ def assemble(
     """
     sizes = workspace.sizes()
     receipts = {task.result: found[task.result] for task in writes if task.result in found}
-    are_aligned = all(receipt.is_aligned for receipt in receipts.values())
-    if not are_aligned and not _has_every_shard(finished, workspace, writes, found):
-        # No new shard may take in records that are not aligned. Their tasks run again, and copy the old ones.
-        log.info("Rewriting an earlier release's shards, so that stock TensorFlow reads each to its end.")
-        receipts = {name: receipt for name, receipt in receipts.items() if receipt.is_aligned}
     own = {piece.found_in(sizes) for receipt in receipts.values() for piece in receipt.pieces}
     has_others = len(found) > len(receipts) or any(SHARD_NAME.fullmatch(name) for name in sizes.keys() - own)
     # This plan's own receipts hold only items that are finished, so a plain resume has nothing to look up.
@@ -75,10 +71,10 @@ def assemble(
     if 0 < len(unfinished) < len(writes):
         log.info("Resuming: %s of %s are finished.", len(writes) - len(unfinished), counted(len(writes), "task"))
     write(unfinished)
-    layout = _layout(workspace, writes, receipts)
+    layout, copies = _layout(workspace, writes, receipts)
     if lost := _with_lost_pieces(workspace, writes, receipts, layout, found):
         write(lost)
-        layout = _layout(workspace, writes, receipts)
+        layout, copies = _layout(workspace, writes, receipts)
     if copied:
         log.info(
             "Copied %s from the earlier shards, without reading their inputs again.", counted(sum(copied), "record")
@@ -97,24 +93,10 @@ def assemble(
     return Assembly(
         shards,
         _index(layout, _by_split(writes, receipts), pa.list_(pa.float64()) if target.label_shape else pa.int64()),
-        list({reject.path: reject for task in writes for reject in receipts[task.result].rejects}.values()),
+        list({reject.path: reject for task in writes for reject in receipts[task.result].rejects}.values()) + copies,
         [task.result for task in (*writes, *joins.values())],
         places,
     )
-
-
-def _has_every_shard(
-    finished: Dataset | None, workspace: Workspace, writes: Sequence[WorkerTask], found: Mapping[str, Receipt]
-) -> bool:
-    """Whether the finished dataset has every shard of the plan, so that none has to be written."""
-    if not finished or not finished.is_whole() or any(task.result not in found for task in writes):
-        return False
-    layout = _layout(workspace, writes, {task.result: found[task.result] for task in writes})
-    joins = [found.get(task.result) for task in _joins(workspace, layout).values()]
-    pieces = [shard.written for planned in layout.values() for shard in planned]
-    pieces += [receipt.pieces[0] for receipt in joins if receipt]
-    planned = {(piece.shard, piece.crc32c) for piece in pieces if piece}
-    return all(joins) and planned == {(shard.path, shard.crc32c) for shard in finished.manifest.shards}
 
 
 def _with_lost_pieces(
@@ -187,13 +169,11 @@ def _by_split(writes: Sequence[WorkerTask], receipts: Mapping[str, Receipt]) -> 
 
 def _layout(
     workspace: Workspace, writes: Sequence[WorkerTask], receipts: Mapping[str, Receipt]
-) -> dict[str, list[PlannedShard]]:
-    dropped = {reject.path for receipt in receipts.values() for reject in receipt.rejects}
-    layout = {
-        split: lay_out(split, its_receipts, dropped, workspace.job.shard_bytes)
-        for split, its_receipts in _by_split(writes, receipts).items()
-    }
-    return {split: shards for split, shards in layout.items() if shards}
+) -> tuple[dict[str, list[PlannedShard]], list[Reject]]:
+    by_split = _by_split(writes, receipts)
+    kept, copies = kept_records(by_split, {reject.path for receipt in receipts.values() for reject in receipt.rejects})
+    layout = {split: lay_out(split, own, kept[split], workspace.job.shard_bytes) for split, own in by_split.items()}
+    return {split: shards for split, shards in layout.items() if shards}, copies
 
 
 def _joins(workspace: Workspace, layout: Mapping[str, list[PlannedShard]]) -> dict[str, WorkerTask]:

@@ -34,7 +34,9 @@ class Checksums:
         files = self.listed.take(rows)
         chunks = plan.chunks(files)
         tasks = [
-            self._workspace.task("checksum", len(files.paths[chunk]), files[chunk], partial(as_arguments, files, chunk))
+            self._workspace.task(
+                "checksum", chunk.stop - chunk.start, files[chunk], partial(as_arguments, files, chunk)
+            )
             for chunk in chunks
         ]
         results = self._workspace.results(tasks, run_locally=bool(files.sizes.sum() < _LOCAL_BYTES))

@@ -8,20 +8,20 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard.fields.image import PACKED_FORMAT_VERSION
 from scanshard.fields.schema import Schema
 from scanshard.shards.assembly import Assembly, assemble
-from scanshard.shards.conversion_plan import Estimate, plan_conversion
+from scanshard.shards.conversion_plan import Estimate, plan_conversion, split_catalog
 from scanshard.shards.dataset import FIRST_SLICE, leading_rows
 from scanshard.shards.destination import Destination
 from scanshard.shards.encoding import require_unique_ids
 from scanshard.shards.identity import fingerprints
 from scanshard.shards.inputs import Listing, chosen_options, shaping_options
-from scanshard.shards.manifest import REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
+from scanshard.shards.manifest import FORMAT_VERSION, REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.stages import Executor, Job
 from scanshard.shards.summary import describe_dataset, report_rejects
 from scanshard.shards.workspace import LOCK, Workspace
+from scanshard.sources import has_case_table
 from scanshard.sources.base import Catalog, Reject
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
@@ -45,6 +45,25 @@ def estimate_conversion(kind: str, listing: Listing, options: ConvertOptions, ex
     return estimate
 
 
+def write_case_table(kind: str, listing: Listing, path: str, options: ConvertOptions, executor: Executor) -> int:
+    """Returns its count of rows. A table that is in doubt is written too, since correcting it is the remedy."""
+    with tempfile.TemporaryDirectory() as scratch:
+        table = split_catalog(
+            Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor), listing, options
+        )[1]
+        assert table
+        table.write(draft := f"{scratch}/cases.csv")
+        if storage.exists(path) and not options.overwrite and storage.checksum(path) != storage.checksum(draft):
+            raise ScanshardError(
+                f"{path} exists, and may hold your corrections. Add --overwrite, or name another file."
+            )
+    table.write(path)
+    if table.doubt:
+        raise ScanshardError(f"{table.doubt} {path} is written for you to correct.")
+    log.info("Wrote %s to %s.", counted(len(table.cases), "case"), path)
+    return len(table.cases)
+
+
 def run_conversion(
     kind: str, listing: Listing, destination: str, options: ConvertOptions, executor: Executor
 ) -> Manifest:
@@ -53,6 +72,8 @@ def run_conversion(
     place = Destination(workspace, listing, options)
     if current := place.up_to_date():
         _limit_rejects(current.inputs, options, workspace.path(REJECTS))
+        if options.case_table and not storage.exists(options.case_table) and has_case_table(kind):
+            place.keep_table(split_catalog(workspace, listing, options, place.earlier_index())[1])
         log.info("%s is up to date.\n%s", destination, describe_dataset(current))
         return current
 
@@ -60,8 +81,9 @@ def run_conversion(
         place.claim()
         found = {} if options.overwrite else workspace.receipts()
         # Planning reads every table, so a mistake in one costs nothing that is already there.
-        planned = plan_conversion(workspace, listing, options, executor.workers, found.values())
+        planned = plan_conversion(workspace, listing, options, executor.workers, found.values(), place.earlier_index())
         place.make_way_for(planned.key)
+        place.keep_table(planned.table if has_case_table(kind) else None)
         assembly = assemble(workspace, planned.tasks, planned.catalog.target, found, place.old)
         inputs, rejects = _account(planned.catalog, assembly)
         listed = workspace.path(f"{WORK_FOLDER}/{REJECTS}" if place.old else REJECTS)  # an old dataset keeps its own
@@ -82,12 +104,12 @@ def run_conversion(
 def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: Assembly, inputs: Inputs) -> Manifest:
     shaping = shaping_options(options)
     schema = completed_schema(
-        catalog.schema, kind, catalog.classes, shaping, catalog.facts, catalog.attachments, assembly.index
+        catalog.schema, catalog.classes, shaping, catalog.facts, catalog.attachments, assembly.index
     )
-    encodings = _encodings(assembly.index, options)
+    _warn_of_encodings(assembly.index, options)
     whole, training = fingerprints(kind, options, schema, catalog, assembly.index)
     return Manifest(
-        format_version=max(schema.format_version, PACKED_FORMAT_VERSION * ("packed" in encodings)),
+        format_version=FORMAT_VERSION,
         kind=kind,
         fingerprint=whole,
         classes=schema.target.names,
@@ -105,8 +127,8 @@ def _manifest(kind: str, options: ConvertOptions, catalog: Catalog, assembly: As
     )
 
 
-def _encodings(index: pa.Table, options: ConvertOptions) -> dict[str, int]:
-    """Counts the records in each encoding, and says so if some could not take the one that was asked for."""
+def _warn_of_encodings(index: pa.Table, options: ConvertOptions) -> None:
+    """Says so if some records could not take the encoding that was asked for."""
     found = pc.value_counts(index["encoding"]).to_pylist() if "encoding" in index.column_names else []
     counts = {each["values"]: each["counts"] for each in found}
     if options.encoding and (others := len(index) - counts.get(options.encoding, 0)):
@@ -116,17 +138,16 @@ def _encodings(index: pa.Table, options: ConvertOptions) -> dict[str, int]:
             "--encoding %s takes only %s, so %s of %s are stored without loss in another way.",
             *(options.encoding, takes, f"{others:,}", counted(len(index), "record")),
         )
-    return counts
 
 
 def _account(catalog: Catalog, assembly: Assembly) -> tuple[Inputs, list[Reject]]:
-    planned = pc.unique(pa.array(catalog.columns.path, pa.large_string()))
+    planned = pc.unique(catalog.columns.paths.as_arrow())
     written = pc.unique(assembly.index["input"].cast(pa.large_string()))
     unwritten = planned.filter(pc.invert(pc.is_in(planned, written))) if len(written) < len(planned) else planned[:0]
     empty = set(unwritten.to_pylist()) - {reject.path for reject in assembly.rejects}
     rejects = [*catalog.rejects, *assembly.rejects, *(Reject(path, "skipped", catalog.why_empty) for path in empty)]
     counts = Counter(reject.status for reject in rejects)
-    found = len(planned) + len(catalog.rejects)
+    found = len(written) + len(rejects)
     inputs = Inputs(found=found, written=len(written), skipped=counts["skipped"], rejected=counts["rejected"])
     return inputs, sorted(rejects, key=lambda reject: reject.path)
 

@@ -9,22 +9,27 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from isal import isal_zlib
 
+from scanshard.cases.catalog import note_splits, with_pseudonyms
+from scanshard.cases.earlier import earlier_splits
+from scanshard.cases.splits import assign_splits
+from scanshard.cases.table import CaseTable
 from scanshard.shards import plan
 from scanshard.shards.checksums import Checksums, as_arguments
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, Prober, catalogued
 from scanshard.shards.item_batch import digest
 from scanshard.shards.receipts import Receipt
-from scanshard.shards.splits import assign_splits
 from scanshard.shards.summary import describe_reading
 from scanshard.shards.workspace import WorkerTask, Workspace
-from scanshard.sources import open_source
+from scanshard.sources import common_options, open_source
 from scanshard.sources.base import Catalog, Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.sources.items import Items
 from scanshard.support import plugins
 from scanshard.support.config.options import ConvertOptions
+from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
@@ -50,6 +55,7 @@ class ConversionPlan:
     """A planned conversion."""
 
     catalog: Catalog
+    table: CaseTable | None
     tasks: list[WorkerTask]
     estimate: Estimate
 
@@ -61,12 +67,28 @@ class ConversionPlan:
 
 
 def plan_conversion(
-    workspace: Workspace, listing: Listing, options: ConvertOptions, workers: int, receipts: Collection[Receipt] = ()
+    workspace: Workspace,
+    listing: Listing,
+    options: ConvertOptions,
+    workers: int,
+    receipts: Collection[Receipt] = (),
+    earlier: pa.Table | None = None,
 ) -> ConversionPlan:
-    """Plans a conversion. `receipts` are those that earlier conversions left in the same folder."""
+    """Plans a conversion.
+
+    `receipts` are those that earlier conversions left in the same folder, and `earlier` is the index whose splits stay.
+    """
     kind, checksums = workspace.job.kind, Checksums(workspace, listing.files, receipts)
     files = checksums.as_first_seen()
-    catalog = _settled_catalog(workspace, dataclasses.replace(listing, files=files), options)
+    catalog, table = split_catalog(workspace, dataclasses.replace(listing, files=files), options, earlier)
+    if table and table.doubt:
+        raise ScanshardError(table.doubt)
+    catalog.columns = with_pseudonyms(kind, catalog.columns, workspace.key)
+    source = open_source(kind, listing.root, options)
+    if isinstance(source, SettlesAfterSplit):
+        source.settle(catalog)
+    if isinstance(source, UsesAttachments):
+        workspace.share(catalog.attachments)
     checksums.take(sides := side_files(kind, catalog, files))
     shared = [workspace.job.attachments, [(*files[row][:2], int(checksums.known[row])) for row in sides]]
     load = Loader(kind, options, catalog.columns, files, shared)
@@ -87,34 +109,37 @@ def plan_conversion(
         arguments = partial(bulk, batch.rows, spool.put(isal_zlib.compress(item_batch.encode(), 1)))
         return workspace.task("write", len(batch.rows), identity, arguments, split=batch.split, number=batch.number)
 
-    return ConversionPlan(catalog, list(map(write, batches)), estimate)
+    return ConversionPlan(catalog, table, list(map(write, batches)), estimate)
 
 
-def _settled_catalog(workspace: Workspace, listing: Listing, options: ConvertOptions) -> Catalog:
-    catalog = catalogued(workspace.job.kind, listing, options, partial(_probe, workspace))
-    assign_splits(catalog, options)
-    log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
-    source = open_source(workspace.job.kind, listing.root, options)
-    if isinstance(source, SettlesAfterSplit):
-        source.settle(catalog)
-    if isinstance(source, UsesAttachments):
-        workspace.share(catalog.attachments)
-    return catalog
+def split_catalog(
+    workspace: Workspace, listing: Listing, options: ConvertOptions, earlier: pa.Table | None = None
+) -> tuple[Catalog, CaseTable | None]:
+    """The catalogue and its case table, with their splits. A table that is in doubt gets none."""
+    catalog, table = catalogued(workspace.job.kind, listing, options, partial(_probe, workspace), is_split=True)
+    if not (table and table.doubt):
+        assign_splits(
+            catalog, common_options(options), None if earlier is None else earlier_splits(earlier, workspace.key)
+        )
+        log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
+        if table:
+            note_splits(table, catalog.columns)
+    return catalog, table
 
 
 def _probe(
     workspace: Workspace, function: Prober, files: Files, files_per_task: int | None, more: dict[str, Any]
 ) -> Iterator[dict[str, Any] | Reject]:
     name = plugins.name_of(function)
-    code = plugins.code_of(name)
+    code, seal = plugins.code_of(name), workspace.key.public
 
     def task(chunk: slice) -> WorkerTask:
-        identity, bulk = [name, code, more, files[chunk]], partial(as_arguments, files, chunk)
-        return workspace.task("probe", chunk.stop - chunk.start, identity, bulk, function=name, more=more)
+        identity, bulk = [name, code, more, seal, files[chunk]], partial(as_arguments, files, chunk)
+        return workspace.task("probe", chunk.stop - chunk.start, identity, bulk, function=name, more=more, seal=seal)
 
     tasks = list(map(task, plan.chunks(files, files_per_task)))
     run_locally = len(tasks) < plan.FILE_CHUNKS if files_per_task else len(files) < _LOCAL_FILES
-    for outcomes in workspace.results(tasks, run_locally=run_locally):
+    for outcomes in workspace.results(tasks, run_locally=run_locally, opened=workspace.key.opened):
         yield from (outcome if isinstance(outcome, dict) else Reject(*outcome) for outcome in outcomes)
 
 
@@ -132,7 +157,7 @@ def _planned(
     ]
     results = list(workspace.results(trials, run_locally=True))
     sampled = {key: sum(result[key] for result in results) for key in results[0]}
-    weights = np.array(items.weight, float)
+    weights = plan.weights_of(items)
     weight = float(weights.sum())
     if sampled["bytes"]:
         # A sample that was mostly background must not make the tasks so large that workers stand idle.
@@ -147,7 +172,9 @@ def _planned(
     for batch in batches:
         by_split[batch.split] += weights[batch.rows].sum()
     return batches, Estimate(
-        records=round(sampled["records"] * sum(items.records) / max(sampled["expected"], 1)),
+        records=round(
+            sampled["records"] * int(items.column(lambda item: item.records, int).sum()) / max(sampled["expected"], 1)
+        ),
         shards=sum(math.ceil(own * bytes_per_weight / shard_bytes) for own in by_split.values()),
         bytes=round(sampled["bytes"] * scale),
         seconds=sampled["seconds"] * scale / min(workers, len(batches)),

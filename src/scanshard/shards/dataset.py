@@ -32,7 +32,6 @@ from scanshard.shards.manifest import (
     Shard,
     read_manifest,
 )
-from scanshard.shards.schemas import TELLING_COLUMNS, completed_schema
 from scanshard.shards.shard_check import blame
 from scanshard.sources.base import Reject
 from scanshard.support import storage
@@ -48,6 +47,18 @@ _CHECKED_BYTES = 1e9  # on a disk; taking the checksums of more would delay ever
 def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
     """Returns one row for each example. A volume of several slabs keeps only its first row."""
     return index.filter(pc.field(FIRST_SLICE) == 0) if isinstance(schema.input, Volume) else index
+
+
+def read_index(path: str, columns: Sequence[str] | None) -> pa.Table:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
+        return file.read([name for name in file.schema_arrow.names if columns is None or name in columns])
+    except MissingFileError as error:
+        raise MissingFileError(f"{path} is missing. Run the same `scanshard convert` again to write it.") from error
+    except MemoryError:  # Arrow's own is an `ArrowException` too, and says nothing about the file
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise ScanshardError(f"{path} is damaged ({one_line(error)}). {REPAIR}") from error
 
 
 def _size_problems(shards: Iterable[Shard], files: Iterable[storage.FileInfo]) -> dict[str, str]:
@@ -84,16 +95,9 @@ class Dataset:
 
     @cached_property
     def schema(self) -> Schema:
-        manifest = self.manifest
-        return manifest.record_schema or completed_schema(
-            None,
-            manifest.kind,
-            manifest.classes,
-            manifest.options,
-            manifest.facts,
-            manifest.attachments,
-            self.index(TELLING_COLUMNS),
-        )
+        from scanshard.shards.upgrade import schema_of_dataset
+
+        return self.manifest.record_schema or schema_of_dataset(self)
 
     def truth(self, splits: Sequence[str]) -> Truth:
         """The labels of the splits' examples, in the order of the index."""
@@ -179,21 +183,10 @@ class Dataset:
 
     def index(self, columns: Sequence[str] | None = None, splits: Sequence[str] | None = None) -> pa.Table:
         """The index, in the order of the shards' records. Columns that it lacks are left out."""
-        path = self.path(INDEX)
-        try:
-            file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
-            present = file.schema_arrow.names
-            wanted = present if columns is None else [name for name in columns if name in present]
-            table = file.read(list(dict.fromkeys([*wanted, "split"])))
-        except MissingFileError as error:
-            raise MissingFileError(f"{path} is missing. Run the same `scanshard convert` again to write it.") from error
-        except MemoryError:  # Arrow's own is an `ArrowException` too, and says nothing about the file
-            raise
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise ScanshardError(f"{path} is damaged ({one_line(error)}). {REPAIR}") from error
+        table = read_index(self.path(INDEX), None if columns is None else [*columns, "split"])
         if splits is not None:
             table = pa.concat_tables([table.filter(pc.field("split") == split) for split in splits])
-        return table.select(wanted)
+        return table if columns is None else table.select([name for name in columns if name in table.column_names])
 
     def column(self, name: str, splits: Sequence[str]) -> pa.ChunkedArray:
         found = self.examples([name], splits)

@@ -1,31 +1,39 @@
 """Checks what a conversion's folder already holds, and replaces an old dataset with the new one."""
 
 import dataclasses
-import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import pyarrow as pa
+from google.protobuf.message import DecodeError
 
-from scanshard.formats.records.framing import member_checksum
+from scanshard.cases.earlier import COLUMNS as EARLIER_COLUMNS
+from scanshard.cases.table import CaseTable
+from scanshard.formats.records.example import decode_example
+from scanshard.formats.records.framing import DamagedRecords, read_records
 from scanshard.shards.assembly import Assembly
 from scanshard.shards.conversion_plan import ConversionPlan
-from scanshard.shards.dataset import Dataset
+from scanshard.shards.dataset import Dataset, read_index
 from scanshard.shards.identity import code_of_kind
 from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, Manifest, read_manifest
-from scanshard.shards.receipts import CHECKSUM, ITEM, write_parquet
+from scanshard.shards.receipts import CHECKSUM, CONTENT, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
+from scanshard.shards.upgrade import former_fingerprints
 from scanshard.shards.workspace import LOCK, MARKER, MARKER_TEXT, ORIGIN, Workspace, read_origin
+from scanshard.sources import common_options
 from scanshard.sources.base import Reject
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions, declaration_of
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import MissingFileError, ScanshardError, some_of
 from scanshard.support.hashing import content_digest, fingerprint
 from scanshard.support.messages import log
 from scanshard.support.storage.documents import write_document
 from scanshard.support.threads import map_ahead
+
+_DRAW = ("validation", "test", "folds", "seed")  # the options that decide the splits
 
 
 class Destination:
@@ -35,8 +43,12 @@ class Destination:
         self._workspace, self._options = workspace, options
         self._source = source_fingerprint(workspace.job.kind, listing, options)
         marks = content_digest(listing.files.highs.tobytes())  # these tell a file that took another's place
-        self._state = fingerprint([self._source, marks, code_of_kind(workspace.job.kind), listing.passed_over])
+        self._state = fingerprint(
+            [self._source, marks, code_of_kind(workspace.job.kind), listing.passed_over, *listing.misnamed]
+        )
+        self._draw = json.dumps({name: getattr(common_options(options), name) for name in _DRAW}).encode()
         self.old = self._finished()
+        self._require_unedited_table()
 
     def up_to_date(self) -> Manifest | None:
         """Returns the old manifest if no input has been touched since it was written, and otherwise None.
@@ -56,11 +68,48 @@ class Destination:
         if self._options.overwrite:
             self._workspace.forget_results()
 
+    def earlier_index(self) -> pa.Table | None:
+        """The splits to keep. They are drawn afresh only if an option asks for other ones."""
+        changed = self._changed_options(self.old) if self.old else []
+        if self._options.overwrite or set(_DRAW) & set(changed):
+            return None
+        # A run that was stopped while it replaced the dataset has left the index, though no manifest.
+        with suppress(ScanshardError):
+            index = read_index(self._workspace.path(INDEX), EARLIER_COLUMNS)
+            return index if (index.schema.metadata or {}).get(b"draw", self._draw) == self._draw else None
+        return _index_of_shards(self.old) if self.old else None
+
+    def keep_table(self, table: CaseTable | None) -> None:
+        """Writes the case table where `run` keeps it."""
+        path = self._options.case_table
+        if table and path and path != self._options.cases:
+            table.write(path)
+            storage.write_text(_note_beside(path), str(storage.checksum(path)))
+
+    def _require_unedited_table(self) -> None:
+        """The user's corrections would be passed over, and then lost."""
+        path = self._options.case_table
+        if not path or path == self._options.cases or not storage.exists(path):
+            return
+        if not storage.exists(note := _note_beside(path)) or storage.read_bytes(note) != b"%d" % storage.checksum(path):
+            raise ScanshardError(
+                f"{path} is not as Scanshard wrote it. To use it, add `cases: {path}` to the config. "
+                "Otherwise move it away."
+            )
+
     def make_way_for(self, plan: str) -> None:
-        """Refuses a plan that would replace the old dataset, unless an option allows that."""
+        """Refuses a plan that would replace the old dataset, unless an option allows that.
+
+        An earlier format's plan says nothing here, so `publish` compares its records instead.
+        """
         if self._options.overwrite:
             self._workspace.forget_receipts()
-        elif self.old and not self._is_untouched(self.old) and read_origin(self.old.folder).get("plan") != plan:
+        elif (
+            self.old
+            and self.old.manifest.is_keyed
+            and not self._is_untouched(self.old)
+            and read_origin(self.old.folder).get("plan") != plan
+        ):
             if not self._options.refresh:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
@@ -70,8 +119,13 @@ class Destination:
     ) -> bool:
         """Gives the shards their names and writes the manifest. Returns whether any shard is new."""
         workspace, old = self._workspace, self.old.manifest if self.old else None
-        is_same = self.old is not None and _hold_the_same(self.old, manifest, assembly.index)
-        manifest.source_fingerprint = (old.source_fingerprint or old.fingerprint) if old and is_same else self._source
+        is_same = old is not None and old.fingerprint == manifest.fingerprint
+        manifest.source_fingerprint = old.source_fingerprint if old and is_same else self._source
+        if self.old:
+            manifest.former_fingerprints = former_fingerprints(self.old, manifest, assembly.index)
+            may_change = self._options.refresh or self._options.overwrite or self._is_untouched(self.old)
+            if not (may_change or self.old.manifest.fingerprint in manifest.fingerprints or self.old.manifest.is_keyed):
+                self._refuse(self.old)
         sizes = workspace.sizes()
         vouched = {shard.path: shard for shard in old.shards} if old and not self._options.overwrite else {}
         stay = {
@@ -95,7 +149,8 @@ class Destination:
         list(map_ahead(lambda move: storage.move(*map(workspace.path, move)), moves.items(), ahead))
         for name, content in planned.catalog.attachments.items():
             storage.update_bytes(workspace.path(f"{ATTACHMENTS}/{name}"), content)
-        write_parquet(workspace.path(INDEX), assembly.index.drop_columns(["input", ITEM, CHECKSUM]))
+        index = assembly.index.drop_columns(["input", ITEM, CHECKSUM, CONTENT])
+        write_parquet(workspace.path(INDEX), index.replace_schema_metadata({"draw": self._draw}))
         report_rejects(workspace.path(REJECTS), rejects)
         write_document(workspace.path(MANIFEST), manifest)
         storage.write_text(workspace.path(ORIGIN), json.dumps({"source": self._state, "plan": planned.key}))
@@ -133,7 +188,9 @@ class Destination:
         paths = {field.name for field in dataclasses.fields(self._options) if declaration_of(field).path}
         now = json.loads(json.dumps(shaping_options(self._options)))
         return [
-            name for name, value in old.manifest.options.items() if name not in paths and now.get(name, value) != value
+            name
+            for name, value in ({"test": 0.0} | old.manifest.options).items()
+            if name not in paths and now.get(name, value) != value
         ]
 
     def _refuse(self, old: Dataset) -> NoReturn:
@@ -145,26 +202,27 @@ class Destination:
         )
 
 
-def _hold_the_same(old: Dataset, new: Manifest, index: pa.Table) -> bool:
-    if old.manifest.training_fingerprint:
-        return old.manifest.fingerprint == new.fingerprint
-    # The first release took no fingerprint of records, so they are compared by their own checksums.
-    if old.manifest.classes != new.classes or not old.is_whole():
-        return False
-    now = sorted(zip(index["split"].to_pylist(), index[CHECKSUM].to_pylist(), strict=True))
-    try:
-        return now == sorted(_checksums(old))
-    except ScanshardError:  # what cannot be read is being replaced
-        return False
+def _note_beside(table: str) -> str:
+    """Holds the checksum that the table had when it was written."""
+    return storage.join(storage.parent(table), ".cases.crc32c")
 
 
-def _checksums(dataset: Dataset) -> Iterator[tuple[str, int]]:
-    """The split and the checksum of each record."""
+def _index_of_shards(dataset: Dataset) -> pa.Table | None:
+    """Stands in for an index that is lost, as far as the shards can be read."""
+    rows = []
     for name, split in dataset.manifest.splits.items():
-        lengths = iter(dataset.index(["length"], [name])["length"].to_pylist())
         for shard in split.shards:
-            members = dataset.last_members(shard, list(itertools.islice(lengths, shard.records)))
-            yield from ((name, member_checksum(member)) for member in members)
+            with (
+                suppress(MissingFileError, DamagedRecords, DecodeError, LookupError),
+                storage.open_read(dataset.path(shard.path)) as file,
+            ):
+                for record in map(decode_example, read_records(file)):
+                    texts = {
+                        key: record[key][0].decode() if key in record else None
+                        for key in ("id", "group", "slide", "case")
+                    }
+                    rows.append(texts | {"split": name, "label": 0 if "label" in record else None})
+    return pa.Table.from_pylist(rows) if rows else None
 
 
 def _attachments(manifest: Manifest | None) -> list[str]:

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from scanshard.fields.image import Image
 from scanshard.formats.records.example import encode_example
+from scanshard.shards.receipts import CONTENT
 from scanshard.sources.base import Item, Record, Reject, Source
 from scanshard.support import limits, storage
 from scanshard.support.config.options import ConvertOptions
@@ -73,12 +75,12 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
     label = item.label if record.label is None else record.label
     if isinstance(label, list | tuple | np.ndarray):
         label = [float(value) for value in label]
-    row = {"input": item.path, "id": record.id, "group": item.group, "label": label}
+    row: dict[str, Any] = {"input": item.path, "id": record.id, "group": item.group, "label": label}
     # Taken before any change of encoding, so that a model recognises an image however it is stored.
     content = record.features.get("image", record.features.get("text"))
     if isinstance(content, bytes | str):
         row["digest"] = content_digest(content.encode() if isinstance(content, str) else content)
-    row |= record.columns
+    row |= {**record.columns, **item.units}
     features: dict[str, Any] = {"id": record.id, "group": item.group, **({} if label is None else {"label": label})}
     features |= record.features
     if (encoding := options.encoding or record.encoding) and "encoding" in record.columns and record.payload is None:
@@ -87,7 +89,17 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
     payload = encode_example(features) if record.payload is None else record.payload
     if len(payload) > limits.MAX_RECORD_BYTES:
         raise RejectedInput(f"its record is over the limit of {limits.MAX_RECORD_BYTES:,} bytes; use --size")
-    return row, payload
+    return row | {CONTENT: content_checksum(payload, row["group"])}, payload
+
+
+def content_checksum(payload: bytes, group: str) -> int:
+    """Leaves out the record's group, so that it is the same under any key."""
+    start, checksum = payload.find(name := group.encode()), xxhash.xxh3_64()
+    for part in (
+        [memoryview(payload)] if start < 0 else [memoryview(payload)[:start], memoryview(payload)[start + len(name) :]]
+    ):
+        checksum.update(part)
+    return checksum.intdigest() >> 1  # Arrow's integers have a sign
 
 
 def as_columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -31,14 +31,14 @@ class InputWatch:
     def __init__(self, root: str, item_batch: ItemBatch, checksums: list[int], listed: list[int] | None) -> None:
         """`listed` are the versions that the files have now, if those differ from the versions in the batch."""
         self._root, self._noted = root, dict[str, int | None]()
-        columns = item_batch.items.path, item_batch.sizes, item_batch.versions, listed or item_batch.versions, checksums
+        columns = item_batch.paths, item_batch.sizes, item_batch.versions, listed or item_batch.versions, checksums
         self._unchecked: dict[str, tuple[FileInfo, FileInfo]] = {}
         self.checksums: dict[FileInfo, int] = {}  # for the receipt
         for path, size, version, listed_version, checksum in zip(*columns, strict=True):
             if size is not None and size != storage.UNREADABLE:
                 self._unchecked[path] = FileInfo(path, size, version), FileInfo(path, size, listed_version)
                 self.checksums |= {} if checksum == UNKNOWN else {self._unchecked[path][0]: checksum}
-        listings = (details[COMPANIONS] for details in item_batch.items.details if COMPANIONS in details)
+        listings = (item.details[COMPANIONS] for item in item_batch.items if COMPANIONS in item.details)
         self._companions = {FileInfo(*file) for listing in listings for file in json.loads(listing)}
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from scanshard.cases.catalog import catalog_folder
+from scanshard.cases.given_table import masks_outside
+from scanshard.cases.table import CaseTable, Folder
 from scanshard.shards.drawings import predicted_among
 from scanshard.shards.manifest import WORK_FOLDER
-from scanshard.sources import is_custom_kind, open_source
+from scanshard.sources import common_options, open_source
 from scanshard.sources.base import Catalog, Reject, is_litter
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions, affecting, declaration_of
@@ -21,12 +25,12 @@ from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.support.storage import FileInfo
 from scanshard.support.storage.base import time_in
-from scanshard.support.storage.files import Files
+from scanshard.support.storage.files import Files, is_utf8
 
 Prober = Callable[..., dict[str, Any]]
 ProbeRunner = Callable[[Prober, Files, int | None, dict[str, Any]], Iterable[dict[str, Any] | Reject]]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_BROKEN = "it is a broken link or not a regular file; restore or remove it"
 
 
 @dataclass(frozen=True)
@@ -36,37 +40,49 @@ class Listing:
     root: str
     files: Files
     passed_over: list[str] = dataclasses.field(default_factory=list)  # the user's files in the destination
+    misnamed: list[str] = dataclasses.field(default_factory=list)  # the paths that are not UTF-8
 
     @classmethod
-    def of(cls, source: str, destination: str, is_output: Callable[[str], bool], masks: str | None = None) -> Self:
+    def of(cls, source: str, destination: str, is_output: Callable[[str], bool], options: ConvertOptions) -> Self:
         """Lists a single file, or a folder without the destination and without any dataset inside it.
 
         `is_output` tells whether a path inside the destination is one that the command writes. The files in a
-        folder of `masks` that lies elsewhere are listed too, by their whole paths.
+        folder of `--masks` that lies elsewhere are listed too, by their whole paths, and so are those that a case
+        table names in that way.
         """
+        masks, options = options.masks, common_options(options)
         found = cls._of_source(source, destination, is_output, masks)
         if masks and not (drawn := list(storage.walk(masks))):
             raise ScanshardError(f"--masks {masks} does not exist or holds no files. Check the path.")
         if masks and f"{found.root}/".startswith(f"{masks}/"):
             raise ScanshardError(f"--masks {masks} also holds the images. Name the folder that has only masks.")
-        if not masks or (masks.startswith(f"{found.root}/") and found.root == source):
-            return found
-        others = (FileInfo(storage.join(masks, path), size, version) for path, size, version in drawn)
-        return dataclasses.replace(found, files=Files.of([*found.files, *others]))
+        named = {path: storage.stat(path) for path in masks_outside(options)} if options.cases else {}
+        others = {path: own for path, own in named.items() if own and not path.startswith(f"{found.root}/")}
+        if masks and not (masks.startswith(f"{found.root}/") and found.root == source):
+            others |= {storage.join(masks, file.path): file for file in drawn if is_utf8(file.path)}
+        files = itertools.chain(found.files, (FileInfo(path, *own[1:]) for path, own in others.items()))
+        return dataclasses.replace(found, files=Files.of(files)) if others else found
 
     @classmethod
     def _of_source(cls, source: str, destination: str, is_output: Callable[[str], bool], masks: str | None) -> Self:
         if source == destination:
             raise ScanshardError(f"{source} is both source and destination. Choose another folder to write to.")
         if single := storage.stat(source):
+            storage.require_utf8(source)
             return cls(storage.parent(source), Files.of([single]))
-        files, inside = Files.of(storage.walk(source)), destination.removeprefix(source + "/") + "/"
-        in_destination = [path for path in files.paths if path.startswith(inside)]
+        misnamed: list[str] = []
+        files = Files.of(file for file in storage.walk(source) if is_utf8(file.path) or misnamed.append(file.path))  # type: ignore[func-returns-value]
+        inside = destination.removeprefix(source + "/") + "/"
+        in_destination = files.paths.take(files.paths.below(inside[:-1]))
         passed_over = [path for path in in_destination if not (is_output(path.removeprefix(inside)) or is_litter(path))]
         work = f"/{WORK_FOLDER}/"
-        datasets = {path.partition(work)[0] + "/" for path in files.paths if work in path}
+        datasets = {
+            path.partition(work)[0] + "/"
+            for path in files.paths.take(files.paths.matching(re.escape(work)))
+            if work in path
+        }
         outputs = (*datasets, f"{WORK_FOLDER}/", inside)
-        files = files.without([row for row, path in enumerate(files.paths) if path.startswith(outputs)])
+        files = files.without(sorted({row for folder in outputs for row in files.paths.below(folder[:-1])}))
         predicted = {
             row: folder
             for row, folder in predicted_among(files.paths).items()
@@ -77,7 +93,7 @@ class Listing:
             files = files.without(sorted(predicted))
         if not files:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
-        return cls(source, files, passed_over)
+        return cls(source, files, passed_over, sorted(misnamed))
 
 
 @dataclass(frozen=True)
@@ -100,20 +116,21 @@ class _Probe:
     ) -> Iterator[tuple[str, dict[str, Any] | Reject]]:
         if not isinstance(files, Files):  # a user's kind was given plain times, and a result's key needs more
             files = Files.of(file if (row := self.listed.row_of(file.path)) < 0 else self.listed[row] for file in files)
-        problems = _problems(files)
-        outcomes = iter(self.run(function, files.without(list(problems)), files_per_task, arguments))
-        for row, path in enumerate(files.paths):
-            yield path, Reject(path, "rejected", problems[row]) if row in problems else next(outcomes)
+        is_broken = files.sizes == storage.UNREADABLE
+        outcomes = iter(self.run(function, files.without(np.flatnonzero(is_broken)), files_per_task, arguments))
+        for path, own in zip(files.paths, is_broken.data, strict=True):
+            yield path, Reject(path, "rejected", _BROKEN) if own else next(outcomes)
 
 
-def catalogued(kind: str, listing: Listing, options: ConvertOptions, run_probe: ProbeRunner) -> Catalog:
-    """The source's catalogue, with its items in columns. `run_probe` decides where its probes run."""
+def catalogued(
+    kind: str, listing: Listing, options: ConvertOptions, run_probe: ProbeRunner, *, is_split: bool
+) -> tuple[Catalog, CaseTable | None]:
+    """The source's catalogue, and the case table that it was made from. `run_probe` decides where probes run."""
     litter = {row: path for row, path in enumerate(listing.files.paths) if is_litter(path)}
     files = listing.files.without(list(litter))
-    # A user's kind is given the list of plain times that the first release gave it.
-    given = list(map(storage.as_modified, files)) if is_custom_kind(kind) else files
-    catalog = open_source(kind, listing.root, options).catalog(given, _Probe(run_probe, files))
-    catalog.compact()
+    folder = Folder(listing.root, files, _Probe(run_probe, files), common_options(options))
+    catalog, table = catalog_folder(kind, open_source(kind, listing.root, options), folder, is_split=is_split)
+    catalog.rejects += [Reject(path, "rejected", "its name is not valid UTF-8; rename it") for path in listing.misnamed]
     catalog.rejects += [Reject(path, "skipped", "a copy or note that another program left") for path in litter.values()]
     if listing.passed_over:
         log.warning(
@@ -129,21 +146,12 @@ def catalogued(kind: str, listing: Listing, options: ConvertOptions, run_probe: 
         example = f" For example, {first.path}: {first.reason}." if first else ""
         raise ScanshardError(f"{listing.root} holds no usable {kind} input.{example} Check the path and the kind.")
     target = catalog.target
-    if options.task not in (None, target.option if target.names else "none"):
+    if not (table and table.doubt) and options.task not in (None, target.option if target.names else "none"):
         raise ScanshardError(
             f"--task {options.task} does not fit the {kind} data in {listing.root}, whose target is "
             f"{target.describe()}. Leave it out, or name the labels with --labels and --label-column."
         )
-    return catalog
-
-
-def _problems(files: Files) -> dict[int, str]:
-    """Why the files in some rows cannot be opened."""
-    misnamed = (row for row, path in enumerate(files.paths) if not path.isascii() and _SURROGATE.search(path))
-    broken = np.flatnonzero(files.sizes == storage.UNREADABLE).tolist()
-    return dict.fromkeys(misnamed, "its name is not valid UTF-8; rename it") | dict.fromkeys(
-        broken, "it is a broken link or not a regular file; restore or remove it"
-    )
+    return catalog, table
 
 
 def _times(files: Files) -> str:

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from scanshard.shards.manifest import shard_name
@@ -42,15 +40,13 @@ class PlannedShard:
     written: Piece | None  # set if a task has written it just as it should be
 
 
-def lay_out(split: str, receipts: Sequence[Receipt], dropped: set[str], target: float) -> list[PlannedShard]:
-    """The split's shards, numbered from 0, without the records of `dropped` inputs."""
+def lay_out(split: str, receipts: Sequence[Receipt], kept: NDArray[np.bool_], target: float) -> list[PlannedShard]:
+    """The split's shards, numbered from 0, with the records that are `kept`."""
     filled = [receipt for receipt in receipts if receipt.pieces]
     if not filled:
         return []
     pieces = [piece for receipt in filled for piece in receipt.pieces]
     lengths = np.concatenate([receipt.rows["length"].to_numpy() for receipt in filled])
-    unwanted = pa.array(sorted(dropped), pa.string())
-    kept = ~np.concatenate([pc.is_in(receipt.rows["input"], unwanted).to_numpy() for receipt in filled])
     first_rows = np.cumsum([0, *(piece.records for piece in pieces)])
     starts = np.cumsum(lengths) - lengths
 

@@ -15,7 +15,8 @@ from scanshard.support import storage
 from scanshard.support.displayed import Document
 from scanshard.support.storage.documents import read_document
 
-FORMAT_VERSION = 2  # the newest; a dataset is written in the oldest that can hold it
+FORMAT_VERSION = 3
+_KEYED_FROM = 3
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 REJECTS = "rejects.jsonl"
@@ -91,11 +92,22 @@ class Manifest(Document):
     reading: dict[str, str] = Field({})  # how the source was understood
     training_fingerprint: str | None = None  # of the records outside the test split
     source_fingerprint: str | None = None  # of the options and the inputs' times, when these records were first written
+    former_fingerprints: dict[str, str] = Field(
+        default={}
+    )  # of an earlier format, each with the one that it has become
 
     @property
     def fingerprints(self) -> frozenset[str]:
         """Each fingerprint by which a model or a checkpoint may know this dataset."""
-        return frozenset(filter(None, (self.fingerprint, self.training_fingerprint, self.source_fingerprint)))
+        own = {self.fingerprint, self.training_fingerprint}
+        own |= {former for former, now in self.former_fingerprints.items() if now in own}
+        # Only a model of the first release knows its dataset by the source, which does not decide the splits.
+        return frozenset(filter(None, [*own, None if self.is_keyed else self.source_fingerprint]))
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether its pseudonyms were made with a key."""
+        return self.format_version >= _KEYED_FROM
 
     @property
     def target(self) -> Target:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.cases.splits import split_order
 from scanshard.sources.items import Items
 from scanshard.support.hashing import seeded_order
 from scanshard.support.storage.files import Files
@@ -34,7 +35,7 @@ class Batch:
 
 
 def shuffled(items: Items, seed: int) -> Rows:
-    keys = (seeded_order(seed, f"{path}\0{part}") for path, part in zip(items.path, items.part, strict=True))
+    keys = (seeded_order(seed, f"{path}\0{item.part}") for path, item in items)
     halves = np.fromiter(keys, "S12", len(items)).view([("first", ">u8"), ("second", ">u4")])
     return np.lexsort((halves["second"], halves["first"]))
 
@@ -43,7 +44,7 @@ def sample(items: Items, order: Rows, *, thorough: bool) -> Rows:
     """Chooses the items to convert on trial, which shows how many bytes a unit of weight becomes."""
     records = _SAMPLE_RECORDS * (8 if thorough else 1)
     for count, row in enumerate(order, 1):
-        records -= items.records[row]
+        records -= items.values[items.codes[row]].records
         if records <= 0 and count >= _SAMPLE_AT_LEAST_ITEMS:
             return order[:count]
     return order
@@ -51,18 +52,20 @@ def sample(items: Items, order: Rows, *, thorough: bool) -> Rows:
 
 def plan_batches(items: Items, order: Rows, bytes_per_weight: float, shard_bytes: float) -> list[Batch]:
     """Cuts each split into batches. The plan does not depend on the machine or the runner, so neither do the shards."""
-    splits = {
-        split: code for code, split in enumerate(sorted(set(items.split), key=lambda name: split_order(str(name))))
-    }
-    codes, weights = np.fromiter(map(splits.get, items.split), np.uint16)[order], np.array(items.weight, float)
+    splits = sorted({str(item.split) for item in items.values}, key=split_order)
+    codes, weights = items.column(lambda item: splits.index(str(item.split)), np.uint8)[order], weights_of(items)
     shard_weight = shard_bytes / bytes_per_weight
     batches = []
-    for split, code in splits.items():
+    for code, split in enumerate(splits):
         *full, tail = _cut(order[codes == code], weights, shard_weight)
-        batches += [Batch(str(split), number, rows) for number, rows in enumerate(full)]
+        batches += [Batch(split, number, rows) for number, rows in enumerate(full)]
         tail_weight = max(shard_weight / _TAIL_TASKS, _SMALLEST_TASK_BYTES / bytes_per_weight)
-        batches += [Batch(str(split), None, rows) for rows in _cut(tail, weights, tail_weight) if len(rows)]
+        batches += [Batch(split, None, rows) for rows in _cut(tail, weights, tail_weight) if len(rows)]
     return [part for batch in batches for part in _divided(batch)]
+
+
+def weights_of(items: Items) -> NDArray[np.float64]:
+    return items.column(lambda item: item.weight, float)
 
 
 def _divided(batch: Batch) -> list[Batch]:
@@ -80,20 +83,14 @@ def chunks(files: Files, size: int | None = None) -> list[slice]:
     """
     least, most = _CHUNK_FILES
     size = size or min(max(2 ** (len(files) // FILE_CHUNKS).bit_length() // 2, least), most)
-    runs, start, held = [], 0, 0
+    runs, start, held, count = [], 0, 0, len(files)
     for stop, (path, file_size) in enumerate(zip(files.paths, files.sizes.data, strict=True), 1):
         held += file_size
         is_cut = int.from_bytes(seeded_order(0, path)) % size == 0
-        if is_cut or stop - start >= 2 * size or held >= _CHUNK_BYTES or stop == len(files.paths):
+        if is_cut or stop - start >= 2 * size or held >= _CHUNK_BYTES or stop == count:
             runs.append(slice(start, stop))
             start, held = stop, 0
     return runs
-
-
-def split_order(split: str) -> tuple[float, str]:
-    if split.startswith("fold"):
-        return int(split.removeprefix("fold")), split
-    return {"train": -2, "validation": -1}.get(split, math.inf), split
 
 
 def _cut(rows: Rows, weights: NDArray[np.float64], weight: float) -> Iterator[Rows]:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scanshard.formats.records.alignment import are_aligned
 from scanshard.sources.base import Reject
 from scanshard.support import storage
 
 # Columns of a receipt's rows that the index leaves out.
 ITEM = "scanshard item"  # the key of the item that gave the record
-CHECKSUM = "scanshard checksum"  # of the record's content
+CHECKSUM = "scanshard checksum"  # of the record's bytes
+CONTENT = "scanshard content"  # a checksum of all of it but its group, whose pseudonym depends on the user's key
+
+RECORD_LAYOUT = 4  # raise it when the same input gives other records, so that no old receipt is trusted
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,6 @@ class Receipt:
     rejects: list[Reject]
     rows: pa.Table  # for the index: one for each record of the pieces, in order, with the `input` it came from
     files: bytes = b"[]"  # JSON, which is far smaller than the objects that `checksums` makes of it
-
-    @property
-    def is_aligned(self) -> bool:
-        """The first two releases did not align their records."""
-        return not len(self.rows) or are_aligned(self.rows["length"].to_numpy())
 
     def checksums(self) -> list[tuple[tuple[str, int, int], int]]:
         """The path, size and version of each file that was read, with its checksum."""

@@ -1,21 +1,23 @@
-"""Completes a dataset's schema from its index, where the source or the manifest did not declare it."""
+"""Completes a dataset's schema from its index, where a user's kind did not declare it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scanshard.fields.classes import Class
+from scanshard.fields.image import Image
+from scanshard.fields.mask import Mask
 from scanshard.fields.schema import Opaque, Schema
-from scanshard.fields.tokens import TOKENIZER
-from scanshard.sources.version1 import Holds, inferred_schema
+from scanshard.fields.tokens import TOKENIZER, Tokens
 
+Holds = Literal["text", "masks", "images", "nothing"]
 TELLING_COLUMNS = ("height", "mask_pixels", "hounsfield")
 
 
 def completed_schema(
     declared: Schema | None,
-    kind: str,
     classes: Sequence[str],
     options: Mapping[str, Any],
     facts: Mapping[str, Any],
@@ -35,5 +37,16 @@ def completed_schema(
     has_ct = (
         index is not None and "hounsfield" in columns and bool(pc.any(index["hounsfield"].cast(pa.bool_())).as_py())
     )
-    inferred = inferred_schema(kind, classes, options, holds, has_ct=has_ct, tiled="test_slides" in facts)
+    inferred = inferred_schema(classes, options, holds, has_ct=has_ct, tiled="test_slides" in facts)
     return declared.replace(input=inferred.input) if declared else inferred
+
+
+def inferred_schema(
+    classes: Sequence[str], options: Mapping[str, Any], holds: Holds, *, has_ct: bool, tiled: bool
+) -> Schema:
+    target = Class(names=list(classes))
+    if holds == "text":
+        return Schema(input=Tokens(length=options["max_tokens"]), target=target, subgroups=["language"])
+    if holds == "masks":
+        return Schema(input=Image(flips="any", tiled=tiled), target=Mask(names=list(classes)))
+    return Schema(input=Image(flips="none" if has_ct else "mirror") if holds == "images" else Opaque(), target=target)

@@ -33,6 +33,7 @@ from scanshard.support.config.options import ConvertOptions
 from scanshard.support.config.validation import options_of_kind
 from scanshard.support.errors import RejectedInput, SkippedInput, StorageError
 from scanshard.support.host import process_settings
+from scanshard.support.pseudonyms import sealed
 from scanshard.support.storage import FileInfo
 from scanshard.support.threads import map_ahead
 
@@ -105,7 +106,7 @@ def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tu
 
 
 def _probe(
-    job: Job, result: str, announce: Announce, function: str, files: list[list[Any]], more: dict[str, Any]
+    job: Job, result: str, announce: Announce, function: str, files: list[list[Any]], more: dict[str, Any], seal: str
 ) -> Counts:
     probe = plugins.resolve(function)
 
@@ -115,7 +116,7 @@ def _probe(
         return dataclasses.astuple(found) if isinstance(found, Reject) else found
 
     outcomes = list(map_ahead(outcome, [path for path, *_ in files], storage.requests_ahead(job.root)))
-    storage.write_text(result, json.dumps(outcomes))
+    storage.write_bytes(result, sealed(json.dumps(outcomes).encode(), seal))
     return _counted(0, [Reject(*each) for each in outcomes if not isinstance(each, dict)]) | {"inputs_read": len(files)}
 
 
@@ -130,7 +131,7 @@ def _checksum(job: Job, result: str, announce: Announce, files: list[list[Any]])
 
 
 def _sample(job: Job, result: str, announce: Announce, item_batch: str, whole: bool) -> Counts:
-    items, source = list(ItemBatch.from_json(item_batch).items), job.source()  # its imports are not part of the pace
+    items, source = ItemBatch.from_json(item_batch).items, job.source()  # its imports are not part of the pace
     if isinstance(source, HasLargeItems) and not whole:
         items = list(map(source.trial_of, items))
     totals = {"weight": 0.0, "expected": 0, "records": 0, "bytes": 0}

@@ -7,16 +7,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
-from scanshard.shards.receipts import Receipt, read_receipt
+from scanshard.shards.receipts import RECORD_LAYOUT, Receipt, read_receipt
 from scanshard.shards.stages import Executor, Job
 from scanshard.shards.writer import PARTS
 from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.progress import progress
+from scanshard.support.pseudonyms import Key, users_key
 from scanshard.support.threads import map_ahead
 
 LOCK = f"{WORK_FOLDER}/lock"
@@ -24,7 +26,6 @@ MARKER = f"{WORK_FOLDER}/README"
 VERIFIED = f"{WORK_FOLDER}/verified.json"
 ORIGIN = f"{WORK_FOLDER}/origin.json"  # the state of the source, and the plan, that last gave the dataset
 MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and repair; readers do not need it.\n"
-RECORD_LAYOUT = 3  # raise it when the same input gives other records, so that no old receipt is trusted
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
 _RESULTS = f"{WORK_FOLDER}/results"
@@ -93,6 +94,10 @@ class Workspace:
         self.job, self._executor = job, executor
         self.used_results: set[str] = set()
 
+    @cached_property
+    def key(self) -> Key:
+        return users_key()
+
     def path(self, name: str) -> str:
         return storage.join(self.job.folder, name)
 
@@ -137,15 +142,19 @@ class Workspace:
                 f"{self.job.folder}. Give paths that every worker can reach, such as gs://, and run it again."
             )
 
-    def results(self, tasks: Sequence[WorkerTask], *, run_locally: bool = False) -> Iterator[Any]:
-        """The JSON results of the tasks, running those that have none yet."""
+    def results(
+        self, tasks: Sequence[WorkerTask], *, run_locally: bool = False, opened: Callable[[bytes], bytes] = bytes
+    ) -> Iterator[Any]:
+        """The JSON results of the tasks, running those that have none yet. `opened` opens sealed ones."""
         if not tasks:
             return iter(())
         self.used_results.update(task.result for task in tasks)
         sizes = self.sizes()
         self.run([task for task in tasks if not sizes.get(task.result)], run_locally=run_locally)
         paths = [self.path(task.result) for task in tasks]
-        return map(json.loads, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
+        return map(
+            json.loads, map(opened, map_ahead(storage.read_bytes, paths, storage.requests_ahead(self.job.folder)))
+        )
 
     def receipts(self, tasks: Iterable[WorkerTask] | None = None) -> dict[str, Receipt]:
         """The receipts that exist, by their path: those of the tasks, or all."""

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from scanshard.sources.base import Source
 from scanshard.support import plugins
 from scanshard.support.config.options import ConvertOptions, declaration_of
 from scanshard.support.config.validation import flag, given, sides_in
@@ -19,10 +18,15 @@ KINDS = {
     "text": "scanshard.sources.text:TextSource",
     "tfrecords": "scanshard.sources.tfrecords:TFRecordsSource",
 }
+_LATER_OPTIONS = {"cases", "test", "table_encoding"}  # a kind may have been written before these
 
 
 def is_custom_kind(kind: str) -> bool:
     return ":" in kind
+
+
+def has_case_table(kind: str) -> bool:
+    return kind in KINDS and "cases" not in options_of_other_kinds(kind)
 
 
 def check_kind(kind: str, options: ConvertOptions) -> None:
@@ -55,9 +59,14 @@ def source_class(kind: str) -> Any:
     return plugins.resolve(KINDS.get(kind, kind))
 
 
-def open_source(kind: str, root: str, options: ConvertOptions) -> Source:
-    if not is_custom_kind(kind):
-        return source_class(kind)(root, options)
-    from scanshard.sources.custom import CustomSource
+def open_source(kind: str, root: str, options: ConvertOptions) -> Any:
+    """A `CaseSource`, or a `Source` that catalogues its inputs by itself."""
+    source = source_class(kind)(root, options)
+    return plugins.resolve("scanshard.sources.custom:CustomSource")(source, options) if is_custom_kind(kind) else source
 
-    return CustomSource(source_class(kind), root, options)
+
+def common_options(options: ConvertOptions) -> ConvertOptions:
+    """The options as Scanshard reads them. Where a user's kind has its own of the same name, ours is not set."""
+    own = {name for each in type(options).__mro__[:-2] for name in vars(each).get("__annotations__", ())}
+    common = {field.name for field in dataclasses.fields(ConvertOptions)} - (own & _LATER_OPTIONS)
+    return ConvertOptions(**{name: getattr(options, name) for name in common})

@@ -16,7 +16,7 @@ from scanshard.fields.image import Image, Original
 from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.formats.records.example import Feature
 from scanshard.sources.items import Item as Item
-from scanshard.sources.items import Items
+from scanshard.sources.items import Items, items_of
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput
 from scanshard.support.storage import FileInfo
@@ -25,6 +25,7 @@ _LITTER = re.compile(r"/(\.ipynb_checkpoints/|__MACOSX/|\._|~\$)")
 # Among an item's details: JSON that lists the path, size and version of other files that it is read from. Their
 # checksums are then taken too, so that touching one makes nothing stale.
 COMPANIONS = "companion files"
+BY_DIGEST = "digest"  # among the details of a text whose id is only its line, and so does not last
 PACKED = "encoding: packed  # lossless, and smaller than raw"  # a line for a `Starter`
 OPAQUE = "unrecognised"  # the `layout` fact of records that are kept byte for byte, and so hold no id
 
@@ -68,13 +69,12 @@ class Catalog:
     reading: dict[str, str] = field(default_factory=dict)  # how the data was understood, as headed lines to show
     predicts_all: bool = False  # whether `predict` takes every raw input by default, and not only the test split
     why_empty: str = "it gave no records"  # the reason to give for an input that yields no records
-    # The items, as planning holds them. A source with millions of them may fill this in place of `items`.
-    columns: Items = field(default_factory=Items)
+    columns: Items = field(default_factory=lambda: items_of(()))  # the items, as planning holds them
 
     def compact(self) -> None:
         """Moves `items` into `columns`."""
         if self.items:
-            self.columns, self.items = Items.of(self.items), []
+            self.columns, self.items = items_of(self.items), []
 
     @property
     def target(self) -> AnyTarget:
@@ -112,8 +112,9 @@ class Probe(Protocol):
 class Source(Protocol):
     """A kind of data. Its class is called with the source folder and the options, in each worker.
 
-    It may also have `Options`, a subclass of `ConvertOptions` with its own; `starter`, a `Starter` for `init`; and
-    `score(truth, submission)`, a static method that returns metrics.
+    It may also have `Options`, a subclass of `ConvertOptions` with its own; `applies`, the names of the options that
+    it applies by itself; `starter`, a `Starter` for `init`; and `score(truth, submission)`, a static method that
+    returns metrics.
     """
 
     def __init__(self, root: str, options: ConvertOptions) -> None: ...

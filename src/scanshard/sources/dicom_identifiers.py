@@ -1,25 +1,19 @@
-"""The ids in a DICOM header. They are hashed as they are read, so that not even a work file holds them."""
+"""The ids in a DICOM header."""
 
 from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import text
-from scanshard.sources.labelling.groups import person
 from scanshard.support.hashing import pseudonym
 
-_KEYWORDS = {
-    "patient": "PatientID",
-    "study": "StudyInstanceUID",
-    "series": "SeriesInstanceUID",
-    "instance": "SOPInstanceUID",
-    "frame": "FrameOfReferenceUID",
-}
+_KEYWORDS = {"patient": "PatientID", "study": "StudyInstanceUID", "series": "SeriesInstanceUID"}
 
 
-def pseudonyms_in(dataset: Dataset, *names: str) -> dict[str, str]:
-    """Returns a pseudonym for each of the named ids that the header has."""
-    return {name: pseudonym(name, value) for name in names if (value := text(dataset, _KEYWORDS[name]))}
-
-
-def person_in(dataset: Dataset) -> str | None:
-    """Returns the pseudonym by which a model recognises the header's patient in other data."""
-    return person(patient) if (patient := text(dataset, "PatientID")) else None
+def identifiers_in(dataset: Dataset) -> dict[str, str]:
+    """The patient, the study and the series, as far as the header names them, and a hash of the file's own UID."""
+    found = {name: text(dataset, keyword) for name, keyword in _KEYWORDS.items()}
+    name, born = text(dataset, "PatientName").strip("^ "), text(dataset, "PatientBirthDate")
+    if name and (born or not found["patient"]):  # two patients may well have one name
+        found["name"] = f"{name} {born}".strip()
+    if instance := text(dataset, "SOPInstanceUID"):
+        found["instance"] = pseudonym("instance", instance)
+    return {name: value for name, value in found.items() if value}

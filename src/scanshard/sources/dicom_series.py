@@ -8,6 +8,7 @@ from typing import Any
 from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import text
+from scanshard.sources.rows import Header
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
 
@@ -29,27 +30,26 @@ def description_of(dataset: Dataset) -> str:
     return description
 
 
-def count_series(headers: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A row for each modality and description, with the commonest first."""
+def count_series(headers: Iterable[tuple[Header, int]], root: str, rule: str | None) -> list[dict[str, Any]]:
+    """A row for each modality and description, with the commonest first. Each header comes with its count of files."""
     members = defaultdict(list)
-    for header in headers:
-        members[header["modality"], header["description"]].append(header)
-    rows = [
+    for header, count in headers:
+        members[header["modality"], header["description"]].append((header, count))
+    rows: list[dict[str, Any]] = [
         {
             "modality": modality,
             "description": description,
-            "series": len({header.get("series") for header in own}),
-            "files": len(own),
-            "kept": sum(header["chosen"] for header in own),
+            "series": len({header.get("series") for header, _ in own}),
+            "files": sum(count for _, count in own),
+            "kept": sum(count for header, count in own if header["chosen"]),
         }
-        for (modality, description), own in sorted(members.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+        for (modality, description), own in sorted(members.items())
     ]
+    rows.sort(key=lambda row: -row["files"])
+    if rows and not any(row["kept"] for row in rows):
+        listed = some_of([f"{row['modality']} '{row['description']}'" for row in rows], 8)
+        raise ScanshardError(f"No file in {root} fits --where '{rule}'. It holds {listed}. Change the rule.")
     return rows[:_MOST_LISTED]
-
-
-def nothing_fits(root: str, rule: str | None, series: Sequence[Mapping[str, Any]]) -> ScanshardError:
-    listed = some_of([f"{row['modality']} '{row['description']}'" for row in series], 8)
-    return ScanshardError(f"No file in {root} fits --where '{rule}'. It holds {listed}. Change the rule.")
 
 
 def describe_choice(rule: str | None, series: Sequence[Mapping[str, Any]]) -> dict[str, str]:

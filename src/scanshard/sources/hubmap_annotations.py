@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,16 +9,16 @@ from scanshard.formats.mask_images import read_mask_image
 from scanshard.formats.polygons import Outline, rasterise, read_outlines
 from scanshard.formats.runs import Runs
 from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
-from scanshard.formats.tables import clean, read_table
+from scanshard.formats.tables import LONGEST_EXCEL_CELL, clean, read_table
 from scanshard.sources.base import Probe
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, Spooled
-from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
 
 _NEARLY_ALL = 0.75
-_ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
+ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
 _RLE_COLUMNS = ("encoding", "predicted", "pixels", "rle", "EncodedPixels")
 
 
@@ -54,10 +53,10 @@ class SpooledMasks(Mapping[str, Runs]):
         return len(self._runs)
 
 
-def read_masks(path: str) -> Mapping[str, Runs]:
+def read_masks(path: str, encoding: str | None = None) -> Mapping[str, Runs]:
     """A table of slide ids and RLE: train.csv or a submission."""
-    table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
-    id_at, rle_at = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    table = read_table(path, (*ID_COLUMNS, *_RLE_COLUMNS), encoding)
+    id_at, rle_at = table.require(*ID_COLUMNS), table.require(*_RLE_COLUMNS)
     masks = SpooledMasks()
     for line, cells in table.rows():
         id = slide_id(clean(cells[id_at]))
@@ -67,7 +66,7 @@ def read_masks(path: str) -> Mapping[str, Runs]:
             raise ScanshardError(
                 f"{path}, line {line}: the RLE of slide {id} is wrong: {error}. Export it again."
             ) from error
-        if len(cells[rle_at]) == 32_767:
+        if len(cells[rle_at]) == LONGEST_EXCEL_CELL:
             raise ScanshardError(
                 f"{path}, line {line}: Excel has cut the RLE of slide {id} short. Use the original file."
             )
@@ -90,20 +89,9 @@ def fitting(mask: Runs, id: str, size: tuple[int, int], table: str | None) -> Ru
 
 def read_sample_submission(path: str) -> tuple[list[str], list[str]]:
     """Returns the names of the sample submission's two columns, and its ids."""
-    table = read_table(path, (*_ID_COLUMNS, *_RLE_COLUMNS))
-    positions = table.require(*_ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    table = read_table(path, (*ID_COLUMNS, *_RLE_COLUMNS))
+    positions = table.require(*ID_COLUMNS), table.require(*_RLE_COLUMNS)
     return [table.columns[each] for each in positions], [clean(cells[positions[0]]) for _, cells in table.rows()]
-
-
-def read_donors(path: str) -> dict[str, str]:
-    table = read_table(path, ("image_file", "patient_number"))
-    slide_at, donor_at = (table.require(*reversed(_ID_COLUMNS)), table.require("patient_number", "donor", "patient_id"))
-    donors: dict[str, str] = {}
-    for line, cells in table.rows():
-        id, donor = slide_id(clean(cells[slide_at])), clean(cells[donor_at]).removesuffix(".0")
-        if donor and donors.setdefault(id, donor) != donor:
-            raise ScanshardError(f"{path}, line {line}: slide {id} has two donors. Keep one of its rows.")
-    return donors
 
 
 def mask_from_outlines(path: str, height: int, width: int) -> tuple[Runs, set[str]]:
@@ -124,28 +112,21 @@ def mask_from_outlines(path: str, height: int, width: int) -> tuple[Runs, set[st
     return _rasterised(path, outlines, height, width), {outline.name for outline in outlines if outline.rings}
 
 
-def masks_from_images(
-    root: str, pairs: Mapping[str, FileInfo], layouts: Mapping[str, Mapping[str, Any]], probe: Probe
-) -> dict[str, Runs]:
-    """The mask of each slide in `pairs`, which gives the file that holds it."""
-    found, rejects = probe(read_mask_image, sorted(set(pairs.values())), files_per_task=1)
+def masks_from_images(root: str, sizes: Mapping[str, tuple[int, int]], files: Files, probe: Probe) -> dict[str, Runs]:
+    """Reads pictures of masks. `sizes` has the height and the width of each one's slide."""
+    found, rejects = probe(read_mask_image, files.only(sizes), files_per_task=1)
     for reject in rejects:
         raise ScanshardError(f"The mask {storage.join(root, reject.path)} cannot be read: {reject.reason}.")
-    for slide, file in pairs.items():
-        (height, width), layout = found[file.path]["size"], layouts[slide]
-        if (height, width) != (layout["height"], layout["width"]):
+    for path, (height, width) in sizes.items():
+        if tuple(found[path]["size"]) != (height, width):
             raise ScanshardError(
-                f"The mask {storage.join(root, file.path)} has {width} x {height} pixels, and its slide has "
-                f"{layout['width']} x {layout['height']}. Export it at full resolution."
+                f"The mask {storage.join(root, path)} has {found[path]['size'][1]} x {found[path]['size'][0]} pixels, "
+                f"and its slide has {width} x {height}. Export it at full resolution."
             )
     if several := [path for path, mask in found.items() if mask["values"][1:]]:
         log.warning("Every value but 0 counts as mask, and there are several in %s.", some_of(several))
-    masks = {slide: Runs.parse(found[file.path]["rle"]) for slide, file in pairs.items()}
-    if full := [
-        file.path
-        for slide, file in pairs.items()
-        if masks[slide].area > _NEARLY_ALL * math.prod(found[file.path]["size"])
-    ]:
+    masks = {path: Runs.parse(own["rle"]) for path, own in found.items()}
+    if full := [path for path, runs in masks.items() if runs.area > _NEARLY_ALL * math.prod(sizes[path])]:
         log.warning(
             "Nearly all of %s is on. Every value but 0 counts, so a mask that is black on white must be inverted.",
             some_of(full),

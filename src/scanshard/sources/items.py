@@ -1,13 +1,11 @@
-"""`Item`, which refers to one piece of a conversion's work, and `Items`, which holds millions of them in columns."""
+"""`Item`, which refers to one piece of a conversion's work."""
 
-import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any, Self
+from typing import Any
 
 from scanshard.fields.base import Label
+from scanshard.support.columns import ByPath
 
 
 @dataclass(slots=True)
@@ -23,50 +21,21 @@ class Item:
     records: int = 1  # how many it is expected to give
     links: tuple[str, ...] = ()  # groups that share a link also share a split
     details: Mapping[str, Any] = field(default_factory=dict)  # anything else that `read` needs
+    units: Mapping[str, str] = field(default_factory=dict)  # pseudonyms of its patient, study and series, for the index
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.label is not None or self.split != "test"
 
 
-@dataclass
-class Items:
-    """Many items, as one list for each of `Item`'s attributes.
-
-    To save memory, items that are alike should refer to the same values.
-
-    Iterating makes each `Item` afresh, so a change to one is lost.
-    """
-
-    path: list[str] = field(default_factory=list)
-    group: list[str] = field(default_factory=list)
-    label: list[Label | None] = field(default_factory=list)
-    split: list[str | None] = field(default_factory=list)
-    part: list[str] = field(default_factory=list)
-    weight: list[float] = field(default_factory=list)
-    records: list[int] = field(default_factory=list)
-    links: list[tuple[str, ...]] = field(default_factory=list)
-    details: list[Mapping[str, Any]] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, items: Iterable[Item]) -> Self:
-        found, items = cls(), iter(items)
-        while some := list(itertools.islice(items, _AT_ONCE)):
-            for name in _NAMES:
-                getattr(found, name).extend(map(attrgetter(name), some))
-        return found
-
-    def take(self, rows: Sequence[int]) -> Self:
-        return type(self)(*(list(map(column.__getitem__, rows)) for column in vars(self).values()))
-
-    def drop(self, paths: set[str]) -> None:
-        """Removes the items of some inputs."""
-        kept = bytes(path not in paths for path in self.path)
-        for name in _NAMES:
-            setattr(self, name, list(itertools.compress(getattr(self, name), kept)))
-
-    def __len__(self) -> int:
-        return len(self.path)
-
-    def __iter__(self) -> Iterator[Item]:
-        return map(Item, *vars(self).values())
+Items = ByPath[Item]  # items that differ only in their paths are one `Item`, whose own path means nothing
 
 
-_NAMES = [each.name for each in dataclasses.fields(Item)]
-_AT_ONCE = 1024
+def items_of(items: Iterable[Item]) -> Items:
+    return ByPath.of((item.path, item) for item in items)
+
+
+def each_item(items: Items) -> Iterator[Item]:
+    """Makes every item afresh, so a change to one is lost."""
+    for path, of in items:
+        yield Item(path, of.group, of.label, of.split, of.part, of.weight, of.records, of.links, of.details, of.units)

@@ -1,23 +1,23 @@
 """The RSNA-STR pulmonary embolism folder, as downloaded: `train.csv`, `test.csv`, `train/` and `test/`."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator
 from functools import partial
-from operator import methodcaller
 
+from scanshard.fields.cells import number_in
+from scanshard.fields.schema import AnyTarget
 from scanshard.formats.dicom_codecs import require_decoders
 from scanshard.formats.dicom_frames import read_frames
 from scanshard.formats.dicom_header import frame_count
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_records import describe, frame_record, open_dicom
-from scanshard.sources.rsna_join import TableJoin
-from scanshard.sources.rsna_neighbors import link_neighbors, with_neighbors
+from scanshard.sources.rows import Case, Cases, Header, Probed
+from scanshard.sources.rsna_neighbors import with_neighbor_files, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, rsna_schema
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.hashing import seeded_order
-from scanshard.support.messages import counted, log
-from scanshard.support.storage import FileInfo
 from scanshard.support.storage.files import Files
 
 
@@ -35,51 +35,41 @@ class RsnaSource:
             raise ScanshardError("JPEG holds only 8 bits, and CT slices have more. Use --encoding packed.")
         self._root, self._options = root, options
 
-    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
-        files = Files.of(files)
-        tables = self._tables(files)
-        join = TableJoin(files, tables)
-        catalog = Catalog(schema=rsna_schema(self._options.neighbors), reading={"Groups": "exams"})
-        catalog.columns, catalog.rejects = join.items, join.rejects
-        if join.repeated:
-            count = counted(len(join.repeated), "row")
-            log.warning("%s repeated an image id, written once: %s.", count, some_of(join.repeated))
-        if strays := [path for path in join.unclaimed if path.startswith(("train/", "test/"))]:
-            log.warning("%s had no row in the tables: %s.", counted(len(strays), "file"), some_of(strays))
-        catalog.rejects += [Reject(path, "skipped", "no row of the tables names it") for path in strays]
-        if self._options.neighbors:
-            link_neighbors(catalog.columns, files, probe, self._options.neighbors)
-        return catalog
+    @staticmethod
+    def id_of(path: str) -> str:
+        return image_id(path)
+
+    def probe(self, files: Files, probe: Probe) -> Probed:
+        """Opens no file, since the path of each names its exam and its series."""
+
+        def header(parent: str) -> Header:
+            *_, study, series, _ = ["", "", *parent.split("/")]
+            return {"study": study, "series": series, "is_grouped": True}
+
+        return Probed(files.paths.parents.map(header), [])
+
+    def catalog(self, cases: Cases, target: AnyTarget, files: Files, probe: Probe) -> Catalog:
+        items, count = cases.map(_item), self._options.neighbors
+        return Catalog(
+            schema=rsna_schema(count), columns=with_neighbor_files(items, files, probe, count) if count else items
+        )
 
     def settle(self, catalog: Catalog) -> None:
         """Thins the training split's negatives. They still serve as neighbours."""
-        ratio, items = self._options.negatives_per_positive, catalog.columns
-        if ratio is None or "train" not in items.split:
+        ratio, training = (
+            self._options.negatives_per_positive,
+            catalog.columns.where(lambda item: item.split == "train"),
+        )
+        if ratio is None or not training:
             return
-        rows = zip(items.path, items.split, items.label, strict=True)
-        negatives = [path for path, split, label in rows if split == "train" and not label]
-        negatives.sort(key=partial(seeded_order, ~self._options.seed))
-        positives = items.split.count("train") - len(negatives)
-        thinned = set(negatives[round(ratio * positives) :] if positives else ())
+        negatives = sorted(
+            training.where(lambda item: not item.label).paths, key=partial(seeded_order, ~self._options.seed)
+        )
+        positives = len(training) - len(negatives)
+        thinned = negatives[round(ratio * positives) :] if positives else []
         catalog.facts["class_counts_before_thinning"] = [len(negatives), positives]
-        items.drop(thinned)
+        catalog.columns = catalog.columns.without(thinned)
         catalog.rejects += [Reject(path, "skipped", "left out by --negatives-per-positive") for path in thinned]
-
-    def _tables(self, files: Files) -> dict[str, str]:
-        rows = {name: files.row_of(f"{name}.csv") for name in ("train", "test")}
-        present = [name for name, row in rows.items() if row >= 0 and files.sizes[row] != storage.UNREADABLE]
-        tables = {name: storage.join(self._root, f"{name}.csv") for name in present}
-        if self._options.labels:
-            tables["train"] = self._options.labels
-        if not tables:
-            raise ScanshardError(
-                f"{self._root} holds neither train.csv nor test.csv. Give the competition's folder as "
-                "downloaded, or use `convert dicom` for other scans."
-            )
-        folders = {name for name in tables if any(map(methodcaller("startswith", f"{name}/"), files.paths))}
-        for name in sorted(tables.keys() - folders) if folders else ():
-            log.warning("%s has no %s/ folder, so %s is left out.", self._root, name, tables.pop(name))
-        return tables
 
     def read(self, item: Item) -> Iterator[Record]:
         try:
@@ -94,11 +84,23 @@ class RsnaSource:
         (frame,), size = read_frames(dataset), self._options.size
         if self._options.neighbors:
             frame = with_neighbors(frame, item, self._root, self._options.neighbors, size)
-        record = frame_record(image_id(item.path), frame, size)
+        record = frame_record(details.get("id") or image_id(item.path), frame, size)
         describe(record, dataset, 0)
         record.features |= extras
         record.columns |= extras
         yield record
+
+
+def _item(case: Case) -> Item:
+    """The records hold the real UIDs, which a submission needs, and so no pseudonyms of them."""
+    flags = [number_in(case.cells.get(name, "")) for name in ("label", *EXAM_LABELS)] if case.is_labelled else []
+    if not set(flags) <= {0, 1}:
+        raise ScanshardError(
+            f"{case.place}: 'label' and each of {some_of(EXAM_LABELS, 2)} must be 0 or 1. Correct the row."
+        )
+    details = {unit: case.cells.get(unit, "") for unit in ("study", "series")}
+    item = case.item(details=details | {"exam_labels": [int(flag or 0) for flag in flags[1:]]})
+    return dataclasses.replace(item, units={})
 
 
 def image_id(path: str) -> str:

@@ -11,7 +11,7 @@ from scanshard.formats.faults import rejecting
 from scanshard.formats.stacks import order_stacks
 from scanshard.sources.base import Item, Probe
 from scanshard.sources.dicom_records import open_dicom, open_header, place_of
-from scanshard.sources.items import Items
+from scanshard.sources.items import Items, each_item, items_of
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput
 from scanshard.support.storage.files import Files
@@ -23,11 +23,9 @@ def read_place(path: str) -> dict[str, Any]:
         return place_of(dataset)
 
 
-def link_neighbors(items: Items, files: Files, probe: Probe, count: int) -> None:
+def with_neighbor_files(items: Items, files: Files, probe: Probe, count: int) -> Items:
     """Notes each item's neighbours in its details. At the end of a stack the last slice stands in."""
-    file_rows = files.rows_of(items.path)
-    order = np.argsort(file_rows)
-    own = files.take(file_rows[order])
+    own, found = files.take(files.rows_of(items.paths)), list(each_item(items))
     # A file that has no place is left alone here, and reading rejects it by name.
     placed = ((row, place) for row, (_, place) in enumerate(probe.each(read_place, own)) if isinstance(place, dict))
     for _, series in itertools.groupby(placed, lambda each: storage.parent(own.paths[each[0]])):
@@ -36,8 +34,9 @@ def link_neighbors(items: Items, files: Files, probe: Probe, count: int) -> None
             # With their versions, so that a changed neighbour changes this item's task too.
             members = [own[rows[each]] for each in stack]
             padded = [members[0]] * count + members + [members[-1]] * count
-            for position, item in enumerate(order[rows[each]] for each in stack):
-                items.details[item] = {**items.details[item], "neighbors": padded[position : position + 2 * count + 1]}
+            for position, item in enumerate(found[rows[each]] for each in stack):
+                item.details = {**item.details, "neighbors": padded[position : position + 2 * count + 1]}
+    return items_of(found)
 
 
 def with_neighbors(centre: Frame, item: Item, root: str, count: int, size: int | None) -> Frame:

@@ -50,8 +50,8 @@ class SliceRow(NamedTuple):
     exam_labels: tuple[int, ...]  # in the order of EXAM_LABELS; empty in a test table
 
 
-def read_slices(path: str, *, labelled: bool) -> Iterator[SliceRow]:
-    table = read_table(path, ID_COLUMNS)
+def read_slices(path: str, *, labelled: bool, encoding: str | None = None) -> Iterator[SliceRow]:
+    table = read_table(path, ID_COLUMNS, encoding)
     study_at, series_at, image_at = map(table.require, ID_COLUMNS)
     label_names = (SLICE_LABEL, *EXAM_LABELS) if labelled else ()
     label_cells = itemgetter(*map(table.require, label_names)) if labelled else None

@@ -16,8 +16,7 @@ from scanshard.formats.records.example import decode_example
 from scanshard.formats.records.framing import DamagedRecords, NoRecords, read_records
 from scanshard.formats.runs import Runs
 from scanshard.sources.base import OPAQUE, Catalog, Item, Probe, Record
-from scanshard.sources.items import Items
-from scanshard.sources.labelling.splits import split_in, split_to_keep
+from scanshard.sources.items import each_item, items_of
 from scanshard.sources.reference_layouts import TRANSLATIONS, layout_of, tile_group
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
@@ -78,6 +77,7 @@ def read_contents(path: str) -> dict[str, Any]:
             continue
         record = _translated(payload, layout, "", number)
         records.append({"label": record.label, **({"study": record.columns["group"]} if layout == "rsna" else {})})
+        records[-1] |= {} if record.id == f"#{number}" else {"id": record.id}
         if isinstance(mask := record.features.get("mask"), bytes):
             side = record.columns["height"]
             records[-1] |= {
@@ -128,20 +128,18 @@ class TFRecordsSource:
         layout = _one_layout(self._root, contents)
         catalog = Catalog(rejects=rejects, facts={"layout": layout})
         file_bytes = {file.path: file.size for file in files}
-        given = {path: split_in(path) for path in contents}
-        all_given, slides = set(given.values()), {}
+        slides = {}
         for path, content in contents.items():
             records, size = content["records"], file_bytes[path]
-            if layout == OPAQUE:  # what belongs together is unknown, so no split is invented
-                whole = Item(path, pseudonym("file", path), split=given[path] or "train", details={"layout": layout})
+            if layout == OPAQUE:
+                whole = Item(path, pseudonym("file", path), details={"layout": layout})
                 whole.weight, whole.records = size, records[0]["count"]
                 catalog.items.append(whole)
                 continue
-            split = split_to_keep(given[path], all_given, self._options)
             for number, record in enumerate(records):
                 group = record.get("study") or (tile_group(path) if layout == "hubmap" else f"{path}#{number}")
-                its_split = "test" if record["label"] is None else split
-                details = {"layout": layout, "numbers": [number]}
+                its_split = "test" if record["label"] is None else None
+                details = {"layout": layout, "numbers": [number], "id": record.get("id") or f"{path}#{number}"}
                 item = Item(path, group, record["label"], its_split, weight=size / len(records), details=details)
                 catalog.items.append(item)
                 slides[f"{path}#{number}"] = record
@@ -155,13 +153,13 @@ class TFRecordsSource:
     def settle(self, catalog: Catalog) -> None:
         """Makes one item of a file's records in each split, since a GZIP file can only be read from its start."""
         joined: dict[tuple[str, str | None], Item] = {}
-        for item in catalog.columns:
+        for item in each_item(catalog.columns):
             first = joined.setdefault((item.path, item.split), item)
             if first is not item:
                 first.details["numbers"].extend(item.details["numbers"])
                 first.weight, first.records = first.weight + item.weight, first.records + 1
             first.part, first.label = str(item.split), None
-        catalog.columns = Items.of(joined.values())
+        catalog.columns = items_of(joined.values())
 
     def read(self, item: Item) -> Iterator[Record]:
         wanted: Container[int] = set(item.details["numbers"]) if "numbers" in item.details else range(item.records)

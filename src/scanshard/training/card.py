@@ -11,7 +11,7 @@ from scanshard.feeding.preprocessing import Preprocessing, TextPreprocessing
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models import ModelTask
-from scanshard.sources.version1 import schema_of_model
+from scanshard.shards.upgrade import schema_of_model
 from scanshard.support import storage
 from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError

@@ -1,6 +1,6 @@
 """Remembers the records and patients that a model was trained on, so that it can recognise them in later input.
 
-Only short hashes are kept, of values that are themselves hashes in the index.
+Only short hashes are kept, of the index's digests and keyed pseudonyms.
 """
 
 import io
@@ -11,13 +11,14 @@ from typing import Any, Self
 
 import google_crc32c
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.upgrade import as_keyed
 from scanshard.support import storage
 from scanshard.support.errors import some_of
 from scanshard.support.messages import counted, log
+from scanshard.support.pseudonyms import short_hash
 
 SEEN = "seen.npz"
 _DIGESTS = ("digest", "plain_digest")
@@ -37,6 +38,7 @@ class Seen:
 
     trained: NDArray[np.uint64]
     validated: NDArray[np.uint64]
+    is_keyed: bool = True  # whether the dataset's pseudonyms were
 
     @classmethod
     def of(cls, dataset: Dataset, training: Sequence[str], validation: str | None) -> Self:
@@ -45,7 +47,7 @@ class Seen:
             found = np.unique(_hashes(rows, (*RECORD_COLUMNS, *GROUP_COLUMNS)))
             return found[found != 0]
 
-        return cls(hashes(training), hashes([validation] if validation else []))
+        return cls(hashes(training), hashes([validation] if validation else []), dataset.manifest.is_keyed)
 
     @classmethod
     def read(cls, folder: str, crc32c: int | None) -> Self | None:
@@ -60,12 +62,15 @@ class Seen:
             )
             return None
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            return cls(arrays["trained"], arrays["validated"])
+            trained = arrays["trained"]
+            return cls(
+                trained if arrays.get("is_keyed") else np.union1d(trained, as_keyed(trained)), arrays["validated"]
+            )
 
     def write(self, folder: str) -> int:
         """Returns the file's checksum."""
         content = io.BytesIO()
-        np.savez(content, trained=self.trained, validated=self.validated)
+        np.savez(content, trained=self.trained, validated=self.validated, is_keyed=self.is_keyed)
         storage.write_bytes(storage.join(folder, SEEN), content.getvalue())
         return int(google_crc32c.value(content.getvalue()))
 
@@ -89,6 +94,8 @@ def among(known: NDArray[np.uint64], rows: Rows, columns: Sequence[str]) -> NDAr
     hashes = _hashes(rows, columns)
     if not len(known):
         return np.zeros(hashes.shape[1], bool)
+    if columns == GROUP_COLUMNS:  # the rows may be those of an earlier format
+        hashes = np.concatenate([hashes, as_keyed(hashes)])
     return np.asarray((known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes).any(axis=0))
 
 
@@ -98,7 +105,7 @@ def _hashes(rows: Rows, columns: Sequence[str]) -> NDArray[np.uint64]:
     found = np.zeros((len(columns), count), np.uint64)
     for at, name in enumerate(columns):
         if name in rows:
-            found[at] = [xxhash.xxh3_64_intdigest(str(value).encode()) if value else 0 for value in rows[name]]
+            found[at] = [short_hash(str(value)) if value else 0 for value in rows[name]]
         if name in _DIGESTS and "blank" in rows:
             found[at, np.array(rows["blank"], bool)] = 0
     return found

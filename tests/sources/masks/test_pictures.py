@@ -9,7 +9,7 @@ from PIL import Image
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.sources.masks import rle
+from scanshard.cases import rle
 from scanshard.sources.masks.classes import Structure, choose_classes
 from scanshard.support.config.options import ConvertOptions, Hints
 from tests.support import (

@@ -295,7 +295,7 @@ def test_camelyons_folders_and_a_folder_for_each_patient(tmp_path, slide, outlin
     assert {path: row["mask_pixels"] for path, row in found.items()} == expected
 
 
-def test_outlined_photos_are_slides_and_folders_that_may_be_patients_are_warned_of(tmp_path, said):
+def test_outlined_photos_are_slides_and_folders_that_are_numbered_are_patients(tmp_path):
     for number in range(6):
         stem = tmp_path / f"in/K21-10{number // 2}/PAS_{number}"
         stem.parent.mkdir(parents=True, exist_ok=True)
@@ -307,4 +307,4 @@ def test_outlined_photos_are_slides_and_folders_that_may_be_patients_are_warned_
     assert scanshard.init(tmp_path / "in", tmp_path / "c.yaml") == "slides"
     assert "tile: 64" in (tmp_path / "c.yaml").read_text()
     convert("slides", tmp_path / "in", tmp_path / "out", **ALL)
-    assert "The slides of a folder such as K21-100 may be split apart" in said()
+    assert len({(int(row["slide"][-1]) // 2, row["group"]) for row in index(tmp_path / "out")}) == 3

@@ -226,7 +226,7 @@ def test_scales_that_differ_are_brought_to_one_and_that_is_said(tmp_path, said):
     convert("slides", tmp_path / "in", tmp_path / "out", tile=100, **ALL)
     np.testing.assert_array_equal(mosaic(tmp_path / "out", "fine"), mosaic(tmp_path / "out", "coarse"))
     assert "scales differ, from 0.25 to 0.5" in said()
-    assert manifest(tmp_path / "out")["format_version"] == 2
+    assert manifest(tmp_path / "out")["format_version"] == 3
 
 
 def test_a_slide_without_a_scale_is_named(tmp_path, said):

@@ -190,7 +190,7 @@ def test_the_report_counts_patients_only_where_they_are_known(tmp_path):
     write_pairs(tmp_path / "in", "scan{}.nii", "scan{}_gt.nii", range(8))
     table = write_csv(tmp_path / "t.csv", [("case", "patient"), *((f"scan{n}", f"P{n // 2}") for n in range(8))])
     grouped = {"labels": table, "group_column": "patient"}
-    for name, options, count in (("a", {}, "8 groups (single scans)"), ("b", grouped, "4 patients.")):
+    for name, options, count in (("a", {}, "8 groups (single cases)"), ("b", grouped, "4 patients.")):
         convert("volumes", tmp_path / "in", tmp_path / name, **options)
         scanshard.inspect(tmp_path / name, html=tmp_path / f"{name}.html")
         report = (tmp_path / f"{name}.html").read_text()

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
-
-import scanshard
 from scanshard.shards.tasks import run_task
 from scanshard.synthetic.ct import write_rsna
 from scanshard.synthetic.volumes import write_volumes
+
+import scanshard
 from tests import slide_support, support, tiny_transformers, volume_support
 from tests.slide_support import square, write_geojson, write_slide
 from tests.support import COMMAND, naive_rle, noise, write_csv

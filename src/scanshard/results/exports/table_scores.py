@@ -27,7 +27,10 @@ def score_table(
 ) -> dict[str, Any]:
     """Returns a table's metrics. With `probabilities`, answers of 0 or 1 about two classes count as probabilities."""
     table = open_submission(submission)
-    true, in_truth = TruthTable(truth, table, options, shares), read_table(truth, (*ID_COLUMNS, *table.columns))
+    true, in_truth = (
+        TruthTable(truth, table, options, shares),
+        read_table(truth, (*ID_COLUMNS, *table.columns), options.table_encoding),
+    )
     columns = [at for at, name in enumerate(table.columns) if name and at != table.require(*ID_COLUMNS)]
     has_several = len(columns) > 1 and all(in_truth.find(table.columns[at]) is not None for at in columns)
     if options.task == "class" or (options.task is None and not has_several and _answers_classes(table)):

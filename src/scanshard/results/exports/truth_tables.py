@@ -4,12 +4,13 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from scanshard.cases.finders import FileFinder, Finder, FolderFinder
+from scanshard.cases.label_table import LabelTable
 from scanshard.fields.base import Target, Truth
 from scanshard.formats.tables import Table
 from scanshard.results.exports.submissions import answers_in, require_same_ids
-from scanshard.sources.labelling.finders import ExactFinder, FileFinder, Finder, FolderFinder
-from scanshard.sources.labelling.table import LabelTable
 from scanshard.support import storage
+from scanshard.support.columns import Names
 from scanshard.support.config.options import ConvertOptions, Hints, ScoreOptions
 from scanshard.support.errors import ScanshardError
 
@@ -29,18 +30,19 @@ class TruthTable:
         # Where tables of text repeat their ids, a record's id begins with the name of its table.
         prefix = re.compile(rf"^(.*/)?{re.escape(posixpath.basename(self.path))}:")
         files = {id: prefix.sub("", file) for id, file in files.items()}
-        inputs, root = {*files, *files.values()}, storage.parent(self.path)
-        finders: list[Finder] = [
-            ExactFinder(files),
-            FileFinder(sorted(set(files.values())), root),
-            FolderFinder(set(files.values()), root),
-        ]
+        inputs, root = Names.of(sorted({*files, *files.values()})), storage.parent(self.path)
+        finders = [Finder(inputs), FileFinder(inputs, root), FolderFinder(inputs, root)]
         hints = Hints(task, tuple(names), label_column=column)
         named = ConvertOptions(
-            labels=self.path, label_column=options.label_column, id_column=options.id_column, hints=hints
+            labels=self.path,
+            label_column=options.label_column,
+            id_column=options.id_column,
+            table_encoding=options.table_encoding,
+            hints=hints,
         )
         table = LabelTable(named, self._submission, inputs, finders)
-        read, named_by = table.read(range(len(table.rows)), shares=self._shares), table.inputs(inputs)
+        read = table.read(range(len(table.rows)), shares=self._shares)
+        named_by = {key: [inputs[at] for at in own] for key, own in table.inputs().items()}
         label_of = {input: label for key, label in read.labels.items() for input in named_by[key]}
         labels = {id: label_of.get(id, label_of.get(file)) for id, file in files.items()}
         # A row without a label is one more thing that a partial score may leave out.

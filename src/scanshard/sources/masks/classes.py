@@ -3,12 +3,13 @@
 import difflib
 import fnmatch
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scanshard.fields.label_map import BACKGROUND, MOST_CLASSES, LabelMap
+from scanshard.sources.rows import Mask
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
@@ -78,6 +79,24 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     index_of |= dict.fromkeys(erased, 0)
     _warn_of_misspellings(found, index_of)
     return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
+
+
+def structures_in(values: Mapping[Mask, Collection[str]]) -> dict[Mask, dict[str, Structure]]:
+    """Names each value of each mask. A title names the structure of masks that hold only one, and else comes first."""
+    held: dict[str, list[set[str]]] = defaultdict(list)
+    for mask, own in values.items():
+        held[mask.title].append(set(own))
+    is_binary = {
+        title: max(map(len, own)) < 2 and (set().union(*own) <= {"1", "255"} or len(set().union(*own)) < 2)
+        for title, own in held.items()
+    }
+
+    def named(title: str, value: str) -> Structure:
+        if title:
+            return Structure(title if is_binary[title] else f"{title} {value}")
+        return Structure("1" if is_binary[title] and value == "255" else value, value)
+
+    return {mask: {value: named(mask.title, value) for value in own} for mask, own in values.items()}
 
 
 def structures_named(rule: str) -> list[str]:

@@ -13,8 +13,8 @@ from scanshard.formats.slides.tiling import TileGrid
 from scanshard.formats.slides.tissue import Lighting, TissueMap
 from scanshard.sources.base import Item
 from scanshard.sources.slide_files import block_shape
-from scanshard.sources.slides.finding import FoundSlide
 from scanshard.sources.slides.scales import scale_of
+from scanshard.sources.slides.slides import FoundSlide
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.spool import Spool
 
@@ -47,7 +47,6 @@ def block_items(
     shared = {
         **whole.details,
         "files": slide.files,
-        "name": slide.name,
         "scale": scale,
         "mpp": layout["mpp"] and np.multiply(layout["mpp"], scale).tolist(),
         "lighting": dataclasses.astuple(lighting),

@@ -7,9 +7,10 @@ import numpy as np
 from scanshard.formats.polygons import Outline, ring_area
 from scanshard.formats.slides.painting import Drawing, Layer
 from scanshard.sources.masks.classes import Classes
+from scanshard.sources.rows import Case
 from scanshard.sources.slides.annotations import Shapes, outlines_on
-from scanshard.sources.slides.finding import ANATOMY, SLIDE_NAME, FoundSlide, FoundSlides
 from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
+from scanshard.sources.slides.slides import ANATOMY, SLIDE_NAME, FoundSlide
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
@@ -61,13 +62,14 @@ def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
         )
 
 
-def region_drawing(found: FoundSlides, slide: FoundSlide, files: Files, root: str, region: str) -> Drawing:
+def region_drawing(slide: FoundSlide, case: Case, files: Files, root: str, region: str) -> Drawing:
     """Returns the outlines of `--region`, from the slide's annotations or from a file of anatomy beside it.
 
     Raises `RejectedInput` if the slide has no such region.
     """
     anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
-    paths = [anatomy] * (files.row_of(anatomy) >= 0) + found.pairing.masks_of.get((slide.place,), [])
+    paths = [*case.regions, *(mask.source for mask in case.masks or ())]
+    paths += [anatomy] if files.row_of(anatomy) >= 0 else []
     outlines: list[Outline] = []
     for path in filter(OUTLINES_SUFFIX.search, paths):
         try:

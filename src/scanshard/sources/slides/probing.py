@@ -1,4 +1,4 @@
-"""What planning reads of each file. Identifiers are hashed here, so that not even a work file holds them."""
+"""What planning reads of each file."""
 
 import dataclasses
 import json
@@ -14,11 +14,10 @@ from scanshard.formats.slides.formats import is_dicom, open_pyramid
 from scanshard.formats.slides.mask_layers import read_layers
 from scanshard.formats.slides.tissue import survey_tissue
 from scanshard.formats.slides.xml_outlines import read_xml_outlines
-from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
+from scanshard.sources.dicom_identifiers import identifiers_in
 from scanshard.sources.slide_files import origin_of
 from scanshard.support import limits, storage
 from scanshard.support.errors import RejectedInput, SkippedInput
-from scanshard.support.hashing import pseudonym
 
 OUTLINES_SUFFIX = re.compile(r"\.(xml|(geo)?json)$", re.IGNORECASE)
 
@@ -32,9 +31,8 @@ def probe_dicom_level(path: str) -> dict[str, Any]:
     with rejecting("its header cannot be read"):
         require_tissue(header)
     return {
-        **pseudonyms_in(header, "patient", "study", "series"),
-        "person": person_in(header),
-        "container": pseudonym("container", text(header, "ContainerIdentifier")),
+        **identifiers_in(header),
+        "container": text(header, "ContainerIdentifier"),
         "pixels": header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns,
     }
 

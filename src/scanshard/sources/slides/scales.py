@@ -9,7 +9,7 @@ from scanshard.fields.image import SlideForm
 from scanshard.formats.slides.pyramid import Scale
 from scanshard.formats.slides.sampling import SAME_SCALE, level_and_step
 from scanshard.formats.slides.tissue import Lighting
-from scanshard.sources.slides.finding import FoundSlide, FoundSlides
+from scanshard.sources.slides.slides import FoundSlide, FoundSlides
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log

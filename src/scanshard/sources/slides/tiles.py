@@ -78,7 +78,7 @@ def _record(
     pixels: NDArray[Any], mask: NDArray[np.uint8] | None, box: Box, pyramid: Pyramid, details: Mapping[str, Any]
 ) -> Record:
     scale = details["scale"]
-    place: dict[str, Any] = {"slide": details["name"], "x": round(box[0] * scale[0]), "y": round(box[1] * scale[1])}
+    place: dict[str, Any] = {"slide": details["id"], "x": round(box[0] * scale[0]), "y": round(box[1] * scale[1])}
     place |= {"left": box[0], "top": box[1], "scale": [float(side) for side in scale]}
     place |= {"slide_width": pyramid.width, "slide_height": pyramid.height}
     place |= {"mpp": details["mpp"][0], "pixel_area": math.prod(details["mpp"])} if details["mpp"] else {}

@@ -1,4 +1,4 @@
-"""What planning reads of each file. Identifiers are hashed here, so that not even a work file holds them."""
+"""What planning reads of each file."""
 
 import io
 from collections import Counter
@@ -16,7 +16,7 @@ from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import filled_box
 from scanshard.formats.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
 from scanshard.formats.volumes.suv import suv_factor
-from scanshard.sources.dicom_identifiers import person_in, pseudonyms_in
+from scanshard.sources.dicom_identifiers import identifiers_in
 from scanshard.sources.dicom_records import HEADER_BYTES
 from scanshard.sources.dicom_series import description_of
 from scanshard.support import storage
@@ -32,8 +32,10 @@ _REFERENCES_KEPT = 64
 def probe_volume(path: str) -> dict[str, Any]:
     file, info = open_volume(path), storage.stat(path)
     size = info.size if info else 0
-    # A file's end tells copies from other scans well enough: a compressed one ends with its checksum.
+    # A compressed file ends with its checksum. Only the whole of another tells a copy from a scan with equal borders.
     samples = [storage.read_bytes(path, start, 2**16) for start in (size // 2, max(size - 2**16, 0))]
+    if not path.lower().endswith(".gz"):
+        samples.append(str(storage.checksum(path)).encode())
     is_whole = file.dtype.kind != "f" and not any(number % 1 for number in file.rescale)
     return {
         "grid": file.grid.as_plain(),
@@ -83,7 +85,7 @@ def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
             file.seek(0)
             dataset = parse_dicom(file, path, pixels=False)
     modality = text(dataset, "Modality")
-    found = pseudonyms_in(dataset, "patient", "study", "series", "instance", "frame")
+    found = identifiers_in(dataset) | {"frame": text(dataset, "FrameOfReferenceUID")}
     with rejecting("its header cannot be read"):
         if modality in _DRAWINGS:
             return found | (_structure_set(dataset) if modality == "RTSTRUCT" else _segmentation(read_object(path)))
@@ -92,16 +94,19 @@ def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
             "modality": modality,
             "description": description_of(dataset),
             "chosen": fits_rule(dataset, where),
-            "person": person_in(dataset),
             "planes": planes_of(dataset),
             "whole": has_whole_values(dataset),
             "suv": suv_factor(dataset) if modality == "PT" else 1.0,
         }
 
 
-def _references(items: Any, keyword: str, scope: str) -> list[str]:
+def _references(items: Any, keyword: str) -> list[str]:
     found = sorted({str(each.value) for item in items for each in item.iterall() if each.keyword == keyword})
-    return [pseudonym(scope, value) for value in found[:: len(found) // _REFERENCES_KEPT + 1]]
+    return found[:: len(found) // _REFERENCES_KEPT + 1]
+
+
+def _instances(items: Any) -> list[str]:
+    return [pseudonym("instance", uid) for uid in _references(items, "ReferencedSOPInstanceUID")]
 
 
 def _structure_set(dataset: Dataset) -> dict[str, Any]:
@@ -115,9 +120,9 @@ def _structure_set(dataset: Dataset) -> dict[str, Any]:
     return {
         "drawing": "RTSTRUCT",
         "structures": [[each.number, each.name, each.area] for each in regions],
-        "instances": _references(drawn_on, "ReferencedSOPInstanceUID", "instance"),
-        "of_series": _references(frames, "SeriesInstanceUID", "series"),
-        "frames": _references(dataset.get("StructureSetROISequence", ()), "ReferencedFrameOfReferenceUID", "frame"),
+        "instances": _instances(drawn_on),
+        "of_series": _references(frames, "SeriesInstanceUID"),
+        "frames": _references(dataset.get("StructureSetROISequence", ()), "ReferencedFrameOfReferenceUID"),
         "points": [
             points[at].tolist() for each in regions[:8] for points in each.contours[:4] for at in (0, len(points) // 2)
         ],
@@ -130,8 +135,8 @@ def _segmentation(dataset: Dataset) -> dict[str, Any]:
     return {
         "drawing": "SEG",
         "structures": [[number, name, areas[number]] for number, name in seg.segment_names(dataset).items()],
-        "instances": _references(series, "ReferencedSOPInstanceUID", "instance"),
-        "of_series": _references(series, "SeriesInstanceUID", "series"),
-        "frames": [pseudonym("frame", text(dataset, "FrameOfReferenceUID"))],
+        "instances": _instances(series),
+        "of_series": _references(series, "SeriesInstanceUID"),
+        "frames": [text(dataset, "FrameOfReferenceUID")],
         "points": positions[:: len(positions) // _REFERENCES_KEPT + 1].tolist(),
     }

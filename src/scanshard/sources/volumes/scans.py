@@ -3,7 +3,7 @@
 import json
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,15 +12,17 @@ import numpy as np
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.planes import Plane
 from scanshard.formats.volumes.stacking import Slice, Stack, stacks_of
-from scanshard.sources.base import Reject
+from scanshard.sources.base import Probe, Reject
 from scanshard.sources.dicom_series import count_series
+from scanshard.sources.rows import UNCHOSEN, as_series
+from scanshard.sources.volumes.probing import probe_dicom
 from scanshard.support.errors import some_of
-from scanshard.support.hashing import fingerprint
+from scanshard.support.hashing import fingerprint, pseudonym
 from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
 from scanshard.support.storage.files import Files
 
-_OF_A_SERIES = ("patient", "study", "series", "frame", "modality", "description", "chosen", "person")
+_OF_A_SERIES = ("patient", "study", "series", "frame", "modality", "description", "chosen", "name")
 
 
 @dataclass
@@ -33,12 +35,12 @@ class Scan:
     origin: str  # the same for every copy of it
     channels: int = 1
     is_placed: bool = True
-    header: Mapping[str, Any] = field(default_factory=dict)  # of DICOM, with pseudonyms for its ids
+    header: Mapping[str, Any] = field(default_factory=dict)  # of DICOM
     instances: Any = ()  # an array of its files' pseudonyms
 
     @classmethod
     def of_file(cls, path: str, probed: Mapping[str, Any], files: Files, spool: Spool) -> "Scan":
-        recipe = {"files": [files[files.row_of(path)]], "grid": probed["grid"], "whole": probed["whole"]}
+        recipe = {"files": [files.named(path)], "grid": probed["grid"], "whole": probed["whole"]}
         grid = Grid.of(*probed["grid"])
         return cls(path, grid, spool.put(json.dumps(recipe)), probed["content"], probed["channels"], probed["placed"])
 
@@ -54,10 +56,10 @@ class DicomContents:
     series: list[dict[str, Any]] = field(default_factory=list)  # as `inspect` lists them
 
 
-def sort_dicom(outcomes: Iterable[tuple[str, dict[str, Any] | Reject]], files: Files, spool: Spool) -> DicomContents:
-    found, members, listed = DicomContents(), defaultdict(list), []
+def sort_dicom(files: Files, probe: Probe, root: str, where: str | None, spool: Spool) -> DicomContents:
+    found, members = DicomContents(), defaultdict(list)
     headers: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for path, outcome in outcomes:
+    for path, outcome in probe.each(probe_dicom, files, where=where):
         if isinstance(outcome, Reject):
             found.rejects.append(outcome)
         elif "drawing" in outcome:
@@ -65,23 +67,28 @@ def sort_dicom(outcomes: Iterable[tuple[str, dict[str, Any] | Reject]], files: F
         else:
             outcome.setdefault("series", posixpath.dirname(path))  # an anonymiser may have removed it
             key = tuple(map(outcome.get, _OF_A_SERIES))
-            listed.append(headers.setdefault(key, dict(zip(_OF_A_SERIES, key, strict=True))))
+            headers.setdefault(key, dict(zip(_OF_A_SERIES, key, strict=True)))
             own = [path, *map(outcome.get, ("instance", "whole", "suv", "planes"))]
             members[key].append(spool.put(json.dumps(own)))  # millions of slices would not fit in memory
-    found.series, stacks = count_series(listed), list[tuple[str, Scan | str]]()
+    found.series = count_series(((headers[key], len(own)) for key, own in members.items()), root, where)
+    stacks: list[tuple[str, Scan | str]] = []
     for key, spooled in members.items():
         rows = [json.loads(str(each)) for each in spooled]
         found.unused_series.add(headers[key]["series"])
         if headers[key]["chosen"]:
             stacks += _scans_of(rows, headers[key], files, spool, found.rejects)
         else:
-            found.rejects += [Reject(path, "skipped", "it does not fit --where") for path, *_ in rows]
+            found.rejects += [Reject(path, "skipped", UNCHOSEN) for path, *_ in rows]
     repeats, numbers = Counter(name for name, _ in stacks), Counter[str]()
+    named = [(name, scan.header["series"]) for name, scan in stacks if isinstance(scan, Scan)]
+    # A series that --where leaves out still shares its folder, for whoever reads the table without that rule.
+    named += {(posixpath.dirname(each.path) or ".", "") for each in found.rejects if each.reason == UNCHOSEN}
+    images = iter(as_series(named))
     for name, scan in stacks:
         id = f"{name}#{numbers[name]}" if repeats[name] > 1 else name
         numbers[name] += 1
         if isinstance(scan, Scan):
-            scan.id = id
+            scan.id, scan.header = id, {**scan.header, "image": next(images)}
             found.scans.append(scan)
         else:
             found.rejects.append(Reject(id, "rejected", f"{scan}; restore the series, or convert it to NIfTI"))
@@ -130,13 +137,13 @@ def _scan(
     unit = "" if header["modality"] != "PT" else "as stored" if None in factors else "SUV"
     recipe = {
         "slices": [[own.path, own.plane.frame, own.plane.tile] for own in stack.slices],
-        "files": [files[files.row_of(path)] for path in paths],
+        "files": [files.named(path) for path in paths],
         "grid": stack.grid.as_plain(),
         "whole": all(are_whole) and factor == 1,
         "factor": factor,
     }
     instances, first = [own.instance for own in stack.slices], stack.slices[0]
-    origin = fingerprint([header["series"], first.instance or first.path, first.plane.frame])
+    origin = fingerprint([pseudonym("series", header["series"]), first.instance or first.path, first.plane.frame])
     return Scan(
         "",
         stack.grid,

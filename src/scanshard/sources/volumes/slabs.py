@@ -58,7 +58,7 @@ def slab_records(root: str, item: Item) -> Iterator[Record]:
     images = [_read_scan(root, recipe, list(slabs.values())) for recipe in recipes]
     shares = {first: _share_of(source, stored, first, depth) for first in slabs}
     truth, target = None, LabelMap(names=details["classes"])
-    if details["drawings"]:
+    if details["drawings"] is not None:
         box = spanning([*shares.values(), *(needed_box(source, slab) for slab in slabs.values())])
         truth = _Part(painted(root, details["drawings"], source, box), box, source)
     for first, slab in slabs.items():
@@ -69,8 +69,8 @@ def slab_records(root: str, item: Item) -> Iterator[Record]:
         ]
         values = np.stack(channels, axis=3) if channels[1:] else np.ascontiguousarray(channels[0])[..., None]
         mask = np.ascontiguousarray(resample_labels(*truth.around(slab), slab)) if truth else None
-        id = f"{item.path}@{first}" if first else item.path
-        record = Record(id, *Volume.encode(values, mask, item.path, first, stored, source))
+        id = f"{details['id']}@{first}" if first else details["id"]
+        record = Record(id, *Volume.encode(values, mask, details["id"], first, stored, source))
         features, columns = target.encode(mask) if target.names else ({}, {})
         if truth and not stored.has_the_voxels_of(source):
             corner = [own.start for own in shares[first]]

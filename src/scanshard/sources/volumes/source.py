@@ -4,37 +4,40 @@ import dataclasses
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from scanshard.fields.schema import Schema
+from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.fields.volume import Volume
 from scanshard.formats.dicom_codecs import require_decoders
 from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.formats.volumes.grid import Grid
 from scanshard.sources.base import COMPANIONS, PACKED, Catalog, Item, Probe, Record, Reject, Starter
 from scanshard.sources.dicom_series import describe_choice
-from scanshard.sources.items import Items
-from scanshard.sources.labelling.labelling import units_in
-from scanshard.sources.labelling.suggestions import Suggestion
-from scanshard.sources.labelling.table import require_table
-from scanshard.sources.masks.wanted import looks_for_masks, wants_masks
-from scanshard.sources.volumes.finding import FoundCases, find_cases
-from scanshard.sources.volumes.labels import case_items, label_cases, suggest_labels
+from scanshard.sources.items import each_item, items_of
+from scanshard.sources.masks.classes import Classes, choose_classes
+from scanshard.sources.rows import Cases, Header, Probed, units_in
+from scanshard.sources.volumes.channels import Combined, keep_alike, order_as_in_model
+from scanshard.sources.volumes.descriptions import description_for, read_descriptions, require_plain_labels
+from scanshard.sources.volumes.drawings import DrawingFile, describe_forms, drawings_of, labelled, structures_of
+from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
+from scanshard.sources.volumes.scans import DicomContents, Scan, sort_dicom
 from scanshard.sources.volumes.slabs import slab_depth, slab_records
 from scanshard.support import limits
-from scanshard.support.config.options import ConvertOptions
+from scanshard.support.columns import ByPath
+from scanshard.support.config.options import ConvertOptions, Hints
 from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool
-from scanshard.support.storage import FileInfo
 from scanshard.support.storage.files import Files
 
 _PART_BYTES = 2**26  # of the source, which a worker holds at once
 _PART_BYTES_OF_A_FILE = 2**27  # more, since a compressed file is unpacked from its start for each part
 _BYTES_A_VALUE = 2
+_MASKS_A_TASK = 8  # each is read whole
 _TRIAL_DEPTH = 64  # slices from a file's start: far enough to be past the air, and soon reached
 
 
@@ -52,46 +55,118 @@ class VolumesSource:
 
     def __init__(self, root: str, options: ConvertOptions) -> None:
         require_decoders()
-        self._root, self._options = root, options
-
-    @staticmethod
-    def suggest(root: str, files: Sequence[FileInfo]) -> Suggestion:
-        return suggest_labels(root, files)
-
-    def catalog(self, files: Sequence[FileInfo], probe: Probe) -> Catalog:
-        options, listed = self._options, Files.of(files)
-        require_table(options)
         if options.encoding == "jpeg":
             raise ScanshardError("JPEG cannot hold a volume. Use --encoding packed.")
-        wanted = wants_masks(options)
-        found = find_cases(self._root, listed, probe, options, with_masks=looks_for_masks(options))
-        labelled = label_cases(found, options, self._root, is_required=bool(wanted and not options.hints))
-        items = list(case_items(found.cases, labelled, listed, options))
-        modalities = Counter(case.scans[0].header.get("modality", "") for case in found.cases)
-        if len(modalities.keys() - {""}) > 1 and not options.hints:
+        self._root, self._options, self._spool = root, options, Spool()
+        self.scans: dict[str, Scan] = {}
+        self.dicom = DicomContents()
+        self._masks: dict[str, Any] = {}
+
+    def probe(self, files: Files, probe: Probe) -> Probed:
+        volumes = list(filter(VOLUME_SUFFIX.search, files.paths))
+        self.probe_series(files.without(files.rows_of(volumes)), probe)
+        return self.probe_files(files.only(volumes), probe)
+
+    def probe_series(self, files: Files, probe: Probe) -> None:
+        self.dicom = sort_dicom(files, probe, self._root, self._options.where, self._spool)
+        self.scans |= {scan.id: scan for scan in self.dicom.scans}
+        self._masks |= self.dicom.drawings
+
+    def probe_files(self, files: Files, probe: Probe) -> Probed:
+        """Reads NIfTI and NRRD images, and returns them together with the series."""
+        probed, rejects = probe(probe_volume, files)
+        if probed and self._options.where and not self._options.hints and not self.dicom.series:
+            raise ScanshardError(
+                f"--where chooses by DICOM headers, and {min(probed)} has none. "
+                "Leave it out, and delete the unwanted rows from the table that `scanshard cases` writes."
+            )
+        self.scans |= {path: Scan.of_file(path, each, files, self._spool) for path, each in probed.items()}
+        if unplaced := [scan.id for scan in self.scans.values() if not scan.is_placed]:
+            log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))
+        if conflicting := [path for path, each in probed.items() if each["qform_conflicts"]]:
+            log.warning(
+                "The sform is used, and some viewers will use the qform, which mirrors it, in: %s.",
+                some_of(conflicting),
+            )
+        headers = ((id, {**self.scans[id].header, "copies": [self.scans[id].origin]}) for id in sorted(self.scans))
+        return Probed(ByPath[Header].of(headers), [*rejects, *self.dicom.rejects])
+
+    def probe_masks(self, paths: Collection[str], files: Files, probe: Probe) -> Mapping[str, Any]:
+        """What each label image, RTSTRUCT or SEG holds, or its `Reject`. None is read twice."""
+        new = set(paths) - self._masks.keys()
+        images = set(filter(VOLUME_SUFFIX.search, new))
+        self._masks |= probe.each(probe_label_image, files.only(images), _MASKS_A_TASK)
+        self._masks |= probe.each(probe_dicom, files.only(new - images), _MASKS_A_TASK)
+        return self._masks
+
+    def catalog(self, cases: Cases, target: AnyTarget, files: Files, probe: Probe) -> Catalog:
+        options, descriptions = self._options, read_descriptions(self._root, files.paths)
+        volumes, hints = [Combined.of(path, case, self.scans) for path, case in cases], options.hints or Hints()
+        for case in cases.where(lambda case: any(mask.is_runs for mask in case.masks or ())).values:
+            raise ScanshardError(f"{case.place}: runs cannot be the mask of a volume. Name a label image.")
+        masks = [mask.source for case in cases.values for mask in case.masks or ()]
+        drawn = drawings_of(volumes, self.probe_masks(masks, files, probe), descriptions)
+        if hints.channel_titles:
+            for volume in volumes:
+                order_as_in_model(volume, description_for(volume.id, descriptions).channels, hints)
+        volumes, channels, rejects = keep_alike(volumes, options.hints)
+        titles = description_for(volumes[0].id, descriptions).channels if volumes else ()
+        titles = hints.channel_titles or (titles if len(titles) == len(channels) else ())
+        reading = {"Cases": _described(volumes, titles or channels)} | describe_choice(options.where, self.dicom.series)
+        facts: dict[str, Any] = {"series": self.dicom.series}
+        classes, drawn = None, {volume.id: drawn[volume.id] for volume in volumes if volume.id in drawn}
+        if drawn:
+            require_plain_labels(descriptions.values(), options)
+            classes = choose_classes(list(map(structures_of, drawn.values())), options, self._root)
+            drawn, target, facts = labelled(drawn, classes), classes.target, facts | classes.facts
+            reading["Masks"] = describe_forms(drawn) + classes.describe()
+        items = items_of(self._item(volume, drawn.get(volume.id), classes, files) for volume in volumes)
+        if any(volume.scans[0].header for volume in volumes):
+            facts["source"] = self._root  # a DICOM SEG is written from the source's own headers
+        input = Volume(channels=channels, modalities=titles or (self._modality(volumes),) * len(channels))
+        schema = Schema(input=input, target=target, units=units_in(items))
+        return Catalog([], rejects, facts=facts, schema=schema, reading=reading, predicts_all=True, columns=items)
+
+    def _modality(self, volumes: Sequence[Combined]) -> str:
+        """The one that all the scans have, if any."""
+        counts = Counter(volume.scans[0].header.get("modality", "") for volume in volumes)
+        if len(known := [name for name, _ in counts.most_common() if name]) > 1 and not self._options.hints:
             log.warning(
                 "The scans are of several modalities (%s), and one model would learn them all. "
                 "To keep one, add a rule such as --where 'Modality=%s'.",
-                *(some_of(sorted(filter(None, modalities))), max(filter(None, modalities), key=modalities.__getitem__)),
+                *(some_of(sorted(known)), known[0]),
             )
-        only = (next(iter(modalities)) if len(modalities) == 1 else "",) * len(found.channels)
-        volume = Volume(channels=found.channels, modalities=found.titles or only)
-        facts = {**labelled.labels.facts, "series": found.series}
-        if any(case.scans[0].header for case in found.cases):
-            facts["source"] = self._root  # a DICOM SEG is written from the source's own headers
-        return Catalog(
-            items,
-            labelled.labels.with_rejects(found.rejects),
-            facts=facts,
-            schema=Schema(input=volume, target=labelled.labels.target, units=dict(units_in(items))),
-            reading={"Cases": _described(found), **describe_choice(options.where, found.series)} | labelled.reading,
-            predicts_all=True,
-        )
+        return next(iter(counts)) if len(counts) == 1 else ""
+
+    def _item(self, volume: Combined, drawn: list[DrawingFile] | None, classes: Classes | None, files: Files) -> Item:
+        case, first, index_of = volume.case, volume.scans[0], classes.index_of if classes else {}
+        if classes and drawn is not None:
+            case.label = classes.label_of(structures_of(drawn))
+        drawings = [
+            {
+                "file": files.named(own.path),
+                "form": own.form,
+                "by_index": own.by_index,
+                "structures": [[key, index_of[each], size] for key, each, size in own.structures if each in index_of],
+            }
+            for own in drawn or ()
+        ]
+        read = [file for scan in volume.scans for file in json.loads(str(scan.recipe))["files"] if file[0] != volume.id]
+        details = {
+            COMPANIONS: self._spool.put(json.dumps([*read, *(own["file"] for own in drawings)])),
+            "grid": volume.grid.as_plain(),
+            "channels": len(volume.channels),
+            "scans": [scan.recipe for scan in volume.scans],
+            "classes": classes.target.names if classes else [],
+            "drawings": None if drawn is None else drawings,
+            "columns": {"person": None, "origin": first.origin, "modality": first.header.get("modality")},
+        }
+        return case.item(volume.id, details=details)
 
     def settle(self, catalog: Catalog) -> None:
         """Chooses the spacing, which depends on the splits, and cuts each case into parts."""
         assert catalog.schema
-        cases, spacing = list(catalog.columns), self._spacing(catalog)
+        cases, spacing = list(each_item(catalog.columns)), self._spacing(catalog)
         catalog.schema = catalog.schema.replace(input=catalog.schema.input.model_copy(update={"spacing": spacing}))
         parts, spool = list[Item](), Spool()
         for case in cases:
@@ -103,7 +178,7 @@ class VolumesSource:
                 parts += self._parts(case, source, stored, spool)
         if not parts:
             raise ScanshardError(f"Every case in {self._root} would have too many voxels. Raise --spacing.")
-        catalog.columns = Items.of(parts)
+        catalog.columns = items_of(parts)
         sides = " x ".join(f"{side:.4g}" for side in reversed(spacing or ())) + " mm" if spacing else "each case's own"
         which = "cases" if all(case.split == "test" for case in cases) else "training cases"
         catalog.reading["Spacing"] = sides + ("" if self._options.spacing else f", the median of the {which}")
@@ -113,7 +188,7 @@ class VolumesSource:
     def _spacing(self, catalog: Catalog) -> tuple[float, float, float] | None:
         if given := self._options.spacing:
             return None if given == "native" else sides_in(given, "spacing")
-        cases = list(catalog.columns)
+        cases = list(each_item(catalog.columns))
         training = [case for case in cases if case.split not in ("validation", "test")] or cases
         own = np.sort([Grid.of(*case.details["grid"]).upright().spacing for case in training], axis=0)
         z, y, x = (float(f"{side:.6g}") for side in own[(len(own) - 1) // 2])  # one that some case has, not a mean
@@ -159,9 +234,12 @@ class VolumesSource:
         return slab_records(self._root, item)
 
 
-def _described(found: FoundCases) -> str:
-    series = sum(bool(case.scans[0].header) for case in found.cases)
-    counts = {"DICOM stack": series, "NIfTI or NRRD image": len(found.cases) - series}
+def _described(volumes: Sequence[Combined], channels: Sequence[str]) -> str:
+    series = sum(bool(volume.scans[0].header) for volume in volumes)
+    counts = {"DICOM stack": series, "NIfTI or NRRD image": len(volumes) - series}
     text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-    text += f", each with the channels {some_of(found.titles or found.channels, 8)}" * (len(found.channels) > 1)
-    return text + "; PET is in SUV" * any(case.scans[0].header.get("unit") == "SUV" for case in found.cases)
+    if channels[1:]:
+        text += f", each with the channels {some_of(channels, 8)}"
+    if any(volume.scans[0].header.get("unit") == "SUV" for volume in volumes):
+        text += "; PET is in SUV"
+    return text

@@ -7,18 +7,19 @@ from typing import Any, Literal
 import yaml
 
 from scanshard.support import limits, storage
-from scanshard.support.charsets import text_encoding
 from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.config.options import ConvertOptions, EmbedStep, ExamOptions, PredictOptions, TrainOptions
 from scanshard.support.config.validation import options_of_kind, parse_options
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
+from scanshard.support.storage.documents import encoding_of
 
 FORMAT_VERSION = 1
 _OFF = ("off", "false", "no")
 KEYS = {
     "name": "The name of the run. By default it is the file's.",
-    "output": "The folder that gets `dataset/`, `dataset.html`, `model/` and `predictions/`. By default, `runs/NAME`.",
+    "output": "The folder that gets `cases.csv`, `dataset/`, `model/` and `predictions/`. By default, `runs/NAME`.",
     "convert": "The `kind` of data and its `source`, which are required, and the options of `convert`.",
+    "cases": "A case table, whose rows are converted in place of what the source's names and tables suggest.",
     "embed": "The options of `embed`. With this section, the pipeline also writes `embeddings/`.",
     "train": "The options of `train`, or `off` to end the pipeline after `embed`.",
     "model": "The folder of a trained model to predict with, in place of `train`.",
@@ -72,6 +73,7 @@ class Config:
             "source": self.source,
             "model": self.model,
             "labels": self.convert.labels,
+            "cases": self.convert.cases,
             "masks": self.convert.masks,
             "weights": self.train.weights,
             "tokenizer": self.convert.tokenizer,
@@ -133,7 +135,7 @@ def read_config(config: storage.AnyPath) -> Config:
             raise ScanshardError(f"{path}: '{key}' should be one value. Write it as `{key}: {default}`.")
         return value
 
-    convert = section("convert")
+    convert = section("convert") | ({"cases": text("cases", "cases.csv")} if document.get("cases") else {})
     inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
     # A user's own kind is imported only for its own options, since it may be installed in the image alone.
     has_own_options = bool(convert.keys() - {each.name for each in fields(ConvertOptions)})
@@ -177,8 +179,8 @@ def _document(path: str) -> dict[str, Any]:
     if len(content) > limits.MAX_CONFIG_BYTES:
         raise ScanshardError(f"{path} is over {limits.MAX_CONFIG_BYTES:,} bytes, so it is no config. Check the path.")
     try:
-        document = yaml.load(content.decode(text_encoding(path, content)), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+        document = yaml.load(content.decode(encoding_of(content)), _Loader)
+    except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or one_line(error)

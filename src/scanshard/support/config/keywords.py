@@ -12,15 +12,18 @@ class ConvertKeywords(TypedDict, total=False):
 
     shard_mb: float
     validation: float
+    test: float
     folds: int | None
     seed: int
     size: int | None
     encoding: Encoding | None
     quality: int
+    cases: AnyPath | None
     labels: AnyPath | None
     task: TaskName | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
+    table_encoding: str | None
     group_column: str | None
     split_column: str | None
     masks: AnyPath | None
@@ -114,10 +117,12 @@ class PredictKeywords(DeviceKeywords, total=False):
     threshold: float | None
     min_size: float | None
     positive: str | None
+    cases: AnyPath | None
     labels: AnyPath | None
     masks: AnyPath | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
+    table_encoding: str | None
     group_column: str | None
     where: str | None
     slide_mpp: float | None
@@ -131,9 +136,11 @@ class EmbedKeywords(DeviceKeywords, total=False):
     window: str | Sequence[str | tuple[float, float]] | None
     weights: AnyPath | None
     kind: str | None
+    cases: AnyPath | None
     labels: AnyPath | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
+    table_encoding: str | None
     group_column: str | None
     where: str | None
     slide_mpp: float | None
@@ -160,5 +167,6 @@ class ScoreKeywords(TypedDict, total=False):
     task: Literal["class", "multilabel", "regression"] | None
     label_column: str | Sequence[str] | None
     id_column: str | Sequence[str] | None
+    table_encoding: str | None
     threshold: float | None
     positive: str | None

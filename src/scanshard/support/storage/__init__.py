@@ -213,12 +213,14 @@ class Draft:
 
     SUFFIX = ".draft"
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, private: bool = False) -> None:
         self._store = _store(folder)
         self._folder = self._store.scratch_folder(folder) or tempfile.gettempdir()
         self._path = os.path.join(self._folder, f".{secrets.token_hex(8)}{self.SUFFIX}")
         with explained("write in", self._folder):
             self._file = open(self._path, "xb")  # noqa: SIM115
+            if private:
+                os.chmod(self._path, 0o600)
 
     def write(self, content: bytes) -> None:
         with explained("write in", self._folder):

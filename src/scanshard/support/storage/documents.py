@@ -1,4 +1,4 @@
-"""Reads the JSON documents that describe stored work, refusing formats from a later release."""
+"""Reads the JSON documents that describe stored work, refusing formats from a later release, and users' texts."""
 
 import json
 from typing import TypeVar
@@ -9,6 +9,12 @@ from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 
 Document = TypeVar("Document", bound=BaseModel)
+
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
+    *("mac_roman", "koi8_r", "gb18030", "big5"),
+)
 
 
 def read_document(path: str, schema: type[Document], newest_version: int, remedy: str) -> Document:
@@ -27,6 +33,14 @@ def read_document(path: str, schema: type[Document], newest_version: int, remedy
     except (ValueError, RecursionError):
         cause = "it is not JSON"
     raise ScanshardError(f"{path} is damaged or was not written by Scanshard ({cause}). {remedy}")
+
+
+def encoding_of(content: bytes) -> str:
+    """The encoding of a text file, among those that editors and spreadsheets save in."""
+    import chardet
+
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
 def write_document(path: str, document: BaseModel) -> None:

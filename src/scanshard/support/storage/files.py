@@ -1,19 +1,19 @@
 """A listing in columns, so that millions of files take little more memory than their paths."""
 
 import dataclasses
-import itertools
-import operator
+import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.support.lookup import SortedNames
-from scanshard.support.storage.base import ChecksummedFile, FileInfo
+from scanshard.support.columns import Names, Positions
+from scanshard.support.storage.base import UNREADABLE, ChecksummedFile, FileInfo
+
+T = TypeVar("T")
 
 UNKNOWN = -1  # as a checksum or a row
 
@@ -21,11 +21,16 @@ _LOW_BITS = 62  # a version is too long for one column
 _AT_ONCE = 2**14
 
 
+def is_utf8(path: str) -> bool:
+    """Whether a listing can hold the path. Python spells other bytes as surrogates."""
+    return path.isascii() or not re.search("[\ud800-\udfff]", path)
+
+
 @dataclass(frozen=True, eq=False)
 class Files(Sequence[FileInfo]):
     """Files in the order of their paths. Each `FileInfo` is made when it is asked for."""
 
-    paths: list[str]
+    paths: Names
     sizes: NDArray[np.int64]
     highs: NDArray[np.int64]  # the two halves of each version
     lows: NDArray[np.int64]
@@ -35,19 +40,20 @@ class Files(Sequence[FileInfo]):
     def of(cls, files: Iterable[FileInfo]) -> "Files":
         if isinstance(files, Files):
             return files
-        paths, numbers, low = [], array("q"), (1 << _LOW_BITS) - 1
-        for file in files:
-            path, size, version = file
-            paths.append(path)
+        numbers, low = array("q"), (1 << _LOW_BITS) - 1
+
+        def path_of(file: FileInfo) -> str:
             checksum = file.crc32c if isinstance(file, ChecksummedFile) else UNKNOWN
-            numbers.extend((size, version >> _LOW_BITS, version & low, checksum))
-        found = cls(paths, *np.frombuffer(numbers, np.int64).reshape(-1, 4).T)
-        is_sorted = all(map(operator.le, paths, itertools.islice(paths, 1, None)))
-        return found if is_sorted else found.take(np.array(sorted(range(len(paths)), key=paths.__getitem__)))
+            numbers.extend((file.size, file.version >> _LOW_BITS, file.version & low, checksum))
+            return file.path
+
+        paths = Names.of(map(path_of, files))
+        return cls(paths, *np.frombuffer(numbers, np.int64).reshape(-1, 4).T).take(paths.order())
 
     def take(self, rows: NDArray[Any]) -> Self:
-        paths = list(map(self.paths.__getitem__, rows.data))
-        return type(self)(paths, self.sizes[rows], self.highs[rows], self.lows[rows], self.checksums[rows])
+        return type(self)(
+            self.paths.take(rows), self.sizes[rows], self.highs[rows], self.lows[rows], self.checksums[rows]
+        )
 
     def only(self, paths: Iterable[str]) -> Self:
         """Returns the files with these paths, all of which must be in the listing."""
@@ -67,10 +73,23 @@ class Files(Sequence[FileInfo]):
 
     def row_of(self, path: str) -> int:
         """Returns the row of a path, or `UNKNOWN` if there is no such file."""
-        return self._names.position(path)
+        return self.paths.position(path)
 
-    def rows_of(self, paths: Sequence[str]) -> NDArray[np.int64]:
-        return np.fromiter(map(self._names.position, paths), np.int64, len(paths))
+    def rows_of(self, paths: Sequence[str]) -> Positions:
+        return self.paths.positions(paths)
+
+    def path_like(self, path: str) -> str | None:
+        """The readable file that has this path, whatever its case."""
+        rows = [row for row in self.paths.matching(f"^{re.escape(path)}$") if self.sizes[row] != UNREADABLE]
+        return self.paths[rows[-1]] if rows else None
+
+    def sorted_out(self, patterns: Mapping[str, T]) -> tuple[Self, list[tuple[str, T]]]:
+        """The files whose paths fit no pattern, and each other path with the value of a pattern that it fits."""
+        found = {row: value for pattern, value in patterns.items() for row in self.paths.matching(pattern).tolist()}
+        return self.without(list(found)), [(self.paths[row], value) for row, value in found.items()]
+
+    def named(self, path: str) -> FileInfo:
+        return self[self.row_of(path)]
 
     def versions(self, rows: slice | NDArray[Any]) -> list[int]:
         return [
@@ -97,7 +116,3 @@ class Files(Sequence[FileInfo]):
         if isinstance(row, slice):
             return list(map(FileInfo, self.paths[row], self.sizes[row].tolist(), self.versions(row)))
         return FileInfo(self.paths[row], int(self.sizes[row]), int(self.highs[row]) << _LOW_BITS | int(self.lows[row]))
-
-    @cached_property
-    def _names(self) -> SortedNames:
-        return SortedNames(self.paths)

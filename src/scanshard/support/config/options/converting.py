@@ -10,6 +10,7 @@ from scanshard.support.config.options.declaration import Count, Microns, Seed, S
 TaskName = Literal["class", "multilabel", "regression", "mask", "none"]
 Encoding = Literal["raw", "packed", "jpeg"]
 
+TABLE_ENCODING_HELP = "The encoding of the tables, such as cp1252.  [default: detected]"
 _TILED = ("hubmap", "slides")
 _MASKED = ("dicom", "images", "volumes", "slides")
 _LABELLED = (*_MASKED, "text")
@@ -41,6 +42,9 @@ class ConvertOptions:
     validation: Share = option(
         Topic.SPLITS, 0.2, "shards", "The share of the labelled data to hold out, or 0 for none.", plans_only=True
     )
+    test: Share = option(
+        Topic.SPLITS, 0.0, "shards", "The share of the labelled data to set aside as a test split.", plans_only=True
+    )
     folds: Annotated[int, Ge(2), Le(100)] | None = option(
         Topic.SPLITS,
         None,
@@ -66,6 +70,15 @@ class ConvertOptions:
     )
     quality: Annotated[int, Ge(1), Le(100)] = option(
         Topic.PIXELS, 90, "shards", "The quality of the JPEGs that --encoding jpeg makes.", kinds=_PICTURED
+    )
+    cases: str | None = option(
+        Topic.LABELS,
+        None,
+        "shards",
+        "A case table, as `scanshard cases` writes it. Exactly its rows are converted.",
+        kinds=(*_MASKED, "rsna", "hubmap"),
+        path=True,
+        plans_only=True,
     )
     labels: str | None = option(
         Topic.LABELS,
@@ -95,11 +108,14 @@ class ConvertOptions:
         kinds=_LABELLED,
         plans_only=True,
     )
+    table_encoding: str | None = option(
+        Topic.LABELS, None, "shards", TABLE_ENCODING_HELP, kinds=(*_LABELLED, "rsna", "hubmap"), plans_only=True
+    )
     group_column: str | None = option(
         Topic.SPLITS,
         None,
         "shards",
-        "Records that share a value in this column, such as a patient's, stay in one split.",
+        "Records that share a value in this column, such as a site's, stay in one split.",
         kinds=_LABELLED,
         plans_only=True,
     )
@@ -107,7 +123,7 @@ class ConvertOptions:
         Topic.SPLITS,
         None,
         "shards",
-        "The column that says train, val or test, or holds fold numbers.",
+        "The column that says train, val or test, or holds fold numbers; or none.  [default: one that does]",
         kinds=_LABELLED,
         plans_only=True,
     )
@@ -261,5 +277,8 @@ class ConvertOptions:
         "nothing",
         "Use the options for Beam only if the source has more gigabytes than this.",
         is_flag=False,
+    )
+    case_table: str | None = option(
+        Topic.RUNNING, None, "nothing", "Where `run` keeps the case table that it used.", is_flag=False, path=True
     )
     hints: Hints | None = option(Topic.RUNNING, None, "nothing", "Set by `predict` and `score`.", is_flag=False)

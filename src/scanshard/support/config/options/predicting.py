@@ -5,10 +5,21 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
+from scanshard.support.config.options.converting import TABLE_ENCODING_HELP
 from scanshard.support.config.options.declaration import Microns, Side, Topic, UnitName, option
 from scanshard.support.config.options.training import DeviceOptions
 
-RAW_OPTIONS = ("labels", "masks", "label_column", "id_column", "group_column", "where", "slide_mpp")  # of `predict`
+RAW_OPTIONS = (  # of `predict`
+    "cases",
+    "labels",
+    "masks",
+    "label_column",
+    "id_column",
+    "group_column",
+    "table_encoding",
+    "where",
+    "slide_mpp",
+)
 CUTTING_OPTIONS = ("mpp", "tile", "text_column", "max_tokens")  # of `embed`; a trained model remembers its own
 
 
@@ -44,6 +55,8 @@ class PredictOptions(DeviceOptions):
     positive: str | None = option(
         Topic.DECISIONS, None, "results", "Of two classes, the one that sensitivity is about."
     )
+    cases: str | None = option(Topic.RAW, None, "nothing", "A case table, whose rows are predicted.", path=True)
+    table_encoding: str | None = option(Topic.RAW, None, "nothing", TABLE_ENCODING_HELP)
     labels: str | None = option(Topic.RAW, None, "nothing", "A table of labels to score against.", path=True)
     masks: str | None = option(Topic.RAW, None, "nothing", "A folder of masks to score against.", path="folder")
     label_column: str | None = option(
@@ -72,6 +85,8 @@ class EmbedOptions(DeviceOptions):
         Topic.BACKBONES, None, "outputs", "The backbone's weights, as for `train`.", path="or model"
     )
     kind: str | None = option(Topic.RAW, None, "nothing", "The kind of data.  [default: the model's, or recognised]")
+    cases: str | None = option(Topic.RAW, None, "nothing", "A case table, whose rows are embedded.", path=True)
+    table_encoding: str | None = option(Topic.RAW, None, "nothing", TABLE_ENCODING_HELP)
     labels: str | None = option(Topic.RAW, None, "nothing", "A table of labels to put beside the vectors.", path=True)
     label_column: str | None = option(Topic.RAW, None, "nothing", "The column that holds the label, or several.")
     id_column: str | None = option(Topic.RAW, None, "nothing", "The column that names each file or text.")
@@ -123,6 +138,7 @@ class ScoreOptions:
     id_column: str | None = option(
         Topic.LABELS, None, "nothing", "The column of the truth that names each record, or several."
     )
+    table_encoding: str | None = option(Topic.LABELS, None, "nothing", "The truth's encoding.  [default: detected]")
     threshold: Annotated[float, Gt(0), Lt(1)] | None = option(
         Topic.DECISIONS, None, "nothing", "The probability from which a finding counts.  [default: 0.5]"
     )

@@ -1,0 +1,1 @@
+"""The case table: all guessing, pairing, grouping and splitting."""

@@ -1,0 +1,84 @@
+"""From a folder to items with their splits. Every command that reads raw files comes this way."""
+
+import dataclasses
+from functools import cache
+
+import numpy as np
+
+from scanshard.cases.given_splits import read_splits
+from scanshard.cases.given_table import pairs_files, read_case_table
+from scanshard.cases.groups import group_cases
+from scanshard.cases.kinds import layout_of
+from scanshard.cases.label_table import require_table
+from scanshard.cases.labels import keep_wanted, read_target
+from scanshard.cases.splits import keep_given, require_one_split
+from scanshard.cases.table import CaseTable, Folder
+from scanshard.sources import is_custom_kind
+from scanshard.sources.base import Catalog, Item, Reject
+from scanshard.sources.items import Items
+from scanshard.sources.rows import UNCHOSEN, CaseSource
+from scanshard.support.pseudonyms import Key
+
+
+def catalog_folder(
+    kind: str, source: CaseSource, folder: Folder, *, is_split: bool
+) -> tuple[Catalog, CaseTable | None]:
+    """Guesses the case table or reads it, and has the source make items of its rows.
+
+    `is_split` is false for input that is only predicted, in which no group can leak. A kind that catalogues its own
+    inputs has no table.
+    """
+    options, layout = folder.options, layout_of(kind)
+    if hasattr(layout, "catalog"):
+        return layout.catalog(source, folder), None
+    if not options.cases and hasattr(source, "probe") and pairs_files(options):
+        folder = dataclasses.replace(folder, options=(options := dataclasses.replace(options, cases=options.labels)))
+    if options.cases:
+        table = read_case_table(source, folder)
+    else:
+        if hasattr(source, "probe"):
+            require_table(options)
+        table = layout.guess(source, folder)
+    unchosen = table.cases.where(lambda case: not case.header.get("chosen", True)).paths
+    table.leave_out([Reject(path, "skipped", UNCHOSEN) for path in unchosen])
+    table.id_of = getattr(source, "id_of", str)
+    if not hasattr(source, "id_of"):
+        for path, case in table.cases:
+            case.cells = {"id": case.header.get("id", path), **case.cells}
+    if not table.cases:
+        return Catalog(rejects=table.rejects), table
+    keep_wanted(table, options)
+    read_splits(table, options)
+    group_cases(table, options, is_split=is_split)
+    if is_split and table.is_given:
+        require_one_split(table.cases.values)
+    elif is_split and not table.doubt:
+        table.leave_out(keep_given(table.cases, [case.group for case in table.cases.values], table.facts))
+    catalog = source.catalog(table.cases, read_target(table, options), folder.files, folder.probe)
+    catalog.compact()
+    catalog.rejects = [*table.rejects, *catalog.rejects]
+    if "Masks" in table.reading:  # the guess says where they are, and the source what is left out of them
+        table.reading["Masks"] += "".join(catalog.reading.get("Masks", "").partition(";")[1:])
+    catalog.facts, catalog.reading = table.facts | catalog.facts, catalog.reading | table.reading
+    catalog.predicts_all |= table.is_given
+    return catalog, table
+
+
+def note_splits(table: CaseTable, items: Items) -> None:
+    """Writes the split of each row's items into the row."""
+    splits = list({item.split: None for item in items.values})
+    codes = np.full(len(table.cases), -1)
+    codes[table.cases.paths.positions(items.paths)] = items.column(lambda item: splits.index(item.split), int)
+    table.cases = table.cases.divided(codes, lambda case, code: case.but(split=None if code < 0 else splits[code]))
+
+
+def with_pseudonyms(kind: str, items: Items, key: Key) -> Items:
+    """Replaces every id. A user's kind reads with the groups that it has named itself, so those stay."""
+
+    def keyed(item: Item) -> Item:
+        units = {unit: pseudonym(name) for unit, name in item.units.items()}
+        is_own = is_custom_kind(kind) and "patient" not in units
+        return dataclasses.replace(item, group=item.group if is_own else pseudonym(item.group), units=units)
+
+    pseudonym = cache(key.pseudonym)
+    return items.map(keyed)

@@ -1,0 +1,168 @@
+"""Guesses the cases among scans: which are the channels of one, and which files are their masks."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scanshard.cases.folders import hold_patients
+from scanshard.cases.kinds.dicom_drawings import UNUSED, has_drawings, pair_drawings
+from scanshard.cases.label_suggestions import Suggestion, suggest_labels
+from scanshard.cases.labelling import add_labels, add_masks, looks_for_masks, orphans, unused
+from scanshard.cases.pairing import Pairing, pair
+from scanshard.cases.table import CaseTable, Folder
+from scanshard.formats.tables import TABLE_NAME
+from scanshard.formats.volumes.files import VOLUME_SUFFIX
+from scanshard.formats.volumes.grid import Grid
+from scanshard.sources.base import Reject
+from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.rows import Header, Mask
+from scanshard.sources.volumes.descriptions import DESCRIPTION, SPLIT_FOLDERS
+from scanshard.sources.volumes.scans import Scan
+from scanshard.sources.volumes.source import VolumesSource
+from scanshard.support.config.options import ConvertOptions, Hints
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.storage.files import Files
+
+_NEVER_READ: dict[str, Any] = {
+    r"(?i)\.(mh[ad]|nhdr|hdr|mg[hz]|mnc)$": ("rejected", "its format is not read; save it as NIfTI"),
+    TABLE_NAME.pattern: ("skipped", "a table, not a scan"),
+    r"/instances/\w+_instance-\d+_annotation-\d+\.nii": (  # as KiTS keeps them
+        "skipped",
+        "it is one of the outlines that its case's mask was made from",
+    ),
+    f"(^|/){re.escape(DESCRIPTION)}$": ("skipped", "it names the labels and channels, and is no scan"),
+}
+_OF_A_FILE = re.compile(r"_00\d\d$|[_. -](images?|img|volume|scan)$", re.IGNORECASE)
+_MODALITY = re.compile(r"ct|mri?|pet|pt|t[12][a-z]{0,2}|flair|dwi|adc")
+_SETS_TRIED, _FILES_TRIED, _MOST_LABELS = 3, 6, 16
+
+
+def guess(source: VolumesSource, folder: Folder) -> CaseTable:
+    root, probe, options = folder.root, folder.probe, folder.options
+    files, rejects = folder.files.sorted_out(_NEVER_READ)
+    volumes = list(filter(VOLUME_SUFFIX.search, files.paths))
+    source.probe_series(files.without(files.rows_of(volumes)), probe)
+    pairing = pair(volumes, root, options.masks, suffix=VOLUME_SUFFIX, series=source.scans.keys())
+    table = CaseTable.of(source.probe_files(files.only(set(volumes) - set(pairing.masks)), probe))
+    table.rejects += [Reject(path, *reason) for path, reason in rejects]
+    with_masks, hints = looks_for_masks(options), options.hints or Hints()
+    paired = [mask for masks in pairing.masks_of.values() for mask in masks] if with_masks else []
+    probes = source.probe_masks(paired, files, probe)
+    channels, masks_of, unpaired = _gathered(source.scans, pairing, probes, [*hints.channels, *hints.channel_titles])
+    table.cases = table.cases.take([table.cases.paths.position(id) for id in sorted(channels)])
+    for path, case in table.cases:
+        case.channels, case.header = channels[path], _header(path, case.header)
+    masks = pairing.titled(masks_of) if with_masks else {}
+    if with_masks:
+        drawn, strays, unusable = pair_drawings(source.dicom)
+        masks |= {id: [*masks.get(id, ()), *(Mask("", path) for path in own)] for id, own in drawn.items()}
+        table.rejects += [*unpaired, *unusable, *orphans([*pairing.orphans, *strays])]
+    else:
+        table.rejects += unused([*pairing.masks, *source.dicom.drawings])
+    if not options.hints:
+        table.doubt = (not pairing.masks and _stray_mask(source, folder)) or _mixed_modalities(table, pairing)
+    if masks:
+        _with_split_folders(table, masks, options)
+        add_masks(table, folder, masks)
+    elif table.cases and wants_masks(options) and not (options.hints or table.doubt):
+        raise ScanshardError(
+            f"No mask was found for any scan in {root}, such as {table.cases.paths[0]}. Give each mask its "
+            "scan's name, and name their folder with --masks, or pair them in a case table."
+        )
+    else:
+        add_labels(table, folder, hold_patients(options))
+    return table
+
+
+def _header(path: str, own: Header) -> Header:
+    """A table would call `imagesTr/liver_7_0000.nii.gz` liver_7."""
+    name = _OF_A_FILE.sub("", VOLUME_SUFFIX.sub("", posixpath.basename(path)))
+    return own if "image" in own else {**own, "patient alias": name}
+
+
+def _gathered(
+    scans: Mapping[str, Scan], pairing: Pairing, probes: Mapping[str, Any], known_channels: Sequence[str]
+) -> tuple[dict[str, dict[str, str]], dict[str, list[str]], list[Reject]]:
+    """Returns the channels of each case and its label images, both by its id, and the rejects."""
+    cases, masks_of, rejects = dict[str, dict[str, str]](), defaultdict[str, list[str]](list), []
+
+    def add(images: Sequence[str]) -> str:
+        named = sorted(
+            zip(pairing.channel_names(images), images, strict=True), key=lambda own: (own[1] not in scans, own)
+        )
+        cases.setdefault(named[0][1], dict(named) if images[1:] else {})
+        return named[0][1]
+
+    for images, masks in pairing.masks_of.items():
+        own = [image for image in images if image in scans]
+        probed = next((each for each in map(probes.get, masks) if isinstance(each, Mapping)), None)
+        are_rivals = any(scans[image].header for image in own) or len(set(pairing.channel_names(images))) < len(images)
+        if own[1:] and are_rivals and probed:  # several series in a case's folder, or one image in two formats
+            own = [image for image in own if scans[image].grid.has_the_voxels_of(Grid.of(*probed["grid"]))] or own
+        if not own or (own[1:] and are_rivals):
+            cause = f"it fits several images ({some_of(images, 3)}); keep one, or choose with --where"
+            rejects += [Reject(mask, *(("rejected", cause) if own else ("skipped", UNUSED))) for mask in masks]
+        else:
+            masks_of[add(own if are_rivals else images)] += masks
+    taken = {*cases, *(image for own in cases.values() for image in own.values())}
+    left, votes = [id for id in scans if id not in taken], Counter(map(tuple, cases.values()))
+    usual = known_channels or max(votes, key=votes.__getitem__, default=())
+    for images in pairing.as_channels([id for id in left if not scans[id].header], usual):
+        add(images)
+    return cases | {id: {} for id in left if scans[id].header}, masks_of, rejects
+
+
+def _with_split_folders(table: CaseTable, masks: Mapping[str, Any], options: ConvertOptions) -> None:
+    """Reads folders such as `imagesTs`. `imagesTr` is all for training only if there is an `imagesVa` with masks."""
+    for path, case in table.cases:
+        for split in filter(None, map(SPLIT_FOLDERS.get, path.split("/")[:-1])):
+            if split == "test" or not options.split_column:
+                case.cells = {"split": split}
+
+
+def _stray_mask(source: VolumesSource, folder: Folder) -> str:
+    """Doubts a scan that seems to be a mask. It tries a few files that share their folder and size with another."""
+    alike = defaultdict[Any, list[str]](list)
+    for id, scan in sorted(source.scans.items()):
+        alike[posixpath.dirname(id), scan.grid.shape] += [] if scan.header else [id]
+    tried = [paths[:_FILES_TRIED] for paths in alike.values() if paths[1:]][:_SETS_TRIED]
+    probed = source.probe_masks([path for paths in tried for path in paths], folder.files, folder.probe)
+    for paths in tried:
+        counts = {
+            path: _MOST_LABELS + 1 if isinstance(probed[path], Reject) else len(probed[path]["values"])
+            for path in paths
+        }
+        masks = [path for path in paths if 0 < counts[path] <= _MOST_LABELS]
+        if masks and (images := [path for path in paths if counts[path] > _MOST_LABELS]):
+            return (
+                f"{masks[0]} holds only a few whole numbers and lies beside {images[0]}, so it seems to be a mask. "
+                "End each mask's name in _mask, name their own folder with --masks, or pair them in a case table."
+            )
+    return ""
+
+
+def _mixed_modalities(table: CaseTable, pairing: Pairing) -> str:
+    """Doubts files that are named for different modalities, since they may be one case's channels."""
+    single = table.cases.where(lambda case: not case.channels and "image" not in case.header).paths
+    named = {" ".join(filter(_MODALITY.fullmatch, pairing.names[path].stem)): path for path in single}
+    if len(named.keys() - {""}) < 2:
+        return ""
+    return (
+        f"The scans are of several modalities, as in {some_of([named[name] for name in sorted(named) if name], 3)}, "
+        "and one model would learn them as unrelated cases. In the table that `scanshard cases` writes, keep the rows "
+        "of one modality, or give each patient one row with a column image:NAME for each channel."
+    )
+
+
+def suggest(kind: str, root: str, files: Files) -> Suggestion:
+    if pair(files.paths, root, None, suffix=VOLUME_SUFFIX).masks or has_drawings(root, files):
+        return Suggestion({"task": "mask"})
+
+    def header_of(path: str) -> Header | None:
+        return _header(path, {"copies": [path]}) if VOLUME_SUFFIX.search(path) else None
+
+    found = suggest_labels(root, files, header_of, hold_patients(ConvertOptions()))
+    found.predict.pop("by", None)  # a volume is one example already
+    return found

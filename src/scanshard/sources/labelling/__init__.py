@@ -1,1 +1,0 @@
-"""Gives inputs their labels, groups and splits, from a table or from their folders."""

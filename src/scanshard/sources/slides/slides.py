@@ -1,0 +1,142 @@
+"""Reads the layout of each slide, whose DICOM form may be several files."""
+
+import itertools
+import json
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scanshard.formats.slides.formats import PHOTO_SUFFIX
+from scanshard.sources.base import Probe, Reject
+from scanshard.sources.rows import Header, Probed, as_series
+from scanshard.sources.slides.probing import probe_dicom_level, probe_slide
+from scanshard.support import storage
+from scanshard.support.columns import ByPath
+from scanshard.support.errors import some_of
+from scanshard.support.messages import log
+from scanshard.support.spool import Spool, Spooled
+from scanshard.support.storage import FileInfo
+from scanshard.support.storage.files import Files
+
+SLIDE_ENDINGS = "tiff?|svs|ndpi|btf|tf8|qptiff|mrxs|vms|vmu|scn|bif|svslide|czi"
+SLIDE_NAME = re.compile(rf"(\.ome)?\.({SLIDE_ENDINGS})$", re.IGNORECASE)
+KNOWN_ENDING = re.compile(rf"\.({SLIDE_ENDINGS}|png|jpe?g|bmp|webp|gif|xml|(geo)?json)$", re.IGNORECASE)
+ANATOMY = "-anatomical-structure.json"
+
+_SLIDES_A_TASK = 2
+
+
+@dataclass
+class FoundSlide:
+    """One slide, as far as planning knows it."""
+
+    files: Sequence[FileInfo]  # several for DICOM, with the largest level first
+    layout: dict[str, Any]
+    tissue: Spooled
+    header: Mapping[str, Any]  # of DICOM
+    place: str  # its file, or the folder that it has to itself
+    name: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.files[0].path
+
+    @property
+    def stem(self) -> str:
+        return stem_of(self.place)
+
+
+@dataclass
+class FoundSlides:
+    """The slides of a source, by their paths."""
+
+    slides: dict[str, FoundSlide] = field(default_factory=dict)
+    rejects: list[Reject] = field(default_factory=list)
+    levels: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each file without a known ending
+    series: dict[str, list[str]] = field(default_factory=dict)  # the files of each DICOM slide, by its largest
+
+    def reject(self, path: str, reason: str) -> None:
+        if self.slides.pop(path, None):
+            self.rejects.append(Reject(path, "rejected", reason))
+
+    def probe_levels(self, files: Files, probe: Probe) -> dict[str, str]:
+        """Sorts the files without a known ending into DICOM slides. Returns the place of each."""
+        unknown = [path for path in files.paths if not KNOWN_ENDING.search(path)]
+        self.levels, self.rejects = probe(probe_dicom_level, files.only(unknown))
+        self.series = _dicom_slides({path: level for path, level in self.levels.items() if level})
+        return _places(self.series)
+
+    def probe_slides(self, root: str, named: Collection[str], files: Files, probe: Probe) -> Probed:
+        """Reads the slides that are `named` by their endings, and those that `probe_levels` has found."""
+        plain = {*named, *(path for path, level in self.levels.items() if not level)}  # a TIFF may have lost its ending
+        series, places, spool = self.series, _places(self.series), Spool()
+        others = {storage.join(root, first): list(map(posixpath.basename, own[1:])) for first, own in series.items()}
+        broken = {posixpath.dirname(each.path): each.path for each in self.rejects if each.status == "rejected"}
+        for path, layout in itertools.chain(
+            probe.each(probe_slide, files.only(plain), _SLIDES_A_TASK),
+            probe.each(probe_slide, files.only(series), _SLIDES_A_TASK, others=others),
+        ):
+            members, place = series.get(path, [path]), places.get(path, path)
+            self.rejects += [
+                Reject(own, "skipped", f"it is another level or part of a slide ({path})") for own in members[1:]
+            ]
+            if isinstance(layout, Reject):
+                self.rejects.append(layout)
+            elif path in series and place in broken:  # annotations are measured in the pixels of the largest level
+                reason = f"{broken[place]} may be one of its levels, and cannot be read; repair that"
+                self.rejects.append(Reject(path, "rejected", reason))
+            else:
+                own, tissue = list(map(files.named, members)), spool.put(json.dumps(layout.pop("tissue")))
+                self.slides[path] = FoundSlide(own, layout, tissue, self.levels.get(path, {}), place)
+        _name(self.slides.values())
+        for guess in {slide.layout["guess"] for slide in self.slides.values()} - {""}:
+            log.warning(
+                "In %s, %s.", some_of([path for path, own in self.slides.items() if own.layout["guess"]]), guess
+            )
+        located = as_series([(posixpath.dirname(path) or ".", self.levels[path].get("series", "")) for path in series])
+        images = {path: {"image": image} for path, image in zip(series, located, strict=True)}
+        headers = (
+            (path, {**own.header, **images.get(path, {}), "id": own.name, "copies": [own.layout["origin"]]})
+            for path, own in sorted(self.slides.items())
+        )
+        rejects, self.rejects = self.rejects, []
+        return Probed(ByPath[Header].of(headers), rejects)
+
+
+def stem_of(path: str) -> str:
+    """
+    >>> stem_of("a/b.c.ome.tif"), stem_of("dicom/1.2.840")
+    ('b.c', '1.2.840')
+    """
+    return re.sub(r"(?i)\.dcm$", "", SLIDE_NAME.sub("", PHOTO_SUFFIX.sub("", posixpath.basename(path))))
+
+
+def _dicom_slides(levels: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+    """The files of each slide, under the path of its largest. They share a folder and a series."""
+    members = defaultdict(list)
+    for path, level in levels.items():
+        members[posixpath.dirname(path), level.get("series"), level["container"]].append(path)
+    ordered = (sorted(own, key=lambda path: (-levels[path]["pixels"], path)) for own in members.values())
+    return {own[0]: own for own in ordered}
+
+
+def _places(series: Collection[str]) -> dict[str, str]:
+    """Returns the path by which each DICOM slide is known.
+
+    That is its folder if it is alone there, since the names of DICOM files seldom mean anything.
+    """
+    counts = Counter(map(posixpath.dirname, series))
+    return {path: folder if counts[folder := posixpath.dirname(path)] == 1 and folder else path for path in series}
+
+
+def _name(slides: Collection[FoundSlide]) -> None:
+    """A slide is named by its stem, or by its path where two stems are the same."""
+    stems = Counter(slide.stem.casefold() for slide in slides)
+    longer = {slide.path: posixpath.join(posixpath.dirname(slide.place), slide.stem) for slide in slides}
+    repeats = Counter(longer.values())
+    for slide in slides:
+        own = longer[slide.path]
+        slide.name = slide.stem if stems[slide.stem.casefold()] == 1 else own if repeats[own] == 1 else slide.path
