@@ -1,58 +1,69 @@
 """Finds the splits that a dataset gave to the inputs that are converted again."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scanshard.cases.splits import Earlier
 from scanshard.sources.base import BY_DIGEST
 from scanshard.sources.items import Items
 from scanshard.support.hashing import pseudonym
 from scanshard.support.pseudonyms import Key
 
-COLUMNS = ("id", "split", "label", "group", "patient", "slide", "case", "study", "digest", "token_count")
+COLUMNS = ("id", "split", "label", "group", "patient", "study", "slide", "case", "digest", "token_count")
+Splits = dict[str, str]  # each with the id of a record in it
 
 
-def earlier_splits(index: pa.Table, key: Key) -> Earlier:
-    """An input is recognised by its id, and by its patient or its group, which it keeps if its file is renamed."""
+def earlier_splits(index: pa.Table, key: Key, items: Items) -> list[Splits]:
+    """An item is recognised by its patient, which it keeps if its file is renamed, or else by its group and its id."""
     index = index.filter(pc.field("label").is_valid() | (pc.field("split") != "test"))
+    known: dict[str, Splits] = defaultdict(dict)
+    for column in {"group", "patient", "study", "digest"} & set(index.column_names):
+        if column != "digest" or "token_count" in index.column_names:
+            for name, split, id in _splits(index, index[column]):
+                # RSNA's studies are stored as they are, and are its groups.
+                known[pseudonym("study", name) if column == "study" else name][split] = id
 
-    def splits_by(column: pa.ChunkedArray) -> pa.Table:
-        pairs = pa.table({"name": column.cast(pa.large_string()), "split": index["split"], "id": index["id"]})
-        return pairs.filter(pc.field("name").is_valid()).group_by(["name", "split"]).aggregate([("id", "min")])
+    def of(name: str | None) -> Splits:
+        return known.get(name, {}) | known.get(key.pseudonym(name), {}) if name else {}
 
-    def find(items: Items) -> list[dict[str, str]]:
-        known: dict[str, dict[str, str]] = defaultdict(dict)
-        is_text = "token_count" in index.column_names
-        for column in {"group", "patient", "slide", "case", *(["digest"] if is_text else [])} & set(index.column_names):
-            for row in splits_by(index[column]).to_pylist():
-                known[row["name"]][row["split"]] = row["id_min"]
-        if "study" in index.column_names:  # RSNA's are stored as they are, and are its groups
-            for row in splits_by(index["study"]).to_pylist():
-                known[pseudonym("study", row["name"])][row["split"]] = row["id_min"]
-        found: list[dict[str, str]] = []
-        for item in items.values:
-            names = [item.group, item.units.get("patient", "")]
-            names += [*map(key.pseudonym, names), item.details.get(BY_DIGEST) or item.details.get("id", "")]
-            found.append({split: id for name in names for split, id in known.get(name, {}).items()})
-        has_id = items.column(lambda item: "id" in item.details or BY_DIGEST in item.details, bool)
-        own = [
-            (at, item.details["id"])
-            for at, item in enumerate(items.values)
-            if "id" in item.details and BY_DIGEST not in item.details
-        ]
-        ids = pa.chunked_array(
-            [items.paths.take(~has_id).as_arrow(), pa.array([id for _, id in own], pa.large_string())]
+    members, found = Counter(item.group for item in items.values), []
+    for item, by_id in zip(items.values, _by_id(index, items), strict=True):
+        by_group = of(item.group) | of(item.details.get(BY_DIGEST))
+        found.append(
+            of(item.units.get("patient")) or (by_group if by_group and members[item.group] == 1 else by_group | by_id)
         )
-        codes = np.concatenate([items.codes[~has_id], np.array([at for at, _ in own], np.int32)])
-        stored = index["id"].cast(pa.large_string())
-        for spelt in (stored, pc.replace_substring_regex(stored, r"#\d+$", "")):  # a file's frames are numbered
-            rows = pc.index_in(spelt, ids)
-            pairs = pa.table({"code": pa.array(codes).take(rows), "split": index["split"], "id": index["id"]})
-            for row in pairs.drop_null().group_by(["code", "split"]).aggregate([("id", "min")]).to_pylist():
-                found[row["code"]][row["split"]] = row["id_min"]
-        return found
+    return found
 
-    return find
+
+def _by_id(index: pa.Table, items: Items) -> list[Splits]:
+    by_path = items.column(lambda item: "id" not in item.details, bool)
+    named = {
+        at: item.details["id"]
+        for at, item in enumerate(items.values)
+        if item.details.keys() & {"id", BY_DIGEST} == {"id"}
+    }
+    ids = pa.chunked_array([items.paths.take(by_path).as_arrow(), pa.array(named.values(), pa.large_string())])
+    codes = pa.array(np.concatenate([items.codes[by_path], np.fromiter(named, np.int32)]))
+    stored = index[next(name for name in ("slide", "case", "id") if name in index.column_names)].cast(pa.large_string())
+    rows = pc.index_in(stored, ids)
+    if rows.null_count:  # a file's frames are numbered
+        rows = pc.coalesce(rows, pc.index_in(pc.replace_substring_regex(stored, r"#\d+$", ""), ids))
+    found: list[Splits] = [{} for _ in items.values]
+    for code, split, id in _splits(index, codes.take(rows)):
+        found[code][split] = id
+    return found
+
+
+def _splits(index: pa.Table, values: pa.ChunkedArray) -> Iterator[tuple[Any, str, str]]:
+    """Each different value with each of its splits, and an id."""
+    rows = pa.table({"value": values, "split": index["split"], "id": index["id"]}).drop_null()
+    found = (
+        rows.group_by(["value", "split"]).aggregate([("id", "min")])
+        if len(rows)
+        else rows.rename_columns({"id": "id_min"})
+    )
+    return zip(*(found[name].to_pylist() for name in ("value", "split", "id_min")), strict=True)

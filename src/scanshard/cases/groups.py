@@ -205,7 +205,7 @@ def _require_patients(table: CaseTable, patients: Sign) -> None:
     typed, blank, gaps = Counter[str](), dict[str, None](), 0
     for case, patient, count in zip(table.cases.values, patients, table.cases.counts(), strict=True):
         cell = case.cells.get("patient") or case.signs.get(STAND_IN)
-        if cell and not (case.is_given and cell == case.signs.get(IN_PATH)):
+        if cell and not (case.is_given and cell in (case.signs.get(IN_PATH), case.header.get("patient"))):
             typed[cell] += count
         elif case.place and case.is_labelled and not (patient or _stand_in(case)):
             blank[case.place], gaps = None, gaps + count
@@ -214,7 +214,7 @@ def _require_patients(table: CaseTable, patients: Sign) -> None:
     if typed and blank:
         lines = some_of([place.rpartition(" ")[2] for place in blank])
         raise ScanshardError(
-            f"{next(iter(blank)).rpartition(' ')[0]} {lines}: the patient is blank in {counted(len(blank), 'row')}, "
+            f"{next(iter(blank)).rpartition(' ')[0]} {lines}: the patient is blank in {counted(gaps, 'row')}, "
             "which could be split from that patient's others. Fill it in, with any new name for an unknown patient."
         )
 

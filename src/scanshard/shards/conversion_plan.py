@@ -119,7 +119,9 @@ def split_catalog(
     catalog, table = catalogued(workspace.job.kind, listing, options, partial(_probe, workspace), is_split=True)
     if not (table and table.doubt):
         assign_splits(
-            catalog, common_options(options), None if earlier is None else earlier_splits(earlier, workspace.key)
+            catalog,
+            common_options(options),
+            None if earlier is None else partial(earlier_splits, earlier, workspace.key),
         )
         log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
         if table:

@@ -222,7 +222,12 @@ def _index_of_shards(dataset: Dataset) -> pa.Table | None:
                         for key in ("id", "group", "slide", "case")
                     }
                     rows.append(texts | {"split": name, "label": 0 if "label" in record else None})
-    return pa.Table.from_pylist(rows) if rows else None
+    found = pa.Table.from_pylist(rows)
+    return (
+        found.select([name for name in found.column_names if name == "label" or found[name].null_count < len(rows)])
+        if rows
+        else None
+    )
 
 
 def _attachments(manifest: Manifest | None) -> list[str]:
