@@ -4,5 +4,5 @@ kfp copies a component's source into the pipeline and runs it alone, so each imp
 It uses only public names, because it runs in an image that may hold a later release.
 Options travel as JSON text, because kfp turns the integers of a dict into floats. Each step returns a value
 that the next one takes, because kfp's DockerRunner can report success for a container that failed.
-A step that is given a `job` runs no model itself: that cloud job has, or had nothing to do.
+With `job`, the model already ran on Vertex AI. The step records its outputs.
 """

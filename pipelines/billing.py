@@ -18,7 +18,7 @@ def describe_limits(config: Config, cloud: CloudOptions) -> str:
     steps = 3 + 2 * jobs + (models != 1)  # convert, verify and evaluate; two around each job; gather
     step_hours = hours * (1 + STEP_RETRIES)
     machine = find_accelerator(cloud.accelerator).machine["machine_type"]
-    terms = ", Spot" * cloud.spot + ", Flex-start" * cloud.flex_start
+    terms = (", Spot" if cloud.spot else "") + (", Flex-start" if cloud.flex_start else "")
     lines = [
         f"Each job and each try of a step is stopped after {_amount(hours)} hours. At most, this can be billed:",
         f"  {_amount(jobs * hours)} hours of {cloud.accelerator} ({machine}{terms}): {counted(jobs, 'job')}, "

@@ -73,7 +73,7 @@ def _check_embedding(config: Config, has_folds: bool) -> None:
         )
     if config.embed and not config.backbone and has_folds:
         raise ScanshardError("Each fold has a model of its own. Name a backbone as the `model` under embed.")
-    for name in given(config.embed).keys() & {*RAW_OPTIONS, *CUTTING_OPTIONS, "kind"} if config.embed else ():
+    if config.embed and (names := given(config.embed).keys() & {*RAW_OPTIONS, *CUTTING_OPTIONS, "kind"}):
         raise ScanshardError(
-            f"`{name}` under embed is for raw input, and a pipeline converts first. Move it to convert."
+            f"`{min(names)}` under embed is for raw input, and a pipeline converts first. Move it to convert."
         )

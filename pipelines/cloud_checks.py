@@ -102,7 +102,9 @@ def _naming_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         if not re.fullmatch(pattern, getattr(cloud, name) or ""):
             yield f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give {wanted}."
     job_images = [image_option(cloud, backend) for backend in backends_of(config, cloud)]
-    for name in dict.fromkeys(("image", *job_images, *["dataflow_image"] * bool(cloud.dataflow_image))):
+    if cloud.dataflow_image:
+        job_images.append("dataflow_image")
+    for name in dict.fromkeys(("image", *job_images)):
         if not re.fullmatch(_IMAGE, getattr(cloud, name) or ""):
             yield (
                 f"cloud.{name} is {getattr(cloud, name) or 'missing'}. Give NAME@sha256:DIGEST, as `make image` "
@@ -154,8 +156,10 @@ def _image_problems(config: Config, cloud: CloudOptions) -> Iterator[str]:
         stock, needs = stock_name(getattr(cloud, option)), []
         if stock and (stock == JAX_IMAGE) != (backend == "jax"):
             yield f"cloud.{option} is the {stock} image, which cannot run {backend}. Change the image or `backend`."
-        needs += ["JAX"] * (backend == "jax" and not option.startswith("tpu") and not stock)
-        needs += ["keras-hub"] * any(map(is_for_keras_hub, [model, backbone]))
+        if backend == "jax" and not option.startswith("tpu") and not stock:
+            needs.append("JAX")
+        if any(map(is_for_keras_hub, [model, backbone])):
+            needs.append("keras-hub")
         needs += [name.partition(":")[0] for name in (model, task or "") if is_custom(name)]
         if needs and stock:
             user = model or backbone or task

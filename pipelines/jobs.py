@@ -121,7 +121,7 @@ def dataflow_options(cloud: CloudOptions, output: str, name: str) -> list[str]:
         f"--max_num_workers={cloud.max_workers}",
         f"--dataflow_service_options=max_workflow_runtime_walltime_seconds={timeout_seconds(cloud)}",
         *(f"--{name}={value}" for name, value in placing.items() if value),
-        *["--no_use_public_ips"] * is_private,
+        *(["--no_use_public_ips"] if is_private else []),
         *(f"--labels={key}={value}" for key, value in cloud.labels.items()),
     ]
 

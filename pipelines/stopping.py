@@ -22,7 +22,9 @@ def stopping_steps() -> Iterator[threading.Event]:
     def pass_on() -> None:
         told: set[psutil.Process] = set()
         while not finished.wait(_PAUSE_SECONDS):
-            for process in psutil.Process().children(recursive=True) if stopped.is_set() else ():
+            if not stopped.is_set():
+                continue
+            for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     if process not in told and _STEP_MODULE in process.cmdline():  # not the shell around it
                         process.terminate()

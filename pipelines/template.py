@@ -21,7 +21,8 @@ def checking_template(template: str) -> Iterator[dict[str, Any]]:
         return
     given = json.loads(template)
     source, output, labels, compiled = (given[name] for name in ("source", "output", "labels", "compiled"))
-    for name, path in (("source", source), ("output", output), *[("labels", labels)] * bool(labels)):
+    paths = {"source": source, "output": output} | ({"labels": labels} if labels else {})
+    for name, path in paths.items():
         if not storage.is_remote(path) or path != storage.absolute(path):
             raise ScanshardError(
                 f"The parameter `{name}` is '{path}'. Give gs://BUCKET/PATH, with no slash at the end."

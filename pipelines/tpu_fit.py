@@ -55,7 +55,7 @@ def check_fit(config: Config) -> str:
     batch = max(config.train.batch_size // devices, 1) if config.train.batch_size else find_recipe(spec.name).batch_size
     precision = "float32" if config.train.precision == "float32" else "mixed_bfloat16"
     needed = compiled_bytes(generation, devices, batch, target, spec, precision)["training"]
-    shape = " x ".join(map(str, spec.input_shape)) + " (assumed, as there is no dataset yet)" * is_guess
+    shape = " x ".join(map(str, spec.input_shape)) + (" (assumed, as there is no dataset yet)" if is_guess else "")
     what = f"{spec.name} on inputs of {shape}, with a batch of {batch} on each {generation} device"
     side = "patch" if spec.spacing else "size"
     if needed is None or needed > chip.memory * 2**30:

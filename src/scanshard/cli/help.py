@@ -49,7 +49,7 @@ class WithTopics(TyperCommand):
         sections = {"Arguments": arguments}
         for heading, options in by_topic(option for option in self.options_to_list(ctx) if option.name in rows):
             sections[heading] = [
-                (rows[option.name][0], f"For {kinds}. " * bool(kinds) + rows[option.name][1])
+                (rows[option.name][0], (f"For {kinds}. " if kinds else "") + rows[option.name][1])
                 for option, kinds in options
             ]
         sections.setdefault(Topic.RUNNING.value, []).extend([rows["verbose"], rows["help"]])

@@ -58,12 +58,13 @@ def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
-        # Python handles no signal while native code hangs, so the second timer ends the process outright.
-        timers = [threading.Timer(timeout, stop_late), threading.Timer(timeout + _SECONDS_TO_STOP, os._exit, [1])]
-        for timer in timers if timeout else ():
-            timer.daemon = True
-            timer.start()
-            stack.callback(timer.cancel)
+        if timeout:
+            # Python handles no signal while native code hangs, so the second timer ends the process outright.
+            last_resort = threading.Timer(timeout + _SECONDS_TO_STOP, os._exit, [1])
+            for timer in (threading.Timer(timeout, stop_late), last_resort):
+                timer.daemon = True
+                timer.start()
+                stack.callback(timer.cancel)
         yield
 
 

@@ -54,7 +54,7 @@ def predict(
     checked = dataclasses.replace(checked, by=checked.by or pooled)
     if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
-    _refuse_strangers(out)
+    _refuse_foreign_files(out)
     input = _open_input(storage.absolute(dataset), out, members, checked)
     for member in members:
         require_intact(member.folder, member.card.network_crc32c)
@@ -114,7 +114,7 @@ def _results_in(out: str) -> list[str]:
     return [name for name in (*reversed(results.FILES), REJECTS) if storage.exists(storage.join(out, name))] + drawn
 
 
-def _refuse_strangers(out: str) -> None:
+def _refuse_foreign_files(out: str) -> None:
     found, record = _results_in(out), storage.join(out, _WRITTEN)
     if storage.exists(record):
         ours = json.loads(storage.read_bytes(record))

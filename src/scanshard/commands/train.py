@@ -19,7 +19,7 @@ from scanshard.support.messages import log
 from scanshard.support.storage.documents import write_document
 from scanshard.training import devices, pooling_card
 from scanshard.training.backends import Backend, wait_for_hosts
-from scanshard.training.backends.alone import Alone
+from scanshard.training.backends.single_device import SingleDevice
 from scanshard.training.card import CARD, REPORT, ModelCard, read_card
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
@@ -45,7 +45,7 @@ def train(
     if has_exams := pools_exams(plan.dataset.manifest.kind, checked):
         require_whole_exams(plan.dataset)
     pooling = plan_pooling(plan, checked.by) if checked.by and not has_exams else None
-    folders.refuse_strangers()
+    folders.refuse_foreign_files()
     warn_of_copies(plan.dataset, plan.training, plan.validation)
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
@@ -91,7 +91,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
         )
         embeddings = _embeddings(plan, frozen, backend, folders)
         if is_first:
-            progress, is_new = fit(plan, cast(Backend, Alone(backend)), folders, Embedded(plan, embeddings))
+            progress, is_new = fit(plan, cast(Backend, SingleDevice(backend)), folders, Embedded(plan, embeddings))
         wait_for_hosts(backend)
     else:
         progress, is_new = fit(plan, backend, folders)

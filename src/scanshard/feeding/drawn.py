@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 
 from scanshard.feeding.batches import untuned
 
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 
 
-def row_drawer(count: int, size: int, seed: int, weights: NDArray[Any] | None = None) -> Callable[[int], Rows]:
+def row_drawer(count: int, size: int, seed: int, weights: NDArray[Any] | None = None) -> Callable[[int], RowNumbers]:
     """Returns a function from a step to the rows of its batch.
 
     Each pass holds every row once, or draws the rows in proportion to `weights`.
     """
 
     @lru_cache(maxsize=2)
-    def one_pass(number: int) -> Rows:
+    def one_pass(number: int) -> RowNumbers:
         random = np.random.default_rng([seed, number])
         return random.permutation(count) if weights is None else random.choice(count, count, p=weights / weights.sum())
 
-    def rows_at(step: int) -> Rows:
+    def rows_at(step: int) -> RowNumbers:
         return np.array([one_pass(at // count)[at % count] for at in range(step * size, (step + 1) * size)])
 
     return rows_at

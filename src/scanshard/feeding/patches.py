@@ -21,7 +21,7 @@ from scanshard.fields.base import Truth
 from scanshard.shards.dataset import FIRST_SLICE
 from scanshard.shards.volumes import Slab, StoredCase
 
-Example = tuple[NDArray[np.float32], NDArray[Any]]  # what the network sees, and its target
+PatchAndTarget = tuple[NDArray[np.float32], NDArray[Any]]  # what the network sees, and its target
 T = TypeVar("T")
 
 _POOL_BYTES = 2**31  # of the cases that patches are drawn from at one time
@@ -73,7 +73,7 @@ class Patches:
         usual = np.mean([sum(map(_bytes_of, case.rows)) for case in self.cases])
         self._pool = len(self.cases) if self.form.is_whole else min(max(int(_POOL_BYTES / usual), 2), len(self.cases))
 
-    def example(self, number: int) -> Example:
+    def example(self, number: int) -> PatchAndTarget:
         """Every second patch is centred on a structure, since most of a scan is background."""
         random = default_rng([self.seed, 0, number])
         return self.of_case(self._case_of(number, random), random, on_structure=number % 2 == 0)
@@ -88,7 +88,7 @@ class Patches:
         visit = turn // _PATCHES_A_VISIT * self._pool + member
         return int(default_rng([self.seed, 2, visit // count]).permutation(count)[visit % count])
 
-    def of_case(self, at: int, random: Generator, *, on_structure: bool) -> Example:
+    def of_case(self, at: int, random: Generator, *, on_structure: bool) -> PatchAndTarget:
         case, form = self.cases[at], self.form
         warp = random_warp(random, form.spacing, self.scales) if self.varies else None
         if form.is_whole:
@@ -120,7 +120,7 @@ class Patches:
         centre[0] += case.rows[number][FIRST_SLICE]
         return np.clip(centre - patch // 2 + random.integers(-(patch // 4), patch // 4 + 1), least, most)
 
-    def _patch(self, at: int, corner: NDArray[np.int64], warp: NDArray[Any] | None) -> Example:
+    def _patch(self, at: int, corner: NDArray[np.int64], warp: NDArray[Any] | None) -> PatchAndTarget:
         case, patch = self.cases[at], np.array(self.form.patch)
         margin = 0 if warp is None else np.ceil((np.abs(warp) @ patch - patch) / 2).clip(0).astype(int)
         start, stop = corner - margin, corner + patch + margin

@@ -41,7 +41,8 @@ class ExampleStream:
         rank, world_size = _launched_as() if rank is None or world_size is None else (rank, world_size)
         if not 0 <= rank < world_size or seed < 0:
             raise ScanshardError(f"The rank must be from 0 to {world_size - 1}, and the seed 0 or more.")
-        self._share = _share(range(len(places) - even * (len(places) % world_size)), rank, world_size)
+        left_out = len(places) % world_size if even else 0
+        self._share = _share(range(len(places) - left_out), rank, world_size)
         _register_with_torch()
 
     def set_epoch(self, epoch: int) -> None:

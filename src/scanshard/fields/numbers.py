@@ -109,6 +109,8 @@ def _number(cell: str) -> float | None:
 def _warn_of_codes(column: Column, values: dict[str, float]) -> None:
     """Registries often write -1 or 999 where they have no value, and a model would learn that as a measurement."""
     others = [value for value in values.values() if value not in _CODES_FOR_UNKNOWN]
-    for cell, value in values.items() if len(others) > 4 else ():
+    if len(others) <= 4:
+        return
+    for cell, value in values.items():
         if value in _CODES_FOR_UNKNOWN and (value < 0 <= min(others) or abs(value) > 4 * max(map(abs, others))):
             log.warning("%s", column.refuse(cell, "is taken as a measurement. If it means unknown, empty those cells."))

@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard.prediction.picks import Picks
 from scanshard.shards.drawings import PARTS_FOLDER, is_drawing
 from scanshard.shards.manifest import REJECTS
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.extreme_examples import Selection
 
 PREDICTIONS = "predictions.csv"
 PROBABILITIES = "probabilities.csv"
@@ -105,7 +105,7 @@ class Results:
     overlay_key: str = ""  # says what their colours mean
     tile_map: Callable[[dict[str, Any]], NDArray[Any]] | None = None  # from a row to its probabilities, 0..255
     attention: Attention | None = None
-    explained: Sequence[Picks] = ()
+    explained: Sequence[Selection] = ()
     explanations: Mapping[str, Explanation] = field(default_factory=dict)  # by id
 
 

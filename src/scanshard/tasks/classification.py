@@ -107,7 +107,7 @@ class Classification(RecordTask):
         probabilities, chosen = self._probabilities(outputs), self._chosen(outputs, decision)
         findings, losses = (
             self._findings(truth, outputs, decision),
-            metrics.surprise(probabilities[np.arange(len(truth)), truth]),
+            metrics.log_loss(probabilities[np.arange(len(truth)), truth]),
         )
 
         def of(weights: NDArray[Any]) -> dict[str, float]:
@@ -144,10 +144,11 @@ class Classification(RecordTask):
 
     def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
         findings = self._findings(truth, outputs, decision)
-        for name, finding in findings.items() if len(findings) <= MOST_CHARTS else ():
-            if curves.has_both_answers(finding):
+        for name, finding in findings.items():
+            if len(findings) <= MOST_CHARTS and curves.has_both_answers(finding):
                 yield curves.roc("ROC" if self.target.names == BINARY_CLASSES else f"ROC of {name}", finding)
-                yield from [curves.calibration(finding)] if self.has_thresholds else ()
+                if self.has_thresholds:
+                    yield curves.calibration(finding)
         yield Confusion(self._confusion(truth, self._chosen(outputs, decision)), self.target.names)
 
     def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:

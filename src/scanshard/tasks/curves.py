@@ -15,8 +15,8 @@ def roc(title: str, finding: Finding) -> Plot:
     from sklearn.metrics import roc_curve
 
     found = finding.metrics(np.ones(len(finding.scores)))
-    alarms, hits, _ = roc_curve(finding.positive[finding.known], finding.scores[finding.known])
-    curve = Series(alarms, hits, label=f"AUC {found['auc']:.3f}")
+    fpr, tpr, _ = roc_curve(finding.positive[finding.known], finding.scores[finding.known])
+    curve = Series(fpr, tpr, label=f"AUC {found['auc']:.3f}")
     mark = Series([1 - found["specificity"]], [found["sensitivity"]], "mark", "where it decides")
     return Plot(title, "1 - specificity", "sensitivity", [DIAGONAL, curve, mark])
 

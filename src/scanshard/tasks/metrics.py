@@ -36,14 +36,14 @@ class Finding:
         return ratio(positives @ (np.cumsum(negatives) - negatives / 2), positives.sum() * negatives.sum())
 
     def metrics(self, weights: NDArray[Any]) -> dict[str, float]:
-        hits, misses = (weights[self.positive & said].sum() for said in (self.said, ~self.said))
-        alarms, clears = (weights[self.negative & said].sum() for said in (self.said, ~self.said))
+        tp, fn = (weights[self.positive & said].sum() for said in (self.said, ~self.said))
+        fp, tn = (weights[self.negative & said].sum() for said in (self.said, ~self.said))
         return {
             "auc": self.auc(weights),
-            "sensitivity": ratio(hits, hits + misses),
-            "specificity": ratio(clears, clears + alarms),
-            "ppv": ratio(hits, hits + alarms),
-            "npv": ratio(clears, clears + misses),
+            "sensitivity": ratio(tp, tp + fn),
+            "specificity": ratio(tn, tn + fp),
+            "ppv": ratio(tp, tp + fp),
+            "npv": ratio(tn, tn + fn),
         }
 
 
@@ -85,7 +85,7 @@ def choice_metrics(labels: NDArray[Any], chosen: NDArray[Any], weights: NDArray[
     }
 
 
-def surprise(given_to_truth: NDArray[Any]) -> NDArray[np.float64]:
+def log_loss(given_to_truth: NDArray[Any]) -> NDArray[np.float64]:
     """The log loss of each probability that was given to the true answer."""
     return -np.log(np.clip(given_to_truth.astype(np.float64), _LEAST_PROBABILITY, 1))
 

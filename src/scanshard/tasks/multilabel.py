@@ -79,7 +79,7 @@ class MultiLabel(RecordTask):
 
     def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
         findings, known = self._findings(truth, outputs, decision), ~np.isnan(truth)
-        losses = (known * metrics.surprise(np.where(truth == 1, outputs, 1 - outputs))).sum(axis=1)
+        losses = (known * metrics.log_loss(np.where(truth == 1, outputs, 1 - outputs))).sum(axis=1)
 
         def of(weights: NDArray[Any]) -> dict[str, float]:
             found = metrics.by_label({name: finding.metrics(weights) for name, finding in findings.items()})

@@ -15,7 +15,8 @@ from scanshard.tasks.base import Outputs
 def require_unit(schema: Schema, unit: str, source: str) -> None:
     if unit not in (known := schema.units):
         remedy = "Convert it as slides" if unit == "slide" else f"Give its table of labels a column {unit}_id"
-        remedy += f", or use --by {' or '.join(known)}" * bool(known)
+        if known:
+            remedy += f", or use --by {' or '.join(known)}"
         raise ScanshardError(f"{source} does not say which {unit} each record belongs to. {remedy}.")
 
 

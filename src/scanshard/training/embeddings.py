@@ -70,9 +70,9 @@ class Embeddings:
         before = self.find(self.folder)
         ours = before.card.files if before else []
         present = [file.path for file in storage.list_files(self.folder) if file.path.endswith(".parquet")]
-        if strangers := sorted(set(present) - set(ours)):
+        if foreign := sorted(set(present) - set(ours)):
             raise ScanshardError(
-                f"{self.folder} holds Parquet files that Scanshard did not write there: {some_of(strangers)}. "
+                f"{self.folder} holds Parquet files that Scanshard did not write there: {some_of(foreign)}. "
                 "Give the embeddings a folder of their own."
             )
         if before and present and not self._continues(before) and not may_replace:

@@ -51,7 +51,7 @@ class Folders:
     def lock(self) -> str:
         return storage.join(self.checkpoints, ".lock")
 
-    def refuse_strangers(self) -> None:
+    def refuse_foreign_files(self) -> None:
         """Stops if a run would replace files that no run wrote."""
         has_run = storage.exists(self.lock) or Checkpoints(self.checkpoints).paths()
         if storage.exists(storage.join(self.model, CARD)):

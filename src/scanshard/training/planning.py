@@ -17,7 +17,7 @@ from scanshard.training.devices import remote_tpu
 from scanshard.training.embeddings import Embeddings
 from scanshard.training.plan import Plan, are_masked_tiles, width_on
 from scanshard.training.pretrained import checked_transformer, text_form
-from scanshard.training.suiting import adopted, completed_options
+from scanshard.training.resolve_options import adopted, resolve_options
 
 
 def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
@@ -70,7 +70,7 @@ def _plan_on(
     if transformer and isinstance(preprocessing, TextPreprocessing):
         preprocessing, tokenizer = text_form(transformer, preprocessing.max_tokens)
         stored = dataclasses.replace(stored, tokenizer=tokenizer)
-    options, embeds_once = completed_options(options, name, recipe, task, preprocessing)
+    options, embeds_once = resolve_options(options, name, recipe, task, preprocessing)
 
     vocabulary, freeze = getattr(preprocessing, "vocabulary", 0), bool(options.freeze)
     spec = ModelSpec(

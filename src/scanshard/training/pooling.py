@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.feeding.drawn import Rows
+from scanshard.feeding.drawn import RowNumbers
 from scanshard.models.pooling import ATTENTION, Centring, of_each_record, pooled_by_attention
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
@@ -27,7 +27,7 @@ from scanshard.training.objectives import Learner, training_losses
 from scanshard.training.plan import Plan, equal_copies
 from scanshard.training.pooling_card import FOLDER, FORMAT_VERSION, PoolingCard
 from scanshard.training.pooling_plan import PoolingPlan
-from scanshard.training.second_stage import Lessons, fit_second_stage
+from scanshard.training.second_stage import TrainingUnits, fit_second_stage
 from scanshard.training.seeding import seed_generators
 
 Attend = Callable[[NDArray[Any]], tuple[NDArray[Any], NDArray[Any]]]
@@ -83,7 +83,7 @@ def fit_pooling(
     attend, counts = attending(network), task.target.counts(training.truth)
     copies = equal_copies(counts) if plan.balanced else [1.0] * len(counts)
 
-    def batch_of(units: Rows, step: int) -> Any:
+    def batch_of(units: RowNumbers, step: int) -> Any:
         random = np.random.default_rng([options.seed, step])
         inputs = padded([embeddings[_at_most(training.bags[at], random)] for at in units])
         return {"seen": inputs}, as_target(training.truth[units])
@@ -99,14 +99,14 @@ def fit_pooling(
         return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
 
     units = counted(len(training.bags), pooling.unit)
-    log.info("Training attention pooling on %s%s.", units, ", with their slices in order" * pooling.ordered)
+    log.info("Training attention pooling on %s%s.", units, ", with their slices in order" if pooling.ordered else "")
     weights = np.take(copies, training.truth) if plan.balanced else None
     own = Folders(*(storage.join(each, FOLDER) for each in (folders.model, folders.checkpoints, folders.logs)))
     identity = {name: value for name, value in settings.items() if name not in ("epochs", "patience")}
     progress = fit_second_stage(
         Learner(network, task, np.multiply(counts, copies).tolist()),
         training_losses(task, options.label_smoothing),
-        Lessons(plural(pooling.unit), len(training.bags), batch_of, _LEAST_STEPS, weights),
+        TrainingUnits(plural(pooling.unit), len(training.bags), batch_of, _LEAST_STEPS, weights),
         validate if held_out.bags else None,
         options,
         backend,

@@ -15,7 +15,8 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
     def __init__(self, name: str, peak: float, steps_per_epoch: int, epochs: int, warm_up: float | None = None) -> None:
         self.name, self.peak, self.steps_per_epoch, self.epochs = name, peak, steps_per_epoch, epochs
-        self.warm_up = _WARM_UP_SHARE * (name == "cosine") if warm_up is None else warm_up
+        usual = _WARM_UP_SHARE if name == "cosine" else 0.0
+        self.warm_up = usual if warm_up is None else warm_up
 
     def __call__(self, step: Any) -> Any:
         step, steps = ops.cast(step, "float32"), self.steps_per_epoch * self.epochs

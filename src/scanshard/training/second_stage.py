@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import keras
 
-from scanshard.feeding.drawn import Rows, numpy_batches, row_drawer
+from scanshard.feeding.drawn import RowNumbers, numpy_batches, row_drawer
 from scanshard.support.config.options import TrainOptions
 from scanshard.training.backends import Backend
-from scanshard.training.backends.alone import Alone
+from scanshard.training.backends.single_device import SingleDevice
 from scanshard.training.checkpoints import Checkpoints, Progress
 from scanshard.training.folders import Folders
 from scanshard.training.monitor import Monitor
@@ -21,12 +21,12 @@ BATCH = 8  # units
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingUnits:
     """The units that a second stage learns from."""
 
     name: str  # in the plural
     count: int
-    batch_of: Callable[[Rows, int], Any]  # the inputs and the targets of some units, at a step
+    batch_of: Callable[[RowNumbers, int], Any]  # the inputs and the targets of some units, at a step
     least_steps: int  # in an epoch, so that a handful of units still trains
     weights: Any = None  # how often each is drawn, if not equally
     free_axis: int | None = 1  # of the inputs, whose length differs from batch to batch
@@ -35,7 +35,7 @@ class Lessons:
 def fit_second_stage(
     model: keras.Model,
     losses: Callable[[Any, Any], Any],
-    lessons: Lessons,
+    units: TrainingUnits,
     validate: Callable[[], dict[str, float]] | None,
     options: TrainOptions,
     backend: Backend,
@@ -44,7 +44,7 @@ def fit_second_stage(
 ) -> Progress:
     """Goes on from a checkpoint in `folders` if it has the same `identity`. Leaves the weights to keep in the model."""
     assert options.learning_rate
-    per_epoch = max(lessons.count // BATCH, lessons.least_steps)
+    per_epoch = max(units.count // BATCH, units.least_steps)
     schedule = Schedule("cosine", options.learning_rate, per_epoch, options.epochs, options.warm_up)
     optimizer = Optimizer(model.network, schedule, decay=options.weight_decay, ema=options.ema)
     model.compile(optimizer, losses, auto_scale_loss=False)
@@ -61,15 +61,15 @@ def fit_second_stage(
         checkpoints.clear()
         folders.clear_logs()
 
-    alone, first = cast(Backend, Alone(backend)), progress.step
-    rows_at = row_drawer(lessons.count, BATCH, options.seed, lessons.weights)
-    monitor = Monitor(options, alone, model, folders, progress, best, schedule, BATCH, validate, None, lessons.name)
+    device, first = cast(Backend, SingleDevice(backend)), progress.step
+    rows_at = row_drawer(units.count, BATCH, options.seed, units.weights)
+    monitor = Monitor(options, device, model, folders, progress, best, schedule, BATCH, validate, None, units.name)
     if monitor.steps_left:
         take_steps(
             monitor,
-            lambda _: numpy_batches(lambda step: lessons.batch_of(rows_at(step), step), first, lessons.free_axis),
+            lambda _: numpy_batches(lambda step: units.batch_of(rows_at(step), step), first, units.free_axis),
         )
-    take_averages(model, alone)
+    take_averages(model, device)
     if options.keeps_best:
         model.network.set_weights(monitor.best)
     return progress

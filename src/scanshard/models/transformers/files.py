@@ -85,7 +85,7 @@ class Transformer:
     def files(self) -> dict[str, str]:
         """The path of every file that the model needs, by its name."""
         is_text = self.architecture.family.takes == "text"
-        names = [CONFIG, *[_WEIGHTS_INDEX] * (self.weight_files != [_WEIGHTS]), *self.weight_files]
+        names = [CONFIG, _WEIGHTS] if self.weight_files == [_WEIGHTS] else [CONFIG, _WEIGHTS_INDEX, *self.weight_files]
         found = {name: self._weights_path(name) for name in names}
         return found | ({TOKENIZER: self.tokenizer_path} if is_text else {_PROCESSOR: self._path(_PROCESSOR, "Add it")})
 

@@ -12,7 +12,7 @@ from scanshard.feeding.preprocessing import LUMINANCE
 from scanshard.prediction.mask_maps import MaskMap
 from scanshard.prediction.parts import MAP_COLUMNS, Parts
 from scanshard.prediction.results import Results
-from scanshard.results.exports import judging
+from scanshard.results.exports import match_truth
 from scanshard.results.exports.base import Request
 from scanshard.results.exports.slide_pictures import Gallery, PredictedSlide, predicted_slides
 from scanshard.results.exports.tables import TableExporter
@@ -39,8 +39,8 @@ class HeatMapExporter(TableExporter):
         results = self.write_tables(request, parts, rows.sort_by("id"))
         assert results.outputs is not None
         rows, outputs, attention = results.rows, results.outputs, results.attention
-        task, decision = judging.record_task(request), judging.decision_for(request, "record")
-        truth, form = judging.truth_of(request, rows), request.input.schema.slide
+        task, decision = match_truth.record_task(request), match_truth.decision_for(request, "record")
+        truth, form = match_truth.truth_of(request, rows), request.input.schema.slide
         titles, heats = _shown(task, outputs, decision)
         low, high = (heats.min(), heats.max()) if task.name == "regression" else (0, 1)
         gallery = Gallery(request.out)

@@ -29,9 +29,8 @@ def numbers_in(table: Table, columns: Sequence[int], *, probabilities: bool) -> 
     def parsed(id: str, answer: str) -> float:
         number = number_in(answer)
         if number is None or (probabilities and not 0 <= number <= 1):
-            raise ScanshardError(
-                f"{table.path}: '{answer}' for '{id}' is not a number{' from 0 to 1' * probabilities}. Correct it."
-            )
+            wanted = "a number from 0 to 1" if probabilities else "a number"
+            raise ScanshardError(f"{table.path}: '{answer}' for '{id}' is not {wanted}. Correct it.")
         return number
 
     return {id: [parsed(id, answer) for answer in own] for id, own in answers_in(table, columns).items()}

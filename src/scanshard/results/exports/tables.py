@@ -11,7 +11,7 @@ from scanshard.fields.schema import Schema
 from scanshard.formats.tables import write_columns
 from scanshard.prediction.parts import Parts, outputs_of
 from scanshard.prediction.results import PREDICTIONS, PROBABILITIES, SUBMISSION, Pooled, Results
-from scanshard.results.exports import judging
+from scanshard.results.exports import match_truth
 from scanshard.results.exports.base import Request
 from scanshard.results.exports.table_scores import score_table
 from scanshard.results.exports.units import write_units
@@ -36,8 +36,8 @@ class TableExporter:
     def check(self, request: Request) -> None:
         if request.options.by:
             require_unit(request.input.schema, request.options.by, request.input.name)
-        judging.require_truth(request)
-        judging.decision_for(request, "record")
+        match_truth.require_truth(request)
+        match_truth.decision_for(request, "record")
 
     def needs_embeddings(self, request: Request) -> bool:
         return False
@@ -66,8 +66,8 @@ class TableExporter:
     def write_records(
         self, request: Request, rows: pa.Table, outputs: Outputs, pooled: Pooled | None = None
     ) -> Results:
-        task, decision = judging.record_task(request), judging.decision_for(request, "record")
-        ids, truth = ("id", rows["id"].to_pylist()), judging.truth_of(request, rows)
+        task, decision = match_truth.record_task(request), match_truth.decision_for(request, "record")
+        ids, truth = ("id", rows["id"].to_pylist()), match_truth.truth_of(request, rows)
         write_columns(storage.join(request.out, PREDICTIONS), ids, *task.columns(outputs, decision).items())
         if more := task.more_columns(outputs, decision):
             write_columns(storage.join(request.out, PROBABILITIES), ids, *more)
@@ -76,7 +76,7 @@ class TableExporter:
             name: rows[name].to_numpy() for name in request.input.schema.subgroups if name in rows.column_names
         }
         of_records = evaluate(task, "record", truth, outputs, rows["group"].to_numpy(), decision, subgroups)
-        warnings = list(judging.warnings_about(request, rows, of_records))
+        warnings = list(match_truth.warnings_about(request, rows, of_records))
         metrics, known = of_records.as_metrics() if of_records else {}, task.target.is_known(truth)
         if not request.options.by:
             return Results(rows, metrics, warnings, outputs, known, [of_records] if of_records else [])
@@ -89,8 +89,8 @@ class TableExporter:
         return score_table(truth, submission, options, probabilities=bool(self.probability_column), shares=self.shares)
 
     def _answers(self, request: Request, outputs: Outputs) -> Mapping[str, Sequence[Any]]:
-        task = judging.record_task(request)
-        columns, names = task.columns(outputs, judging.decision_for(request, "record")), task.target.names
+        task = match_truth.record_task(request)
+        columns, names = task.columns(outputs, match_truth.decision_for(request, "record")), task.target.names
         if task.target.label_shape:
             return columns
         if self.probability_column and len(names) == 2:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scanshard.fields.base import Truth
 from scanshard.formats.tables import write_columns
 from scanshard.prediction.results import ATTENTION, UNITS, Attention, Pooled
-from scanshard.results.exports import judging
+from scanshard.results.exports import match_truth
 from scanshard.results.exports.base import Request
 from scanshard.support import storage
 from scanshard.support.messages import counted
@@ -30,11 +30,11 @@ class UnitResults:
 
 
 def write_units(request: Request, rows: pa.Table, truth: Truth, outputs: Outputs, pooled: Pooled | None) -> UnitResults:
-    unit, task = str(request.options.by), judging.unit_task(request)
+    unit, task = str(request.options.by), match_truth.unit_task(request)
     target, units, decision = (
         task.target,
         Units.of(rows, request.input.schema, unit),
-        judging.decision_for(request, unit),
+        match_truth.decision_for(request, unit),
     )
     own_truth, firsts = target.of_units(truth, units.numbers, decision.positive), rows.take(units.first_rows)
     answers, is_known, warnings = pooled.units if pooled else units.mean(outputs), target.is_known(own_truth), []
@@ -45,7 +45,7 @@ def write_units(request: Request, rows: pa.Table, truth: Truth, outputs: Outputs
             f"The answers that are scored by {unit} include {counted(strays, 'record')} without a label. "
             "If those are scouts or other series, leave them out with --where."
         )
-    if judging.asks_another_question(request, unit) and decision.source == "default":
+    if match_truth.asks_another_question(request, unit) and decision.source == "default":
         warnings.append(
             f"The model's threshold for a {unit} was chosen with the other class as the positive one, so 0.5 is used. "
             "Give your own with --threshold."

@@ -17,7 +17,6 @@ from scanshard.fields.schema import Opaque
 from scanshard.fields.tokens import Tokens
 from scanshard.fields.volume import Volume
 from scanshard.formats.mask_views import colour_key
-from scanshard.prediction.picks import in_turn
 from scanshard.results.reports.charts import COLOURS, GREY, chart, drawn
 from scanshard.results.reports.examples import example_section, short
 from scanshard.results.reports.findings import COLUMNS, find_problems
@@ -31,6 +30,7 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import process_settings
 from scanshard.support.messages import byte_size, counted
 from scanshard.tasks import task_for
+from scanshard.tasks.extreme_examples import in_turn
 
 _EXAMPLES, _SLIDES = 18, 12
 

@@ -31,7 +31,7 @@ def headcount(rows: pa.Table, groups_are: str | None = None) -> str:
     patients, groups = patients_in(rows), _groups_in(rows)
     if patients is None:
         return counted(groups, "group") + (f" ({groups_are.partition(';')[0]})" if groups_are else "")
-    return counted(patients, "patient") + f" in {counted(groups, 'group')}" * (patients != groups)
+    return counted(patients, "patient") + (f" in {counted(groups, 'group')}" if patients != groups else "")
 
 
 def _groups_in(rows: pa.Table) -> int:

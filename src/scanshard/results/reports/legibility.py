@@ -11,11 +11,8 @@ _TITLE_WIDTH = 0.93  # of the chart's
 
 
 def make_legible(figure: Any, axes: Any) -> None:
-    for columns in (3, 2, 1) if len(axes.get_legend_handles_labels()[0]) > 1 else ():
-        legend = figure.legend(loc="outside lower center", ncols=columns)  # inside, it would cover what it explains
-        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
-            break
-        legend.remove()
+    if len(axes.get_legend_handles_labels()[0]) > 1:
+        _add_legend(figure)
     for title in figure.texts:
         title.set_fontsize(
             title.get_fontsize() * min(1, _TITLE_WIDTH * figure.bbox.width / title.get_window_extent().width)
@@ -33,6 +30,14 @@ def make_legible(figure: Any, axes: Any) -> None:
         while _collide(texts) and texts[0].get_fontsize() > _SMALLEST_FONT:
             for text in texts:
                 text.set_fontsize(text.get_fontsize() - 1)
+
+
+def _add_legend(figure: Any) -> None:
+    for columns in (3, 2, 1):
+        legend = figure.legend(loc="outside lower center", ncols=columns)  # inside, it would cover what it explains
+        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+            return
+        legend.remove()
 
 
 def _shown_labels(axis: Any) -> list[Any]:

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from scanshard.prediction.picks import extremes
 from scanshard.prediction.results import Results
+from scanshard.results.reports.attention_sections import attention_sections, heat_sections
 from scanshard.results.reports.charts import drawn
 from scanshard.results.reports.examples import example_section
 from scanshard.results.reports.headcount import group_noun, headcount
-from scanshard.results.reports.looks import attention_sections, heat_sections
 from scanshard.results.reports.masks import mask_sections, object_sections
 from scanshard.results.reports.metric_tables import label_table, overall_table
 from scanshard.results.reports.page import Page, Picture, Section
@@ -20,6 +19,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.support.messages import counted
 from scanshard.tasks.base import RecordTask
 from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.extreme_examples import extremes
 from scanshard.training.card import ModelCard, task_of
 
 _FIRST_STAGE = "These are the scores before pooling. They are low wherever few of a unit's records show its label. "
@@ -104,6 +104,6 @@ def _note(task: RecordTask, evaluation: Evaluation, results: Results) -> str:
 
 def _examples(task: RecordTask, results: Results, card: ModelCard, dataset: Dataset) -> Iterator[Section]:
     assert results.known is not None
-    for picks in extremes(task, results.evaluations[0], np.flatnonzero(results.known)):
-        rows = results.rows.take(picks.rows).to_pylist()
-        yield example_section(picks.heading, "", dataset, card.preprocessing, rows, picks.facts)
+    for selection in extremes(task, results.evaluations[0], np.flatnonzero(results.known)):
+        rows = results.rows.take(selection.rows).to_pylist()
+        yield example_section(selection.heading, "", dataset, card.preprocessing, rows, selection.facts)

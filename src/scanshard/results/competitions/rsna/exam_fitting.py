@@ -9,7 +9,7 @@ from keras import ops
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from scanshard.feeding.drawn import Rows
+from scanshard.feeding.drawn import RowNumbers
 from scanshard.results.competitions.rsna.exam_network import exam_network, predict_exams
 from scanshard.results.competitions.rsna.rules import EXAM_WEIGHTS, SLICE_WEIGHT, Exam, rsna_loss
 from scanshard.results.competitions.rsna.sequences import pooled
@@ -17,7 +17,7 @@ from scanshard.support.config.options import ExamOptions, TrainOptions
 from scanshard.training.backends import Backend
 from scanshard.training.checkpoints import Progress
 from scanshard.training.folders import Folders
-from scanshard.training.second_stage import Lessons, fit_second_stage
+from scanshard.training.second_stage import TrainingUnits, fit_second_stage
 from scanshard.training.seeding import seed_generators
 
 Labelled = tuple[list[int], Exam]  # an exam's rows of the features, in order, and its truth
@@ -70,7 +70,7 @@ def fit_exams(
     shares = np.clip(np.mean([truth.labels for _, truth in training], axis=0), 0.002, 0.998)
     network = exam_network(length, features.shape[1], logit(shares).tolist())
 
-    def batch_of(exams: Rows, step: int) -> Any:
+    def batch_of(exams: RowNumbers, step: int) -> Any:
         slices, counts, targets = map(
             np.stack, zip(*(_example(features, training[at], length) for at in exams), strict=True)
         )
@@ -80,12 +80,12 @@ def fit_exams(
         predicted = predict_exams(network, features, [rows for rows, _ in validation])
         return {"val_rsna_loss": rsna_loss([truth for _, truth in validation], predicted)}
 
-    lessons = Lessons("exams", len(training), batch_of, _LEAST_STEPS, free_axis=None)
+    units = TrainingUnits("exams", len(training), batch_of, _LEAST_STEPS, free_axis=None)
     plain = TrainOptions(epochs=options.epochs, learning_rate=options.learning_rate, seed=options.seed)
     return network, fit_second_stage(
         ExamLearner(network),
         _weighted_loss,
-        lessons,
+        units,
         validate if validation else None,
         plain,
         backend,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.tasks.metrics import surprise
+from scanshard.tasks.metrics import log_loss
 
 EXAM_WEIGHTS = {
     "negative_exam_for_pe": 0.0736196319,
@@ -79,13 +79,12 @@ def loss_and_weight(truth: Exam, predicted: Exam) -> tuple[float, float]:
     """One exam's summed terms. A slice weighs in proportion to its exam's share of positive slices."""
     weights, slice_weight = np.array(list(EXAM_WEIGHTS.values())), SLICE_WEIGHT * truth.slices.mean()
     loss = (
-        weights @ _log_loss(truth.labels, predicted.labels)
-        + slice_weight * _log_loss(truth.slices, predicted.slices).sum()
+        weights @ _losses(truth.labels, predicted.labels) + slice_weight * _losses(truth.slices, predicted.slices).sum()
     )
     return loss, weights.sum() + slice_weight * len(truth.slices)
 
 
-def _log_loss(truth: NDArray[Any], probability: NDArray[Any]) -> NDArray[np.float64]:
+def _losses(truth: NDArray[Any], probability: NDArray[Any]) -> NDArray[np.float64]:
     """The organisers have not published where they clip a probability, so it is clipped as in our other metrics."""
     probability = probability.astype(np.float64)
-    return surprise(np.where(truth == 1, probability, 1 - probability))
+    return log_loss(np.where(truth == 1, probability, 1 - probability))

@@ -27,7 +27,7 @@ def adopted(options: TrainOptions, embeddings: Embeddings) -> TrainOptions:
     return dataclasses.replace(options, model=options.model or card.model, weights=weights, size=side)
 
 
-def completed_options(
+def resolve_options(
     options: TrainOptions, name: str, recipe: Recipe, task: Task, form: Preprocessing
 ) -> tuple[TrainOptions, bool]:
     """Returns the options with `freeze` and `augment` decided, and whether the encoder can run once before training."""

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from scanshard.feeding.preprocessing import ImagePreprocessing
 from scanshard.formats.drawing import encoded
 from scanshard.formats.resize import resize_smoothly
-from scanshard.prediction.picks import extremes, surest
 from scanshard.prediction.results import Explanation, Results
 from scanshard.results.reports.examples import example_section, short
 from scanshard.results.reports.page import Picture, Section
 from scanshard.shards.dataset import Dataset
 from scanshard.tasks.base import Decision, RecordTask
+from scanshard.tasks.extreme_examples import extremes, surest
 from scanshard.training.card import ModelCard
 
 _SIDE = 200
@@ -33,8 +33,8 @@ _HEAT_KEY = (
 def heat_sections(task: RecordTask, results: Results) -> Iterator[Section]:
     """A section for each image: the image itself, and a map for each class, or for those that matter of many."""
     note, names = _HEAT_KEY, task.target.names
-    for picks in results.explained:
-        for row, facts in zip(picks.rows, picks.facts, strict=True):
+    for selection in results.explained:
+        for row, facts in zip(selection.rows, selection.facts, strict=True):
             id = results.rows["id"][row].as_py()
             own, said = results.explanations[id], " ".join(facts.values()).replace(",", " ")
             shown = sorted(range(len(names)), key=lambda at: (f" {names[at]} " not in f" {said} ", -own.heat[at].max()))
@@ -47,7 +47,7 @@ def heat_sections(task: RecordTask, results: Results) -> Iterator[Section]:
                 )
                 for at in sorted(shown[:_MOST_MAPS])
             ]
-            yield Section(f"{picks.heading}: {short(id, 60)}", note, pictures=pictures, layout="gallery")
+            yield Section(f"{selection.heading}: {short(id, 60)}", note, pictures=pictures, layout="gallery")
             note = ""
 
 
@@ -65,19 +65,22 @@ def attention_sections(
     task: RecordTask, results: Results, card: ModelCard, dataset: Dataset | None
 ) -> Iterator[Section]:
     """For a few units, the records with the most attention. Those of raw input are only named."""
-    if (looks := results.attention) is None:
+    if (attention := results.attention) is None:
         return
-    known = np.flatnonzero(looks.known)
+    known = np.flatnonzero(attention.known)
     of_units = (
-        extremes(task, results.evaluations[-1], known) if len(known) else [surest(task, looks.outputs, Decision())]
+        extremes(task, results.evaluations[-1], known) if len(known) else [surest(task, attention.outputs, Decision())]
     )
-    for picks in of_units:
-        for unit, facts in zip(picks.rows[:_UNITS_SHOWN], picks.facts, strict=False):
-            own = np.flatnonzero(looks.units == unit)
-            most = own[np.argsort(-looks.shown[own], kind="stable")[:_RECORDS_SHOWN]]
-            rows, shares = results.rows.take(most).to_pylist(), [{"attention": f"{looks.shown[at]:.1%}"} for at in most]
+    for selection in of_units:
+        for unit, facts in zip(selection.rows[:_UNITS_SHOWN], selection.facts, strict=False):
+            own = np.flatnonzero(attention.units == unit)
+            most = own[np.argsort(-attention.shown[own], kind="stable")[:_RECORDS_SHOWN]]
+            rows, shares = (
+                results.rows.take(most).to_pylist(),
+                [{"attention": f"{attention.shown[at]:.1%}"} for at in most],
+            )
             first = short(results.rows["id"][own[0]].as_py(), 40)
-            heading = f"Where it looked, {picks.heading.lower()}: the {looks.unit} that holds {first}"
+            heading = f"Where it looked, {selection.heading.lower()}: the {attention.unit} that holds {first}"
             note = "; ".join([f"{len(own):,} records", *(f"{name}: {value}" for name, value in facts.items())]) + "."
             if dataset and isinstance(card.preprocessing, ImagePreprocessing):
                 yield example_section(heading, note, dataset, card.preprocessing, rows, shares)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scanshard.training.backends import Backend, Batches, Forward
 
 
-class Alone:
+class SingleDevice:
     """A `Backend` that trains on the default device only. It passes all other calls on to the real backend."""
 
     replicas, hosts, host = 1, 1, 0

@@ -14,7 +14,7 @@ _SHOWN = 6
 
 
 @dataclass(frozen=True)
-class Picks:
+class Selection:
     """Some rows under a heading, with what is said about each."""
 
     heading: str
@@ -22,7 +22,7 @@ class Picks:
     facts: Sequence[Mapping[str, str]]
 
 
-def extremes(task: RecordTask, evaluation: Evaluation, rows: NDArray[np.int64]) -> Iterator[Picks]:
+def extremes(task: RecordTask, evaluation: Evaluation, rows: NDArray[np.int64]) -> Iterator[Selection]:
     """Yields the most wrong and the most right cases. `rows` gives the row of each evaluated case among all rows."""
     truth, outputs, decision = evaluation.truth, evaluation.outputs, evaluation.decision
     errors, is_wrong = task.errors(truth, outputs, decision)
@@ -33,14 +33,14 @@ def extremes(task: RecordTask, evaluation: Evaluation, rows: NDArray[np.int64]) 
             facts = [
                 {"true": task.target.spell(truth[at]), "predicted": task.say(outputs[at], decision)} for at in chosen
             ]
-            yield Picks(heading, rows[chosen], facts)
+            yield Selection(heading, rows[chosen], facts)
 
 
-def surest(task: RecordTask, outputs: Outputs, decision: Decision) -> Picks:
+def surest(task: RecordTask, outputs: Outputs, decision: Decision) -> Selection:
     """Picks the rows with the highest outputs, from each class in turn. This is for rows that have no truth."""
     scores = outputs if decision.positive else 1 - outputs
     chosen = in_turn(np.argsort(-scores.max(axis=1), kind="stable"), scores.argmax(axis=1))[:_SHOWN]
-    return Picks("Highest outputs", chosen, [{"predicted": task.say(outputs[at], decision)} for at in chosen])
+    return Selection("Highest outputs", chosen, [{"predicted": task.say(outputs[at], decision)} for at in chosen])
 
 
 def in_turn(rows: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
