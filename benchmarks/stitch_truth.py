@@ -8,10 +8,11 @@ import numpy as np
 
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.prediction.parts import Parts
-from scanshard.prediction.tile_maps import pack_tile
-from scanshard.results.competitions.hubmap.exporter import write_masks
+from scanshard.prediction.tiles import small_picture
+from scanshard.results.base import Predicted, Request
+from scanshard.results.competitions.hubmap import HubmapExporter
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.receipts import Receipt
+from scanshard.support.config.options import PredictOptions
 
 if __name__ == "__main__":
     dataset = Dataset.open(sys.argv[1])
@@ -23,6 +24,8 @@ if __name__ == "__main__":
             mask, image = (
                 np.frombuffer(features[name][0], np.uint8).reshape(side, side, -1) for name in ("mask", "image")
             )
-            maps.append(pack_tile(mask[..., 0], image[::16, ::16], 32))
-        parts.write("all", Receipt([], [], index), maps)
-        print(json.dumps(write_masks(out, parts.collect(["all"])[0], parts, DatasetInput(dataset, ["train"])).metrics))
+            picture = np.frombuffer(small_picture(image, np.float32([0, 255]), 32), np.uint8)
+            maps.append(parts.packed({"predicted": mask[None, ..., 0] * 255, "picture": picture}))
+        parts.write("all", index, [], maps)
+        request = Request([], DatasetInput(dataset, ["train"]), PredictOptions(), out)
+        print(json.dumps(HubmapExporter().write(request, Predicted(*parts.collect(["all"]), parts, None)).metrics))

@@ -3,10 +3,10 @@
 from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.definition import STEP_RETRIES, fold_folders
 from scanshard.pipelines.jobs import beam_values, peered_network
-from scanshard.results.competitions.rsna.stage import exam_stage_of
 from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.config.file import Config
 from scanshard.support.messages import counted
+from scanshard.training.exam_plan import exam_stage_of
 
 
 def describe_limits(config: Config, cloud: CloudOptions) -> str:

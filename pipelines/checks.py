@@ -4,13 +4,13 @@ from scanshard.cases.own_folds import own_folds
 from scanshard.formats.windows import parse_windows
 from scanshard.models import find_recipe
 from scanshard.models.transformers.files import find_transformer
-from scanshard.results.competitions.rsna.stage import exam_stage_of
 from scanshard.sources import check_kind
 from scanshard.support.config.file import Config
 from scanshard.support.config.options import CUTTING_OPTIONS, RAW_OPTIONS
 from scanshard.support.config.validation import given
 from scanshard.support.errors import ScanshardError, did_you_mean
 from scanshard.tasks.own import check_own_task
+from scanshard.training.exam_plan import exam_stage_of
 
 
 def check_config(config: Config) -> None:

@@ -27,7 +27,6 @@ from scanshard.models import is_custom
 from scanshard.pipelines.checks import folds_of
 from scanshard.pipelines.jobs import backend_of, dataflow_options, environment, image_option, timeout_seconds
 from scanshard.pipelines.launching import job_pipeline
-from scanshard.results.competitions.rsna.stage import exam_stage_of
 from scanshard.support import storage
 from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.config.file import Config
@@ -35,6 +34,7 @@ from scanshard.support.config.options import DeviceOptions, affecting
 from scanshard.support.config.validation import given
 from scanshard.support.messages import TIMEOUT_VARIABLE
 from scanshard.support.pseudonyms import KEY_VARIABLE
+from scanshard.training.exam_plan import exam_stage_of
 
 ERRORS = ".pipeline/errors"  # in the output: a file for each step or job that has failed, with its message
 EMBEDDINGS = "embeddings"

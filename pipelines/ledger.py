@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from scanshard.prediction.ensemble import open_ensemble, retire_other_models
+from scanshard.prediction.parts import PARTS_VERSION
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support import storage
@@ -19,9 +20,8 @@ from scanshard.support.messages import log
 from scanshard.training import embeddings
 from scanshard.training.card import is_intact, read_card
 from scanshard.training.checkpoints import Checkpoints
-from scanshard.training.exam_card import read_exam_card
 from scanshard.training.folders import Folders
-from scanshard.training.pooling_card import read_pooling_card
+from scanshard.training.stage_cards import read_exam_card, read_pooling_card
 
 
 def job_is_needed(job: str) -> bool:
@@ -81,7 +81,7 @@ def _of_prediction(models: str, dataset: str, out: str) -> Sequence[Any]:
     manifest = Dataset.open(dataset).manifest
     cards = [(each.card.model_dump(mode="json"), bool(each.exams)) for each in open_ensemble(models)]
     outputs = [file[:2] for file in storage.list_files(storage.join(out, PARTS_FOLDER)) if "/" in file.path]
-    return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], cards, outputs
+    return manifest.fingerprint, [shard.model_dump() for shard in manifest.shards], cards, outputs, PARTS_VERSION
 
 
 _STATES: dict[str, Any] = {

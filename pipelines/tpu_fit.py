@@ -8,11 +8,15 @@ import subprocess
 import sys
 from typing import Any
 
-from scanshard.fields.base import Target
-from scanshard.fields.classes import BINARY_CLASSES
+from scanshard.feeding.volumes import VolumePreprocessing
+from scanshard.fields.base import InputField, Target
+from scanshard.fields.classes import BINARY_CLASSES, Class
+from scanshard.fields.image import Image
 from scanshard.fields.label_map import LabelMap
-from scanshard.fields.schema import TARGETS
-from scanshard.models import DEFAULTS, ModelSpec, find_recipe
+from scanshard.fields.mask import Mask
+from scanshard.fields.tokens import Tokens
+from scanshard.fields.volume import Volume
+from scanshard.models import ModelSpec, choose_model, find_recipe
 from scanshard.models.transformers.files import find_transformer
 from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.definition import trains_on_embeddings
@@ -24,7 +28,6 @@ from scanshard.support.config.file import Config
 from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
-from scanshard.training.plan import width_on
 from scanshard.training.planning import for_accelerator, make_plan
 from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
@@ -90,31 +93,29 @@ def _model_of(config: Config) -> tuple[Target, ModelSpec, bool]:
         ):
             plan = for_accelerator(make_plan(dataset, train), "tpu")
             return plan.task.target, _without_weights(plan.spec), False
-    unused = options_of_other_kinds(config.kind)
-    is_text, is_tiled, is_volume = (
-        config.kind in KINDS and name not in unused for name in ("max_tokens", "tile", "spacing")
-    )
-    if is_volume:
-        labels, patch = LabelMap(names=BINARY_CLASSES), map(int, sides_in(train.patch or _USUAL_PATCH, "patch"))
-        name = train.model or DEFAULTS["volume", "pyramid"]
-        return labels, ModelSpec(name, "segment", (*patch, 1), 2, spacing=(1, 1, 1), width=width_on("tpu")), True
-    transformer = find_transformer(train.model, train.weights) if train.model and not is_text else None
-    side = train.size or (transformer and not is_tiled and transformer.side) or convert.size
-    side = side or (convert.tile if is_tiled else None)
-    target = TARGETS["mask" if is_tiled else "class"].model_validate({"names": BINARY_CLASSES})
-    task, shape = task_for(target), (convert.max_tokens,) if is_text else (side or _USUAL_SIDE, side or _USUAL_SIDE, 3)
-    name = train.model or DEFAULTS["text" if is_text else "image", task.feature]
-    spec = ModelSpec(
-        name,
-        task.name,
-        shape,
-        task.outputs,
-        _USUAL_VOCABULARY * is_text,
-        train.dropout,
-        train.weights,
-        bool(train.freeze),
-    )
-    return target, _without_weights(spec), not (side or is_text)
+    field, target, shape, more, is_guess = _assumed(config)
+    task = task_for(target)
+    given = {"dropout": train.dropout, "weights": train.weights, "freeze": bool(train.freeze)}
+    spec = task.spec(choose_model(train.model, field, task.feature), shape, **given, **more)
+    return target, _without_weights(spec), is_guess
+
+
+def _assumed(config: Config) -> tuple[InputField, Target, tuple[int, ...], dict[str, Any], bool]:
+    """What a kind usually holds, judged from its options: its fields, its shape, and the rest of its `ModelSpec`."""
+    train, convert, classes = config.train, config.convert, Class(names=BINARY_CLASSES)
+    used = {"max_tokens", "tile", "spacing"} - set(options_of_other_kinds(config.kind)) if config.kind in KINDS else ()
+    if "spacing" in used:
+        z, y, x = map(int, sides_in(train.patch or _USUAL_PATCH, "patch"))
+        form = VolumePreprocessing(patch=(z, y, x), spacing=(1, 1, 1), scales=[None])
+        field = Volume(channels=("0",), modalities=("",))
+        return field, LabelMap(names=BINARY_CLASSES), form.shape, form.spec_values("tpu"), True
+    if "max_tokens" in used:
+        length = convert.max_tokens
+        return Tokens(length=length), classes, (length,), {"vocabulary": _USUAL_VOCABULARY}, False
+    target, tile = (Mask(), convert.tile) if "tile" in used else (classes, None)
+    transformer = find_transformer(train.model, train.weights) if train.model else None
+    side = train.size or task_for(target).usual_side(transformer) or convert.size or tile
+    return Image(), target, (side or _USUAL_SIDE, side or _USUAL_SIDE, 3), {}, not side
 
 
 def _without_weights(spec: ModelSpec) -> ModelSpec:

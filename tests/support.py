@@ -78,7 +78,7 @@ def convert(kind, source, destination, executor=None, **options):
 def run_steps(path, **training):
     """A config's steps in this process, which spares each the ten seconds of importing TensorFlow."""
     from scanshard.pipelines.checks import check_config
-    from scanshard.results.competitions.rsna.stage import exam_stage_of
+    from scanshard.training.exam_plan import exam_stage_of
 
     config = read_config(path)
     check_config(config)

@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scanshard.feeding.decoding import decode
-from scanshard.feeding.preprocessing import ImagePreprocessing, Stored, TextPreprocessing
+from scanshard.feeding.images import ImagePreprocessing
+from scanshard.feeding.stored import Stored
+from scanshard.feeding.texts import TextPreprocessing
 from scanshard.fields.classes import Class
 from scanshard.fields.image import Image
 from scanshard.fields.labels import Labels
@@ -52,7 +53,7 @@ def test_images_and_masks(seed, dtype, height, width, channels, has_mask, encodi
         height=height, width=width, planes=channels, colour=channels == 3, windows=[], channels=channels
     )
     forms = frozenset([(image["encoding"], image["dtype"]), ("raw", image["dtype"])])
-    found = decode(record, form, Stored(forms, frozenset([shape]) if is_only_shape else None, target=Mask()))
+    found = form.tensors(record, Stored(forms, frozenset([shape]) if is_only_shape else None, target=Mask()))
     ours = Image().decode(decode_example(record))
     np.testing.assert_array_equal(found["inputs"]["pixels"], ours.astype(found["inputs"]["pixels"].numpy().dtype))
     assert jpeg or image["encoding"] == "jpeg" or (ours == pixels).all()
@@ -65,7 +66,7 @@ def test_tokens_and_labels(tokens, length, labelled):
     (target, label), field = labelled, Tokens(length=length)
     record = encode_example({"id": "x"} | field.encode("text", tokens)[0] | ({} if label is None else {"label": label}))
     form = TextPreprocessing(max_tokens=length, vocabulary=120_001, tokenizer_crc32c=0)
-    found = decode(record, form, Stored(frozenset(), frozenset(), target=target))
+    found = form.tensors(record, Stored(frozenset(), frozenset(), target=target))
     np.testing.assert_array_equal(found["inputs"]["tokens"], field.decode(decode_example(record)), strict=True)
     np.testing.assert_array_equal(found["label"], target.decode(decode_example(record)), strict=True)
     np.testing.assert_allclose(found["label"], target.stacked([label])[0], rtol=1e-6, atol=1e-30)

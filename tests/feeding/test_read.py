@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scanshard
-from scanshard.feeding.arrays import presented_image, presented_mask
-from scanshard.feeding.preprocessing import ImagePreprocessing, Stored
+from scanshard.feeding.images import ImagePreprocessing
+from scanshard.feeding.stored import Stored
 from scanshard.fields.image import Image
 from scanshard.fields.mask import Mask
 from scanshard.formats.records.example import decode_example, encode_example
@@ -40,7 +40,6 @@ def ids(examples):
 def test_numpy_preprocesses_as_tensorflow_does(seed):
     import tensorflow as tf
 
-    from scanshard.feeding.decoding import decode
     from scanshard.feeding.presentation import present
 
     random = np.random.default_rng(seed)
@@ -60,10 +59,10 @@ def test_numpy_preprocesses_as_tensorflow_does(seed):
     form = ImagePreprocessing(**size, planes=3 if colour else 1, colour=colour, windows=windows, channels=channels)
     stored = Stored(frozenset([("raw", dtype)]), frozenset([pixels.shape]), bool(has_curve), Mask())
     record = encode_example(features)
-    expected = decode(record, form, stored)
-    found = presented_image(decode_example(record), form, stored)
-    np.testing.assert_allclose(found, present(expected["inputs"], tf), atol=1e-6, strict=True)
-    np.testing.assert_array_equal(presented_mask(decode_example(record), form, stored), expected["mask"], strict=True)
+    expected = form.tensors(record, stored)
+    found = form.example(decode_example(record), stored)
+    np.testing.assert_allclose(found["image"], present(expected["inputs"], tf), atol=1e-6, strict=True)
+    np.testing.assert_array_equal(found["mask"], expected["mask"], strict=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"size": 21, "window": "lung,40/400"}])

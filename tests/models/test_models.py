@@ -40,19 +40,19 @@ def cases():
 def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_once(
     datasets, tmp_path, monkeypatch, model, data, loop
 ):
-    traces, logits = [], objectives._Around.logits
+    traces, named_outputs = [], objectives.Plain.named_outputs
 
     def watched(self, seen, training=False):
-        found = logits(self, seen, training)
+        found = named_outputs(self, seen, training)
         if tf.compat.v1.get_default_graph().name != "scratch_graph" and not tf.executing_eagerly():
             inner = {layer.compute_dtype for layer in self.network._flatten_layers() if layer.weights}
             in_xla = tf.__internal__.get_enclosing_xla_context() is not None
             traces.append(
-                (type(self).__name__, seen.shape.is_fully_defined(), in_xla, "bfloat16" in inner, found.dtype)
+                (type(self).__name__, seen.shape.is_fully_defined(), in_xla, "bfloat16" in inner, found["logits"].dtype)
             )
         return found
 
-    monkeypatch.setattr(objectives._Around, "logits", watched)
+    monkeypatch.setattr(objectives.Plain, "named_outputs", watched)
     device = {"xla": True, "precision": "bfloat16", "batch_size": 16}
     options = {"weights": "none", "size": 72 if model == "xception" else 32} if model in APPLICATIONS else {}
     card = scanshard.train(datasets / data, tmp_path / "m", model=model, epochs=2, loop=loop, **options, **device)

@@ -126,7 +126,7 @@ def test_the_tpu_images_import_their_stacks(registry, target, backend):
     names = (
         "training.fitting",
         "commands.predict",
-        "competitions.hubmap.exporter",
+        "competitions.hubmap",
         "competitions.rsna.exam_fitting",
         "cli",
     )

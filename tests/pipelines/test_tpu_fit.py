@@ -1,5 +1,6 @@
 """The real TPU compiler, with no TPU. Each command runs with no network but loopback."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -67,12 +68,12 @@ def test_doctor_says_that_a_batch_does_not_fit(tmp_path):
 @pytest.mark.parametrize("chip", ["v3", "v5e", "v6e"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_compiles(name, chip):
-    from scanshard.tasks import TASKS
+    from scanshard.fields.schema import TARGETS
+    from scanshard.tasks import task_for
     from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
     task, shape = MODELS[name]
-    outputs = 2 if task in ("multilabel", "regression", "labelmap") else 1
-    spec = {"name": name, "task": TASKS[task].name, "input_shape": shape, "outputs": outputs, "weights": "none"}
+    spec = dataclasses.asdict(task_for(TARGETS[task](names=["0", "1"])).spec(name, shape, weights="none"))
     spec["vocabulary"] = 120_000 if len(shape) == 1 else 0
     request = {"chip": chip, "devices": 8, "batch": 16, "precision": "mixed_bfloat16", "spec": spec}
     if len(shape) == 4:

@@ -14,15 +14,17 @@ import SimpleITK
 import scanshard
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.volumes import write_volumes
+from scanshard.feeding import volumes
 from scanshard.feeding.patches import Patches
-from scanshard.feeding.volume_preprocessing import choose_volume_preprocessing
-from scanshard.results.exports.segmentations import write_seg
+from scanshard.feeding.preprocessing import Choice
+from scanshard.feeding.volumes import VolumePreprocessing
+from scanshard.results.segmentations import write_seg
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import source_grid, stored_cases
 from scanshard.sources.volumes import slabs
 from scanshard.support.config.options import TrainOptions
 from scanshard.tasks.mask_scores import mask_metrics, score_structures
-from scanshard.training import plan, planning
+from scanshard.training import planning
 from tests.support import assert_read_equals_load, cli, convert, index, read_csv, weights, write_csv
 from tests.volume_support import (
     affine_of,
@@ -122,7 +124,7 @@ def test_patches_favour_structures_and_keep_image_and_mask_together(tmp_path, mo
     monkeypatch.setattr(slabs, "_SLAB_VALUES", 8000)
     convert("volumes", tmp_path / "in", tmp_path / "data")
     data = Dataset.open(tmp_path / "data")
-    form = choose_volume_preprocessing(data, ["train"], "16", None, "cpu")
+    form = VolumePreprocessing.choose(data, ["train"], Choice(patch="16"))
     patches = Patches(stored_cases(data, ["train"]), form, data.truth(["train"]), varies=True)
     drawn = [patches.example(number) for number in range(60)]
     assert all(mask.any() for _, mask in drawn[::2])
@@ -152,7 +154,7 @@ def test_the_plan_follows_the_data_and_the_device(study, tmp_path):
 
 @pytest.fixture
 def short_epochs(monkeypatch):
-    monkeypatch.setitem(plan._PATCHES_AN_EPOCH, "cpu", (1, 8, 8))
+    monkeypatch.setitem(volumes._PATCHES_AN_EPOCH, "cpu", (1, 8, 8))
 
 
 def test_a_resumed_run_equals_one_that_never_stopped(study, tmp_path, short_epochs):

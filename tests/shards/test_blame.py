@@ -53,9 +53,11 @@ def read_all(data):
 
 def test_intact_shards_that_tensorflow_misreads_are_called_intact(model, tmp_path, monkeypatch):
     monkeypatch.setattr(Dataset, "cut_short", lambda *_: {})  # as if TensorFlow stopped where it was not expected to
-    for read in readers(model, STORED, tmp_path):
-        with pytest.raises(ScanshardError, match=f"TensorFlow misread .*{SHARD}.* The files are intact"):
-            read()
+    train, predict, embed = readers(model, STORED, tmp_path)
+    with pytest.raises(ScanshardError, match=f"TensorFlow misread .*{SHARD}.* The files are intact"):
+        train()
+    held_out = sum(row["split"] == "validation" for row in index(STORED))
+    assert (predict()["records"], embed()["records"]) == (held_out, len(index(STORED)))  # these read without it
 
 
 def test_an_index_that_lists_another_record_is_found(model, dataset, tmp_path):

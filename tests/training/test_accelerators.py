@@ -5,6 +5,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -47,9 +49,11 @@ def test_batches_are_on_their_way_before_they_are_needed():
 
 def test_the_tiles_of_a_shard_are_fetched_in_one_request(gcs):
     parts = Parts("gs://bucket/tiles", "key")
-    storage.write_bytes("gs://bucket/tiles/.parts/key/a.maps", bytes(range(100)))
+    maps = [parts.packed({"predicted": np.uint8([at])}) for at in range(100)]
+    parts.write("a", pa.table({"id": [f"{at:02d}" for at in range(100)]}), [], maps)
+    rows = parts.collect(["a"])[0].to_pylist()
     gcs.reset()
-    found = [parts.read_map({"map_file": "a.maps", "map_offset": at, "map_length": 1}) for at in range(100)]
+    found = [parts.read_map(row)["predicted"].tobytes() for row in rows]
     assert (b"".join(found), gcs.seen["served"]) == (bytes(range(100)), 1)
 
 

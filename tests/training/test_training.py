@@ -27,7 +27,7 @@ def stream(folder, *, keep, first=0, per_epoch=72, balance=False, augmented=Fals
         first=first,
         seed=0,
         copies=plan.copies,
-        variation=Variation("none") if augmented else None,
+        variation=Variation("none", plan.task.target) if augmented else None,
     )
 
 

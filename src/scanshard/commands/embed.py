@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any, Unpack
 
 from scanshard.cases.recognition import recognised_kind
-from scanshard.feeding.preprocessing import TextPreprocessing, choose_preprocessing, preprocessing_for_anything
-from scanshard.fields.image import Image
-from scanshard.models import ModelSpec, Recipe, open_recipe
+from scanshard.feeding.adapters import adapter_for, choose_preprocessing
+from scanshard.feeding.preprocessing import Choice
+from scanshard.models import ModelSpec, open_recipe
 from scanshard.models.transformers.files import USUAL_SIDE, Transformer, is_folder
-from scanshard.prediction.ensemble import Member, open_ensemble
+from scanshard.prediction.embedding import embed_into
+from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
@@ -23,10 +24,10 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.host import process_settings
 from scanshard.support.messages import counted, log
 from scanshard.training import devices
-from scanshard.training.card import CARD, schema_of
+from scanshard.training.card import CARD
 from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
 from scanshard.training.embeddings import is_embeddings_file
-from scanshard.training.pretrained import checked_transformer, text_form
+from scanshard.training.pretrained import checked_transformer, with_own_tokens
 
 _CARDS = (CARD, f"fold0/{CARD}", f"fold1/{CARD}")  # a user's own folds may count from 1
 _OF_RAW_INPUT = (*RAW_OPTIONS, *CUTTING_OPTIONS)
@@ -56,17 +57,18 @@ def embed(
     )
     devices.require_reachable(input.name, checked)
     backend = devices.start(checked)
-    from scanshard.prediction.embedding import embed_into
+    from scanshard.prediction.keras_runtime import KerasRuntime
 
-    card = embed_into(
-        out, embedder, input, backend, checked, may_replace=checked.refresh, afresh=checked.overwrite
-    ).card
+    runtime = KerasRuntime(backend, checked)
+    card = embed_into(out, embedder, input, runtime, may_replace=checked.refresh, afresh=checked.overwrite).card
     summary = f"{out} holds {counted(card.records or 0, 'embedding')} of {card.width} numbers."
     log.info("%s", summary)
     return Result(card.model_dump(mode="json"), summary)
 
 
-def _dataset_input(path: str, split: str) -> DatasetInput:
+def _dataset_input(path: str, split: str) -> DatasetInput | None:
+    if not is_dataset(path):
+        return None
     dataset = Dataset.open(path)
     return DatasetInput(dataset, list(dataset.manifest.splits) if split == "all" else [split])
 
@@ -77,53 +79,36 @@ def _of_trained(folder: str, path: str, out: str, options: EmbedOptions) -> tupl
         raise ScanshardError(f"{folder} holds folds, whose embeddings cannot be compared. Name one: {member.folder}")
     for name in given(options).keys() & {*affecting(options, "outputs"), *CUTTING_OPTIONS}:
         raise ScanshardError(f"{flag(name)} is for a backbone. {folder} remembers its own, so leave it out.")
-    if schema_of(member.card).target.feature == "mask":
-        raise ScanshardError(f"{folder} draws masks, and has no one vector for a record. Name a backbone instead.")
-    input = _input_of(member, path, out, options)
+    member.task.of_records(f"{folder} draws masks, and has no one vector for a record. Name a backbone instead.")
+    input = _dataset_input(path, options.split) or RawInput.for_model(path, out, member, options, is_embeddings_file)
     require_fit(member, input)
     return trained_embedder(member.folder, member.card), input
-
-
-def _input_of(member: Member, path: str, out: str, options: EmbedOptions) -> Input:
-    if is_dataset(path):
-        return _dataset_input(path, options.split)
-    return RawInput.for_model(path, out, member, options, is_embeddings_file)
 
 
 def _of_backbone(name: str, path: str, out: str, options: EmbedOptions) -> tuple[Embedder, Input]:
     transformer, recipe = checked_transformer(name, options.weights), open_recipe(name, options.weights)
     if not recipe.pretrained:
         raise ScanshardError(f"'{name}' has no pretrained weights. Name a backbone, or the folder of a trained model.")
-    side = options.size or (transformer.side if transformer and recipe.takes == "image" else USUAL_SIDE)
-    input: Input = (
-        _dataset_input(path, options.split)
-        if is_dataset(path)
-        else _raw_input(path, out, recipe, transformer, side, options)
-    )
-    field, tokenizer = input.schema.input, None
-    if field.type != recipe.takes:
-        raise ScanshardError(f"{name} takes {recipe.takes} records, and {path} has none. Check the model and the path.")
-    if isinstance(input, DatasetInput):
-        size = side if isinstance(field, Image) else options.size
-        form = choose_preprocessing(input.dataset, list(input.dataset.manifest.splits), size, options.window)
+    usual_side = (transformer and transformer.side) or USUAL_SIDE
+    side = options.size or usual_side
+    input = _dataset_input(path, options.split) or _raw_input(path, out, transformer, side, options)
+    recipe.require_input(input.schema.input, name, path)
+    if input.dataset:
+        form = choose_preprocessing(input.dataset, Choice(options.size, options.window, usual_side=usual_side))
     else:
-        form = preprocessing_for_anything(input.schema, side, options.window)
-    if transformer and isinstance(form, TextPreprocessing):
-        form, tokenizer = text_form(transformer, form.max_tokens)
-    elif form.shape[-1] not in (1, 3):
+        form = adapter_for(input.schema).for_anything(input.schema, side, options.window)
+    form, tokenizer = with_own_tokens(form, transformer)
+    if not tokenizer and form.shape[-1] not in (1, 3):
         log.warning("%s takes grey or colour, so it is given the mean of the %d channels.", name, form.shape[-1])
-    spec = ModelSpec(
-        name, "classify", form.shape, 1, getattr(form, "vocabulary", 0), weights=options.weights, freeze=True
-    )
+    spec = ModelSpec(name, "classify", form.shape, 1, weights=options.weights, freeze=True, **form.spec_values("cpu"))
     return pretrained_embedder(recipe, spec, form, tokenizer, transformer), input
 
 
-def _raw_input(
-    path: str, out: str, recipe: Recipe, transformer: Transformer | None, side: int, options: EmbedOptions
-) -> RawInput:
+def _raw_input(path: str, out: str, transformer: Transformer | None, side: int, options: EmbedOptions) -> RawInput:
     """Reads as `convert` would with the same options. A slide is cut into tiles of the encoder's own size."""
     are_slides = options.mpp or options.slide_mpp or options.tile
-    kind = options.kind or ("text" if recipe.takes == "text" else "slides" if are_slides else recognised_kind(path))
+    tokenizer = transformer.tokenizer_path if transformer and transformer.has_tokenizer else None
+    kind = options.kind or ("text" if tokenizer else "slides" if are_slides else recognised_kind(path))
     if not options.kind:
         log.info("Reading %s as %s. Name another kind with --kind.", path, kind)
     values = {name: value for name, value in given(options).items() if name in _OF_RAW_INPUT}
@@ -131,6 +116,6 @@ def _raw_input(
         values.setdefault("tile", side)
     converting = parse_options(options_of_kind(kind), values)
     check_kind(kind, converting)
-    if transformer and recipe.takes == "text":
-        converting = dataclasses.replace(converting, tokenizer=transformer.tokenizer_path)
+    if tokenizer:
+        converting = dataclasses.replace(converting, tokenizer=tokenizer)
     return RawInput(path, out, kind, converting, options.split, is_embeddings_file)

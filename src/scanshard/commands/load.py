@@ -1,11 +1,11 @@
 """`load`: a dataset as `tf.data`, for people who bring their own training code."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from scanshard.feeding.examples import Examples
-from scanshard.feeding.preprocessing import Stored, choose_preprocessing
-from scanshard.fields.volume import Volume
+from scanshard.feeding.adapters import choose_preprocessing
+from scanshard.feeding.preprocessing import Choice
+from scanshard.feeding.stored import Stored
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
 from scanshard.support.host import process_settings
@@ -34,28 +34,6 @@ def load(
     """
     data = Dataset.open(dataset)
     splits = data.splits_named(split)
-    # Chosen over the whole dataset, so that all its splits have one shape.
-    preprocessing = choose_preprocessing(data, list(data.manifest.splits), size, window)
-    tf = import_tensorflow()
-    if isinstance(data.schema.input, Volume):
-        from scanshard.feeding.volume_batches import whole_cases
-
-        return whole_cases(Examples(data, splits, preprocessing), shuffle)
-    from scanshard.feeding.batches import Feed, untuned
-    from scanshard.feeding.presentation import present
-
-    feed = Feed(data, data.shards(splits), preprocessing, Stored.of(data), may_keep=False)
-
-    def presented(example: dict[str, Any]) -> dict[str, Any]:
-        name = "tokens" if "tokens" in example["inputs"] else "image"
-        return {key: value for key, value in example.items() if key != "inputs"} | {
-            name: present(example["inputs"], tf)
-        }
-
-    if shuffle:
-        seeds = tf.data.Dataset.random(rerandomize_each_iteration=True).take(1)
-        examples = seeds.flat_map(lambda seed: feed.shuffled(seed, None, 0, feed.records))
-    else:
-        examples = feed.in_order()
-    counted = examples.apply(tf.data.experimental.assert_cardinality(feed.records))
-    return untuned(counted.map(presented, tf.data.AUTOTUNE))
+    preprocessing = choose_preprocessing(data, Choice(size, window))
+    import_tensorflow()
+    return preprocessing.supply(data, splits, Stored.of(data)).one_pass(shuffle)

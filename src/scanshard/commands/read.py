@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
+from scanshard.feeding.adapters import choose_preprocessing
 from scanshard.feeding.examples import Examples
-from scanshard.feeding.preprocessing import choose_preprocessing
-from scanshard.fields.image import Image
-from scanshard.fields.volume import Volume
+from scanshard.feeding.preprocessing import Choice
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
@@ -30,7 +29,4 @@ def read(
     splits = data.splits_named(split)
     if raw and (size or window):
         raise ScanshardError("raw=True gives the stored values, so it takes no size or window. Leave those out.")
-    if raw and isinstance(data.schema.input, Image | Volume):
-        return Examples(data, splits, None)
-    # Chosen over the whole dataset, so that all its splits have one shape.
-    return Examples(data, splits, choose_preprocessing(data, list(data.manifest.splits), size, window))
+    return Examples(data, splits, None if raw else choose_preprocessing(data, Choice(size, window)))

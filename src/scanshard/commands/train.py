@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from typing import Any, Unpack, cast
 
 from scanshard.commands.train_exams import add_exam_stage
+from scanshard.prediction.embedding import embed_into
 from scanshard.prediction.inputs import DatasetInput
-from scanshard.results.competitions.rsna.stage import exam_options_of, pools_exams, require_whole_exams
 from scanshard.results.reports.summaries import displayed_model
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
@@ -17,18 +17,20 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.host import process_settings
 from scanshard.support.messages import log
 from scanshard.support.storage.documents import write_document
-from scanshard.training import devices, pooling_card
+from scanshard.training import devices
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.backends.single_device import SingleDevice
 from scanshard.training.card import CARD, REPORT, ModelCard, read_card
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
 from scanshard.training.embeddings import IN_MODEL, Embeddings
+from scanshard.training.exam_plan import exam_options_of, pools_exams, require_whole_exams
 from scanshard.training.folders import Folders
 from scanshard.training.plan import EMBEDS_ONCE, Plan
 from scanshard.training.planning import for_accelerator, make_plan
 from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
+from scanshard.training.stage_cards import POOLING
 
 
 @process_settings()
@@ -49,8 +51,7 @@ def train(
     warn_of_copies(plan.dataset, plan.training, plan.validation)
     devices.require_reachable(plan.dataset.folder, checked)
     backend = devices.start(checked)
-    from scanshard.feeding.reading import naming_damage
-    from scanshard.feeding.volume_batches import naming_faults
+    from scanshard.feeding.reading import naming_damage, naming_faults
 
     lock = storage.exclusive(folders.lock, folders.model)
     with (
@@ -104,7 +105,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
     if is_first:
         if pooling:
             pooled = fit_pooling(plan, pooling, cast(Any, embeddings), card, backend, folders)
-        elif storage.exists(stale := storage.join(folders.model, pooling_card.FOLDER, CARD)):
+        elif storage.exists(stale := storage.join(folders.model, POOLING, CARD)):
             storage.delete([stale])
         write_training_report(storage.join(folders.model, REPORT), card, plan.dataset, progress.history, pooled)
         outcome = f"Wrote the model to {folders.model}." if is_new or pooled else f"{folders.model} is up to date."
@@ -115,7 +116,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
 
 def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folders) -> Any:
     """Returns an embedding for each example of the plan's splits. Hosts other than the first return None."""
-    from scanshard.prediction.embedding import embed_into
+    from scanshard.prediction.keras_runtime import KerasRuntime
 
     if plan.options.embeddings:
         found = Embeddings.open(plan.options.embeddings)
@@ -130,6 +131,6 @@ def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folde
         if plan.embeds_once and (on_devices.batch_size or 0) > plan.recipe.batch_size * backend.replicas:
             # A head's batch may be too large for an encoder.
             on_devices = dataclasses.replace(on_devices, batch_size=None)
-        found = embed_into(out, embedder, input, backend, on_devices, may_replace=True)
+        found = embed_into(out, embedder, input, KerasRuntime(backend, on_devices), may_replace=True)
     rows = plan.dataset.examples(["id", "digest"], plan.splits)
     return found.of_records(rows, plan.dataset.folder) if backend.host == 0 else None

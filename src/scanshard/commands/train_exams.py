@@ -2,28 +2,31 @@
 
 from typing import Unpack
 
+import numpy as np
+
+from scanshard.prediction.decoders import embedding_key
 from scanshard.prediction.ensemble import Member
+from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput, require_fit
-from scanshard.prediction.parts import Parts, outputs_of
-from scanshard.results.competitions.rsna.sequences import ordered_exams
-from scanshard.results.competitions.rsna.stage import exam_splits
-from scanshard.results.competitions.rsna.submission import exam_truths
+from scanshard.prediction.parts import Parts
 from scanshard.results.reports.summaries import spelled_scores
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support import storage
 from scanshard.support.config.keywords import ExamKeywords
-from scanshard.support.config.options import ExamOptions, PredictOptions, affecting
+from scanshard.support.config.options import ExamOptions, affecting
 from scanshard.support.config.validation import parse_options
 from scanshard.support.hashing import fingerprint
 from scanshard.support.host import process_settings
-from scanshard.support.messages import counted, log
+from scanshard.support.messages import log
 from scanshard.support.storage.documents import write_document
 from scanshard.training import devices
 from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, read_card
-from scanshard.training.exam_card import FOLDER, FORMAT_VERSION, ExamCard, read_exam_card
+from scanshard.training.chunk_store import MAP_COLUMNS
+from scanshard.training.exam_plan import exam_splits
 from scanshard.training.folders import Folders
+from scanshard.training.stage_cards import EXAMS, FORMAT_VERSION, ExamCard, read_exam_card
 
 
 @process_settings()
@@ -42,8 +45,8 @@ def train_exams(
 
 def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Backend | None = None) -> ExamCard | None:
     """Starts the devices itself, unless it is given a `backend`."""
-    member, out = Member(folder, read_card(folder)), storage.join(folder, FOLDER)
-    splits = exam_splits(data, member)
+    member, out = Member(folder, read_card(folder)), storage.join(folder, EXAMS)
+    splits = exam_splits(data, folder, member.card)
     settings = affecting(checked, "run")
     existing = read_exam_card(folder, member.card, warn=False)
     if existing and existing.options == settings and existing.dataset_fingerprint in data.manifest.fingerprints:
@@ -54,28 +57,22 @@ def add_exam_stage(data: Dataset, folder: str, checked: ExamOptions, backend: Ba
     require_fit(member, input)
     devices.require_reachable(data.folder, checked)
     backend = backend or devices.start(checked)
-    from scanshard.prediction.inference import infer
-    from scanshard.results.competitions.rsna.exam_fitting import fit_exams
+    from scanshard.prediction.keras_runtime import KerasRuntime
+    from scanshard.training.exams import fit_exams
     from scanshard.training.networks import save_network
 
     key = fingerprint([member.card.network_crc32c, input.key, checked.precision])
     parts = Parts(out, key)
-    infer([member], input, parts, backend, PredictOptions(**checked.on_devices()), embed="exam")
+    infer([member], input, parts, KerasRuntime(backend, checked), "exam")
     wait_for_hosts(backend)
     card = None
     if backend.host == 0:
-        rows = parts.collect([chunk.name for chunk in input.chunks])[0].sort_by("id")
-        exams, split_of = list(ordered_exams(rows).values()), rows["split"].to_pylist()
-        labelled = [(own, truth) for own, truth in zip(exams, exam_truths(rows, exams), strict=True) if truth]
-        training = [exam for exam in labelled if split_of[exam[0][0]] != member.card.validated_on]
-        validation = [exam for exam in labelled if split_of[exam[0][0]] == member.card.validated_on]
-        log.info("Training the exam stage on %s.", counted(len(training), "exam"))
-        features = outputs_of(rows)[:, 1:]
+        rows = parts.collect([chunk.name for chunk in input.chunks])[0]
+        features = np.stack([parts.read_map(row)[embedding_key(0)] for row in rows.select(MAP_COLUMNS).to_pylist()])
         storage.delete([storage.join(out, CARD)])
         folders = Folders(out, storage.join(out, PARTS_FOLDER, "checkpoints"), storage.join(out, "logs"))
-        network, progress = fit_exams(
-            features, training, validation, checked, backend, folders, {"embeddings": key, **settings}
-        )
+        identity = {"embeddings": key, **settings}
+        network, progress = fit_exams(rows, features, member.card.validated_on, checked, backend, folders, identity)
         card = ExamCard(
             format_version=FORMAT_VERSION,
             slice_network_crc32c=member.card.network_crc32c,

@@ -1,1 +1,1 @@
-"""Reads shards with `tf.data`, and turns their records into what a model takes."""
+"""Turns the records of shards into what a model takes, in NumPy and in `tf.data`, with an adapter for each field."""

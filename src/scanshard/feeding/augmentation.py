@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from scanshard.feeding.decoding import Example
+from scanshard.feeding.decoding import Tensors
 from scanshard.feeding.stains import restained
+from scanshard.fields.base import Move, Target
 from scanshard.fields.image import Flips, SlideForm
 
 Change = Callable[[tf.Tensor], tf.Tensor]
@@ -19,18 +20,20 @@ class Variation:
     """The changes to an image that leave its label true."""
 
     flips: Flips
+    target: Target
     moves: bool = True  # whether it may be zoomed and shifted
     slide: SlideForm | None = None  # if its stain may vary
 
 
-def augment(example: Example, seed: tf.Tensor, variation: Variation) -> Example:
+def augment(example: Tensors, seed: tf.Tensor, variation: Variation) -> Tensors:
     draws = tf.random.stateless_uniform([4], seed)
     if variation.flips == "any":
         change = _flip_and_turn(draws)
     else:
         reach = _REACH[variation.flips] if variation.moves else 0.0
         change = _zoom_and_shift(draws, reach, mirror=variation.flips == "mirror")
-    example = example | {name: change(example[name]) for name in example.keys() & {"mask"}}
+    target = variation.target
+    example = example | {target.feature: target.moved(example[target.feature], Move(change))}
     pixels = change(example["inputs"]["pixels"])
     if variation.slide:
         pixels = restained(pixels, example["inputs"]["window"][0, 1], variation.slide, seed + 1)
@@ -52,16 +55,16 @@ def _zoom_and_shift(draws: tf.Tensor, reach: float, mirror: bool) -> Change:
     """Zooms and shifts by picking whole rows and columns, so no value is invented. The edge is repeated."""
     zoom, down, right = (reach * (2 * draws[number] - 1) for number in range(3))
 
-    def picks(length: int, shift: tf.Tensor) -> tf.Tensor:
+    def sources(length: int, shift: tf.Tensor) -> tf.Tensor:
         middle = (length - 1) / 2
         positions = (tf.range(length, dtype=tf.float32) - middle) * (1 + zoom) + middle + shift * length
         return tf.clip_by_value(tf.cast(tf.round(positions), tf.int32), 0, length - 1)
 
     def change(image: tf.Tensor) -> tf.Tensor:
-        columns = picks(image.shape[1], right)
+        columns = sources(image.shape[1], right)
         if mirror:
             columns = tf.where(draws[3] < 0.5, columns[::-1], columns)
-        moved = tf.gather(tf.gather(image, picks(image.shape[0], down)), columns, axis=1)
+        moved = tf.gather(tf.gather(image, sources(image.shape[0], down)), columns, axis=1)
         return tf.ensure_shape(moved, image.shape)
 
     return change

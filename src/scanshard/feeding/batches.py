@@ -1,23 +1,23 @@
-"""Batches for training and for evaluation, all of one static shape."""
+"""Streams of decoded records in `tf.data`, in order or shuffled for training."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from scanshard.feeding import reading
 from scanshard.feeding.augmentation import Variation, augment
-from scanshard.feeding.decoding import Example, class_of, decode
-from scanshard.feeding.preprocessing import Preprocessing, Stored
+from scanshard.feeding.decoding import Tensors, class_of
+from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.rounds import in_rounds
+from scanshard.feeding.stored import Stored
+from scanshard.feeding.targets import target_adapter
+from scanshard.fields.base import Target
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
 
@@ -46,8 +46,12 @@ class Feed:
     def records(self) -> int:
         return len(range(self.share[0], sum(shard.records for shard in self.shards), self.share[1]))
 
-    def decode(self, record: tf.Tensor) -> Example:
-        return decode(record, self.preprocessing, self.stored)
+    @property
+    def target(self) -> Target:
+        return self.dataset.schema.target
+
+    def decode(self, record: tf.Tensor) -> Tensors:
+        return self.preprocessing.tensors(record, self.stored)
 
     def in_order(self) -> tf.data.Dataset:
         return self._decoded_once if self._is_small else self._decoded()
@@ -81,13 +85,8 @@ class Feed:
     def _examples_by_shard(self, copies: Sequence[float] | None) -> list[float]:
         if not copies:
             return [shard.records for shard in self.shards]
-        index = self.dataset.index(["shard", "mask_pixels" if self.stored.label_maps else "label"])
-        classes = pc.sign(index["mask_pixels"]) if self.stored.label_maps else index["label"]
-        counts = (
-            pa.table({"shard": index["shard"], "label": classes})
-            .group_by(["shard", "label"])
-            .aggregate([([], "count_all")])
-        )
+        index = self.dataset.index(["shard"]).append_column("label", target_adapter(self.target).classes(self.dataset))
+        counts = index.group_by(["shard", "label"]).aggregate([([], "count_all")])
         drawn: dict[str, float] = defaultdict(float)
         for row in counts.drop_null().to_pylist():
             drawn[row["shard"]] += copies[row["label"]] * row["count_all"]
@@ -102,7 +101,8 @@ class Feed:
 
     @property
     def _is_small(self) -> bool:
-        values = math.prod(self.preprocessing.shape) + self.stored.masks * math.prod(self.preprocessing.shape[:2])
+        shape = self.preprocessing.shape
+        values = math.prod(shape) + math.prod(self.target.array_for(shape)[0])
         example_bytes = values * np.dtype(self.stored.device_dtype).itemsize + 1000
         return self.may_keep and self.records * example_bytes <= _MEMORY_BYTES
 
@@ -132,10 +132,6 @@ def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
     return stream.with_options(options)
 
 
-def target_of(example: Example) -> Any:
-    return example.get("mask", example["label"])
-
-
 def training_examples(
     feed: Feed, *, per_epoch: int, first: int, seed: int, copies: Sequence[float] | None, variation: Variation | None
 ) -> tf.data.Dataset:
@@ -147,10 +143,10 @@ def training_examples(
         start = tf.where(epoch == first_epoch, tf.constant(skipped, tf.int64), 0)
         return feed.shuffled(seed * _SEEDS_PER_RUN + epoch + 1, copies, start, per_epoch)
 
-    def finish(number: tf.Tensor, example: Example) -> tuple[Example, Any]:
+    def finish(number: tf.Tensor, example: Tensors) -> tuple[Tensors, Any]:
         if variation:
             example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), variation)
-        return example["inputs"], target_of(example)
+        return example["inputs"], example[feed.target.feature]
 
     examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
     return untuned(examples.enumerate(first).map(finish, tf.data.AUTOTUNE))
@@ -177,15 +173,3 @@ class WaitClock:
 
     def seconds(self) -> float:
         return float(self._seconds.numpy())
-
-
-def padded_batches(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], Example]]:
-    """Yields each batch's ids, and its arrays padded to `size` rows. The padding rows have no ids."""
-
-    def padded(values: NDArray[Any]) -> NDArray[Any]:
-        missing = [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1)
-        return values if len(values) == size else np.pad(values, missing, "edge")
-
-    for batch in untuned(examples).batch(size).prefetch(2).as_numpy_iterator():
-        ids = [id.decode() for id in batch.pop("id")]
-        yield ids, tf.nest.map_structure(padded, batch)

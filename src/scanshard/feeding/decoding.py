@@ -3,20 +3,21 @@
 This part of preprocessing runs on the host, in `tf.data`. The rest runs on the device, and is in `presentation`.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from scanshard.feeding.preprocessing import LUMINANCE, ImagePreprocessing, Preprocessing, Stored, TextPreprocessing
+from scanshard.feeding.arrays import LUMINANCE
+from scanshard.feeding.images import ImagePreprocessing
+from scanshard.feeding.stored import Stored
 from scanshard.feeding.stored_pixels import stored_pixels
-from scanshard.feeding.texts import tokenised_again
-from scanshard.fields.classes import UNLABELLED
+from scanshard.feeding.targets import target_adapter
+from scanshard.feeding.texts import TextPreprocessing
 from scanshard.formats.hounsfield import AIR
 
-Example = dict[str, Any]  # `id`, `label`, `inputs` (what reaches the device), and `mask` if there is one
-
-_TOKEN_FEATURES = {"tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)}
+Tensors = dict[str, Any]
 
 
 def _number(default: int | None = None) -> Any:
@@ -27,35 +28,37 @@ def _bytes(default: bytes | None = None) -> Any:
     return tf.io.FixedLenFeature([], tf.string, default)
 
 
-def class_of(element: tf.Tensor | Example, stored: Stored) -> tf.Tensor:
-    """Returns the class of a record or an example. For a mask, that is 1 if it holds any structure, else 0."""
-    shape = stored.target.label_shape if stored.target else ()
-    label = (element if isinstance(element, dict) else tf.io.parse_single_example(element, {"label": _label(shape)}))[
-        "label"
-    ]
-    return tf.cast(tf.reduce_max(label[1:]), tf.int32) if shape else label
+def class_of(element: tf.Tensor | Tensors, stored: Stored) -> tf.Tensor:
+    """Returns the class that `--balance` counts a record or an example as."""
+    example = element if isinstance(element, dict) else _parsed(element, stored, {})[0]
+    return target_adapter(stored.target).class_of(example["label"])
 
 
-def decode(record: tf.Tensor, preprocessing: Preprocessing, stored: Stored) -> Example:
-    """Training, validation, prediction and `load` all read through this."""
-    common = {"id": _bytes()} | ({} if stored.target is None else {"label": _label(stored.target.label_shape)})
-    if isinstance(preprocessing, TextPreprocessing) and stored.tokenizer:
-        features = tf.io.parse_single_example(record, common | {"text": _bytes()})
-        example = {"inputs": {"tokens": tokenised_again(features["text"], preprocessing, stored.tokenizer)}}
-    elif isinstance(preprocessing, TextPreprocessing):
-        features = tf.io.parse_single_example(record, common | _TOKEN_FEATURES)
-        example = {"inputs": {"tokens": _tokens(features, preprocessing.max_tokens)}}
+def _parsed(record: tf.Tensor, stored: Stored, wanted: dict[str, Any]) -> tuple[Tensors, Tensors]:
+    """Returns the record's id and label, and then the features that are `wanted`."""
+    assert stored.target
+    unknown = stored.target.stacked([None])[0]
+    label = tf.io.FixedLenFeature(unknown.shape, tf.float32 if unknown.dtype.kind == "f" else tf.int64, unknown)
+    features = tf.io.parse_single_example(record, {"id": _bytes(), "label": label} | wanted)
+    return {"id": features["id"], "label": tf.cast(features["label"], stored.target.label_dtype)}, features
+
+
+def text_tensors(record: tf.Tensor, form: TextPreprocessing, stored: Stored) -> Tensors:
+    if tokenizer := stored.tokenizer:
+        example, features = _parsed(record, stored, {"text": _bytes()})
+        tokens = tf.numpy_function(partial(form.tokenised, tokenizer=tokenizer), [features["text"]], tf.int32, False)
     else:
-        assert isinstance(preprocessing, ImagePreprocessing)  # volumes are read in NumPy
-        features = tf.io.parse_single_example(record, common | _image_features())
-        example = {"inputs": _image_inputs(features, preprocessing, stored)}
-        example |= {"mask": _mask(features, preprocessing, stored)} if stored.masks else {}
-    found = {name: features[name] for name in common}
-    return example | {name: tf.cast(each, tf.int32) if each.dtype == tf.int64 else each for name, each in found.items()}
+        sequence = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+        example, features = _parsed(record, stored, {"tokens": sequence})
+        tokens = tf.pad(tf.cast(features["tokens"], tf.int32), [(0, form.max_tokens)])[: form.max_tokens]
+    return example | {"inputs": {"tokens": tf.ensure_shape(tokens, form.shape)}}
 
 
-def _label(shape: tuple[int, ...]) -> Any:
-    return tf.io.FixedLenFeature(shape, tf.float32, np.full(shape, np.nan)) if shape else _number(UNLABELLED)
+def image_tensors(record: tf.Tensor, form: ImagePreprocessing, stored: Stored) -> Tensors:
+    example, features = _parsed(record, stored, _image_features())
+    is_sized = stored.are_all((form.height, form.width, form.planes))
+    example |= target_adapter(stored.target).tensors(features, form.shape[:2], is_sized=is_sized)
+    return example | {"inputs": _image_inputs(features, form, stored)}
 
 
 def _image_features() -> dict[str, Any]:
@@ -72,12 +75,7 @@ def _image_features() -> dict[str, Any]:
     }
 
 
-def _tokens(features: Example, length: int) -> tf.Tensor:
-    padded = tf.concat([tf.cast(features["tokens"], tf.int32), tf.zeros([length], tf.int32)], 0)[:length]
-    return tf.ensure_shape(padded, [length])
-
-
-def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored) -> Example:
+def _image_inputs(features: Tensors, target: ImagePreprocessing, stored: Stored) -> Tensors:
     is_ct = tf.logical_and(features["hounsfield"] == 1, bool(target.windows))
     pixels = _without_padding(stored_pixels(features, stored), features)
     own_window = tf.cond(is_ct, lambda: tf.constant([0.0, 1.0]), lambda: _own_window(pixels, features))
@@ -90,7 +88,8 @@ def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored)
 
     shape = (target.height, target.width, target.planes)
     if not stored.are_all(shape):
-        values = _with_planes(_resized(tf.cast(pixels, tf.float32), target), target.planes)
+        values = tf.image.resize(tf.ensure_shape(tf.cast(pixels, tf.float32), [None] * 3), shape[:2], "area")
+        values = _with_planes(values, target.planes)
         # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.
         pixels = tf.cast(tf.where(is_whole, tf.round(values), values), pixels.dtype)
 
@@ -99,7 +98,7 @@ def _image_inputs(features: Example, target: ImagePreprocessing, stored: Stored)
     return {"pixels": tf.ensure_shape(pixels, shape), "window": tf.ensure_shape(window, (target.channels, 2))}
 
 
-def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
+def _without_padding(pixels: tf.Tensor, features: Tensors) -> tf.Tensor:
     """Padding becomes air or black, as it does in `convert --size`."""
     is_ct, padding = features["hounsfield"] == 1, features["padding"]
 
@@ -119,7 +118,7 @@ def _without_padding(pixels: tf.Tensor, features: Example) -> tf.Tensor:
     return tf.cond(is_ct, lambda: tf.maximum(pixels, AIR), lambda: pixels)
 
 
-def _own_window(pixels: tf.Tensor, features: Example) -> tf.Tensor:
+def _own_window(pixels: tf.Tensor, features: Tensors) -> tf.Tensor:
     """Returns the file's window. Without one, it is 0 to 255 for 8-bit images, and else the image's own range."""
 
     def own_range() -> tf.Tensor:
@@ -143,29 +142,9 @@ def _along_curve(pixels: tf.Tensor, window: tf.Tensor, curve: tf.Tensor) -> tf.T
     return low + (high - low) * (position - tf.floor(position))
 
 
-def _resized(values: tf.Tensor, target: ImagePreprocessing) -> tf.Tensor:
-    return tf.image.resize(tf.ensure_shape(values, [None] * 3), (target.height, target.width), "area")
-
-
 def _with_planes(values: tf.Tensor, planes: int) -> tf.Tensor:
     """Grey is repeated to fill colour's three planes, and colour becomes luminance for a grey model."""
     present = tf.shape(values)[2]
     if planes == 1 and values.shape[2] != 1:
         return tf.cond(present == 3, lambda: tf.tensordot(values, LUMINANCE, 1), lambda: values)
     return tf.tile(values, [1, 1, planes // present])
-
-
-def _mask(features: Example, target: ImagePreprocessing, stored: Stored) -> tf.Tensor:
-    shape = [features["height"], features["width"], 1]
-    mask = tf.cond(
-        features["mask"] == b"",
-        lambda: tf.zeros(shape, tf.uint8),
-        lambda: tf.reshape(tf.io.decode_raw(features["mask"], tf.uint8), shape),
-    )
-    is_sized = stored.are_all((target.height, target.width, target.planes))
-    if not is_sized and stored.label_maps:
-        for axis, side in enumerate(target.shape[:2]):  # the label under each new pixel's centre
-            mask = tf.gather(mask, (2 * tf.range(side, dtype=tf.int64) + 1) * shape[axis] // (2 * side), axis=axis)
-    elif not is_sized:
-        mask = tf.cast(_resized(mask, target) >= 0.5, tf.uint8)
-    return tf.ensure_shape(mask, (target.height, target.width, 1))

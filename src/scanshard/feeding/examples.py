@@ -9,27 +9,16 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard.feeding.arrays import presented_image, presented_mask
-from scanshard.feeding.preprocessing import ImagePreprocessing, Preprocessing, Stored
+from scanshard.feeding.adapters import adapter_for
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.feeding.readers import Example
 from scanshard.feeding.streaming import ExampleStream
-from scanshard.feeding.volume_examples import CaseReader
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing
-from scanshard.fields.classes import UNLABELLED
-from scanshard.fields.mask import stored_mask
-from scanshard.fields.tokens import Tokens
-from scanshard.fields.volume import Volume
-from scanshard.formats.records.example import decode_example
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.places import Places
-from scanshard.shards.volumes import stored_cases
 from scanshard.support import storage
-from scanshard.support.errors import ScanshardError
 from scanshard.support.memory import encourage_reuse
 from scanshard.support.messages import counted
 from scanshard.support.notebook import Displayed, NotebookView
 from scanshard.support.threads import map_ahead
-
-Example = dict[str, Any]
 
 
 class Examples(Displayed, Sequence[Example]):
@@ -42,13 +31,8 @@ class Examples(Displayed, Sequence[Example]):
     def __init__(self, dataset: Dataset, splits: Sequence[str], preprocessing: Preprocessing | None) -> None:
         """Without `preprocessing`, an image is its stored values."""
         self._dataset, self._splits, self._preprocessing = dataset, splits, preprocessing
-        self._stored, self._schema = Stored.of(dataset), dataset.schema
-        self._places = Places.of(dataset, splits)
-        self._cases = None
-        if isinstance(self._schema.input, Volume):
-            assert preprocessing is None or isinstance(preprocessing, VolumePreprocessing)
-            self._cases = CaseReader(stored_cases(dataset, splits), self._schema.target, preprocessing)
-        self._rows = range(len(self._cases.cases if self._cases else self._places))
+        self._schema, self._reader = dataset.schema, adapter_for(dataset.schema).reader(dataset, splits, preprocessing)
+        self._rows = range(len(self._reader))
         encourage_reuse()
 
     @property
@@ -83,9 +67,8 @@ class Examples(Displayed, Sequence[Example]):
         default those of `torch.distributed` or `torchrun`. With `even`, a few examples are left out of each pass so
         that all ranks get the same number.
         """
-        if self._cases:
-            raise ScanshardError("A volume is large enough to be read by itself. Index these examples instead.")
-        return ExampleStream(self._places[self._rows], self._decoded, shuffle, seed, rank, world_size, even)
+        reader = self._reader.streamed()
+        return ExampleStream(reader.places[self._rows], reader.decoded, shuffle, seed, rank, world_size, even)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -105,11 +88,7 @@ class Examples(Displayed, Sequence[Example]):
             return part
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no example {position} among {len(self):,}.")
-        row = self._rows[position]
-        if self._cases:
-            return self._cases(row)
-        (member,) = self._places.members(row, row + 1)
-        return self._decoded(self._places.payload(row, member))
+        return self._reader(self._rows[position])
 
     def __getitems__(self, positions: Sequence[SupportsIndex]) -> list[Example]:
         """A `DataLoader` asks for a batch at once, so its requests to a bucket can overlap."""
@@ -121,18 +100,3 @@ class Examples(Displayed, Sequence[Example]):
         """Grain compares this when it restores a checkpoint."""
         splits = ",".join(self._splits)
         return f"Examples({self._dataset.manifest.fingerprint}, {splits}, {self._rows}, {self._preprocessing})"
-
-    def _decoded(self, payload: bytes) -> Example:
-        record, target, field = decode_example(payload), self._schema.target, self._schema.input
-        label = target.decode(record) if target.label_shape else np.int32(record.get("label", [UNLABELLED])[0])
-        example = {"id": record["id"][0], "label": label}
-        if isinstance(field, Tokens):
-            return example | {"tokens": field.decode(record)}
-        if isinstance(self._preprocessing, ImagePreprocessing):
-            example["image"] = presented_image(record, self._preprocessing, self._stored)
-            return example | (
-                {"mask": presented_mask(record, self._preprocessing, self._stored)} if self._stored.masks else {}
-            )
-        # PyTorch warns of an array that cannot be written to.
-        example["image"] = np.require(field.decode(record), requirements="W")
-        return example | ({"mask": np.require(stored_mask(record), requirements="W")} if self._stored.masks else {})

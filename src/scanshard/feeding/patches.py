@@ -16,7 +16,7 @@ from numpy.random import Generator, default_rng
 from numpy.typing import NDArray
 
 from scanshard.feeding.volume_augmentation import random_warp, vary_intensities, warped
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.feeding.volumes import VolumePreprocessing
 from scanshard.fields.base import Truth
 from scanshard.shards.dataset import FIRST_SLICE
 from scanshard.shards.volumes import Slab, StoredCase

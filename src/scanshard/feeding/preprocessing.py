@@ -1,230 +1,209 @@
-"""Chooses the size, channels or tokens of a model's input from the training data. The model stores the choice."""
+"""The base class of the input fields' adapters. Code above `feeding` asks an adapter, and never tests a field's type.
 
-import statistics
-from collections.abc import Sequence
+An adapter's class reads a dataset of its field. An instance is the size, channels or tokens that were chosen for a
+model, and the model stores it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Literal, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing, choose_volume_preprocessing
-from scanshard.fields.base import Target
-from scanshard.fields.image import Image
-from scanshard.fields.label_map import LabelMap
-from scanshard.fields.schema import Schema
-from scanshard.fields.tokens import TOKENIZER, Tokens
-from scanshard.fields.volume import Volume
-from scanshard.formats.windows import Window, parse_windows
+from scanshard.feeding.readers import Reader, RecordReader, cases_in_shard
+from scanshard.feeding.stored import Stored
+from scanshard.fields.base import Parsed
+from scanshard.fields.schema import Schema, unknown_input
 from scanshard.shards.dataset import Dataset
-from scanshard.support.errors import ScanshardError
-from scanshard.support.messages import log
+from scanshard.shards.volumes import StoredCase
+from scanshard.support.config.options import TrainOptions
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import counted
 
-PICTURE = "picture"
-LUMINANCE = [[0.299], [0.587], [0.114]]
+if TYPE_CHECKING:
+    from scanshard.feeding.augmentation import Variation
+    from scanshard.feeding.supply import Supply
 
-_GENERAL_WINDOWS = "soft-tissue,angio,lung"
-_LARGEST_DEFAULT_SIDE = 1024
-_MIXED_DEFAULT_SIDE = 512
-_SMALL_TYPES = {"uint8", "int8", "uint16", "int16"}
-
-
-class ImagePreprocessing(BaseModel):
-    """The size and channels that every image is brought to."""
-
-    input: Literal["image"] = "image"
-    height: int
-    width: int
-    planes: int  # that reach the device: 1 for grey, 3 for colour, or a slice and its neighbours
-    colour: bool
-    windows: list[Window]  # for CT; other images carry their own
-    channels: int  # that the network sees: each plane under each window
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.height, self.width, self.channels
-
-    @property
-    def shown_channel(self) -> int:
-        """The channel that holds the labelled slice under the first window."""
-        return 0 if self.colour else self.planes // 2 * (self.channels // self.planes)
-
-    @property
-    def ct_window(self) -> NDArray[np.float32]:
-        """The lowest and the highest value that each channel shows of a CT."""
-        ends = [(level - width / 2, level + width / 2) for level, width in self.windows] or [(0, 1)]
-        return np.resize(np.array(ends, np.float32), (self.channels, 2))
-
-
-class TextPreprocessing(BaseModel):
-    """The tokens that a text model takes."""
-
-    input: Literal["text"] = "text"
-    max_tokens: int
-    vocabulary: int
-    tokenizer_crc32c: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.max_tokens,)
-
-
-class TransformerText(TextPreprocessing):
-    """A pretrained transformer's tokens. A text that is cut short keeps its closing token."""
-
-    padding: int  # is negative, since 0 is a real token in some vocabularies
-
-
-Preprocessing = ImagePreprocessing | TransformerText | TextPreprocessing | VolumePreprocessing
+Row = dict[str, Any]  # of an index
+Files = dict[str, tuple[str, bytes]]  # the ending and the content of a case's image, and of its mask if it has one
 
 
 @dataclass(frozen=True)
-class Stored:
-    """The encodings, types and shapes that a dataset's records have, so that a decoder needs only their steps."""
+class Choice:
+    """What the user and the model ask of the preprocessing."""
 
-    forms: frozenset[tuple[str, str]]  # each an encoding and a type
-    shapes: frozenset[tuple[int, int, int]] | None  # None if any may come
-    curves: bool = False
-    target: Target | None = None  # None if the labels are not wanted
-    tokenizer: bytes | None = None  # the model's, if the stored tokens are of no use to it
+    size: int | None = None
+    window: str | Sequence[str] | None = None
+    patch: str | None = None
+    normalize: str | None = None
+    accelerator: str = "cpu"
+    usual_side: int | None = None  # of the encoder's images, which is taken if there is no `size`
+
+    def refuse_volume_options(self, folder: str) -> None:
+        if self.patch or self.normalize:
+            raise ScanshardError(f"--patch and --normalize are for volumes, and {folder} has none. Leave them out.")
+
+
+class Portion(NamedTuple):
+    """Examples that are read together."""
+
+    name: str
+    rows: pa.Table  # one for each
+    cases: Callable[[], Iterator[StoredCase]]
+
+
+class Origin(NamedTuple):
+    """Where some records come from: a model's training data, or what it is asked to predict."""
+
+    name: str
+    schema: Schema
+    modalities: Sequence[str]
+    options: dict[str, Any]  # of the conversion
+
+    def strange_modalities(self, known: str, strange: Collection[str]) -> Iterator[str]:
+        if strange:
+            yield (
+                f"The model was trained on the modality {known}, and {self.name} has {some_of(sorted(strange))}. "
+                "Its answers about those mean nothing, however sure they are."
+            )
+
+
+class Spread(NamedTuple):
+    """Values for a histogram."""
+
+    title: str
+    unit: str
+    counted: str
+    values: NDArray[Any]
+
+
+class Preprocessing(BaseModel):
+    """How the examples of one input field reach a model. The defaults suit an example that is one record."""
+
+    input: str  # the field's type
+
+    examples_are: ClassVar[str] = "images"  # what the pace of training counts
+    batch_size: ClassVar[int] = 16  # on each replica, in prediction
+    shown_as: ClassVar[Literal["gallery", "wide", "table"]] = "gallery"  # in a report
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        index = dataset.index(["dtype", "height", "width", "channels", "encoding", "window_curve"])
-        if "dtype" not in index.column_names:
-            return cls(frozenset(), frozenset(), target=dataset.schema.target)
-        forms = index.group_by(["dtype", "height", "width", "channels", "encoding"]).aggregate([]).to_pylist()
-        return cls(
-            frozenset((form["encoding"], form["dtype"]) for form in forms),
-            frozenset((form["height"], form["width"], form["channels"]) for form in forms),
-            curves="window_curve" in index.column_names and bool(pc.any(index["window_curve"]).as_py()),
-            target=dataset.schema.target,
-        )
+    def choose(cls, dataset: Dataset, splits: Sequence[str], choice: Choice) -> Self:
+        """Chooses what suits the examples of some splits."""
+        raise unknown_input(dataset.folder)
 
     @classmethod
-    def anything(cls) -> Self:
-        """For raw input, whose forms are not known until it is read."""
-        wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
-        return cls(
-            frozenset([("jpeg", "uint8"), *(("raw", dtype) for dtype in _SMALL_TYPES | wide)]), None, curves=True
-        )
+    def for_anything(cls, schema: Schema, side: int, window: str | None) -> Self:
+        """For raw input that no model was trained on, whose forms are not known until it is read."""
+        raise NotImplementedError
+
+    @classmethod
+    def count(cls, dataset: Dataset, splits: Sequence[str]) -> int:
+        """The number of examples."""
+        return sum(dataset.manifest.splits[name].records for name in splits)
+
+    @classmethod
+    def reader(cls, dataset: Dataset, splits: Sequence[str], chosen: Self | None) -> Reader:
+        """Reads examples in any order. Unless a preprocessing is `chosen`, they hold the stored values."""
+        return RecordReader(dataset, splits, chosen)
+
+    @classmethod
+    def portions(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Portion]:
+        """Divides a split for reading it in order. `index` has its rows."""
+        start = 0
+        for shard in dataset.shards([split]):
+            rows, start = index.slice(start, shard.records), start + shard.records
+            yield Portion(shard.path, rows, partial(cases_in_shard, dataset, shard, rows))
+
+    @classmethod
+    def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:
+        """Each example's stored values, in a format that any viewer opens."""
+        raise ScanshardError(f"{dataset.folder} holds no images. Read its records with `scanshard.read`.")
 
     @property
-    def masks(self) -> bool:
-        return self.target is not None and self.target.feature == "mask"
+    def shape(self) -> tuple[int, ...]:
+        """Of what the network sees."""
+        raise NotImplementedError
 
-    @property
-    def label_maps(self) -> bool:
-        """Whether a mask holds classes, which cannot be averaged when it is resized."""
-        return isinstance(self.target, LabelMap)
+    def tensors(self, record: Any, stored: Stored) -> dict[str, Any]:
+        """Decodes a serialised record in TensorFlow, into its id, its target, and the `inputs` that reach a device."""
+        raise NotImplementedError
 
-    @property
-    def only_shape(self) -> tuple[int, int, int] | None:
-        return next(iter(self.shapes)) if self.shapes and len(self.shapes) == 1 else None
+    def arrays(self, case: StoredCase, stored: Stored) -> dict[str, NDArray[Any]]:
+        """The same `inputs`, in NumPy."""
+        raise NotImplementedError
 
-    def are_all(self, shape: tuple[int, int, int]) -> bool:
-        return self.shapes == frozenset([shape])
+    def example(self, record: Parsed, stored: Stored) -> dict[str, NDArray[Any]]:
+        """What the network sees of a record, with the record's mask at that size if it has one."""
+        raise NotImplementedError
 
-    @property
-    def device_dtype(self) -> str:
-        """The type in which pixels go to the device. A small type that all records share is kept, to save bytes."""
-        dtypes = {dtype for _, dtype in self.forms}
-        return dtypes.pop() if len(dtypes) == 1 and dtypes <= _SMALL_TYPES and not self.curves else "float32"
+    def supply(self, dataset: Dataset, splits: Sequence[str], stored: Stored) -> "Supply":
+        """The splits' examples in `tf.data`."""
+        from scanshard.feeding.supply import Supply
 
+        return Supply(dataset, splits, self, stored)
 
-def modalities_in(rows: pa.Table) -> list[str]:
-    """The modalities of some images in an index. Those that are not DICOM are all called `PICTURE`."""
-    names = [name for name in ("modality", "hounsfield") if name in rows.column_names]
-    forms = rows.group_by(names).aggregate([]).to_pylist() if names else [{}]
-    return sorted({form.get("modality") or ("CT" if form.get("hounsfield") else PICTURE) for form in forms})
+    def variation(self, schema: Schema, moves: bool) -> "Variation | None":
+        """How a record is changed at random in training. With `moves`, its label survives a zoom and a shift."""
+        return None
 
+    def read_tokenizer(self, folder: str) -> bytes | None:
+        """The tokenizer in a model's folder, if the model needs one."""
+        return None
 
-def preprocessing_for_anything(schema: Schema, side: int, window: str | None) -> Preprocessing:
-    """For raw input that no model was trained on, whose forms are not known until it is read."""
-    field = schema.input
-    if isinstance(field, Tokens):
-        return TextPreprocessing(max_tokens=field.length, vocabulary=0, tokenizer_crc32c=0)
-    assert isinstance(field, Image)
-    windows, planes = (
-        parse_windows(window or field.window or _GENERAL_WINDOWS),
-        field.slide.channels if field.slide else 3,
-    )
-    if len(windows) not in (1, 3):
-        raise ScanshardError("A backbone takes grey or colour. Give 1 or 3 windows.")
-    windows = [] if field.slide else windows
-    return ImagePreprocessing(
-        height=side, width=side, planes=planes, colour=planes == 3, windows=windows, channels=planes
-    )
+    def stored_for(self, folder: str, stored: Stored, attachment: Callable[[str], bytes]) -> Stored:
+        """Says how the model in `folder` is to decode other data, which has these attachments."""
+        return stored
 
+    def spec_values(self, accelerator: str) -> dict[str, Any]:
+        """What a `ModelSpec` has for this input alone."""
+        return {}
 
-def choose_preprocessing(
-    dataset: Dataset,
-    splits: Sequence[str],
-    size: int | None,
-    window: str | Sequence[str] | None,
-    *,
-    patch: str | None = None,
-    normalize: str | None = None,
-    accelerator: str = "cpu",
-) -> Preprocessing:
-    manifest, field = dataset.manifest, dataset.schema.input
-    if isinstance(field, Volume):
-        if size or window:
-            raise ScanshardError(
-                f"--size and --window are for 2-D images, and {dataset.folder} holds volumes. "
-                "Use --patch and --normalize, or convert with --spacing."
-            )
-        return choose_volume_preprocessing(dataset, splits, patch, normalize, accelerator)
-    if patch or normalize:
-        raise ScanshardError(f"--patch and --normalize are for volumes, and {dataset.folder} has none. Leave them out.")
-    if size is not None and not (isinstance(size, Integral) and int(size) > 0):
-        raise ScanshardError(f"The size {size!r} is not one side of a square. Give a whole number, such as 224.")
-    if isinstance(field, Tokens):
-        if size or window:
-            raise ScanshardError(
-                f"--size and --window are for images, and {dataset.folder} holds text. Leave them out."
-            )
-        return TextPreprocessing(
-            max_tokens=field.length,
-            vocabulary=manifest.facts["vocabulary"],
-            tokenizer_crc32c=manifest.attachments[TOKENIZER].crc32c,
-        )
-    index = dataset.index(["height", "width", "channels", "hounsfield"], splits)
-    if not isinstance(field, Image) or "height" not in index.column_names:
-        raise ScanshardError(
-            f"The records of {dataset.folder} hold no images or tokens that Scanshard knows. "
-            "Read them with tf.data.TFRecordDataset and your own parser."
-        )
-    if "hounsfield" not in index.column_names:
-        index = index.append_column("hounsfield", pc.less(index["height"], 0))
-    forms = index.group_by(["height", "width", "channels", "hounsfield"]).aggregate([]).to_pylist()
-    ct_planes = max((form["channels"] for form in forms if form["hounsfield"]), default=0)
-    windows = parse_windows(window or field.window or _GENERAL_WINDOWS)
-    if not ct_planes:
-        if window:
-            log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)
-        windows = []
-    colour = not field.neighbors and any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
-    if colour and len(windows) not in (0, 1, 3):
-        raise ScanshardError(
-            f"{dataset.folder} mixes CT with colour images, which have 3 channels. Give 1 or 3 windows."
-        )
+    def check_training(self, options: TrainOptions, *, is_remote: bool) -> None:
+        """Refuses options that do not suit this input. With `is_remote`, the shards are read on a TPU's workers."""
+        if options.mixup:
+            raise ScanshardError("--mixup blends 2-D images, and this data has none. Leave it out.")
 
-    sides = {(form["height"], form["width"]) for form in forms}
-    height, width = (size, size) if size else max(sides)
-    if not size and (len(sides) > 1 or max(height, width) > _LARGEST_DEFAULT_SIDE):
-        height = width = min(int(statistics.median_low(index["height"].to_pylist())), _MIXED_DEFAULT_SIDE)
-        log.info("Images are resized to %d x %d. Choose another side with --size.", height, width)
-    planes = 3 if colour else max(form["channels"] for form in forms)
-    return ImagePreprocessing(
-        height=height,
-        width=width,
-        planes=planes,
-        colour=colour,
-        windows=windows,
-        channels=3 if colour else planes * max(len(windows), 1),
-    )
+    def has_one_embedding(self, options: TrainOptions) -> bool:
+        """Whether a frozen backbone would give a record the same vector in every epoch."""
+        return True
+
+    def adopted_size(self, options: TrainOptions, folder: str) -> int | None:
+        """Returns the `size` that gives this preprocessing. Refuses options that ask for another than `folder` has."""
+        return options.size
+
+    def epoch_length(self, examples: int, accelerator: str) -> int:
+        return examples
+
+    def highest_rate(self, accelerator: str) -> float:
+        """The most that the default learning rate may be."""
+        return math.inf
+
+    def describe(self, examples: int) -> str:
+        return counted(examples, "record")
+
+    def doubts(self, trained: Origin, given: Origin, rows: pa.Table) -> Iterator[str]:
+        """Warns where the records that are `given` are unlike those that a model was `trained` on."""
+        return iter(())
+
+    def views(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[Any]:
+        """Shows some examples as the model sees them: an encoded picture of each, or a text for a table."""
+        raise NotImplementedError
+
+    def describe_views(self) -> str:
+        return ""
+
+    def spreads(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[Spread]:
+        """How the stored values are spread, judged from some examples."""
+        by_unit = defaultdict(list)
+        for row in rows:
+            values = dataset.schema.input.decode(dataset.record(row)).ravel()
+            values = values[:: len(values) // 50_000 * 6 + 1].astype(np.float64)
+            by_unit["Hounsfield units" if row.get("hounsfield") else "stored value"].append(values[np.isfinite(values)])
+        for unit, parts in by_unit.items():
+            yield Spread(f"Intensities of {counted(len(parts), 'example')}", unit, "pixels", np.concatenate(parts))

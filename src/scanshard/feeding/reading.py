@@ -96,3 +96,15 @@ def naming_damage(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[None]:
             raise
         dataset.check_files(shards, checksums=True)
         raise misread(dataset, shards, one_line(error)) from error
+
+
+@contextmanager
+def naming_faults() -> Iterator[None]:
+    """Raises our own error again where TensorFlow has wrapped it, since ours names the file and the remedy."""
+    try:
+        yield
+    except tf.errors.UnknownError as error:
+        for name in (ScanshardError.__name__, "StorageError", "MissingFileError"):
+            if f"{name}: " in error.message:
+                raise ScanshardError(error.message.partition(f"{name}: ")[2].partition("\n")[0]) from error
+        raise

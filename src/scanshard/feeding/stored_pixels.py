@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from scanshard.feeding.preprocessing import Stored
+from scanshard.feeding.stored import Stored
 from scanshard.formats.packing import ROWS_AT_ONCE
 
 

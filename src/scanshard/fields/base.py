@@ -1,15 +1,17 @@
-"""The base classes of all fields, and of the fields that are learnt."""
+"""The base classes of the fields: those that a model takes, and those that it learns."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from scanshard.fields.cells import Column
+from scanshard.formats.drawing import encoded
 from scanshard.formats.records.example import Feature
+from scanshard.support.errors import ScanshardError
 
 Features: TypeAlias = dict[str, Feature]
 Parsed: TypeAlias = Mapping[str, list[Any]]  # a record as `decode_example` returns it
@@ -29,13 +31,53 @@ class Field(BaseModel):
         raise NotImplementedError
 
 
+class InputField(Field):
+    """A field that a model takes."""
+
+    type: str  # tells the inputs apart in a manifest, and names the field's adapter in `feeding`
+
+    name: ClassVar[str] = "image"  # its key in an example
+    part_columns: ClassVar[tuple[str, ...]] = ()  # of the index, which `leading` needs
+
+    @property
+    def layout(self) -> str:
+        """What the examples are cut from, which decides how predictions are put together again."""
+        return self.type
+
+    @property
+    def flipped_axes(self) -> list[tuple[int, ...]]:
+        """The axes of a batch along which it can be flipped, in each way that keeps its labels true."""
+        return []
+
+    def leading(self, index: Any) -> Any:
+        """Keeps one row of an index for each example."""
+        return index
+
+    def is_whole(self, rows: Sequence[Mapping[str, Any]]) -> bool:
+        """Whether the records of these rows make up an example."""
+        return True
+
+    def require_like(self, given: "InputField", model: str, source: str) -> None:
+        """Refuses the input of a `source` that a `model` of this field cannot take."""
+        if given.type != self.type:
+            raise ScanshardError(f"{model} takes {self.type} records, and {source} has none. Check the two paths.")
+
+
+class Move(NamedTuple):
+    """How an image was flipped, turned or cut."""
+
+    pixels: Callable[[Any], Any]  # does the same to any array of the image's size, and invents no value
+
+
 class Target(Field):
     """The field that is learnt. A record's `label` feature and the index's `label` column belong to it."""
 
     task: str  # tells the targets apart in a manifest
     names: list[str]  # of the classes, the labels or the numbers
 
-    feature: ClassVar[str] = "label"  # what a model's output is compared with
+    feature: ClassVar[str] = "label"  # the key in an example of what a model's output is compared with
+    noun: ClassVar[str] = "class"  # what one of `names` is
+    label_dtype: ClassVar[str] = "int32"
 
     @property
     def option(self) -> str:
@@ -46,6 +88,44 @@ class Target(Field):
     def label_shape(self) -> tuple[int, ...]:
         """The shape of one label: empty for a class's index, and one dimension for a vector of floats."""
         raise NotImplementedError
+
+    def label_in(self, record: Parsed) -> Any:
+        """Returns a record's label, or the value that stands for none."""
+        raise NotImplementedError
+
+    def decode(self, record: Parsed) -> Any:
+        return self.label_in(record)
+
+    def array_for(self, input_shape: Sequence[int]) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of this target's value, beside an input of that shape."""
+        return self.label_shape, self.label_dtype
+
+    def moved(self, value: Any, move: Move) -> Any:
+        """Returns this target's value, or a prediction of it, once its image has been moved. A label stays as it is."""
+        return value
+
+    def require_tiles(self, own: InputField, given: InputField, model: str, source: str) -> None:
+        """Refuses an input on which a model's answers have no place. It was trained on `own`."""
+
+    def names_for(self, given: "Target", *, in_order: bool) -> list[str]:
+        """The names under which another target's classes, labels or numbers are matched with these.
+
+        There are none for another task. With `in_order`, columns that all have other names are matched by position.
+        """
+        return given.names if given.task == self.task else []
+
+    def lacking_in(self, names: Sequence[str]) -> list[str]:
+        """Those of this target's names that go unscored on data that has only `names`."""
+        return []
+
+    @property
+    def legend(self) -> str:
+        """Says how `drawn` shows the target."""
+        return ""
+
+    def drawn(self, picture: NDArray[np.uint8], value: Any, aspect: float) -> bytes:
+        """Encodes an RGB picture for a report, with this target's value on it if that has a place there."""
+        return encoded(picture, longest_side=320)
 
     def stacked(self, labels: Sequence[Label | None]) -> Truth:
         """Makes one array of many records' labels. None is a record without a label."""
@@ -108,6 +188,8 @@ class Vector(Target):
     """A target with one float for each name. NaN means that the value is unknown."""
 
     format_version: ClassVar[int] = 2
+    noun: ClassVar[str] = "label"
+    label_dtype: ClassVar[str] = "float32"
 
     @classmethod
     def read_column(cls, column: Column) -> dict[str, float]:
@@ -118,8 +200,17 @@ class Vector(Target):
     def label_shape(self) -> tuple[int, ...]:
         return (len(self.names),)
 
-    def decode(self, record: Parsed) -> NDArray[np.float32]:
+    def label_in(self, record: Parsed) -> NDArray[np.float32]:
         return np.array(record.get("label") or [np.nan] * len(self.names), np.float32)
+
+    def names_for(self, given: Target, *, in_order: bool) -> list[str]:
+        names = super().names_for(given, in_order=in_order)
+        none_match = all(self.position_of(name) < 0 for name in names)
+        return self.names if in_order and none_match and len(names) == len(self.names) else names
+
+    def lacking_in(self, names: Sequence[str]) -> list[str]:
+        found = set(map(self.position_of, names))
+        return [name for at, name in enumerate(self.names) if at not in found]
 
     def stacked(self, labels: Sequence[Label | None]) -> Truth:
         unknown = [np.nan] * len(self.names)

@@ -23,6 +23,9 @@ class Indexed(Target):
     def label_shape(self) -> tuple[int, ...]:
         return ()
 
+    def label_in(self, record: Parsed) -> np.int32:
+        return np.int32(record.get("label", [UNLABELLED])[0])
+
     def stacked(self, labels: Sequence[Label | None]) -> Truth:
         return np.array([UNLABELLED if each is None else each for each in labels], np.int64)
 
@@ -55,9 +58,6 @@ class Class(Indexed):
     """Each record belongs to exactly one of the classes."""
 
     task: Literal["class"] = "class"
-
-    def decode(self, record: Parsed) -> np.int32:
-        return np.int32(record.get("label", [UNLABELLED])[0])
 
     def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
         """With two classes, a unit is positive if any of its records is.

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from scanshard.fields.base import Features, Field, Parsed
+from scanshard.fields.base import Features, InputField, Parsed
 from scanshard.formats.packing import Rescaled, pack, unpack
+from scanshard.support.errors import ScanshardError
 
 # A patient's left and right differ, a photo may be mirrored, and tissue on a slide has no up or left at all.
 Flips: TypeAlias = Literal["none", "mirror", "any"]
@@ -16,6 +17,8 @@ Flips: TypeAlias = Literal["none", "mirror", "any"]
 Original: TypeAlias = bytes | Rescaled | NDArray[Any]
 
 PACKED_FORMAT_VERSION = 2
+_FLIPPED_AXES: dict[Flips, list[tuple[int, ...]]] = {"none": [], "mirror": [(2,)], "any": [(2,), (1,), (1, 2)]}
+_SAME_VIEW = 0.05
 _LONGEST_JPEG_SIDE = 65_500
 _FULL_COLOUR_QUALITY = 95  # from here up, halving the resolution of colour would be most of the loss
 
@@ -34,8 +37,23 @@ class SlideForm(BaseModel):
     is_dark: bool = False  # whether the background is dark, as in fluorescence
     top: float | None = None  # of slides with more than 8 bits: the value that a model sees as 1
 
+    def require_like(self, given: "SlideForm", model: str, source: str) -> None:
+        """A tile is resized to the model's input, so it must show as much of the slide as the model's tiles did."""
+        remedy = "Predict on the slides themselves"
+        is_reordered = given.channel_names != self.channel_names and set(given.channel_names) == set(self.channel_names)
+        if given.channels != self.channels or is_reordered:
+            raise ScanshardError(f"{model} takes other channels than {source} has, or in another order. {remedy}.")
+        by_microns = bool(self.mpp and given.mpp)
+        sides = [form.tile * (form.mpp if form.mpp and by_microns else form.downscale) for form in (self, given)]
+        if abs(sides[0] / sides[1] - 1) > _SAME_VIEW:
+            scale = f"--mpp {self.mpp:g}" if by_microns else f"--downscale {self.downscale}"
+            raise ScanshardError(
+                f"{model} knows tiles that show {sides[0]:.4g} {'microns' if by_microns else 'pixels'} of a slide, and "
+                f"those of {source} show {sides[1]:.4g}. {remedy}, or convert them with {scale} --tile {self.tile}."
+            )
 
-class Image(Field):
+
+class Image(InputField):
     """Height x width x channels. Each record states its own size, type and encoding."""
 
     type: Literal["image"] = "image"
@@ -44,6 +62,25 @@ class Image(Field):
     window: str | None = None  # the CT windows that suit the data, if not the general ones
     tiled: bool = False  # whether the records are tiles that can be put together into slides
     slide: SlideForm | None = None  # of the kind `slides`
+
+    @property
+    def layout(self) -> str:
+        return "slide" if self.slide else self.type
+
+    @property
+    def flipped_axes(self) -> list[tuple[int, ...]]:
+        return _FLIPPED_AXES[self.flips]
+
+    def require_like(self, given: InputField, model: str, source: str) -> None:
+        super().require_like(given, model, source)
+        assert isinstance(given, Image)
+        if self.slide and given.slide:
+            self.slide.require_like(given.slide, model, source)
+        if given.neighbors != self.neighbors:
+            raise ScanshardError(
+                f"{model} and {source} differ in the slices beside each slice. "
+                f"Convert it as rsna with --neighbors {self.neighbors}."
+            )
 
     @staticmethod
     def encode(pixels: NDArray[Any], jpeg: bytes | None = None) -> tuple[Features, dict[str, Any]]:

@@ -1,30 +1,30 @@
 """One of several classes for each pixel or voxel."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Features, Parsed
+from scanshard.fields.base import Features, InputField, Parsed
 from scanshard.fields.labels import Labels
+from scanshard.fields.mask import PerPixel
+from scanshard.formats.mask_views import colour_key, image_view
 from scanshard.formats.volumes.grid import Box, filled_box
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, some_of
 
 BACKGROUND = "background"
 MOST_CLASSES = 255  # a mask has a byte for each voxel
 UNANNOTATED = 255  # in a mask, where the class is unknown. Such a pixel counts in no loss and no score.
 
 
-class LabelMap(Labels):
+class LabelMap(PerPixel, Labels):
     """A mask of the image's size, which holds indices into `names`. The label says which classes the case has.
 
     Where the image was resized, the record also keeps the mask as it was drawn, so that predictions are scored on that.
     """
 
     task: Literal["labelmap"] = "labelmap"  # type: ignore[assignment]
-
-    feature: ClassVar[str] = "mask"
 
     @property
     def option(self) -> str:
@@ -55,6 +55,21 @@ class LabelMap(Labels):
         ends = np.reshape(record["source_mask_box"], (-1, 2))
         values = np.frombuffer(record["source_mask"][0], np.uint8).reshape(ends[:, 1] - ends[:, 0])
         return tuple(slice(*own) for own in ends.tolist()), values
+
+    def require_tiles(self, own: InputField, given: InputField, model: str, source: str) -> None:
+        if own.layout == "slide" and given.layout != "slide":
+            raise ScanshardError(
+                f"{model} draws masks on slides, and {source} has none. Predict on the slides themselves."
+            )
+
+    @property
+    def legend(self) -> str:
+        return colour_key(self.names)
+
+    def drawn(self, picture: NDArray[np.uint8], value: Any, aspect: float) -> bytes:
+        return (
+            super().drawn(picture, value, aspect) if value is None else image_view(picture / 255, value, None, aspect)
+        )
 
     def describe(self) -> str:
         return f"a mask of {some_of(self.names[1:], 8)}" if self.names[1:] else "none"

@@ -1,21 +1,23 @@
 """A text with its tokens."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Features, Field, Parsed
+from scanshard.fields.base import Features, InputField, Parsed
 
 TOKENIZER = "tokenizer.json"  # its name among a dataset's attachments, and in a model's folder
 
 
-class Tokens(Field):
+class Tokens(InputField):
     """The text as it was given, and its first `length` tokens. Token 0 is padding."""
 
     type: Literal["text"] = "text"
     length: int
+
+    name: ClassVar[str] = "tokens"
 
     def encode(self, text: str, tokens: Sequence[int]) -> tuple[Features, dict[str, Any]]:
         """Returns the record's features and its columns in the index."""

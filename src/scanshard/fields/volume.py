@@ -1,15 +1,16 @@
 """A 3-D image, which a dataset holds as one or more slabs of slices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Features, Field, Parsed
+from scanshard.fields.base import Features, InputField, Parsed
 from scanshard.fields.image import Image
 from scanshard.formats.volumes.grid import Grid
+from scanshard.support.errors import ScanshardError, some_of
 
 QUANTILES = np.linspace(0, 1, 41) ** 2 * (3 - 2 * np.linspace(0, 1, 41))  # closer together at both ends
 
@@ -24,7 +25,7 @@ def channel_titles(channels: Sequence[str], described: Sequence[str]) -> tuple[s
     return tuple(map(str.casefold, described if channels[0].isdecimal() else channels))
 
 
-class Volume(Field):
+class Volume(InputField):
     """Depth x height x width x channels, running towards the patient's head, back and left.
 
     A case's first slab has the case's id, and stands for it wherever cases are counted.
@@ -36,6 +37,13 @@ class Volume(Field):
     spacing: tuple[float, float, float] | None = None  # millimetres along each axis; None if each case keeps its own
 
     format_version: ClassVar[int] = 2
+    part_columns: ClassVar[tuple[str, ...]] = ("first_slice",)
+
+    def leading(self, index: Any) -> Any:
+        return index.filter(index["first_slice"].to_numpy() == 0)
+
+    def is_whole(self, rows: Sequence[Mapping[str, Any]]) -> bool:
+        return bool(sum(row["depth"] for row in rows) == rows[0]["case_depth"])
 
     @staticmethod
     def encode(
@@ -73,10 +81,16 @@ class Volume(Field):
         names = channel_titles(self.channels, self.modalities)
         return names if names[1:] and len(set(names)) == len(names) else ()
 
-    def has_the_channels_of(self, other: "Volume") -> bool:
+    def require_like(self, given: InputField, model: str, source: str) -> None:
         """Compares the channels by name. If either volume's are only numbered, only their counts are compared."""
-        is_named = self.titles and other.titles
-        return self.titles == other.titles if is_named else len(self.channels) == len(other.channels)
+        super().require_like(given, model, source)
+        assert isinstance(given, Volume)
+        is_named = self.titles and given.titles
+        if self.titles != given.titles if is_named else len(self.channels) != len(given.channels):
+            raise ScanshardError(
+                f"{model} takes the channels {some_of(self.titles or self.channels, 8)}, and {source} has "
+                f"{some_of(given.titles or given.channels, 8)}. Name each case's files as in the training data."
+            )
 
     def decode(self, record: Parsed) -> NDArray[Any]:
         """Returns the stored values of one slab."""

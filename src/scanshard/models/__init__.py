@@ -4,13 +4,11 @@ A user's own model is instead one function from a `ModelSpec` to a whole Keras m
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
+from scanshard.fields.base import InputField
 from scanshard.models.features import FeatureName
 from scanshard.models.transformers.files import HUB_PREFIX, find_transformer, is_folder
 from scanshard.support.errors import ScanshardError, did_you_mean
-
-ModelTask = Literal["classify", "segment", "multilabel", "regression"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +16,7 @@ class ModelSpec:
     """What a model must take and give for one dataset."""
 
     name: str
-    task: ModelTask
+    task: str  # "classify", "segment", "multilabel" or "regression"
     # Images are height, width, channels, with values in 0..1. Volumes have a depth first, and values around 0.
     input_shape: tuple[int, ...]
     outputs: int  # logits for each example or pixel: one for each class, label or number, or one for a yes or no
@@ -46,6 +44,12 @@ class Recipe:
     beta_1: float = 0.9
     pretrained: bool = False
     encoder_rate: float | None = None  # the most at which its pretrained layers learn
+
+    def require_input(self, field: InputField, model: str, source: str) -> None:
+        if field.type != self.takes:
+            raise ScanshardError(
+                f"{model} takes {self.takes} records, and {source} has none. Check the model and the path."
+            )
 
 
 _HERE = "scanshard.models"
@@ -91,9 +95,13 @@ DEFAULTS = {
 _DATA = {"cnn": "labelled images", "unet": "images with masks", "unet3d": "volumes", "bilstm-small": "text"}
 
 
-def recipe_for(name: str, input_type: str, feature: FeatureName, weights: str | None = None) -> Recipe:
-    recipe, default = open_recipe(name, weights), DEFAULTS[input_type, feature]
-    if not is_custom(name) and (recipe.takes != input_type or feature not in recipe.gives):
+def choose_model(name: str | None, field: InputField, feature: FeatureName) -> str:
+    return name or DEFAULTS[field.type, feature]
+
+
+def recipe_for(name: str, field: InputField, feature: FeatureName, weights: str | None = None) -> Recipe:
+    recipe, default = open_recipe(name, weights), choose_model(None, field, feature)
+    if not is_custom(name) and (recipe.takes != field.type or feature not in recipe.gives):
         raise ScanshardError(f"The model '{name}' does not take {_DATA[default]}. Use --model {default}.")
     return recipe
 

@@ -2,25 +2,35 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing
+from scanshard.fields.schema import Schema
 from scanshard.support import storage
 from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import log
-from scanshard.training.card import CARD, PREVIOUS, ModelCard, is_intact, read_card, was_trained_from
-from scanshard.training.exam_card import ExamCard, read_exam_card
+from scanshard.tasks.base import Task
+from scanshard.training.card import (
+    CARD,
+    PREVIOUS,
+    ModelCard,
+    is_intact,
+    read_card,
+    schema_of,
+    task_of,
+    was_trained_from,
+)
 from scanshard.training.folders import Folders
-from scanshard.training.pooling_card import PoolingCard, read_pooling_card
-from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Rows, Seen, among
+from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Seen, among
+from scanshard.training.stage_cards import ExamCard, PoolingCard, read_exam_card, read_pooling_card
 
 _STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
 
@@ -33,6 +43,14 @@ class Member:
     card: ModelCard
     exams: ExamCard | None = None
     pooling: PoolingCard | None = None
+
+    @cached_property
+    def schema(self) -> Schema:
+        return schema_of(self.card)
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.card)
 
     @property
     def embedding_width(self) -> int:
@@ -54,16 +72,13 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
         raise ScanshardError("No model was given. Name a folder that `scanshard train` wrote.")
     first = members[0]
     for other in members[1:]:
-        if (other.card.task, other.card.classes) != (first.card.task, first.card.classes):
+        if other.schema.target != first.schema.target:
             raise ScanshardError(
                 f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. "
                 "Leave one out."
             )
-    if (
-        len(names) == 1
-        and len({each.card.training_fingerprint for each in members} - {None}) > 1
-        and "," not in os.fspath(names[0])
-    ):
+    are_folds = len(names) == 1 and "," not in os.fspath(names[0])
+    if are_folds and len({each.card.training_fingerprint for each in members} - {None}) > 1:
         log.warning("The folds in %s were trained on different data. Remove any that an earlier run left.", names[0])
     return members
 
@@ -84,25 +99,6 @@ def pooled_unit(members: Sequence[Member]) -> UnitName | None:
             "Leave one out."
         )
     return next(iter(units))
-
-
-def require_same_windows(member: Member, first: Member) -> None:
-    """Refuses models of volumes that differ in patch or spacing, since they are averaged window by window."""
-    forms = [each.card.preprocessing for each in (member, first)]
-    if (
-        len(
-            {
-                (form.patch, form.spacing)
-                for form in forms
-                if isinstance(form, VolumePreprocessing) and not form.is_whole
-            }
-        )
-        > 1
-    ):
-        raise ScanshardError(
-            f"{first.folder} and {member.folder} differ in their patch or spacing, so they cannot be averaged. "
-            "Leave one out."
-        )
 
 
 def folds_among(paths: Iterable[str]) -> set[str]:
@@ -144,7 +140,7 @@ def _folders(name: str) -> list[str]:
 
 
 class Exposure(IntEnum):
-    """How well a model knows a record from its training. Only the models that know a record least vote on it."""
+    """How well a model knows a record from its training. Those with the lowest exposure vote on it."""
 
     NONE = 0
     GROUP = 1  # it trained on the same patient, study or group
@@ -152,12 +148,15 @@ class Exposure(IntEnum):
     SPLIT = 3  # it trained on this very split of this very dataset
 
 
-def candidates(members: Sequence[Member], fingerprints: Collection[str], split: str) -> list[Member]:
-    """The models that may get a vote on some record of a split."""
-    return [member for member in members if not _trained_on(member, fingerprints, split)] or list(members)
+def candidates(members: Sequence[Member], fingerprints: Collection[str], split: str) -> list[int]:
+    """The positions of the models that may get a vote on some record of a split."""
+    everyone = list(range(len(members)))
+    return [at for at in everyone if not _trained_on(members[at], fingerprints, split)] or everyone
 
 
-def exposures(members: Sequence[Member], fingerprints: Collection[str], rows: Rows) -> NDArray[np.int64]:
+def exposures(
+    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]]
+) -> NDArray[np.int64]:
     """A row for each model, and a column for each record. `rows` need a `split`."""
     found = np.zeros((len(members), len(rows["split"])), np.int64)
     for own, member in zip(found, members, strict=True):
@@ -168,7 +167,18 @@ def exposures(members: Sequence[Member], fingerprints: Collection[str], rows: Ro
     return found
 
 
-def were_validated_on(members: Sequence[Member], fingerprints: Collection[str], rows: Rows) -> bool:
+def voters(
+    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]], cases: Iterable[Any]
+) -> NDArray[np.bool_]:
+    """Whether each model votes on each case, given as some of the rows. Prefer models that were not trained on it."""
+    of_rows = exposures(members, fingerprints, rows)
+    known = np.stack([of_rows[:, own].max(axis=1) for own in cases], axis=1)
+    return np.asarray(known == known.min(axis=0))
+
+
+def were_validated_on(
+    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]]
+) -> bool:
     """Whether these records helped to choose a model's thresholds or its best epoch."""
     return any(
         (was_trained_from(member.card, fingerprints) and member.card.validated_on in set(rows["split"]))
@@ -177,7 +187,7 @@ def were_validated_on(members: Sequence[Member], fingerprints: Collection[str], 
     )
 
 
-def telling_columns(rows: pa.Table) -> Rows:
+def telling_columns(rows: pa.Table) -> Mapping[str, Sequence[Any]]:
     """Returns the columns by which a model can recognise the records that it was trained on."""
     return rows.select([name for name in ("split", *COLUMNS) if name in rows.column_names]).to_pydict()
 

@@ -6,85 +6,81 @@ heat is a change of the logit, and so has a size: a model that has learnt nothin
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from scipy.special import logsumexp
 
-from scanshard.feeding.arrays import presented_image
-from scanshard.feeding.preprocessing import ImagePreprocessing
-from scanshard.prediction.ensemble import Member, exposures, telling_columns
+from scanshard.feeding.images import ImagePreprocessing
+from scanshard.formats.volumes.grid import Box
+from scanshard.models.running import Forward, run_model
+from scanshard.prediction.blending import box_at
+from scanshard.prediction.ensemble import Member, telling_columns, voters
 from scanshard.prediction.inputs import Input
-from scanshard.prediction.results import Explanation
-from scanshard.support.config.options import PredictOptions
+from scanshard.prediction.runtime import Runtime
 from scanshard.support.errors import ScanshardError
 from scanshard.support.progress import progress
-from scanshard.training.card import schema_of, task_of
+from scanshard.tasks.base import LOGITS, RecordTask
 
 CELLS = 10  # along each side
 _COVER = 2  # cells along each side of what is covered at once
 _BATCH = 16
 
 
-def require_explainable(member: Member) -> None:
-    schema = schema_of(member.card)
-    if schema.input.type != "image" or schema.target.feature == "mask":
-        raise ScanshardError(
-            f"--explain is for the classes, labels or numbers of 2-D images, and {member.folder} learnt none. "
-            "Leave it out."
-        )
+class Explanation(NamedTuple):
+    """An image in grey, from 0 to 1, and a coarse map of the evidence for each of the target's names."""
+
+    picture: NDArray[Any]
+    heat: NDArray[Any]
 
 
-def explain(members: Sequence[Member], input: Input, rows: pa.Table, options: PredictOptions) -> dict[str, Explanation]:
+def require_explainable(member: Member) -> tuple[RecordTask, ImagePreprocessing]:
+    refusal = (
+        f"--explain is for the classes, labels or numbers of 2-D images, and {member.folder} learnt none. Leave it out."
+    )
+    if not isinstance(form := member.card.preprocessing, ImagePreprocessing):
+        raise ScanshardError(refusal)
+    return member.task.of_records(refusal), form
+
+
+def explain(members: Sequence[Member], runtime: Runtime, input: Input, rows: pa.Table) -> list[Explanation]:
     """Each record is explained by the models that voted on it."""
-    from scanshard.prediction.inference import open_network
-
-    known = exposures(members, input.fingerprints, telling_columns(rows))
-    votes, records = known == known.min(axis=0), list(map(input.record, rows.to_pylist()))
-    heats, pictures, done = [0.0] * len(rows), {}, itertools.count(1)
+    votes = voters(members, input.fingerprints, telling_columns(rows), np.arange(len(rows))[:, None])
+    records, heats, pictures = list(map(input.record, rows.to_pylist())), [0.0] * len(rows), {}
     with progress("Explaining", int(votes.sum()), "images") as show:
-        for member, own in zip(members, votes, strict=True):
-            form, network = member.card.preprocessing, open_network(member, options) if own.any() else None
-            assert isinstance(form, ImagePreprocessing)
-            for at in np.flatnonzero(own).tolist() if network else ():
-                image = presented_image(records[at], form, input.stored)
-                heats[at] += heat_of(image, _evidence_of(member, network)) / votes[:, at].sum()
-                pictures[at] = (
-                    image.mean(axis=2) if form.colour and not form.windows else image[..., form.shown_channel]
-                )
+        done = itertools.count(1)
+        for number in np.flatnonzero(votes.any(axis=1)).tolist():
+            task, form = require_explainable(members[number])
+            evidence = partial(_evidence, task, runtime.logits(members[number]))
+            for at in np.flatnonzero(votes[number]).tolist():
+                image = form.example(records[at], input.stored)["image"]
+                heats[at] += heat_of(image, evidence) / votes[:, at].sum()
+                is_photo = form.colour and not form.windows
+                pictures[at] = image.mean(axis=2) if is_photo else image[..., form.shown_channel]
                 show(next(done))
-    return {id: Explanation(pictures[at], np.asarray(heats[at])) for at, id in enumerate(rows["id"].to_pylist())}
+    return [Explanation(pictures[at], np.asarray(heat)) for at, heat in enumerate(heats)]
 
 
-def _evidence_of(member: Member, network: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """From images to a score for each of the target's names. A class's is its log-odds against all others."""
-    task = task_of(member.card)
-
-    def evidence(images: NDArray[Any]) -> NDArray[Any]:
-        logits = np.asarray(network.predict_on_batch(images), np.float64)
-        if task.name != "classify":
-            return logits
-        if logits.shape[1] == 1:
-            return np.hstack([-logits, logits])
-        return logits - logsumexp(np.where(np.eye(logits.shape[1], dtype=bool), -np.inf, logits[:, None]), axis=2)
-
-    return evidence
+def _evidence(task: RecordTask, forward: Forward, images: NDArray[Any]) -> NDArray[Any]:
+    return task.evidence(np.asarray(forward({"seen": images})[LOGITS], np.float64))
 
 
 def heat_of(image: NDArray[Any], evidence: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[np.float64]:
     """For each score and cell, how far the score falls on average when the cell is covered with the median colour."""
-    corners = list(itertools.product(range(CELLS - _COVER + 1), repeat=2))
     rows, columns = (np.linspace(0, side, CELLS + 1).round().astype(int) for side in image.shape[:2])
-    filler, scores = np.median(image, axis=(0, 1)), list[NDArray[Any]]()
-    for start in range(0, len(corners) + 1, _BATCH):  # what is left of the last batch stays uncovered
-        batch = np.repeat(image[None], _BATCH, axis=0)
-        for copy, (top, left) in zip(batch, corners[start : start + _BATCH], strict=False):
-            copy[rows[top] : rows[top + _COVER], columns[left] : columns[left + _COVER]] = filler
-        scores += list(evidence(batch))
-    total, count = np.zeros((len(scores[0]), CELLS, CELLS)), np.zeros((CELLS, CELLS))
-    for (top, left), score in zip(corners, scores, strict=False):
-        total[:, top : top + _COVER, left : left + _COVER] += (scores[-1] - score)[:, None, None]
-        count[top : top + _COVER, left : left + _COVER] += 1
+    covers = [box_at(corner, (_COVER, _COVER)) for corner in itertools.product(range(CELLS - _COVER + 1), repeat=2)]
+    filler, nothing = np.median(image, axis=(0, 1)), box_at((0, 0), (0, 0))
+
+    def covered(cells: Box) -> NDArray[Any]:
+        copy, (down, across) = image.copy(), cells
+        copy[rows[down.start] : rows[down.stop], columns[across.start] : columns[across.stop]] = filler
+        return copy
+
+    (_, uncovered), *scores = run_model(evidence, [nothing, *covers], covered, _BATCH)
+    total, count = np.zeros((len(uncovered), CELLS, CELLS)), np.zeros((CELLS, CELLS))
+    for cells, score in scores:
+        total[:, *cells] += (uncovered - score)[:, None, None]
+        count[cells] += 1
     return total / count

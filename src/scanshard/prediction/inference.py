@@ -1,183 +1,62 @@
-"""Streams chunks of records through the models, and stores each chunk's outputs by id."""
+"""Takes an input's chunks through the models and into a store. A chunk that the store has is not run again."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from scanshard.feeding.batches import padded_batches
-from scanshard.feeding.decoding import decode
-from scanshard.fields.image import Image
-from scanshard.fields.label_map import LabelMap
-from scanshard.fields.volume import Volume
-from scanshard.formats.resize import resize_smoothly
-from scanshard.formats.slides.sampling import scaled_size
-from scanshard.prediction.case_inference import CaseRunner
-from scanshard.prediction.ensemble import Member, candidates, exposures
-from scanshard.prediction.inputs import Chunk, Input, stored_for
-from scanshard.prediction.mask_maps import MaskMap, as_output
-from scanshard.prediction.parts import Output, Parts
-from scanshard.prediction.tile_maps import overlay_scale, pack_tile, small_picture
-from scanshard.support.config.options import DeviceOptions, PredictOptions
+from scanshard.models.running import Arrays, Forward
+from scanshard.prediction.decoders import decoder_for
+from scanshard.prediction.ensemble import Member
+from scanshard.prediction.inputs import Input
+from scanshard.prediction.parts import Parts
+from scanshard.prediction.runtime import Runtime
+from scanshard.shards.volumes import StoredCase
+from scanshard.sources.base import Reject
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
 from scanshard.support.progress import progress
-from scanshard.training.backends import Backend, Forward
-from scanshard.training.card import schema_of, task_of
-from scanshard.training.networks import load_model, precision_policy, register_custom_layers, set_precision
-from scanshard.training.objectives import Embed, Predictor
-from scanshard.training.plan import fitted_batch_size
+from scanshard.training.chunk_store import ChunkStore, Kept
+from scanshard.training.stage_cards import Embed
 
-_BATCH_FOR_EACH_REPLICA, _PATCHES_FOR_EACH_REPLICA = 16, 2
-_FLIPPED_AXES: dict[str, list[tuple[int, ...]]] = {"none": [], "mirror": [(2,)], "any": [(2,), (1,), (1, 2)]}
-_TILE_FEATURES = ("width", "downscale", "slide_height", "slide_width")
+Run = Callable[[str, Iterator[StoredCase]], Iterator[tuple[StoredCase, Kept]]]  # on a split's cases
 
 
-def infer(
-    members: Sequence[Member],
-    input: Input,
-    parts: Parts,
-    backend: Backend,
-    options: PredictOptions,
-    *,
-    embed: Embed = None,
-) -> None:
-    """Stores the outputs of this host's unfinished chunks. With `embed`, the members' embeddings follow each."""
-    finished = parts.finished()
-    pending = [chunk for chunk in input.chunks[backend.host :: backend.hosts] if chunk.name not in finished]
-    if finished:
-        log.info("Resuming: %d of %s are finished.", len(finished), counted(len(input.chunks), "shard"))
+def fill(store: ChunkStore, input: Input, runtime: Runtime, title: str, start: Callable[[int], Run]) -> None:
+    """Stores this host's unfinished chunks. `start` opens the models for so many records, if there are any."""
+    written = store.written()
+    pending = [own for own in input.chunks[runtime.host :: runtime.hosts] if store.file_of(own.name) not in written]
+    if written:
+        log.info("Resuming: %d of %s are finished.", len(written), counted(len(input.chunks), "shard"))
     if not pending:
         return
-    schema = schema_of(members[0].card)
-    are_volumes = isinstance(schema.input, Volume)
-    batch_size = batch_size_for(options, backend, are_volumes)
-    forwards = {member.folder: _forward(member, backend, options, embed) for member in members}
-
-    done = 0
-    with progress("Predicting", sum(chunk.records for chunk in pending), "records") as show:
-        for split, group in itertools.groupby(pending, lambda chunk: chunk.split):
-            chosen, chunks = candidates(members, input.fingerprints, split), list(group)
-            by_case = are_volumes or (isinstance(schema.target, LabelMap) and not input.schema.slide)
-            for start in range(0, len(chunks), at_once := 1 if by_case else input.chunks_at_once):
-                together = chunks[start : start + at_once]
-                combine = partial(_with_embeddings, members, chosen) if embed else _mean_of_voters
-                if by_case:
-                    CaseRunner(chosen, forwards, combine, input, batch_size // backend.hosts).run(together[0], parts)
-                else:
-                    _infer_chunks(chosen, forwards, combine, input, together, parts, batch_size // backend.hosts)
-                show(done := done + sum(chunk.records for chunk in together))
+    total, done = sum(chunk.records for chunk in pending), itertools.count(1)
+    run = start(total)
+    with progress(title, total, "records") as show:
+        for chunk in pending:
+            rows, kept, rejects = [], [], list[Reject]()
+            for case, found in run(chunk.split, input.cases(chunk, rejects)):
+                rows.append(case.rows[0])
+                kept.append(store.packed(found))
+                show(min(next(done), total))
+            store.write(chunk.name, input.table(chunk, rows), rejects, kept)
 
 
-def batch_size_for(options: DeviceOptions, backend: Backend, are_volumes: bool) -> int:
-    each = _PATCHES_FOR_EACH_REPLICA if are_volumes else _BATCH_FOR_EACH_REPLICA
-    wanted = options.batch_size or each * backend.replicas
-    size = fitted_batch_size(wanted, backend.replicas, wanted)
-    if size != wanted:
-        log.warning("Using a batch size of %d, not %d, to divide among %d replicas.", size, wanted, backend.replicas)
-    return size
+def infer(members: Sequence[Member], input: Input, parts: Parts, runtime: Runtime, embed: Embed = None) -> None:
+    """Stores the models' outputs. With `embed`, each record's map also has each member's embedding."""
+
+    def start(_: int) -> Run:
+        size = runtime.batch_size(members[0].card.preprocessing.batch_size)
+        forwards = [partial(finite, runtime.predictor(member, embed), member.folder) for member in members]
+        return decoder_for(members[0].schema, input.schema)(members, forwards, input, size).run
+
+    fill(parts, input, runtime, "Predicting", start)
 
 
-def open_network(member: Member, options: DeviceOptions) -> Any:
-    register_custom_layers(options)
-    return load_model(member.folder, member.card)
-
-
-def _forward(member: Member, backend: Backend, options: PredictOptions, embed: Embed) -> Forward:
-    field = schema_of(member.card).input
-    flips = _FLIPPED_AXES[field.flips] if options.flips and isinstance(field, Image) else []
-    own = backend.of_this_host()  # another host may have fewer shards or none, so nothing here may wait for it
-    with own.scope():
-        network = open_network(member, options)
-        set_precision(network, precision_policy(options, backend.accelerator))
-        return own.forward(Predictor(network, task_of(member.card), flips, embed))
-
-
-def _infer_chunks(
-    members: Sequence[Member],
-    forwards: dict[str, Forward],
-    combine: Callable[[list[Any], Any], Any],
-    input: Input,
-    chunks: Sequence[Chunk],
-    parts: Parts,
-    batch_size: int,
-) -> None:
-    forms = {
-        each.card.preprocessing.model_dump_json(): (each.card.preprocessing, stored_for(each, input))
-        for each in members
-    }
-    segments = task_of(members[0].card).feature == "pyramid"
-
-    def decoded(record: tf.Tensor) -> dict[str, Any]:
-        examples = [decode(record, *form) for form in forms.values()]
-        sides = {name: tf.io.FixedLenFeature([], tf.int64, 0) for name in _TILE_FEATURES}
-        if input.schema.slide:
-            sides |= {
-                "mask": tf.io.FixedLenFeature([], tf.string, b""),
-                "scale": tf.io.FixedLenFeature([2], tf.float32),
-            }
-        return {
-            "id": examples[0]["id"],
-            "inputs": tuple(each["inputs"] for each in examples),
-        } | tf.io.parse_single_example(record, sides)
-
-    stream = input.read(chunks)
-    outputs: dict[str, Output] = {}
-    count = 0
-    with stream.guard:
-        for ids, batch in padded_batches(stream.records.map(decoded, tf.data.AUTOTUNE), batch_size):
-            inputs = dict(zip(forms, batch["inputs"], strict=True))
-            votes = [forwards[each.folder](inputs[each.card.preprocessing.model_dump_json()]) for each in members]
-            if not all(np.isfinite(vote).all() for vote in votes):
-                raise ScanshardError(
-                    f"The model gives NaN for the batch of '{ids[0]}'. Try --precision float32, or retrain it."
-                )
-            count += len(ids)
-            known = exposures(members, input.fingerprints, stream.rows(ids)) if members[1:] else np.zeros((1, len(ids)))
-            for row, id in enumerate(ids):
-                own, voters = [vote[row] for vote in votes], np.flatnonzero(known[:, row] == known[:, row].min())
-                if input.schema.slide:
-                    outputs[id] = _slide_tile(
-                        [own[at] for at in voters] if segments else [combine(own, voters)], batch, row
-                    )
-                elif segments:
-                    outputs[id] = _packed_tile([own[at] for at in voters], batch, row)
-                else:
-                    outputs[id] = as_output(combine(own, voters), members[0])
-
-    for chunk, (content, ids) in zip(chunks, stream.listed(outputs.keys(), count), strict=True):
-        parts.write(chunk.name, content, [outputs[id] for id in ids])
-
-
-def _packed_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
-    side, downscale, *slide = (int(batch[name][row]) for name in _TILE_FEATURES)
-    probabilities = np.mean([resize_smoothly(vote[..., 0], side, side) for vote in votes], axis=0)
-    return pack_tile(probabilities, batch["inputs"][0]["pixels"][row], -(-side * downscale // overlay_scale(*slide)))
-
-
-def _slide_tile(votes: Sequence[Any], batch: dict[str, Any], row: int) -> bytes:
-    side, _, height, width = (int(batch[name][row]) for name in _TILE_FEATURES)
-    if votes[0].ndim == 1:
-        found = np.mean(votes, axis=0)
-    else:
-        planes = [[resize_smoothly(plane, side, side) for plane in np.moveaxis(vote, 2, 0)] for vote in votes]
-        found = np.rint(np.mean(planes, axis=0) * 255).astype(np.uint8)
-    truth = np.frombuffer(batch["mask"][row], np.uint8).reshape(side, side) if batch["mask"][row] else None
-    shrink = overlay_scale(*scaled_size(width, height, batch["scale"][row]))
-    pixels, window = (batch["inputs"][0][name][row] for name in ("pixels", "window"))
-    return MaskMap(found, truth, small_picture(pixels, window[0], -(-side // shrink))).packed()
-
-
-def _mean_of_voters(votes: list[Any], voters: Any) -> Any:
-    return np.mean([votes[at] for at in voters], axis=0)
-
-
-def _with_embeddings(members: Sequence[Member], chosen: Sequence[Member], votes: list[Any], voters: Any) -> Any:
-    """The mean outputs, then a block for each member: zeros for one that has no vote on this split."""
-    outputs = len(votes[0]) - chosen[0].pooling.width if chosen[0].pooling else 1
-    voted = {member.folder: vote[outputs:] for member, vote in zip(chosen, votes, strict=True)}
-    blocks = [voted.get(each.folder, np.zeros(each.embedding_width, np.float32)) for each in members]
-    return np.concatenate([np.mean([votes[at][:outputs] for at in voters], axis=0), *blocks])
+def finite(forward: Forward, model: str, batch: Arrays) -> Arrays:
+    """Runs a model, and stops if it gives what is no number."""
+    outputs = forward(batch)
+    if not all(np.isfinite(values).all() for values in outputs.values()):
+        raise ScanshardError(f"{model} gives NaN. Try --precision float32, or another model.")
+    return outputs

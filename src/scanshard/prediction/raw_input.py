@@ -3,25 +3,25 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from scanshard.cases.catalog import with_pseudonyms
-from scanshard.feeding.preprocessing import Stored
+from scanshard.feeding.stored import Stored
+from scanshard.feeding.volumes import VOLUMES_A_CHUNK
 from scanshard.fields.base import Parsed
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
 from scanshard.formats.records.example import decode_example
 from scanshard.prediction.ensemble import Member
-from scanshard.prediction.inputs import VOLUMES_A_CHUNK, Chunk, Stream
+from scanshard.prediction.inputs import Chunk
+from scanshard.shards.dataset import Dataset
 from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed, require_unique_ids
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.item_batch import digest
-from scanshard.shards.receipts import Receipt
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_reading
 from scanshard.shards.volumes import StoredCase
@@ -38,7 +38,7 @@ from scanshard.support.config.options import (
     declaration_of,
 )
 from scanshard.support.config.validation import options_of_kind
-from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.support.pseudonyms import users_key
@@ -87,7 +87,7 @@ def _in_memory(records: Sequence[Encoded]) -> StoredCase:
 class RawInput:
     """Reads with the same code as `convert`, in this process, and keeps nothing on disk."""
 
-    chunks_at_once = 1
+    dataset: Dataset | None = None
 
     @classmethod
     def for_model(
@@ -208,44 +208,18 @@ class RawInput:
     def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
         encoded = encoded_items(self._source, self._items[chunk.name], self._options, self._ahead)
         for path, parts in itertools.groupby(encoded, lambda pair: pair[0].path):
+            held: list[Encoded] = []
             try:
-                records = [(row | {"split": chunk.split}, payload) for _, own in parts for row, payload in own]
+                for row, payload in (record for _, own in parts for record in own):
+                    held.append((row | {"split": chunk.split}, payload))
+                    if self.schema.input.is_whole([own for own, _ in held]):
+                        yield _in_memory(held)
+                        held = []
             except (RejectedInput, SkippedInput) as error:
                 rejects.append(Reject.of(path, error))
-                continue
-            for own in [records] if isinstance(self.schema.input, Volume) else zip(records):
-                yield _in_memory(own)
 
-    def read(self, chunks: Sequence[Chunk]) -> Stream:
-        import tensorflow as tf
-
-        (chunk,) = chunks
-        rows, rejects, faults = [], [], []
-        by_id: dict[str, dict[str, Any]] = {}
-
-        def payloads() -> Iterator[bytes]:
-            try:
-                for item, records in encoded_items(self._source, self._items[chunk.name], self._options, self._ahead):
-                    try:
-                        for row, payload in records:
-                            rows.append(row | {"split": chunk.split})
-                            by_id[row["id"]] = rows[-1]
-                            yield payload
-                    except (RejectedInput, SkippedInput) as error:
-                        rejects.append(Reject.of(item.path, error))
-            except StorageError as error:
-                faults.append(error)  # TensorFlow would bury it in one of its own
-
-        def contents() -> list[Receipt]:
-            if faults:
-                raise faults[0]
-            return [Receipt([], rejects, pa.table(as_columns(rows)))]
-
-        records = tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec([], tf.string))
-        return Stream(
-            records,
-            contents,
-            nullcontext(),
-            lambda ids: as_columns([by_id[id] for id in ids]),
-            lambda: require_unique_ids(pa.table(as_columns(rows))),
-        )
+    def table(self, chunk: Chunk, rows: Sequence[dict[str, Any]]) -> pa.Table:
+        found = pa.table(as_columns(rows))
+        if rows:
+            require_unique_ids(found)
+        return found

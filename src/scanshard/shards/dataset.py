@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Truth
 from scanshard.fields.schema import Schema
-from scanshard.fields.volume import Volume
 from scanshard.formats.records.alignment import are_aligned, members_reached
 from scanshard.formats.records.example import decode_example
 from scanshard.formats.records.framing import DamagedRecords, unpack_record
@@ -46,7 +45,7 @@ _CHECKED_BYTES = 1e9  # on a disk; taking the checksums of more would delay ever
 
 def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
     """Returns one row for each example. A volume of several slabs keeps only its first row."""
-    return index.filter(pc.field(FIRST_SLICE) == 0) if isinstance(schema.input, Volume) else index
+    return schema.input.leading(index)
 
 
 def read_index(path: str, columns: Sequence[str] | None) -> pa.Table:
@@ -105,10 +104,9 @@ class Dataset:
 
     def examples(self, columns: Sequence[str] | None = None, splits: Sequence[str] | None = None) -> pa.Table:
         """As `index`, with one row for each volume however many records it takes."""
-        if not isinstance(self.schema.input, Volume):
-            return self.index(columns, splits)
-        rows = leading_rows(self.index(None if columns is None else [FIRST_SLICE, *columns], splits), self.schema)
-        return rows if columns is None else rows.drop_columns(FIRST_SLICE)
+        parts = list(self.schema.input.part_columns)
+        rows = leading_rows(self.index(None if columns is None else [*parts, *columns], splits), self.schema)
+        return rows if columns is None else rows.drop_columns(parts)
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)

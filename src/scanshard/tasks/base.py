@@ -1,22 +1,29 @@
 """The base classes of tasks. A task decides the head, the loss, the sampling, the metrics and the charts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Target, Truth
-from scanshard.models import ModelSpec, ModelTask, Recipe, is_custom
+from scanshard.fields.base import InputField, Target, Truth
+from scanshard.models import ModelSpec, Recipe, choose_model, is_custom, recipe_for
 from scanshard.models.features import FeatureName, Features
+from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import log
 from scanshard.tasks.charts import Chart
+from scanshard.tasks.units import Units
 
 Statistics: TypeAlias = dict[str, list[float]]  # of the training labels; a model stores them
 Outputs: TypeAlias = NDArray[np.float64]  # a row of the activated network's outputs for each record
+
+LOGITS = "logits"  # the name of a network's output, if it has only one
+
+# A task is called what its target is. Only `ModelSpec.task` and `model.json`, which users' code reads, say these.
+_PUBLISHED_NAMES = {"class": "classify", "mask": "segment", "labelmap": "segment"}
 
 
 @dataclass(frozen=True)
@@ -50,16 +57,43 @@ class Task:
     target: Target
     statistics: Statistics
 
-    name: ClassVar[ModelTask]  # in `ModelSpec` and `model.json`
     feature: ClassVar[FeatureName] = "pooled"  # that the head stands on
     frozen_rate: ClassVar[float] = 1e-2  # the learning rate when only the head trains
-    balances: ClassVar[bool | None] = None  # by default; None if there are no classes to draw equally
     smooths: ClassVar[bool] = False  # whether it has `even_losses`
     moves_image: ClassVar[bool] = True  # whether a zoomed and shifted image keeps its label
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+    def fitted_to(self, truth: Truth) -> Self:
+        """Returns the task with the statistics of these training labels."""
+        return replace(self, statistics=self.statistics_of(truth))
+
+    def statistics_of(self, truth: Truth) -> Statistics:
         raise NotImplementedError
+
+    def of_records(self, refusal: str) -> "RecordTask":
+        """Returns the task if it gives one row of outputs for each record, and else stops with the `refusal`."""
+        raise ScanshardError(refusal)
+
+    def balances(self, field: InputField) -> bool | None:
+        """Whether classes are drawn equally often by default. None if there are no classes to draw."""
+        return None
+
+    def usual_side(self, transformer: Transformer | None) -> int | None:
+        """The side that images are resized to for a pretrained transformer. A mask keeps its image's own."""
+        return transformer.side if transformer and self.feature == "pooled" else None
+
+    def runs_encoder_once(self, recipe: Recipe) -> bool:
+        """Whether a frozen encoder's features can be stored before training. A mask's are larger than its image."""
+        return recipe.pretrained and self.feature == "pooled"
+
+    def model_for(self, name: str | None, field: InputField, weights: str | None) -> tuple[str, Recipe]:
+        """Returns the model that was named if it suits this task and input, or else the usual one."""
+        name = choose_model(name, field, self.feature)
+        return name, recipe_for(name, field, self.feature, weights)
+
+    def spec(self, model: str, input_shape: tuple[int, ...], **more: Any) -> ModelSpec:
+        return ModelSpec(
+            model, _PUBLISHED_NAMES.get(self.target.task, self.target.task), input_shape, self.outputs, **more
+        )
 
     def check(self, truth: Truth, dataset: str) -> None:
         """Refuses training labels from which nothing can be learnt, and warns of what they lack."""
@@ -118,6 +152,10 @@ class Task:
     def activate(self, logits: Any) -> Any:
         raise NotImplementedError
 
+    def decode(self, outputs: Mapping[str, Any]) -> Any:
+        """Turns a network's named outputs into the answer that is averaged over flips and models, and then stored."""
+        return self.activate(outputs[LOGITS])
+
     @property
     def validation_width(self) -> int:
         return self.outputs
@@ -128,6 +166,14 @@ class Task:
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
         raise NotImplementedError
+
+    def thresholds_by_unit(self, truth: Truth, values: Outputs, units: Mapping[str, Units]) -> dict[str, list[float]]:
+        """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
+        return {}
+
+    @property
+    def has_thresholds(self) -> bool:
+        return False
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         """Shows how the labels are spread in each split of a dataset."""
@@ -145,6 +191,9 @@ class RecordTask(Task):
         found = self.measure(truth[known], values[known], Decision()).of(np.ones(known.sum()))
         return {name: found[name] for name in self.headline if np.isfinite(found[name])}
 
+    def of_records(self, refusal: str) -> "RecordTask":
+        return self
+
     def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
         raise NotImplementedError
 
@@ -152,13 +201,18 @@ class RecordTask(Task):
         """The outputs of a model that ignores its input."""
         raise NotImplementedError
 
-    @property
-    def has_thresholds(self) -> bool:
-        return False
-
     def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
         """Chooses a threshold for each output. Returns none if these records cannot show where they should be."""
         return []
+
+    def thresholds_by_unit(self, truth: Truth, values: Outputs, units: Mapping[str, Units]) -> dict[str, list[float]]:
+        found = {"record": self.thresholds(truth, values)}
+        for name, own in units.items():
+            found[name] = self.thresholds(self.truth_of_units(truth, own), own.mean(values))
+        return {name: chosen for name, chosen in found.items() if chosen}
+
+    def truth_of_units(self, truth: Truth, units: Units) -> Truth:
+        return self.target.of_units(truth, units.numbers, self.decide([], None, None).positive)
 
     def decide(self, chosen: Sequence[float], given: float | None, positive: str | None) -> Decision:
         """Returns how to decide, from the thresholds `chosen` on validation data and the user's own options."""
@@ -177,6 +231,25 @@ class RecordTask(Task):
     def more_columns(self, outputs: Outputs, decision: Decision) -> list[tuple[str, Sequence[Any]]]:
         """The columns of `probabilities.csv` after the id, if that file is needed."""
         return []
+
+    def submitted(self, outputs: Outputs, decision: Decision, probability: str | None) -> dict[str, Sequence[Any]]:
+        """The columns of `submission.csv` after the id. A competition may want two classes' `probability` column."""
+        return self.columns(outputs, decision)
+
+    def evidence(self, logits: Outputs) -> Outputs:
+        """A score for each of the target's names, which `--explain` watches."""
+        return logits
+
+    def heats(self, outputs: Outputs, decision: Decision) -> tuple[Sequence[str], Outputs]:
+        """The titles that a heat map can have, and each record's value for them. A high value means a finding."""
+        return self.target.names, outputs
+
+    def heat_range(self, heats: Outputs) -> tuple[float, float]:
+        return 0, 1
+
+    def leading_outputs(self, outputs: Outputs) -> NDArray[np.int64]:
+        """For each row, the output whose attention is shown."""
+        return outputs.argmax(axis=1)
 
     def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """How far each record is off, and whether that counts as wrong."""

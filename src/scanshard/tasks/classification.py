@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Target, Truth
+from scanshard.fields.base import InputField, Target, Truth
 from scanshard.fields.classes import BINARY_CLASSES
 from scanshard.support.errors import ScanshardError, did_you_mean, some_of
 from scanshard.support.messages import log
@@ -17,7 +17,7 @@ from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statist
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, share_bars
 from scanshard.tasks.metrics import Finding
 
-MEANS_NO_FINDING = re.compile(
+_MEANS_NO_FINDING = re.compile(
     r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|unenhanced|native|plain"
     r"|without|no)([\W_].*)?|no[nt].*",
     re.IGNORECASE,
@@ -32,14 +32,14 @@ def class_shares(target: Target, truth: Truth) -> NDArray[np.float64]:
 class Classification(RecordTask):
     """Cross-entropy over the classes."""
 
-    name = "classify"
-    balances = False
     smooths = True
     headline = ("auc", "accuracy", "macro_f1")
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
-        return {"shares": class_shares(target, truth).tolist()}
+    def statistics_of(self, truth: Truth) -> Statistics:
+        return {"shares": class_shares(self.target, truth).tolist()}
+
+    def balances(self, field: InputField) -> bool:
+        return False
 
     def check(self, truth: Truth, dataset: str) -> None:
         absent = [name for name, count in zip(self.target.names, self.target.counts(truth), strict=True) if not count]
@@ -97,7 +97,7 @@ class Classification(RecordTask):
         if not self.has_thresholds:
             return super().decide(chosen, given, positive)
         if positive is None:  # classes are in alphabetical order, which puts "normal" after "cancer"
-            finding = 0 if [bool(MEANS_NO_FINDING.fullmatch(name)) for name in names] == [False, True] else 1
+            finding = 0 if [bool(_MEANS_NO_FINDING.fullmatch(name)) for name in names] == [False, True] else 1
         elif (finding := self.target.position_of(positive)) < 0:
             raise ScanshardError(f"--positive names no class of the model. {did_you_mean(positive, names)}")
         decision = super().decide(chosen if finding else [1 - each for each in chosen], given, None)
@@ -134,6 +134,28 @@ class Classification(RecordTask):
             return []
         each = zip(names, map(spelled, self._probabilities(outputs).T), strict=True)
         return [("class", [names[chosen] for chosen in self._chosen(outputs, decision)]), *each]
+
+    def submitted(self, outputs: Outputs, decision: Decision, probability: str | None) -> dict[str, Sequence[Any]]:
+        columns, names = self.columns(outputs, decision), self.target.names
+        if probability and self.has_thresholds:
+            return {probability: columns["probability"]}
+        are_numbers = all(name.lstrip("-").isdecimal() for name in names)
+        return {"label": [names[each] for each in columns["label"]] if are_numbers else columns["label"]}
+
+    def evidence(self, logits: Outputs) -> Outputs:
+        """Each class's log-odds against all others."""
+        if self.has_thresholds:
+            return np.hstack([-logits, logits])
+        return logits - np.logaddexp.reduce(
+            np.where(np.eye(self.outputs, dtype=bool), -np.inf, logits[:, None]), axis=2
+        )
+
+    def heats(self, outputs: Outputs, decision: Decision) -> tuple[Sequence[str], Outputs]:
+        names = self.target.names
+        if self.has_thresholds:
+            return [names[decision.positive]], self._probabilities(outputs)[:, [decision.positive]]
+        healthy = [at for at, name in enumerate(names) if _MEANS_NO_FINDING.fullmatch(name)]
+        return ([f"not {names[healthy[0]]}"], 1 - outputs[:, healthy]) if len(healthy) == 1 else (names, outputs)
 
     def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         return 1 - self._probabilities(outputs)[np.arange(len(truth)), truth], self._chosen(outputs, decision) != truth

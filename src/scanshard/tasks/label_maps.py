@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from scanshard.fields.base import Target, Truth
+from scanshard.fields.base import InputField, Truth
 from scanshard.models import ModelSpec
 from scanshard.models.features import Features
 from scanshard.support.errors import ScanshardError, some_of
@@ -21,13 +21,15 @@ _DICE_SMOOTHING = 1.0  # pixels; makes the Dice of an absent class defined
 class LabelMaps(Task):
     """A softmax over the classes and the background, trained on Dice plus cross-entropy."""
 
-    name = "segment"
     feature = "pyramid"
     frozen_rate = 2e-3
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+    def statistics_of(self, truth: Truth) -> Statistics:
         return {"shares": np.nan_to_num(truth).mean(axis=0).tolist()}
+
+    def balances(self, field: InputField) -> bool | None:
+        """Most tiles of a slide are empty, so they are drawn as often as the others together."""
+        return True if field.layout == "slide" else None
 
     def check(self, truth: Truth, dataset: str) -> None:
         absent = [name for name, own in zip(self.target.names[1:], truth.T[1:], strict=True) if not (own == 1).any()]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Target, Truth
+from scanshard.fields.base import Truth
 from scanshard.models.features import Features
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
@@ -21,12 +21,10 @@ _RAREST = 1e-3  # a label's first logit is no further out than this share puts i
 class MultiLabel(RecordTask):
     """Binary cross-entropy over the labels that are known."""
 
-    name = "multilabel"
     smooths = True
     headline = ("auc",)
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+    def statistics_of(self, truth: Truth) -> Statistics:
         return {"shares": _shares(truth).tolist()}
 
     def check(self, truth: Truth, dataset: str) -> None:

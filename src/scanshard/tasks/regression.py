@@ -4,13 +4,13 @@ The network gives standard scores, so that numbers of any size train alike. They
 with the training data's `mean` and `deviation`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import Target, Truth
+from scanshard.fields.base import Truth
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import figure
 from scanshard.tasks import metrics
@@ -23,13 +23,11 @@ _AGREEMENT = 1.96  # deviations of the error that hold 95% of it
 class Regression(RecordTask):
     """Huber's loss over the numbers that are known, which one mistyped value cannot dominate."""
 
-    name = "regression"
     moves_image = False  # a size or a place is often the very thing that is measured
     headline = ("mae", "rmse", "r2")
     baseline_note = "The baseline always answers with the training mean."
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
+    def statistics_of(self, truth: Truth) -> Statistics:
         known = [values[~np.isnan(values)] for values in truth.T]
         return {
             "mean": [float(values.mean()) if len(values) else 0.0 for values in known],
@@ -71,6 +69,16 @@ class Regression(RecordTask):
     def errors(self, truth: Truth, outputs: Outputs, decision: Decision) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         errors = np.nanmean(np.abs(truth - outputs) / self._scale[1], axis=1)
         return errors, errors > np.median(errors)
+
+    def heats(self, outputs: Outputs, decision: Decision) -> tuple[Sequence[str], Outputs]:
+        return self.target.names[:1], outputs[:, :1]
+
+    def heat_range(self, heats: Outputs) -> tuple[float, float]:
+        return heats.min(), heats.max()
+
+    def leading_outputs(self, outputs: Outputs) -> NDArray[np.int64]:
+        """Numbers in different units cannot be compared, so it is the first."""
+        return np.zeros(len(outputs), np.int64)
 
     def say(self, output: Outputs, decision: Decision) -> str:
         return self.target.spell(output)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scanshard.fields.base import Target, Truth
+from scanshard.fields.base import InputField, Truth
 from scanshard.models import ModelSpec
 from scanshard.models.features import Features
 from scanshard.tasks.base import Outputs, Statistics, Task
@@ -19,14 +19,14 @@ _PIXELS = (1, 2, 3)
 class Segmentation(Task):
     """Dice plus cross-entropy. Tiles with and without mask are drawn equally often."""
 
-    name = "segment"
     feature = "pyramid"
     frozen_rate = 2e-3
-    balances = True
 
-    @classmethod
-    def statistics_of(cls, target: Target, truth: Truth) -> Statistics:
-        return {"shares": class_shares(target, truth).tolist()}
+    def statistics_of(self, truth: Truth) -> Statistics:
+        return {"shares": class_shares(self.target, truth).tolist()}
+
+    def balances(self, field: InputField) -> bool:
+        return True
 
     @property
     def outputs(self) -> int:

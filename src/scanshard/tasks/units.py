@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from scanshard.fields.schema import Schema
 from scanshard.support.errors import ScanshardError
-from scanshard.tasks.base import Outputs
 
 
 def require_unit(schema: Schema, unit: str, source: str) -> None:
@@ -51,5 +50,5 @@ class Units:
     def sizes(self) -> NDArray[np.int64]:
         return np.bincount(self.numbers)
 
-    def mean(self, outputs: Outputs) -> Outputs:
+    def mean(self, outputs: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.stack([np.bincount(self.numbers, column) for column in outputs.T], axis=1) / self.sizes[:, None]

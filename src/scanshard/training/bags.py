@@ -52,11 +52,9 @@ def _by_number(name: str) -> list[Any]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def padded(embeddings: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Pads some units' embeddings into one batch. Its length is a power of two, so that few shapes are compiled."""
-    lengths = np.array([len(each) for each in embeddings])
-    length = 1 << int(max(lengths.max(), 16) - 1).bit_length()
-    found = np.zeros((len(embeddings), length, embeddings[0].shape[1]), np.float32)
-    for own, values in zip(found, embeddings, strict=True):
-        own[: len(values)] = values
-    return {"embeddings": found, "is_record": np.arange(length) < lengths[:, None]}
+def ordered_exams(rows: pa.Table) -> dict[str, list[int]]:
+    """Each study's rows, in the order of its slices."""
+    by_study = defaultdict(list)
+    for row, study in enumerate(rows["study"].to_pylist()):
+        by_study[study].append(row)
+    return {study: in_order(rows, own) for study, own in sorted(by_study.items())}

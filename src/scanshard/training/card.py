@@ -4,13 +4,10 @@ from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
-import google_crc32c
 from pydantic import ConfigDict, Field
 
-from scanshard.feeding.preprocessing import Preprocessing, TextPreprocessing
+from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.fields.schema import Schema
-from scanshard.fields.tokens import TOKENIZER
-from scanshard.models import ModelTask
 from scanshard.shards.upgrade import schema_of_model
 from scanshard.support import storage
 from scanshard.support.displayed import Document
@@ -34,10 +31,10 @@ class ModelCard(Document):
 
     format_version: int
     model: str
-    task: ModelTask
+    task: str  # as in `ModelSpec`
     kind: str
     classes: list[str]
-    preprocessing: Preprocessing
+    preprocessing: AnyPreprocessing
     dataset_fingerprint: str
     dataset_options: dict[str, Any]
     trained_on: list[str]
@@ -79,17 +76,6 @@ def read_card(folder: str) -> ModelCard:
             f"{folder} holds no finished model: it has no {CARD}. Check the path, or let `scanshard train` finish."
         )
     return read_document(path, ModelCard, FORMAT_VERSION, "Run `scanshard train` again.")
-
-
-def read_tokenizer(folder: str, card: ModelCard) -> bytes | None:
-    """None for a model that takes no text."""
-    if not isinstance(card.preprocessing, TextPreprocessing):
-        return None
-    path = storage.join(folder, TOKENIZER)
-    content = storage.read_bytes(path) if storage.exists(path) else b""
-    if google_crc32c.value(content) != card.preprocessing.tokenizer_crc32c:
-        raise ScanshardError(f"{path} is missing, or is not the file that `train` wrote. Copy it again.")
-    return content
 
 
 def is_intact(folder: str) -> bool:

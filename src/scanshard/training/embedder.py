@@ -9,7 +9,8 @@ from scanshard.models import ModelSpec, Recipe
 from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
 from scanshard.support.hashing import fingerprint
-from scanshard.training.card import ModelCard, read_tokenizer
+from scanshard.training.card import ModelCard
+from scanshard.training.embeddings import COLUMN
 from scanshard.training.pretrained import starting_weights
 
 
@@ -41,7 +42,7 @@ def pretrained_embedder(
 
         seed_generators(seed)  # random weights must be the same each time that they are made
         features = plugins.resolve(recipe.builder)(spec, "pooled")
-        return keras.Model(features.inputs, features.pooled)
+        return keras.Model(features.inputs, {COLUMN: features.pooled})
 
     start = starting_weights(spec.name, spec.weights, transformer)
     key = fingerprint([start, seed if spec.weights == "none" else None, preprocessing.model_dump(mode="json")])
@@ -56,7 +57,9 @@ def trained_embedder(folder: str, card: ModelCard) -> Embedder:
         from scanshard.training.objectives import embedding_of
 
         whole = load_model(folder, card)
-        return keras.Model(whole.inputs[0], embedding_of(whole))
+        return keras.Model(whole.inputs[0], {COLUMN: embedding_of(whole)})
 
     key = fingerprint([card.network_crc32c, card.preprocessing.model_dump(mode="json")])
-    return Embedder(folder, card.preprocessing, read_tokenizer(folder, card), key, network, is_trained=True)
+    return Embedder(
+        folder, card.preprocessing, card.preprocessing.read_tokenizer(folder), key, network, is_trained=True
+    )

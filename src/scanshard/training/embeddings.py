@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scanshard.feeding.preprocessing import Preprocessing
-from scanshard.shards.receipts import Receipt, read_receipt
+from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.support import storage
-from scanshard.support.errors import ScanshardError, StorageError, some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
 from scanshard.support.storage.documents import read_document, write_document
+from scanshard.training.chunk_store import ChunkStore
 
 FORMAT_VERSION = 1
 # Parquet readers skip names that begin with _ or a dot, so they can open the whole folder as one table.
@@ -31,7 +30,7 @@ class EmbeddingCard(BaseModel):
     model: str
     weights: str | None
     is_trained: bool  # whether `model` is a trained model's folder, as against a pretrained backbone
-    preprocessing: Preprocessing
+    preprocessing: AnyPreprocessing
     encoder: str  # the same only for encoders that give the same vectors
     input: str  # a fingerprint of the records and of the precision
     files: list[str]
@@ -39,12 +38,14 @@ class EmbeddingCard(BaseModel):
     width: int | None = None
 
 
-@dataclass(frozen=True)
-class Embeddings:
+class Embeddings(ChunkStore):
     """A folder that `embed` has begun or finished."""
 
-    folder: str
-    card: EmbeddingCard
+    column = COLUMN
+
+    def __init__(self, folder: str, card: EmbeddingCard) -> None:
+        super().__init__(folder)
+        self.card = card
 
     @classmethod
     def find(cls, folder: str) -> Self | None:
@@ -61,9 +62,6 @@ class Embeddings:
                 f"{folder} holds no finished embeddings. Check the path, or let `scanshard embed` finish."
             )
         return found
-
-    def path(self, name: str) -> str:
-        return storage.join(self.folder, name)
 
     def check_takeover(self, source: str, *, may_replace: bool) -> None:
         """Refuses to write over other embeddings, or among Parquet files that are not ours."""
@@ -97,18 +95,6 @@ class Embeddings:
     def _continues(self, before: "Embeddings") -> bool:
         return (before.card.encoder, before.card.input) == (self.card.encoder, self.card.input)
 
-    def written(self) -> set[str]:
-        return {file.path for file in storage.list_files(self.folder) if file.size} & set(self.card.files)
-
-    def read(self, name: str) -> Receipt:
-        path = self.path(name)
-        if not storage.exists(path) or (receipt := read_receipt(path)) is None:
-            storage.delete([path])
-            raise StorageError(
-                f"{path} was missing or damaged. Run the command that wrote it again, to redo that file."
-            )
-        return receipt
-
     def of_records(self, rows: pa.Table, source: str) -> NDArray[np.float32]:
         """The vectors of some rows of an index, in their order. They lie in a temporary file, and not in memory."""
         places = {key: at for at, key in enumerate(_keys(rows))}
@@ -117,7 +103,7 @@ class Embeddings:
         for own in (self.read(name).rows for name in self.card.files):
             if len(own):
                 targets = np.array([places.pop(key, -1) for key in _keys(own)])
-                found[targets[targets >= 0]] = vectors_in(own, COLUMN)[targets >= 0]
+                found[targets[targets >= 0]] = self.vectors(own)[targets >= 0]
         if places:
             raise ScanshardError(
                 f"{self.folder} has no embedding of {len(places):,} records as {source} holds them: "
@@ -135,14 +121,3 @@ def _keys(rows: pa.Table) -> Sequence[tuple[str, Any]]:
     """A record is the same if its id and its content are, whatever its shard or split."""
     digests = rows["digest"].to_pylist() if "digest" in rows.column_names else [None] * len(rows)
     return list(zip(rows["id"].to_pylist(), digests, strict=True))
-
-
-def vectors_in(rows: pa.Table, column: str) -> NDArray[np.float32]:
-    """Returns a column of vectors as a matrix, with a row for each record."""
-    return rows[column].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
-
-
-def with_vectors(rows: pa.Table, vectors: NDArray[np.float32]) -> pa.Table:
-    """Returns the rows with the id as their first column and the embedding as their second."""
-    others = rows.drop_columns("id").add_column(0, "id", rows["id"])
-    return others.add_column(1, COLUMN, pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))

@@ -4,14 +4,17 @@ import dataclasses
 import math
 import secrets
 from functools import partial
+from typing import cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.feeding.batches import WaitClock
 from scanshard.feeding.mixup import mixed
-from scanshard.feeding.preprocessing import modalities_in
+from scanshard.feeding.stored import modalities_in
+from scanshard.feeding.supply import Drawing
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
@@ -22,7 +25,6 @@ from scanshard.training.backends import Backend, wait_for_hosts
 from scanshard.training.card import CARD, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
-from scanshard.training.examples import examples_to_learn
 from scanshard.training.folders import Folders
 from scanshard.training.frozen import Embedded
 from scanshard.training.logs import write_history
@@ -62,8 +64,9 @@ def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | Non
     wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
     progress = checkpoint.progress if checkpoint else Progress(identity | {"run": secrets.token_hex(8)})
     best = checkpoint.best if checkpoint else []
+    noun = plan.preprocessing.examples_are
     monitor = Monitor(
-        options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock, plan.examples_are
+        options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock, noun
     )
     if backend.host == 0:
         if monitor.steps_left:
@@ -76,7 +79,7 @@ def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | Non
             "Training %s (%s weights) on %s: %s of %s, batch %d.",
             f"a head on {plan.spec.name}" if embedded else plan.spec.name,
             f"{model.network.count_params():,}",
-            plan.describe_examples(),
+            plan.preprocessing.describe(plan.records),
             counted(options.epochs, "epoch"),
             counted(per_epoch, "step"),
             batch_size,
@@ -125,10 +128,8 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded 
         encoder_share=plan.encoder_share(schedule.peak),
         ema=options.ema,
     )
-    model, losses = (
-        Learner(network, plan.task, plan.drawn),
-        training_losses(plan.task, options.label_smoothing, bool(options.mixup)),
-    )
+    model = Learner(network, plan.task.logit_shift(plan.drawn))
+    losses = training_losses(plan.task, options.label_smoothing, bool(options.mixup))
     model.compile(optimizer, losses, auto_scale_loss=False)
     return model
 
@@ -136,9 +137,14 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded 
 def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.data.Dataset:
     per_step = monitor.batch_size // backend.hosts
     per_epoch, first = monitor.schedule.steps_per_epoch * per_step, monitor.progress.step * per_step
-    examples = examples_to_learn(plan, backend, per_epoch, first)
-    if plan.options.mixup:
-        examples = mixed(examples, plan.options.mixup, per_step, first, plan.options.seed + backend.host)
+    options, seed = plan.options, plan.options.seed + backend.host
+    varied = bool(options.augment), plan.task.moves_image
+    drawing = Drawing(
+        backend.host, backend.hosts, seed, per_epoch, first, plan.copies, *varied, not remote_tpu(options)
+    )
+    examples = plan.preprocessing.supply(plan.dataset, plan.training, plan.stored).training(drawing)
+    if options.mixup:
+        examples = mixed(examples, options.mixup, per_step, first, seed)
     # `repeat` never happens, but tells TensorFlow that no batch can be short, which keeps shapes static.
     batches = examples.batch(size, drop_remainder=True).repeat().prefetch(2 * per_step // size)
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches
@@ -158,7 +164,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[s
         task=plan.spec.task,
         kind=manifest.kind,
         classes=manifest.classes,
-        preprocessing=plan.preprocessing,
+        preprocessing=cast(AnyPreprocessing, plan.preprocessing),
         dataset_fingerprint=manifest.fingerprint,
         dataset_options=manifest.options,
         trained_on=plan.training,

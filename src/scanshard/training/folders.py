@@ -10,16 +10,14 @@ from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-from scanshard.training import exam_card, pooling_card
 from scanshard.training.card import CARD, HISTORY, NETWORK, PREVIOUS, REPORT, is_intact, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints
 from scanshard.training.seen import SEEN
+from scanshard.training.stage_cards import EXAMS, POOLING
 
 OUR_EVENTS = ".scanshard"  # ends the names of the TensorBoard files that a new run may delete
 
-_STAGE_FILES = [
-    f"{stage}/{name}" for stage in (exam_card.FOLDER, pooling_card.FOLDER) for name in (NETWORK, HISTORY, CARD)
-]
+_STAGE_FILES = [f"{stage}/{name}" for stage in (EXAMS, POOLING) for name in (NETWORK, HISTORY, CARD)]
 _MODEL_FILES = (NETWORK, HISTORY, REPORT, TOKENIZER, SEEN, *_STAGE_FILES, CARD)  # the card is last, as it is written
 # Options that a checkpoint of the first release does not name, because its run did without them. An option that a
 # checkpoint lacks counts as unchanged, so without these a run with --mixup would resume one that had none.

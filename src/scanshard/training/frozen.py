@@ -13,7 +13,7 @@ from scanshard.models.pooling import Centring, of_one_record
 from scanshard.training.plan import Plan
 from scanshard.training.seeding import seed_generators
 
-_SCORED_AT_ONCE = 1024
+SCORED_AT_ONCE = 1024
 
 
 class Embedded:
@@ -21,7 +21,7 @@ class Embedded:
 
     def __init__(self, plan: Plan, embeddings: NDArray[np.float32]) -> None:
         self._plan, self._embeddings, self._count = plan, embeddings, plan.records
-        self._truth = as_target(plan.dataset.truth(plan.splits))
+        self._truth = plan.dataset.truth(plan.splits).astype(plan.task.target.label_dtype)
         self._centring = Centring.of(embeddings, np.arange(self._count))
 
     def head(self) -> keras.Model:
@@ -40,10 +40,10 @@ class Embedded:
         return numpy_batches(batch_at, first_step)
 
     def held_out(self, ids: list[str]) -> Iterator[tuple[list[str], dict[str, Any]]]:
-        for start in range(0, len(ids), _SCORED_AT_ONCE):
-            own = slice(self._count + start, self._count + start + _SCORED_AT_ONCE)
+        for start in range(0, len(ids), SCORED_AT_ONCE):
+            own = slice(self._count + start, self._count + start + SCORED_AT_ONCE)
             yield (
-                ids[start : start + _SCORED_AT_ONCE],
+                ids[start : start + SCORED_AT_ONCE],
                 {"inputs": {"seen": np.array(self._embeddings[own])}, "label": self._truth[own]},
             )
 
@@ -54,8 +54,3 @@ class Embedded:
         network = plan.task.network(plan.recipe, plan.spec)
         network.layers[-1].set_weights(self._centring.folded_into(*head.layers[-1].get_weights()))
         return network
-
-
-def as_target(truth: NDArray[Any]) -> NDArray[Any]:
-    """Casts labels to the types that the shards' decoder gives."""
-    return truth.astype(np.float32 if truth.dtype.kind == "f" else np.int32)

@@ -1,17 +1,18 @@
 """Thin Keras models that wrap a network, so that preprocessing and scoring also run on the device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from scanshard.feeding.presentation import present
+from scanshard.fields.base import Move
 from scanshard.support.errors import ScanshardError
-from scanshard.tasks.base import Task
-
-Embed = Literal["whole", "exam"] | None
+from scanshard.tasks.base import LOGITS, Task
+from scanshard.training.stage_cards import Embed
 
 _EMBEDDING_WIDTH = 256
 
@@ -24,27 +25,23 @@ class Plain(keras.Model):
         self.network, self.built = network, True
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        return self.logits(present(inputs, ops), training)
+        return self.named_outputs(present(inputs, ops), training)
 
-    def logits(self, seen: Any, training: bool = False) -> Any:
-        return ops.cast(self.network(seen, training=training), "float32")
+    def named_outputs(self, seen: Any, training: bool = False) -> dict[str, Any]:
+        found = self.network(seen, training=training)
+        named = found if isinstance(found, dict) else {LOGITS: found}
+        return {name: ops.cast(values, "float32") for name, values in named.items()}
 
 
-class _Around(Plain):
-    def __init__(self, network: keras.Model, task: Task) -> None:
+class Learner(Plain):
+    """The model that is trained. `shift` is added to its logits."""
+
+    def __init__(self, network: keras.Model, shift: Any = 0.0) -> None:
         super().__init__(network)
-        self.task = task
-
-
-class Learner(_Around):
-    """The model that is trained. `drawn` says how many records of each class an epoch draws."""
-
-    def __init__(self, network: keras.Model, task: Task, drawn: Sequence[float]) -> None:
-        super().__init__(network, task)
-        self._shift = task.logit_shift(drawn)
+        self._shift = shift
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        return self.logits(present(inputs, ops), training) + self._shift
+        return super().call(inputs, training)[LOGITS] + self._shift
 
 
 def training_losses(task: Task, smoothing: float | None, mixes: bool = False) -> Callable[[Any, Any], Any]:
@@ -55,7 +52,7 @@ def training_losses(task: Task, smoothing: float | None, mixes: bool = False) ->
         return (1 - smoothing) * found + smoothing * task.even_losses(target, logits) if smoothing else found
 
     def mixed(packed: Any, logits: Any) -> Any:
-        shape = (*logits.shape[1:-1], 1) if task.feature == "pyramid" else task.target.label_shape
+        shape = task.target.array_for(logits.shape[1:])[0]
         shares, pair = packed[:, 0], ops.split(packed[:, 1:], 2, axis=1)
         own, other = (smoothed(ops.reshape(each, (-1, *shape)), logits) for each in pair)
         return shares * own + (1 - shares) * other
@@ -63,41 +60,47 @@ def training_losses(task: Task, smoothing: float | None, mixes: bool = False) ->
     return mixed if mixes else smoothed
 
 
-class Scorer(_Around):
-    """The model that validates. For each example it gives the loss, and then the task's validation values."""
+class Scorer(Plain):
+    """The model that validates. It gives each example's `loss`, and the task's validation `values`."""
+
+    def __init__(self, network: keras.Model, task: Task) -> None:
+        super().__init__(network)
+        self.task = task
 
     def call(self, batch: Any, training: bool = False) -> Any:
-        logits = self.logits(present(batch["inputs"], ops))
-        losses, values = self.task.losses(batch["target"], logits), self.task.validation_values(batch["target"], logits)
-        return ops.concatenate([losses[:, None], values], axis=1)
+        logits, target = super().call(batch["inputs"])[LOGITS], batch[self.task.target.feature]
+        return {"loss": self.task.losses(target, logits), "values": self.task.validation_values(target, logits)}
 
 
-class Predictor(_Around):
-    """The model that predicts. It averages the activated outputs over the image and each of its `flips`.
+class Predictor(Plain):
+    """The model that predicts. Its `output` is what the task decodes, averaged over the image and each of its `flips`.
 
-    With `embed`, the embedding of the unflipped image follows the outputs. For the exam stage, the logit comes first
-    and the embedding is narrowed.
+    The network's other outputs are passed on, as the unflipped image gives them.
     """
 
-    def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]], embed: Embed = None) -> None:
-        super().__init__(network, task)
-        self.embedder = keras.Model(network.inputs[0], [network.outputs[0], embedding_of(network)]) if embed else None
-        self._flips, self._embed = tuple(flips), embed
+    def __init__(self, network: keras.Model, task: Task, flips: Sequence[tuple[int, ...]] = ()) -> None:
+        super().__init__(network)
+        self.task, self._flips = task, tuple(flips)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         seen = present(inputs, ops)
-        if self.embedder is None:
-            logits = self.logits(seen)
-        else:
-            logits, embedding = (ops.cast(each, "float32") for each in self.embedder(seen, training=False))
-        total = self.task.activate(logits)
+        outputs = self.named_outputs(seen)
+        total = self.task.decode(outputs)
         for axes in self._flips:
-            found = self.task.activate(self.logits(ops.flip(seen, axes)))
-            total += ops.flip(found, axes) if self.task.feature == "pyramid" else found
-        total /= 1 + len(self._flips)
-        if self.embedder is None:
-            return total
-        return ops.concatenate([total, *([logits, _narrowed(embedding)] if self._embed == "exam" else [embedding])], 1)
+            flip = partial(ops.flip, axis=axes)
+            total += self.task.target.moved(self.task.decode(self.named_outputs(flip(seen))), Move(flip))
+        others = {name: values for name, values in outputs.items() if name != LOGITS}
+        return others | {"output": total / (1 + len(self._flips))}
+
+
+def with_embedding(network: keras.Model, embed: Embed) -> keras.Model:
+    """Adds the output `embedding`. For the exam stage, it begins with the logit and is narrowed."""
+    if embed is None:
+        return network
+    logits, embedding = network.outputs[0], ops.cast(embedding_of(network), "float32")
+    if embed == "exam":
+        embedding = ops.concatenate([ops.cast(logits, "float32"), _narrowed(embedding)], 1)
+    return keras.Model(network.inputs[0], {LOGITS: logits, "embedding": embedding})
 
 
 def embedding_of(network: keras.Model) -> Any:

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from scanshard.feeding.preprocessing import Preprocessing, Stored
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing
-from scanshard.fields.schema import Schema
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.feeding.stored import Stored
+from scanshard.feeding.targets import target_adapter
 from scanshard.models import ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
 from scanshard.support.config.options import TrainOptions, affecting
-from scanshard.support.messages import counted, log
+from scanshard.support.messages import log
 from scanshard.tasks.base import Task
 from scanshard.training.pretrained import checksum_of_weights, starting_weights
 
@@ -22,10 +21,7 @@ EMBEDS_ONCE = "way of freezing"  # in a run's identity
 
 _HEAD_STEPS = 1000  # in an epoch, at most; for a head on embeddings, most of a step's time is overhead
 _RAMP_RATE = 5e-5  # for each replica
-_DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
 _PREPROCESSING = ("size", "window", "patch", "normalize")  # a run's identity holds what these lead to instead
-_WIDTHS = {"cpu": 12, "other": 32}  # a 3-D network's filters at full size
-_PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
 
 
 @dataclass(frozen=True)
@@ -49,51 +45,19 @@ class Plan:
     def splits(self) -> list[str]:
         return [*self.training, *filter(None, [self.validation])]
 
-    @property
+    @cached_property
     def class_counts(self) -> list[int]:
-        """The training records of each class. Tiles with masks count as two classes: empty ones, and the others."""
-        if self._has_masked_tiles:
-            filled = int(np.count_nonzero(self.dataset.index(["mask_pixels"], self.training)["mask_pixels"]))
-            return [self.records - filled, filled]
-        splits = self.dataset.manifest.splits
-        return [sum(counts) for counts in zip(*(splits[name].class_counts for name in self.training), strict=True)]
+        """The training records of each class that `--balance` can draw."""
+        return target_adapter(self.task.target).class_counts(self.dataset, self.training)
 
-    @property
-    def _has_masked_tiles(self) -> bool:
-        return are_masked_tiles(self.dataset.schema)
-
-    @property
+    @cached_property
     def records(self) -> int:
         """The number of training examples. A volume counts once, however many records it takes."""
-        if self.cuts_volumes:
-            return len(self.dataset.examples(["id"], self.training))
-        return sum(self.dataset.manifest.splits[name].records for name in self.training)
-
-    @property
-    def cuts_volumes(self) -> bool:
-        return isinstance(self.preprocessing, VolumePreprocessing)
+        return self.preprocessing.count(self.dataset, self.training)
 
     @property
     def epoch_length(self) -> int:
-        """The examples in an epoch. For patches, which never run out, it is chosen so that ten epochs are enough."""
-        if not isinstance(self.preprocessing, VolumePreprocessing):
-            return self.records
-        each, least, most = _PATCHES_AN_EPOCH["cpu" if self.accelerator == "cpu" else "other"]
-        if self.preprocessing.is_whole:
-            return max(self.records, least)
-        return min(max(each * self.records, least), most)
-
-    @property
-    def examples_are(self) -> str:
-        return {"volume": "patches", "text": "texts"}.get(self.preprocessing.input, "images")
-
-    def describe_examples(self) -> str:
-        if not isinstance(form := self.preprocessing, VolumePreprocessing):
-            return counted(self.records, "record")
-        patch, spacing = (" x ".join(f"{side:.4g}" for side in reversed(own)) for own in (form.patch, form.spacing))
-        scales = " and ".join(sorted({"the dataset" if scale else "the case" for scale in form.scales}))
-        size = f"{patch} voxels of {spacing} mm, normalised by {scales}"
-        return f"{counted(self.records, 'case')}, {'whole' if form.is_whole else 'in patches'} ({size})"
+        return self.preprocessing.epoch_length(self.records, self.accelerator)
 
     @property
     def study_shares(self) -> dict[str, float]:
@@ -107,9 +71,8 @@ class Plan:
 
     @property
     def balanced(self) -> bool:
-        return bool(
-            (self.task.balances or self._has_masked_tiles) if self.options.balance is None else self.options.balance
-        )
+        by_default = self.task.balances(self.dataset.schema.input)
+        return bool(by_default if self.options.balance is None else self.options.balance)
 
     @property
     def copies(self) -> list[float] | None:
@@ -130,8 +93,7 @@ class Plan:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
         usual = self.task.frozen_rate if self.options.freeze else self.recipe.learning_rate
-        is_delicate = self.cuts_volumes and (self.spec.width > _WIDTHS["cpu"] or self.task.feature == "pooled")
-        return self.options.learning_rate or (min(usual, _DELICATE_RATE) if is_delicate else usual)
+        return self.options.learning_rate or min(usual, self.preprocessing.highest_rate(self.accelerator))
 
     def encoder_share(self, peak: float) -> float:
         """The rate of the pretrained layers, as a share of the others'."""
@@ -194,11 +156,3 @@ def fitted_batch_size(wanted: int, replicas: int, records: int) -> int:
     (16, 8, 8)
     """
     return max(min(wanted, records) // replicas, 1) * replicas
-
-
-def are_masked_tiles(schema: Schema) -> bool:
-    return bool(schema.slide) and schema.target.feature == "mask"
-
-
-def width_on(accelerator: str) -> int:
-    return _WIDTHS["cpu" if accelerator == "cpu" else "other"]

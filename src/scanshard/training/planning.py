@@ -2,21 +2,19 @@
 
 import dataclasses
 
-from scanshard.feeding.preprocessing import Stored, TextPreprocessing, choose_preprocessing
-from scanshard.feeding.volume_preprocessing import VolumePreprocessing
-from scanshard.fields.volume import Volume
-from scanshard.models import DEFAULTS, ModelSpec, recipe_for
+from scanshard.feeding.adapters import choose_preprocessing
+from scanshard.feeding.preprocessing import Choice
+from scanshard.feeding.stored import Stored
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-from scanshard.tasks import TASKS, task_for
+from scanshard.tasks import task_for
 from scanshard.tasks.base import Task
 from scanshard.tasks.own import with_own
-from scanshard.training.devices import remote_tpu
 from scanshard.training.embeddings import Embeddings
-from scanshard.training.plan import Plan, are_masked_tiles, width_on
-from scanshard.training.pretrained import checked_transformer, text_form
+from scanshard.training.plan import Plan
+from scanshard.training.pretrained import checked_transformer, with_own_tokens
 from scanshard.training.resolve_options import adopted, resolve_options
 
 
@@ -29,79 +27,44 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
             f"--patience and --keep best need a validation split, and {dataset.folder} has none. "
             "Convert with --validation 0.2."
         )
-    if isinstance(dataset.schema.input, Volume) and remote_tpu(options):
-        raise ScanshardError("Patches are cut on the TPU's own host. Run the command on the TPU VM, without --tpu.")
-    return _plan_on(dataset, options, training, validation, None, "cpu")
+    if names := list(dataset.schema.side_inputs):
+        raise ScanshardError(
+            f"No model takes the further inputs of {dataset.folder}: {some_of(names)}. Leave them out."
+        )
+    embeddings = Embeddings.open(options.embeddings) if options.embeddings else None
+    options = adopted(options, embeddings) if embeddings else options
+    transformer = checked_transformer(options.model, options.weights) if options.model else None
+    usual_side = task_for(dataset.schema.target).usual_side(transformer)
+    choice = Choice(options.size, options.window, options.patch, options.normalize, usual_side=usual_side)
+    form, task = choose_preprocessing(dataset, choice, training), _task(dataset, training, options)
+    name, recipe = task.model_for(options.model, dataset.schema.input, options.weights)
+    form, tokenizer = with_own_tokens(embeddings.card.preprocessing if embeddings else form, transformer)
+    options, embeds_once = resolve_options(options, name, recipe, task, form)
+    given = {"dropout": options.dropout, "weights": options.weights, "freeze": bool(options.freeze)}
+    spec = task.spec(name, form.shape, **given, **form.spec_values("cpu"))
+    stored = dataclasses.replace(Stored.of(dataset), tokenizer=tokenizer)
+    return Plan(
+        dataset, options, training, validation, stored, form, task, recipe, spec, "cpu", transformer, embeds_once
+    )
 
 
 def for_accelerator(plan: Plan, accelerator: str) -> Plan:
-    """Returns the plan for the device that the run has found. Only a plan for volumes depends on the device."""
-    if accelerator == plan.accelerator or not plan.cuts_volumes:
+    """Returns the plan for the device that the run has found, which decides a volume's patch and its network."""
+    if plan.preprocessing.spec_values(accelerator) == plan.preprocessing.spec_values(plan.accelerator):
         return plan
-    return _plan_on(plan.dataset, plan.options, plan.training, plan.validation, plan.task, accelerator)
-
-
-def _plan_on(
-    dataset: Dataset,
-    options: TrainOptions,
-    training: list[str],
-    validation: str | None,
-    task: Task | None,
-    accelerator: str,
-) -> Plan:
-    embeddings = Embeddings.open(options.embeddings) if options.embeddings else None
-    options, schema = adopted(options, embeddings) if embeddings else options, dataset.schema
-    transformer = checked_transformer(options.model, options.weights) if options.model else None
-    has_own_side = transformer and transformer.architecture.family.takes == schema.input.type == "image"
-    preprocessing = choose_preprocessing(
-        dataset,
-        training,
-        options.size
-        or (transformer.side if transformer and has_own_side and schema.target.feature != "mask" else None),
-        options.window,
-        patch=options.patch,
-        normalize=options.normalize,
-        accelerator=accelerator,
-    )
-    task = task or _task(dataset, training, options)
-    name, stored = options.model or DEFAULTS[preprocessing.input, task.feature], Stored.of(dataset)
-    recipe = recipe_for(name, preprocessing.input, task.feature, options.weights)
-    preprocessing = embeddings.card.preprocessing if embeddings else preprocessing
-    if transformer and isinstance(preprocessing, TextPreprocessing):
-        preprocessing, tokenizer = text_form(transformer, preprocessing.max_tokens)
-        stored = dataclasses.replace(stored, tokenizer=tokenizer)
-    options, embeds_once = resolve_options(options, name, recipe, task, preprocessing)
-
-    vocabulary, freeze = getattr(preprocessing, "vocabulary", 0), bool(options.freeze)
-    spec = ModelSpec(
-        name, task.name, preprocessing.shape, task.outputs, vocabulary, options.dropout, options.weights, freeze
-    )
-    if isinstance(preprocessing, VolumePreprocessing):
-        spec = dataclasses.replace(spec, spacing=preprocessing.spacing, width=width_on(accelerator))
-    return Plan(
-        dataset,
-        options,
-        training,
-        validation,
-        stored,
-        preprocessing,
-        task,
-        recipe,
-        spec,
-        accelerator,
-        transformer,
-        embeds_once,
-    )
+    choice = Choice(patch=plan.options.patch, normalize=plan.options.normalize, accelerator=accelerator)
+    form = choose_preprocessing(plan.dataset, choice, plan.training)
+    spec = dataclasses.replace(plan.spec, input_shape=form.shape, **form.spec_values(accelerator))
+    return dataclasses.replace(plan, preprocessing=form, spec=spec, accelerator=accelerator)
 
 
 def _task(dataset: Dataset, training: list[str], options: TrainOptions) -> Task:
     target, truth = dataset.schema.target, dataset.truth(training)
-    statistics = TASKS[target.task].statistics_of(target, truth)
+    task = with_own(task_for(target), options.task).fitted_to(truth)
     if counts := dataset.manifest.facts.get("class_counts_before_thinning"):
-        statistics["shares"] = [count / sum(counts) for count in counts]
-    task = with_own(task_for(target, statistics), options.task)
+        task.statistics["shares"] = [count / sum(counts) for count in counts]
     task.check(truth, dataset.folder)
-    if options.balance and task.balances is None and not are_masked_tiles(dataset.schema):
+    if options.balance and task.balances(dataset.schema.input) is None:
         raise ScanshardError(
             f"--balance draws classes equally often, and a {target.option} task has none. Leave it out."
         )

@@ -1,41 +1,39 @@
-"""Trains attention pooling over the embeddings of each unit, and runs it."""
+"""Trains attention pooling over the embeddings of each unit."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.feeding.drawn import RowNumbers
-from scanshard.models.pooling import ATTENTION, Centring, of_each_record, pooled_by_attention
+from scanshard.models.pooling import Centring, of_each_record, pooled_by_attention
+from scanshard.models.running import run_model, stacked
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.messages import counted, log, plural
 from scanshard.support.storage.documents import write_document
 from scanshard.tasks.base import Outputs
 from scanshard.training.backends import Backend
-from scanshard.training.bags import Bag, padded
+from scanshard.training.bags import Bag
 from scanshard.training.card import CARD, HISTORY, ModelCard
 from scanshard.training.checkpoints import Progress
 from scanshard.training.folders import Folders
-from scanshard.training.frozen import as_target
+from scanshard.training.heads import AttentionHead
 from scanshard.training.logs import write_history
 from scanshard.training.networks import save_network
-from scanshard.training.objectives import Learner, training_losses
+from scanshard.training.objectives import Learner, Scorer, training_losses
 from scanshard.training.plan import Plan, equal_copies
-from scanshard.training.pooling_card import FOLDER, FORMAT_VERSION, PoolingCard
 from scanshard.training.pooling_plan import PoolingPlan
 from scanshard.training.second_stage import TrainingUnits, fit_second_stage
 from scanshard.training.seeding import seed_generators
-
-Attend = Callable[[NDArray[Any]], tuple[NDArray[Any], NDArray[Any]]]
+from scanshard.training.stage_cards import FORMAT_VERSION, POOLING, PoolingCard
 
 _RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.5, 32
 _MOST_RECORDS = 4096  # of a unit in one step of training; validation and prediction take them all
 # The options of `train` that also apply to the pooling.
 _SHARED = (
+    "by",
     "epochs",
     "seed",
     "dropout",
@@ -49,49 +47,34 @@ _SHARED = (
 )
 
 
-def pooling_settings(options: TrainOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("by", *_SHARED)}
-
-
-def attending(network: keras.Model) -> Attend:
-    """Returns a function from one unit's embeddings to its logits, and to each record's attention for each logit."""
-    both = keras.Model(network.input, [network.output, network.get_layer(ATTENTION).output])
-
-    def attend(embeddings: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-        logits, attention = both.predict_on_batch(padded([embeddings]))
-        return logits[0], attention[0, : len(embeddings)]
-
-    return attend
-
-
 def fit_pooling(
     plan: Plan, pooling: PoolingPlan, embeddings: NDArray[Any], card: ModelCard, backend: Backend, folders: Folders
 ) -> tuple[PoolingCard, Progress]:
     """`embeddings` are those that the model of `card` gives to the examples of the plan's splits."""
-    task, training, held_out, settings = (
-        pooling.task,
-        pooling.training,
-        pooling.validation,
-        pooling_settings(plan.options),
-    )
+    task, training, held_out = pooling.task, pooling.training, pooling.validation
+    settings = {name: getattr(plan.options, name) for name in _SHARED}
     options = TrainOptions(**settings, learning_rate=_RATE, steps_per_execution=1, overwrite=plan.options.overwrite)
     options = options if held_out.bags else dataclasses.replace(options, keep=None, patience=None)
     seed_generators(options.seed)
     dropout = _DROPOUT if options.dropout is None else options.dropout
     features = of_each_record(Centring.of(embeddings, np.concatenate(training.bags)), pooling.ordered, dropout)
     network = pooled_by_attention(features, task.head(features))
-    attend, counts = attending(network), task.target.counts(training.truth)
+    head, score, counts = AttentionHead(), Scorer(network, task).predict_on_batch, task.target.counts(training.truth)
     copies = equal_copies(counts) if plan.balanced else [1.0] * len(counts)
 
     def batch_of(units: RowNumbers, step: int) -> Any:
         random = np.random.default_rng([options.seed, step])
-        inputs = padded([embeddings[_at_most(training.bags[at], random)] for at in units])
-        return {"seen": inputs}, as_target(training.truth[units])
+        bags = [_at_most(training.bags[at], random) for at in units]
+        inputs = stacked([head.inputs_of(embeddings[bag], max(map(len, bags))) for bag in bags])
+        return inputs, training.truth[units].astype(task.target.label_dtype)
+
+    def held_out_example(at: int) -> Any:
+        label = held_out.truth[at].astype(task.target.label_dtype)
+        return {"inputs": head.inputs_of(embeddings[held_out.bags[at]]), "label": label}
 
     def held_out_outputs() -> tuple[float, Outputs]:
-        logits = keras.ops.convert_to_tensor(np.stack([attend(embeddings[bag])[0] for bag in held_out.bags]))
-        loss = float(np.mean(task.losses(as_target(held_out.truth), logits)))
-        return loss, np.asarray(task.activate(logits), np.float64)
+        found = stacked([own for _, own in run_model(score, range(len(held_out.bags)), held_out_example, 1)])
+        return float(found["loss"].mean()), found["values"].astype(np.float64)
 
     def validate() -> dict[str, float]:
         loss, outputs = held_out_outputs()
@@ -101,13 +84,19 @@ def fit_pooling(
     units = counted(len(training.bags), pooling.unit)
     log.info("Training attention pooling on %s%s.", units, ", with their slices in order" if pooling.ordered else "")
     weights = np.take(copies, training.truth) if plan.balanced else None
-    own = Folders(*(storage.join(each, FOLDER) for each in (folders.model, folders.checkpoints, folders.logs)))
+    own = Folders(*(storage.join(each, POOLING) for each in (folders.model, folders.checkpoints, folders.logs)))
     identity = {name: value for name, value in settings.items() if name not in ("epochs", "patience")}
     progress = fit_second_stage(
-        Learner(network, task, np.multiply(counts, copies).tolist()),
+        Learner(network, task.logit_shift(np.multiply(counts, copies).tolist())),
         training_losses(task, options.label_smoothing),
-        TrainingUnits(plural(pooling.unit), len(training.bags), batch_of, _LEAST_STEPS, weights),
-        validate if held_out.bags else None,
+        TrainingUnits(
+            plural(pooling.unit),
+            len(training.bags),
+            batch_of,
+            _LEAST_STEPS,
+            validate if held_out.bags else None,
+            weights,
+        ),
         options,
         backend,
         own,

@@ -1,7 +1,7 @@
 """Works out the units that `train --by` will pool, before anything is trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -37,8 +37,9 @@ class PoolingPlan:
 
 def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
     dataset, schema = plan.dataset, plan.dataset.schema
-    if not isinstance(plan.task, RecordTask):
-        raise ScanshardError(f"--by learns one answer for each {unit}, and {dataset.folder} has masks. Leave it out.")
+    task = plan.task.of_records(
+        f"--by learns one answer for each {unit}, and {dataset.folder} has masks. Leave it out."
+    )
     require_unit(schema, unit, dataset.folder)
     rows = dataset.examples(list(dict.fromkeys([*PLACE_COLUMNS, *schema.units.values()])), plan.splits)
     units, ordered = Units.of(rows, schema, unit), are_slices(rows, unit)
@@ -53,9 +54,8 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
             f"The {unit} of '{rows['id'][units.first_rows[is_divided][0]]}' has records in both training and "
             f"validation in {dataset.folder}. Convert with a --group-column that keeps each {unit} together."
         )
-    target, bags = plan.task.target, bags_of(rows, units, ordered)
-    truth = target.of_units(dataset.truth(plan.splits), units.numbers, plan.task.decide([], None, None).positive)
-    is_known = target.is_known(truth)
+    bags, truth = bags_of(rows, units, ordered), task.truth_of_units(dataset.truth(plan.splits), units)
+    is_known = task.target.is_known(truth)
     if not is_known.all():
         log.warning(
             "The records of a %s differ in their class %s. Those are left out.",
@@ -66,7 +66,7 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
         Labelled([bags[at] for at in np.flatnonzero(own)], truth[own])
         for own in (is_known & (held_out == 0), is_known & (held_out > 0))
     )
-    task = replace(plan.task, statistics=plan.task.statistics_of(target, training.truth))
+    task = task.fitted_to(training.truth)
     task.check(training.truth, f"{dataset.folder}, taken by {unit},")
     return PoolingPlan(unit, ordered, _folder_depth(rows["id"].to_pylist(), units), task, training, validation)
 

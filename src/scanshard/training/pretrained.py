@@ -4,7 +4,8 @@ from typing import Any
 
 import google_crc32c
 
-from scanshard.feeding.preprocessing import TransformerText
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.feeding.texts import TransformerText
 from scanshard.models.transformers.files import Transformer, find_transformer, is_folder
 from scanshard.sources.tokenizer import Encoder, load_tokenizer
 from scanshard.support import storage
@@ -20,8 +21,11 @@ def checked_transformer(name: str, weights: str | None) -> Transformer | None:
     return transformer
 
 
-def text_form(transformer: Transformer, length: int) -> tuple[TransformerText, bytes]:
-    """The model's own tokens, up to `length` of them, and its tokenizer."""
+def with_own_tokens(form: Preprocessing, transformer: Transformer | None) -> tuple[Preprocessing, bytes | None]:
+    """For a transformer of text, returns its own tokens, as many as `form` has, and its tokenizer."""
+    if not (transformer and transformer.has_tokenizer):
+        return form, None
+    (length,) = form.shape
     tokenizer, sizes = load_tokenizer(transformer.tokenizer_path), transformer.architecture
     encoder = Encoder(tokenizer)
     if encoder.vocabulary > sizes.vocabulary:

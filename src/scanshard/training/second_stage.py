@@ -28,6 +28,7 @@ class TrainingUnits:
     count: int
     batch_of: Callable[[RowNumbers, int], Any]  # the inputs and the targets of some units, at a step
     least_steps: int  # in an epoch, so that a handful of units still trains
+    validate: Callable[[], dict[str, float]] | None
     weights: Any = None  # how often each is drawn, if not equally
     free_axis: int | None = 1  # of the inputs, whose length differs from batch to batch
 
@@ -36,7 +37,6 @@ def fit_second_stage(
     model: keras.Model,
     losses: Callable[[Any, Any], Any],
     units: TrainingUnits,
-    validate: Callable[[], dict[str, float]] | None,
     options: TrainOptions,
     backend: Backend,
     folders: Folders,
@@ -63,7 +63,9 @@ def fit_second_stage(
 
     device, first = cast(Backend, SingleDevice(backend)), progress.step
     rows_at = row_drawer(units.count, BATCH, options.seed, units.weights)
-    monitor = Monitor(options, device, model, folders, progress, best, schedule, BATCH, validate, None, units.name)
+    monitor = Monitor(
+        options, device, model, folders, progress, best, schedule, BATCH, units.validate, None, units.name
+    )
     if monitor.steps_left:
         take_steps(
             monitor,

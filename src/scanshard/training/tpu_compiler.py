@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from scanshard.fields.schema import TARGETS
 from scanshard.models import ModelSpec, open_recipe
-from scanshard.tasks import TASKS, task_for
+from scanshard.tasks import task_for
 
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -62,10 +62,10 @@ def needed_bytes(
     checked = TypeAdapter(ModelSpec).validate_python(spec)
     field, shape = TARGETS[target["task"]].model_validate(target), checked.input_shape
     labels = np.stack([np.full(field.label_shape, value) for value in (0, 1)])  # they set first weights, and no shape
-    task = task_for(field, TASKS[field.task].statistics_of(field, field.stacked(labels.tolist())))
+    task = task_for(field).fitted_to(field.stacked(labels.tolist()))
     network = task.network(open_recipe(checked.name), checked)
     set_precision(network, precision)
-    learner, predictor = Learner(network, task, [1.0] * len(task.target.names)), Predictor(network, task, ())
+    learner, predictor = Learner(network), Predictor(network, task)
     learner.compile(keras.optimizers.Adam(), task.losses, auto_scale_loss=False)
     learner.optimizer.build(learner.trainable_weights)
     mesh = Mesh(np.array(topologies.get_topology_desc(CHIPS[chip].topology, "tpu").devices[:devices]), ("batch",))
@@ -96,10 +96,7 @@ def needed_bytes(
         inputs = {"seen": divided(shape, "float32")}
     else:
         inputs = {"pixels": divided(shape, "int16"), "window": divided((shape[-1], 2), "float32")}
-    if task.feature == "pyramid":
-        truth = divided((*shape[:-1], 1), "uint8")
-    else:
-        truth = divided(task.target.label_shape, "float32" if task.target.label_shape else "int32")
+    truth = divided(*field.array_for(shape))
     train = jax.jit(training_step(learner), donate_argnums=0, out_shardings=everywhere)
     predict = jax.jit(lambda trainable, others, inputs: predictor.stateless_call(trainable, others, inputs)[0])
     return {"training": needs(train, state, (inputs, truth)), "prediction": needs(predict, *state[:2], inputs)}

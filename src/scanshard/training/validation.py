@@ -1,15 +1,20 @@
 """Scores the held-out split, exactly: every record counts once, and padding not at all."""
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 import keras
 import numpy as np
+import tensorflow as tf
 
-from scanshard.feeding.batches import padded_batches, target_of
+from scanshard.feeding.batches import untuned
+from scanshard.models.running import run_batches
 from scanshard.shards.verification import explain_mismatch
-from scanshard.tasks.base import Outputs, RecordTask
+from scanshard.tasks.base import Outputs
 from scanshard.tasks.units import Units
 from scanshard.training.backends import Backend
-from scanshard.training.examples import examples_to_score
-from scanshard.training.frozen import Embedded
+from scanshard.training.frozen import SCORED_AT_ONCE, Embedded
 from scanshard.training.objectives import Scorer
 from scanshard.training.plan import Plan
 
@@ -29,22 +34,22 @@ class Validator:
         self._truth = plan.dataset.truth([plan.validation])
         self._values: Outputs | None = None  # from the latest call
         if embedded:
-            self._batches, self._repeats = lambda: embedded.held_out(list(self._row_of)), 1
+            self._batches: Any = partial(embedded.held_out, list(self._row_of))
+            self._repeats, self._size = 1, min(len(self._row_of), SCORED_AT_ONCE)
         else:
-            examples, self._repeats = examples_to_score(plan, backend)
-            size = batch_size // backend.hosts
-            self._batches = lambda: iter(()) if examples is None else padded_batches(examples, size)
+            supply = plan.preprocessing.supply(plan.dataset, [plan.validation], plan.stored)
+            examples, self._repeats = supply.validation(slice(backend.host, None, backend.hosts))
+            self._size = batch_size // backend.hosts
+            self._batches = list if examples is None else partial(_batches_of, examples, self._size)
         self._score = backend.forward(Scorer(network, plan.task))
 
     def __call__(self) -> dict[str, float]:
         task = self._plan.task
         table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
-        for ids, batch in self._batches():
-            if not self._row_of.keys() >= set(ids):
+        for id, found in run_batches(self._score, self._batches(), self._size):
+            if id not in self._row_of:
                 explain_mismatch(self._plan.dataset, self._shards)
-            rows = [self._row_of[id] for id in ids]
-            scores = self._score({"inputs": batch["inputs"], "target": target_of(batch)})[: len(ids)]
-            np.add.at(table, rows, np.column_stack([np.ones(len(ids), np.float32), scores]))
+            table[self._row_of[id]] += np.concatenate([(1, found["loss"]), found["values"]], dtype=np.float32)
         table = self._backend.sum_over_hosts(table) / self._repeats
         if not np.allclose(table[:, 0], 1):
             explain_mismatch(self._plan.dataset, self._shards)
@@ -57,16 +62,18 @@ class Validator:
         return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
 
     def thresholds(self, *, weights_changed: bool) -> dict[str, list[float]]:
-        """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
+        """Chooses thresholds for single records and for each unit."""
         task, schema = self._plan.task, self._plan.dataset.schema
-        if not isinstance(task, RecordTask) or not task.has_thresholds:
+        if not task.has_thresholds:
             return {}
         if weights_changed or self._values is None:
             self()
         assert self._values is not None
-        found = {"record": task.thresholds(self._truth, self._values)}
-        for name in schema.units:
-            units = Units.of(self._index, schema, name)
-            truth = task.target.of_units(self._truth, units.numbers, task.decide([], None, None).positive)
-            found[name] = task.thresholds(truth, units.mean(self._values))
-        return {name: chosen for name, chosen in found.items() if chosen}
+        units = {name: Units.of(self._index, schema, name) for name in schema.units}
+        return task.thresholds_by_unit(self._truth, self._values, units)
+
+
+def _batches_of(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """The ids stay on the host, since a TPU takes no strings."""
+    for batch in untuned(examples).batch(size).prefetch(2).as_numpy_iterator():
+        yield [id.decode() for id in batch.pop("id")], batch

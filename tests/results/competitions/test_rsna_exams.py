@@ -16,15 +16,16 @@ import scanshard
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.ct import ct_file, write_rsna
 from scanshard.formats.stacks import order_stacks
+from scanshard.models.pooling import exam_network
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inputs import Chunk
-from scanshard.results.competitions.rsna.exam_network import exam_network
-from scanshard.results.competitions.rsna.exporter import RsnaExporter
-from scanshard.results.competitions.rsna.rules import SCORED_LABELS, Exam, make_consistent
-from scanshard.results.exports.base import Request
+from scanshard.prediction.parts import Parts
+from scanshard.results.base import Predicted, Request
+from scanshard.results.competitions.rsna import RsnaExporter
 from scanshard.sources.rsna_neighbors import read_place
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, rsna_schema
 from scanshard.support.config.options import PredictOptions
+from scanshard.tasks.exams import SCORED_LABELS, Exam, make_consistent
 from tests.support import convert, index, manifest, probabilities, read_csv, records, write_csv
 
 AXIAL, CORONAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1]
@@ -95,7 +96,8 @@ def test_a_submission_for_the_true_test_table_has_the_samples_ids(real, rsna_mod
     rows = rows.append_column("output", outputs).append_column("label", pa.nulls(len(table), pa.int64()))
     input = type("Input", (), {"schema": rsna_schema(0), "chunks": [Chunk("", "test", 0)]})
     request = Request(open_ensemble(rsna_model), input, PredictOptions(), str(tmp_path))
-    RsnaExporter().write(request, None, rows.append_column("group", rows["study"]), [])
+    predicted = Predicted(rows.append_column("group", rows["study"]), [], Parts(str(tmp_path), "key"), None)
+    RsnaExporter().write(request, predicted)
     ids = [row["id"] for row in read_csv(tmp_path / "submission.csv")]
     assert len(ids) == 152_703
     assert set(ids) == {row["id"] for row in read_csv(real / "rsna-str-tables/sample_submission.csv")}

@@ -17,7 +17,7 @@ import scanshard
 from scanshard.formats.volumes.files import as_nifti
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.resampling import resample_image, resample_labels
-from scanshard.prediction.windows import blended_labels, overlap
+from scanshard.prediction.blending import blended_labels, overlap
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import stored_cases
 from scanshard.sources.volumes import slabs
@@ -122,7 +122,7 @@ def test_windows_cover_every_voxel_in_its_place(shape, patch):
             found[own] = truth[inside]
             yield np.eye(3, dtype=np.float32)[found]
 
-    np.testing.assert_array_equal(blended_labels(shape, patch, 3, predict), truth)
+    np.testing.assert_array_equal(blended_labels(shape, patch, predict), truth)
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd"])

@@ -52,8 +52,14 @@ class Transformer:
         return self._document(_PROCESSOR, "It says how pixels are scaled. Save the image processor there too")
 
     @property
-    def side(self) -> int:
-        """The side of the images that the model expects, in pixels."""
+    def has_tokenizer(self) -> bool:
+        return self.architecture.family.takes == "text"
+
+    @property
+    def side(self) -> int | None:
+        """The side of the images that the model expects, in pixels. A model of text has none."""
+        if self.has_tokenizer:
+            return None
         settings = self._processor
         size = (settings.get("do_center_crop", True) and settings.get("crop_size")) or settings.get("size")
         side = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
@@ -84,10 +90,11 @@ class Transformer:
     @property
     def files(self) -> dict[str, str]:
         """The path of every file that the model needs, by its name."""
-        is_text = self.architecture.family.takes == "text"
         names = [CONFIG, _WEIGHTS] if self.weight_files == [_WEIGHTS] else [CONFIG, _WEIGHTS_INDEX, *self.weight_files]
         found = {name: self._weights_path(name) for name in names}
-        return found | ({TOKENIZER: self.tokenizer_path} if is_text else {_PROCESSOR: self._path(_PROCESSOR, "Add it")})
+        if self.has_tokenizer:
+            return found | {TOKENIZER: self.tokenizer_path}
+        return found | {_PROCESSOR: self._path(_PROCESSOR, "Add it")}
 
     @cached_property
     def digest(self) -> str:

@@ -1,13 +1,13 @@
 """Holds the competitions' own submissions and metrics, and chooses the exporter for each kind of data."""
 
 from scanshard.fields.schema import Schema
-from scanshard.results.competitions.hubmap.exporter import HubmapExporter
-from scanshard.results.competitions.rsna.exporter import RsnaExporter
-from scanshard.results.exports.base import Exporter
-from scanshard.results.exports.heat_maps import HeatMapExporter
-from scanshard.results.exports.masks import MaskExporter
-from scanshard.results.exports.slide_masks import SlideMaskExporter
-from scanshard.results.exports.tables import TableExporter
+from scanshard.results.base import Exporter
+from scanshard.results.competitions.hubmap import HubmapExporter
+from scanshard.results.competitions.rsna import RsnaExporter
+from scanshard.results.heat_maps import HeatMapExporter
+from scanshard.results.masks import MaskExporter, VolumeMaskExporter
+from scanshard.results.slide_masks import SlideMaskExporter
+from scanshard.results.tables import TableExporter
 
 _OF_KIND: dict[str, tuple[Exporter, ...]] = {
     "rsna": (RsnaExporter(),),
@@ -16,7 +16,7 @@ _OF_KIND: dict[str, tuple[Exporter, ...]] = {
     "dicom": (TableExporter(probability_column="label"),),
     "text": (TableExporter(probability_column="toxic", shares=True),),
 }
-_PLAIN: tuple[Exporter, ...] = (TableExporter(), HubmapExporter(), MaskExporter())
+_PLAIN: tuple[Exporter, ...] = (TableExporter(), HubmapExporter(), VolumeMaskExporter(), MaskExporter())
 
 
 def exporter_for(kind: str, schema: Schema) -> Exporter:

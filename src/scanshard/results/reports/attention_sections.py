@@ -1,21 +1,19 @@
 """The sections of a report that show where a model looked: heat maps, and the records with the most attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.feeding.preprocessing import ImagePreprocessing
 from scanshard.formats.drawing import encoded
 from scanshard.formats.resize import resize_smoothly
-from scanshard.prediction.results import Explanation, Results
+from scanshard.prediction.explaining import Explanation
+from scanshard.results.base import Request
 from scanshard.results.reports.examples import example_section, short
 from scanshard.results.reports.page import Picture, Section
-from scanshard.shards.dataset import Dataset
-from scanshard.tasks.base import Decision, RecordTask
-from scanshard.tasks.extreme_examples import extremes, surest
-from scanshard.training.card import ModelCard
+from scanshard.results.scored import Scored, ScoredUnits
+from scanshard.tasks.extreme_examples import Selection
 
 _SIDE = 200
 _MOST_MAPS = 5  # of one image
@@ -30,13 +28,14 @@ _HEAT_KEY = (
 )
 
 
-def heat_sections(task: RecordTask, results: Results) -> Iterator[Section]:
+def heat_sections(
+    names: Sequence[str], selections: Sequence[Selection], explained: Iterator[tuple[str, Explanation]]
+) -> Iterator[Section]:
     """A section for each image: the image itself, and a map for each class, or for those that matter of many."""
-    note, names = _HEAT_KEY, task.target.names
-    for selection in results.explained:
-        for row, facts in zip(selection.rows, selection.facts, strict=True):
-            id = results.rows["id"][row].as_py()
-            own, said = results.explanations[id], " ".join(facts.values()).replace(",", " ")
+    note = _HEAT_KEY
+    for selection in selections:
+        for facts, (id, own) in zip(selection.facts, explained, strict=False):
+            said = " ".join(facts.values()).replace(",", " ")
             shown = sorted(range(len(names)), key=lambda at: (f" {names[at]} " not in f" {said} ", -own.heat[at].max()))
             caption = "\n".join(f"{name}: {value}" for name, value in facts.items())
             pictures = [Picture(_drawn(own, None), id, caption)] + [
@@ -61,29 +60,20 @@ def _drawn(explanation: Explanation, heat: NDArray[Any] | None) -> bytes:
     return encoded(picture.clip(0, 255).astype(np.uint8))
 
 
-def attention_sections(
-    task: RecordTask, results: Results, card: ModelCard, dataset: Dataset | None
-) -> Iterator[Section]:
+def attention_sections(request: Request, records: Scored, units: ScoredUnits | None) -> Iterator[Section]:
     """For a few units, the records with the most attention. Those of raw input are only named."""
-    if (attention := results.attention) is None:
+    if units is None or (attention := units.attention) is None:
         return
-    known = np.flatnonzero(attention.known)
-    of_units = (
-        extremes(task, results.evaluations[-1], known) if len(known) else [surest(task, attention.outputs, Decision())]
-    )
-    for selection in of_units:
+    for selection in units.scored.selections():
         for unit, facts in zip(selection.rows[:_UNITS_SHOWN], selection.facts, strict=False):
-            own = np.flatnonzero(attention.units == unit)
-            most = own[np.argsort(-attention.shown[own], kind="stable")[:_RECORDS_SHOWN]]
-            rows, shares = (
-                results.rows.take(most).to_pylist(),
-                [{"attention": f"{attention.shown[at]:.1%}"} for at in most],
-            )
-            first = short(results.rows["id"][own[0]].as_py(), 40)
-            heading = f"Where it looked, {selection.heading.lower()}: the {attention.unit} that holds {first}"
+            own = np.flatnonzero(units.members.numbers == unit)
+            most = own[np.argsort(-attention[own], kind="stable")[:_RECORDS_SHOWN]]
+            rows, shares = records.rows.take(most).to_pylist(), [{"attention": f"{attention[at]:.1%}"} for at in most]
+            first = short(records.rows["id"][own[0]].as_py(), 40)
+            heading = f"Where it looked, {selection.heading.lower()}: the {units.scored.unit} that holds {first}"
             note = "; ".join([f"{len(own):,} records", *(f"{name}: {value}" for name, value in facts.items())]) + "."
-            if dataset and isinstance(card.preprocessing, ImagePreprocessing):
-                yield example_section(heading, note, dataset, card.preprocessing, rows, shares)
+            if dataset := request.input.dataset:
+                yield example_section(heading, note, dataset, request.members[0].card.preprocessing, rows, shares)
             else:
                 table = [(row["id"], share["attention"]) for row, share in zip(rows, shares, strict=True)]
                 yield Section(heading, note, [("Id", "Attention"), *table])

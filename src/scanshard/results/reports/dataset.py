@@ -11,12 +11,9 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, NullFormatter
 from numpy.typing import NDArray
 
-from scanshard.feeding.preprocessing import choose_preprocessing
-from scanshard.fields.image import Image
-from scanshard.fields.schema import Opaque
-from scanshard.fields.tokens import Tokens
-from scanshard.fields.volume import Volume
-from scanshard.formats.mask_views import colour_key
+from scanshard.feeding.adapters import choose_preprocessing
+from scanshard.feeding.preprocessing import Choice, Spread
+from scanshard.fields.schema import UnknownInput
 from scanshard.results.reports.charts import COLOURS, GREY, chart, drawn
 from scanshard.results.reports.examples import example_section, short
 from scanshard.results.reports.findings import COLUMNS, find_problems
@@ -60,8 +57,11 @@ def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
         (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
         for g in group_rejects(dataset.rejects())
     ]
-    rows = _sample(dataset, dataset.examples())
-    charts = [*_label_charts(dataset), *_shard_sizes(manifest), *_value_histogram(dataset, index, rows)]
+    examples, histograms = _examples(dataset, _sample(dataset, dataset.examples()))
+    charts, has_masks = (
+        [*_label_charts(dataset), *_shard_sizes(manifest), *histograms],
+        "mask_pixels" in index.column_names,
+    )
     return Page(
         f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
         f"They come from {headcount(index, manifest.reading.get('Groups'))}. "
@@ -75,10 +75,10 @@ def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
             ),
             Section("Series in the source", table=describe_series(manifest)),
             Section("Structures in the source", table=describe_structures(manifest)),
-            *_examples(dataset, rows),
+            *examples,
             Section(
                 "Kept tiles",
-                "White is what was dropped." + " Orange tiles have mask." * (dataset.schema.target.feature == "mask"),
+                "White is what was dropped." + (" Orange tiles have mask." if has_masks else ""),
                 pictures=list(_tile_maps(dataset, index)),
             ),
             Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
@@ -103,22 +103,18 @@ def _sample(dataset: Dataset, index: pa.Table) -> list[dict[str, Any]]:
     ).to_pylist()
 
 
-def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> Iterator[Section]:
-    schema = dataset.schema
-    if isinstance(schema.input, Opaque):
-        return
-    preprocessing = choose_preprocessing(dataset, list(dataset.manifest.splits), None, None)
-    note = "From the shards, preprocessed as training does by default."
-    for window in getattr(preprocessing, "windows", [])[:1]:
-        note += " CT is shown at level {:g} and width {:g}.".format(*window)
-    note = "From the shards: axial, coronal and sagittal planes." if isinstance(schema.input, Volume) else note
-    if schema.target.feature == "mask":
-        note += f" {colour_key(schema.target.names)}" if schema.target.label_shape else " Masks are outlined in blue."
+def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> tuple[list[Section], list[Picture]]:
+    """Shows some examples, and draws histograms of their values."""
+    try:
+        target, form = dataset.schema.target, choose_preprocessing(dataset, Choice())
+    except UnknownInput:
+        return [], []
     facts = [
-        {"split": row["split"], "label": "none" if row["label"] is None else schema.target.spell(row["label"])}
-        for row in rows
+        {"split": row["split"], "label": "none" if row["label"] is None else target.spell(row["label"])} for row in rows
     ]
-    yield example_section("What the model sees", note, dataset, preprocessing, rows, facts)
+    note = f"{form.describe_views()} {target.legend}".strip()
+    section = example_section("What the model sees", note, dataset, form, rows, facts)
+    return [section], list(map(_histogram, form.spreads(dataset, rows)))
 
 
 def _label_charts(dataset: Dataset) -> Iterator[Picture]:
@@ -148,27 +144,13 @@ def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
     yield canvas.picture
 
 
-def _value_histogram(dataset: Dataset, index: pa.Table, rows: Sequence[dict[str, Any]]) -> Iterator[Picture]:
-    field = dataset.schema.input
-    if isinstance(field, Tokens):
-        with chart("Length of the texts", "tokens kept", "records") as canvas:
-            canvas.axes.hist(index["token_count"].to_numpy(), 40)
-        yield canvas.picture
-    elif isinstance(field, Image | Volume):
-        by_unit: dict[str, list[Any]] = {}
-        for row in rows:
-            values = field.decode(dataset.record(row)).ravel()
-            values = values[:: len(values) // 50_000 * 6 + 1].astype(np.float64)
-            by_unit.setdefault("Hounsfield units" if row.get("hounsfield") else "stored value", []).append(
-                values[np.isfinite(values)]
-            )
-        for unit, parts in by_unit.items():
-            with chart(f"Intensities of {counted(len(parts), 'example')}", unit, "pixels") as canvas:
-                canvas.axes.hist(np.concatenate(parts), 64, log=True)
-                canvas.axes.set_ylim(bottom=0.5)
-                canvas.axes.yaxis.set_major_formatter(EngFormatter())
-                canvas.axes.yaxis.set_minor_formatter(NullFormatter())
-            yield canvas.picture
+def _histogram(spread: Spread) -> Picture:
+    with chart(spread.title, spread.unit, spread.counted) as canvas:
+        canvas.axes.hist(spread.values, 64, log=True)
+        canvas.axes.set_ylim(bottom=0.5)
+        canvas.axes.yaxis.set_major_formatter(EngFormatter())
+        canvas.axes.yaxis.set_minor_formatter(NullFormatter())
+    return canvas.picture
 
 
 def _cover_their_slide(tiles: list[dict[str, Any]], side: NDArray[np.float64]) -> bool:

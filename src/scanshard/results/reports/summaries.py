@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from scanshard.prediction import results
+from scanshard.results import files
 from scanshard.support import storage
 from scanshard.support.displayed import Result
 from scanshard.support.errors import some_of
@@ -25,7 +25,7 @@ def displayed_prediction(metrics: Mapping[str, Any], folder: str, unit: str | No
     return Result(
         metrics,
         "\n".join([f"Predictions in {folder}", *lines]),
-        partial(_stored_page, storage.join(folder, results.REPORT)),
+        partial(_stored_page, storage.join(folder, files.REPORT)),
     )
 
 

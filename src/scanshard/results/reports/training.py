@@ -10,15 +10,16 @@ from scanshard.sources import options_of_other_kinds
 from scanshard.support.messages import counted
 from scanshard.training.card import ModelCard
 from scanshard.training.checkpoints import Progress
-from scanshard.training.pooling_card import PoolingCard
+from scanshard.training.stage_cards import PoolingCard
 
 _NOTABLE_WAIT = 0.05
 
 History = Sequence[Mapping[str, float]]
 
 
-def provenance(card: ModelCard) -> list[tuple[str, str]]:
-    return [
+def provenance(card: ModelCard) -> Section:
+    table = [
+        ("What", "Value"),
         ("Model", f"{card.model}, {card.steps:,} steps on {', '.join(card.trained_on)}"),
         ("Training data", f"{card.kind}, fingerprint {card.dataset_fingerprint}"),
         ("Conversion", settings(card.dataset_options, options_of_other_kinds(card.kind))),
@@ -26,6 +27,7 @@ def provenance(card: ModelCard) -> list[tuple[str, str]]:
         ("Training", settings(card.options)),
         ("Versions", settings(card.versions)),
     ]
+    return Section("How it was made", table=table)
 
 
 def write_training_report(
@@ -44,11 +46,7 @@ def write_training_report(
     Page(
         f"Training of {card.model}",
         f"The saved model is that of epoch {card.metrics['epoch']:.0f} of {len(history)}. {_whom(card, dataset)}",
-        [
-            *sections,
-            Section("Throughput", pictures=pace),
-            Section("How it was made", table=[("What", "Value"), *provenance(card)]),
-        ],
+        [*sections, Section("Throughput", pictures=pace), provenance(card)],
         [] if card.validated_on else ["There was no validation split, so nothing here shows overfitting."],
     ).write(path)
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.models.running import Forward
 from scanshard.support.errors import ScanshardError
 
 Batches = Callable[[int], Any]  # from a batch size to this host's endless `tf.data.Dataset` of batches
-Forward = Callable[[Any], NDArray[Any]]  # from this host's NumPy batch to the model's output for it
 
 
 class Backend(Protocol):

@@ -13,9 +13,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from scanshard.models.running import Forward
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.training.backends import Batches, Forward, first_devices
+from scanshard.training.backends import Batches, first_devices
 from scanshard.training.devices import POD_VARIABLE
 
 
@@ -106,12 +107,12 @@ class JaxBackend:
         def infer(state: Any, inputs: Any) -> Any:
             return model.stateless_call(*state, inputs, training=False)[0]
 
-        def run(batch: Any) -> NDArray[Any]:
+        def run(batch: Any) -> Any:
             state = [
                 [each.value if self.hosts == 1 else each.value.addressable_data(0) for each in variables]
                 for variables in (model.trainable_variables, model.non_trainable_variables)
             ]
-            return np.asarray(infer(jax.device_put(state, everywhere), jax.device_put(batch, divided)))
+            return jax.device_get(infer(jax.device_put(state, everywhere), jax.device_put(batch, divided)))
 
         return run
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from scanshard.training.backends import Backend, Batches, Forward
+from scanshard.models.running import Forward
+from scanshard.training.backends import Backend, Batches
 
 
 class SingleDevice:

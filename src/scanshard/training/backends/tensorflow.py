@@ -10,11 +10,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from scanshard.feeding.batches import untuned
+from scanshard.models.running import Forward
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import replaced
 from scanshard.support.messages import log
-from scanshard.training.backends import Batches, Forward, first_devices
+from scanshard.training.backends import Batches, first_devices
 from scanshard.training.devices import remote_tpu
 
 
@@ -125,17 +126,20 @@ class TensorFlowBackend:
         infer = tf.function(lambda inputs: model(inputs, training=False), jit_compile=self.xla, autograph=False)
 
         @tf.function(autograph=False)
-        def on_replicas(batch: Any) -> tf.Tensor:
+        def on_replicas(batch: Any) -> Any:
             def share(context: tf.distribute.experimental.ValueContext) -> Any:
                 replica = context.replica_id_in_sync_group % local
                 return tf.nest.map_structure(lambda values: tf.split(values, local)[replica], batch)
 
             shares = self.strategy.experimental_distribute_values_from_function(share) if self.replicas > 1 else batch
-            return tf.concat(
-                self.strategy.experimental_local_results(self.strategy.run(lambda share: infer(share), (shares,))), 0
-            )
+            found = self.strategy.experimental_local_results(self.strategy.run(lambda share: infer(share), (shares,)))
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *found)
 
-        return lambda batch: on_replicas(tf.nest.map_structure(tf.convert_to_tensor, batch)).numpy()
+        def run(batch: Any) -> Any:
+            found = on_replicas(tf.nest.map_structure(tf.convert_to_tensor, batch))
+            return tf.nest.map_structure(lambda values: values.numpy(), found)
+
+        return run
 
     def refresh_variables(self, model: Any) -> None:
         pass

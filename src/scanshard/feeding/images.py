@@ -1,0 +1,215 @@
+"""The adapter of 2-D images."""
+
+import io
+import statistics
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
+
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from scanshard.feeding.arrays import image_arrays, windowed
+from scanshard.feeding.preprocessing import Choice, Files, Origin, Preprocessing, Row
+from scanshard.feeding.stored import PICTURE, Stored
+from scanshard.feeding.targets import target_adapter
+from scanshard.fields.base import Parsed
+from scanshard.fields.image import Image, SlideForm
+from scanshard.fields.mask import stored_mask
+from scanshard.fields.schema import Schema
+from scanshard.formats.windows import Window, parse_windows
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.volumes import StoredCase
+from scanshard.support.config.options import TrainOptions
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
+
+if TYPE_CHECKING:
+    from scanshard.feeding.augmentation import Variation
+
+_GENERAL_WINDOWS = "soft-tissue,angio,lung"
+_LARGEST_DEFAULT_SIDE = 1024
+_MIXED_DEFAULT_SIDE = 512
+
+
+class ImagePreprocessing(Preprocessing):
+    """The size and channels that every image is brought to."""
+
+    input: Literal["image"] = "image"
+    height: int
+    width: int
+    planes: int  # that reach the device: 1 for grey, 3 for colour, or a slice and its neighbours
+    colour: bool
+    windows: list[Window]  # for CT; other images carry their own
+    channels: int  # that the network sees: each plane under each window
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.height, self.width, self.channels
+
+    @property
+    def shown_channel(self) -> int:
+        """The channel that holds the labelled slice under the first window."""
+        return 0 if self.colour else self.planes // 2 * (self.channels // self.planes)
+
+    @property
+    def ct_window(self) -> NDArray[np.float32]:
+        """The lowest and the highest value that each channel shows of a CT."""
+        ends = [(level - width / 2, level + width / 2) for level, width in self.windows] or [(0, 1)]
+        return np.resize(np.array(ends, np.float32), (self.channels, 2))
+
+    @classmethod
+    def choose(cls, dataset: Dataset, splits: Sequence[str], choice: Choice) -> Self:
+        choice.refuse_volume_options(dataset.folder)
+        field, window = cast(Image, dataset.schema.input), choice.window
+        size = choice.usual_side if choice.size is None else choice.size
+        if size is not None and not (isinstance(size, Integral) and int(size) > 0):
+            raise ScanshardError(f"The size {size!r} is not one side of a square. Give a whole number, such as 224.")
+        index = dataset.index(["height", "width", "channels", "hounsfield"], splits)
+        if "height" not in index.column_names:
+            return super().choose(dataset, splits, choice)
+        if "hounsfield" not in index.column_names:
+            index = index.append_column("hounsfield", pc.less(index["height"], 0))
+        forms = index.group_by(["height", "width", "channels", "hounsfield"]).aggregate([]).to_pylist()
+        ct_planes = max((form["channels"] for form in forms if form["hounsfield"]), default=0)
+        windows = parse_windows(window or field.window or _GENERAL_WINDOWS)
+        if not ct_planes:
+            if window:
+                log.warning("--window is for CT, and %s has none. Each image's own window is used.", dataset.folder)
+            windows = []
+        colour = not field.neighbors and any(form["channels"] == 3 and not form["hounsfield"] for form in forms)
+        if colour and len(windows) not in (0, 1, 3):
+            raise ScanshardError(
+                f"{dataset.folder} mixes CT with colour images, which have 3 channels. Give 1 or 3 windows."
+            )
+
+        sides = {(form["height"], form["width"]) for form in forms}
+        height, width = (size, size) if size else max(sides)
+        if not size and (len(sides) > 1 or max(height, width) > _LARGEST_DEFAULT_SIDE):
+            height = width = min(int(statistics.median_low(index["height"].to_pylist())), _MIXED_DEFAULT_SIDE)
+            log.info("Images are resized to %d x %d. Choose another side with --size.", height, width)
+        planes = 3 if colour else max(form["channels"] for form in forms)
+        return cls(
+            height=height,
+            width=width,
+            planes=planes,
+            colour=colour,
+            windows=windows,
+            channels=3 if colour else planes * max(len(windows), 1),
+        )
+
+    @classmethod
+    def for_anything(cls, schema: Schema, side: int, window: str | None) -> Self:
+        field = cast(Image, schema.input)
+        windows = parse_windows(window or field.window or _GENERAL_WINDOWS)
+        if len(windows) not in (1, 3):
+            raise ScanshardError("A backbone takes grey or colour. Give 1 or 3 windows.")
+        planes, windows = (field.slide.channels, []) if field.slide else (3, windows)
+        return cls(height=side, width=side, planes=planes, colour=planes == 3, windows=windows, channels=planes)
+
+    @classmethod
+    def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:
+        for row in dataset.index(["id", "split", "shard", "offset", "length"], splits).to_pylist():
+            record = dataset.record(row)
+            mask = {"mask": _as_file(stored_mask(record))} if "mask" in record else {}
+            yield row, {"image": _as_file(Image().decode(record))} | mask
+
+    def tensors(self, record: Any, stored: Stored) -> dict[str, Any]:
+        from scanshard.feeding.decoding import image_tensors
+
+        return image_tensors(record, self, stored)
+
+    def arrays(self, case: StoredCase, stored: Stored) -> dict[str, NDArray[Any]]:
+        return image_arrays(case.record(case.rows[0]), self, stored)
+
+    def example(self, record: Parsed, stored: Stored) -> dict[str, NDArray[Any]]:
+        image = windowed(**image_arrays(record, self, stored))
+        return {"image": image} | target_adapter(stored.target).arrays(record, self.shape[:2])
+
+    def variation(self, schema: Schema, moves: bool) -> "Variation":
+        from scanshard.feeding.augmentation import Variation
+
+        field = cast(Image, schema.input)
+        return Variation(field.flips, schema.target, moves, field.slide)
+
+    def check_training(self, options: TrainOptions, *, is_remote: bool) -> None:
+        pass
+
+    def has_one_embedding(self, options: TrainOptions) -> bool:
+        """Other channels than grey or colour pass a layer that learns."""
+        return self.channels in (1, 3) and not (options.mixup or options.augment)
+
+    def adopted_size(self, options: TrainOptions, folder: str) -> int | None:
+        has_other_windows = options.window and self.windows and parse_windows(options.window) != self.windows
+        if options.size not in (None, self.height) or has_other_windows:
+            raise ScanshardError(f"{folder} was made with another size or window. Leave those out.")
+        return self.height
+
+    def doubts(self, trained: Origin, given: Origin, rows: pa.Table) -> Iterator[str]:
+        if trained.modalities:
+            yield from given.strange_modalities(
+                some_of(trained.modalities), {*given.modalities} - {*trained.modalities}
+            )
+        elif self.windows:  # the first release kept only whether it had seen CT
+            yield from given.strange_modalities("CT", {*given.modalities} & {PICTURE})
+        else:
+            yield from given.strange_modalities(f"{trained.name} data without CT", {*given.modalities} & {"CT"})
+        if given.schema.slide:
+            yield from _other_slides(trained.schema.slide, given.schema.slide, rows)
+        scale = trained.options.get("downscale", 1)
+        scales = pc.unique(rows["downscale"]).to_pylist() if "downscale" in rows.column_names else []
+        if other := [str(each) for each in scales if each != scale]:
+            yield (
+                f"The model was trained at --downscale {scale}, and these tiles are at {some_of(other)}, so everything "
+                f"has another size than it has learnt. Convert with --downscale {scale}, "
+                "unless the slides differ in resolution."
+            )
+
+    def pictures(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[tuple[NDArray[np.uint8], Any]]:
+        """Yields an RGB picture of each, with its mask or None. CT shows its first window, of the middle slice."""
+        stored = Stored.of(dataset)
+        for row in rows:
+            example = self.example(dataset.record(row), stored)
+            seen = np.rint(example["image"] * 255).astype(np.uint8)
+            if not self.colour or row.get("hounsfield"):
+                seen = seen[..., [self.shown_channel] * 3]
+            yield seen, None if row.get("mask_pixels") is None else example["mask"][..., 0]
+
+    def views(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[bytes]:
+        for row, (picture, mask) in zip(rows, self.pictures(dataset, rows), strict=True):
+            yield dataset.schema.target.drawn(picture, mask, row["width"] / row["height"])
+
+    def describe_views(self) -> str:
+        note = "From the shards, preprocessed as training does by default."
+        return note + " CT is shown at level {:g} and width {:g}.".format(*self.windows[0]) if self.windows else note
+
+
+def _as_file(pixels: NDArray[Any]) -> tuple[str, bytes]:
+    """Both formats keep every value, and PNG is used where it can hold them."""
+    plain = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if pixels.shape[2] in (1, 3) and pixels.dtype in (np.uint8, np.uint16):
+        return ".png", bytes(imagecodecs.png_encode(plain, 3))
+    import tifffile
+
+    content = io.BytesIO()
+    tifffile.imwrite(content, plain, photometric="minisblack", planarconfig="contig", compression="zlib")
+    return ".tiff", content.getvalue()
+
+
+def _other_slides(own: SlideForm | None, given: SlideForm, rows: pa.Table) -> Iterator[str]:
+    unscaled = pc.unique(rows["slide"].filter(rows["mpp"].is_null())).to_pylist()
+    if not own or not own.mpp:
+        yield "The model does not know the scale of its training data. Check that these slides were scanned alike."
+    elif unscaled:
+        yield (
+            f"These slides give no scale, and are taken to be scanned as the model's were: {some_of(unscaled)}. "
+            "If they were not, its answers about them mean nothing. Give their scale with --slide-mpp."
+        )
+    if own and own.top and given.top and abs(given.top / own.top - 1) > 0.1:
+        yield (
+            f"The model sees the value {own.top:g} as brightest, and these tiles were converted for {given.top:g}. "
+            "Predict on the slides themselves, which are then shown to it as in training."
+        )

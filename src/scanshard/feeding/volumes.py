@@ -1,0 +1,245 @@
+"""The adapter of volumes. It chooses the patch, the spacing and the scaling of intensities from the data."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from scanshard.feeding.preprocessing import Choice, Files, Origin, Portion, Preprocessing, Row
+from scanshard.feeding.readers import Example, Reader
+from scanshard.feeding.stored import PICTURE, Stored
+from scanshard.feeding.targets import target_adapter
+from scanshard.feeding.volume_scales import Scale, is_ct, scale_of_case, scale_of_dataset
+from scanshard.fields.base import Target
+from scanshard.fields.mask import PerPixel
+from scanshard.fields.volume import Volume
+from scanshard.formats.mask_views import volume_view
+from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.resampling import resample_image
+from scanshard.shards.dataset import Dataset
+from scanshard.shards.volumes import StoredCase, stored_cases, stored_grid
+from scanshard.support.config.options import TrainOptions
+from scanshard.support.config.validation import sides_in
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import counted
+
+if TYPE_CHECKING:
+    from scanshard.feeding.supply import Supply
+
+VOLUMES_A_CHUNK = 8
+
+_VOXELS = {"cpu": 2**17}  # in a patch; any other device takes the next
+_VOXELS_ON_AN_ACCELERATOR = 128**3
+_LARGEST_SIDE = 1024
+_WIDTHS = {"cpu": 12, "other": 32}  # a 3-D network's filters at full size
+_PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
+_DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
+_SHOWN = 8
+
+
+class VolumePreprocessing(Preprocessing):
+    """How a volume becomes a 3-D model's input. All sides are in the order of its stored axes: Z, Y, X."""
+
+    input: Literal["volume"] = "volume"
+    patch: tuple[int, int, int]
+    spacing: tuple[float, float, float]
+    keeps_spacing: bool = False  # whether each case is taken at its own spacing, of which `spacing` is the median
+    is_whole: bool = False  # whether the patch holds a whole case, as a label from a table needs
+    scales: list[Scale | None]  # for each channel; None scales each case by its own values
+
+    examples_are: ClassVar[str] = "patches"
+    batch_size: ClassVar[int] = 2
+    shown_as: ClassVar[Literal["wide"]] = "wide"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.patch, len(self.scales)
+
+    def normalised(self, values: NDArray[Any], case: StoredCase) -> NDArray[np.float32]:
+        """Returns any part of the case, normalised. The channels of `values` are last."""
+        found = values.astype(np.float32)
+        for channel, scale in enumerate(self.scales):
+            own, scale = found[..., channel], scale or scale_of_case(case, channel)
+            np.clip(own, scale.low, scale.high, out=own)
+            own -= scale.mean
+            own /= scale.deviation
+        return found
+
+    def whole_view(self, case: StoredCase) -> NDArray[np.float32]:
+        """Returns the whole case, centred in one patch. A case that is too large is shrunk to fit."""
+        extent = case.grid.spacing * case.grid.shape
+        grid = case.grid.upright(
+            (np.multiply(self.spacing, max((extent / self.spacing / self.patch).max(), 1))).tolist()
+        )
+        found, starts = np.zeros(self.shape, np.float32), np.subtract(self.patch, grid.shape) // 2
+        box = tuple(slice(start, start + side) for start, side in zip(starts, grid.shape, strict=True))
+        found[box] = self.normalised(resampled(case.whole().values, case.grid, grid), case)
+        return found
+
+    @classmethod
+    def choose(cls, dataset: Dataset, splits: Sequence[str], choice: Choice) -> Self:
+        if choice.size or choice.window:
+            raise ScanshardError(
+                f"--size and --window are for 2-D images, and {dataset.folder} holds volumes. "
+                "Use --patch and --normalize, or convert with --spacing."
+            )
+        field, is_whole = cast(Volume, dataset.schema.input), not isinstance(dataset.schema.target, PerPixel)
+        cases = stored_cases(dataset, splits)
+        # Every fold has the same patch, so that their models can be averaged.
+        known = [name for name in dataset.manifest.splits if name != "test"] or splits
+        grids = list(map(stored_grid, dataset.examples(["case_depth", "height", "width", "affine"], known).to_pylist()))
+        spacing = np.array(field.spacing or np.median([grid.spacing for grid in grids], axis=0))
+        voxels = _VOXELS.get(choice.accelerator, _VOXELS_ON_AN_ACCELERATOR)
+        extent = np.max([grid.spacing * grid.shape for grid in grids], axis=0)
+        if choice.patch:
+            sides = _given_patch(choice.patch)
+        elif is_whole:
+            sides = fitted_patch((extent / spacing).tolist(), spacing.tolist(), voxels)
+        else:
+            sides = fitted_patch(np.median([grid.shape for grid in grids], axis=0).tolist(), spacing.tolist(), voxels)
+        normalize = choice.normalize
+        by_dataset = [
+            normalize == "dataset" if normalize else is_ct(field, cases, at) for at in range(len(field.channels))
+        ]
+        return cls(
+            patch=sides,
+            spacing=tuple((extent / sides if is_whole else spacing).round(6).tolist()),
+            keeps_spacing=field.spacing is None and not is_whole,
+            is_whole=is_whole,
+            scales=[scale_of_dataset(field, cases, at) if own else None for at, own in enumerate(by_dataset)],
+        )
+
+    @classmethod
+    def count(cls, dataset: Dataset, splits: Sequence[str]) -> int:
+        return len(dataset.examples(["id"], splits))
+
+    @classmethod
+    def reader(cls, dataset: Dataset, splits: Sequence[str], chosen: Self | None) -> Reader:
+        return _CaseReader(stored_cases(dataset, splits), dataset.schema.target, chosen)
+
+    @classmethod
+    def portions(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Portion]:
+        """A case's slabs lie in several shards, so a portion is a few cases."""
+        cases, rows = stored_cases(dataset, [split]), dataset.schema.input.leading(index)
+        for start in range(0, len(cases), VOLUMES_A_CHUNK):
+            own = slice(start, start + VOLUMES_A_CHUNK)
+            yield Portion(f"{split}-{start:05d}", rows[own], cases[own].__iter__)
+
+    @classmethod
+    def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:
+        from scanshard.formats.volumes.files import as_nifti
+
+        for case in stored_cases(dataset, splits):
+            whole = case.whole()
+            arrays = {"image": whole.values} | ({} if whole.mask is None else {"mask": whole.mask})
+            yield case.rows[0], {name: (".nii.gz", as_nifti(own, case.grid)) for name, own in arrays.items()}
+
+    def arrays(self, case: StoredCase, stored: Stored) -> dict[str, NDArray[Any]]:
+        return {"seen": self.whole_view(case)}
+
+    def supply(self, dataset: Dataset, splits: Sequence[str], stored: Stored) -> "Supply":
+        from scanshard.feeding.supply import VolumeSupply
+
+        return VolumeSupply(dataset, splits, self, stored)
+
+    def spec_values(self, accelerator: str) -> dict[str, Any]:
+        return {"spacing": self.spacing, "width": _WIDTHS.get(accelerator, _WIDTHS["other"])}
+
+    def check_training(self, options: TrainOptions, *, is_remote: bool) -> None:
+        if is_remote:
+            raise ScanshardError("Patches are cut on the TPU's own host. Run the command on the TPU VM, without --tpu.")
+        super().check_training(options, is_remote=is_remote)
+
+    def epoch_length(self, examples: int, accelerator: str) -> int:
+        """Patches never run out, so their number is chosen so that ten epochs are enough."""
+        each, least, most = _PATCHES_AN_EPOCH.get(accelerator, _PATCHES_AN_EPOCH["other"])
+        return max(examples, least) if self.is_whole else min(max(each * examples, least), most)
+
+    def highest_rate(self, accelerator: str) -> float:
+        return _DELICATE_RATE if accelerator != "cpu" or self.is_whole else math.inf
+
+    def describe(self, examples: int) -> str:
+        patch, spacing = (" x ".join(f"{side:.4g}" for side in reversed(own)) for own in (self.patch, self.spacing))
+        scales = " and ".join(sorted({"the dataset" if scale else "the case" for scale in self.scales}))
+        size = f"{patch} voxels of {spacing} mm, normalised by {scales}"
+        return f"{counted(examples, 'case')}, {'whole' if self.is_whole else 'in patches'} ({size})"
+
+    def doubts(self, trained: Origin, given: Origin, rows: pa.Table) -> Iterator[str]:
+        known, found = (set(own.modalities) - {PICTURE} for own in (trained, given))  # NIfTI names none
+        if known:
+            yield from given.strange_modalities(some_of(sorted(known)), found - known)
+        unsigned = [row["id"] for row in rows.select(["id", "lowest"]).to_pylist() if row["lowest"][0] >= 0]
+        if unsigned and not found and (scale := self.scales[0]) and scale.is_ct:
+            yield (
+                f"The model knows CT in Hounsfield units, and these have no value under 0: {some_of(unsigned, 3)}. "
+                "If they are MR, or were rescaled, its answers about them mean nothing."
+            )
+
+    def views(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[bytes]:
+        cases = {case.id: case for case in stored_cases(dataset, list(dataset.manifest.splits))}
+        for case in (cases[row["id"]] for row in rows[:_SHOWN]):
+            whole = case.whole()
+            yield volume_view(whole.values[..., 0], case.grid.spacing, whole.mask, None)
+
+    def describe_views(self) -> str:
+        return "From the shards: axial, coronal and sagittal planes."
+
+
+@dataclass(frozen=True)
+class _CaseReader:
+    """Reads one volume as an example."""
+
+    cases: Sequence[StoredCase]
+    target: Target
+    preprocessing: VolumePreprocessing | None
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __call__(self, row: int) -> Example:
+        case = self.cases[row]
+        whole, label = case.whole(), self.target.stacked([case.rows[0]["label"]])[0]
+        return {
+            "id": case.id.encode(),
+            "label": label.astype(self.target.label_dtype),
+            "image": self.preprocessing.normalised(whole.values, case) if self.preprocessing else whole.values,
+        } | target_adapter(self.target).of_volume(case, whole.mask)
+
+    def streamed(self) -> NoReturn:
+        raise ScanshardError("A volume is large enough to be read by itself. Index these examples instead.")
+
+
+def resampled(values: NDArray[Any], source: Grid, target: Grid) -> NDArray[Any]:
+    channels = [resample_image(each, source, target) for each in np.moveaxis(values, 3, 0)]
+    return np.stack(channels, axis=3) if channels[1:] else channels[0][..., None]
+
+
+def fitted_patch(shape: Sequence[float], spacing: Sequence[float], voxels: int) -> tuple[int, int, int]:
+    """Returns a patch of at most `voxels`, by shortening the side that is longest in millimetres.
+
+    Each side is rounded so that the network can halve it several times.
+
+    >>> fitted_patch([35, 50, 35], [1, 1, 1], 2**17), fitted_patch([40, 512, 512], [5, 0.7, 0.7], 128**3)
+    ((32, 48, 32), (32, 256, 256))
+    """
+
+    def rounded(side: float) -> int:
+        unit = 32 if side >= 128 else 16 if side >= 64 else 8 if side >= 16 else 4
+        return max(round(side / unit), 1) * unit
+
+    sides = np.array(shape, float)
+    while math.prod(map(rounded, sides)) > voxels:
+        sides[(sides * spacing).argmax()] *= 0.98
+    z, y, x = map(rounded, sides)
+    return z, y, x
+
+
+def _given_patch(text: str) -> tuple[int, int, int]:
+    z, y, x = sides = sides_in(text, "patch")
+    if any(side % 1 or not 2 <= side <= _LARGEST_SIDE for side in sides):
+        raise ScanshardError(f"--patch cannot be '{text}'. Give whole numbers of voxels, from 2 to {_LARGEST_SIDE}.")
+    return int(z), int(y), int(x)

@@ -1,0 +1,75 @@
+"""The `Runtime` of Keras models. It is the only module in `prediction` and `results` that needs Keras."""
+
+from typing import Any
+
+import keras
+
+from scanshard.models.pooling import ATTENTION
+from scanshard.models.running import Forward
+from scanshard.prediction.ensemble import Member
+from scanshard.support import storage
+from scanshard.support.config.options import DeviceOptions
+from scanshard.support.messages import log
+from scanshard.tasks import task_for
+from scanshard.tasks.base import LOGITS
+from scanshard.training.backends import Backend, wait_for_hosts
+from scanshard.training.embedder import Embedder
+from scanshard.training.networks import (
+    load_model,
+    load_network,
+    precision_policy,
+    register_custom_layers,
+    set_precision,
+)
+from scanshard.training.objectives import Plain, Predictor, with_embedding
+from scanshard.training.plan import fitted_batch_size
+from scanshard.training.stage_cards import EXAMS, POOLING, Embed
+
+
+class KerasRuntime:
+    """Runs Keras models on a backend that has been started. With `flips`, a model averages over its image's flips."""
+
+    def __init__(self, backend: Backend, options: DeviceOptions, *, flips: bool = False) -> None:
+        self._backend, self._options, self._flips = backend, options, flips
+        self.host, self.hosts = backend.host, backend.hosts
+        self.precision = precision_policy(options, backend.accelerator)
+        register_custom_layers(options)
+
+    def wait_for_hosts(self) -> None:
+        wait_for_hosts(self._backend)
+
+    def batch_size(self, for_each_replica: int) -> int:
+        replicas = self._backend.replicas
+        wanted = self._options.batch_size or for_each_replica * replicas
+        if (size := fitted_batch_size(wanted, replicas, wanted)) != wanted:
+            log.warning("Using a batch size of %d, not %d, to divide among %d replicas.", size, wanted, replicas)
+        return size // self.hosts
+
+    def predictor(self, member: Member, embed: Embed) -> Forward:
+        flips = member.schema.input.flipped_axes if self._flips else []
+        return self._on_devices(
+            lambda: load_model(member.folder, member.card),
+            lambda network: Predictor(with_embedding(network, embed), member.task, flips),
+        )
+
+    def embedder(self, embedder: Embedder) -> Forward:
+        return self._on_devices(embedder.network, Plain)
+
+    def logits(self, member: Member) -> Forward:
+        return Plain(load_model(member.folder, member.card)).predict_on_batch
+
+    def second_stage(self, member: Member) -> Forward:
+        if pooling := member.pooling:
+            network = load_network(storage.join(member.folder, POOLING), pooling.network_crc32c)
+            named = keras.Model(
+                network.input, {LOGITS: network.output, "attention": network.get_layer(ATTENTION).output}
+            )
+            return Predictor(named, task_for(member.schema.target, pooling.statistics)).predict_on_batch
+        assert member.exams
+        return Plain(load_network(storage.join(member.folder, EXAMS), member.exams.network_crc32c)).predict_on_batch
+
+    def _on_devices(self, build: Any, wrap: Any) -> Forward:
+        own = self._backend.of_this_host()  # another host may have fewer shards or none, so nothing may wait for it
+        with own.scope():
+            set_precision(network := build(), self.precision)
+            return own.forward(wrap(network))

@@ -1,0 +1,33 @@
+"""What runs a model. All else in `prediction` and in `results` sees a model as a function of NumPy arrays."""
+
+from typing import Protocol
+
+from scanshard.models.running import Forward
+from scanshard.prediction.ensemble import Member
+from scanshard.training.embedder import Embedder
+from scanshard.training.stage_cards import Embed
+
+
+class Runtime(Protocol):
+    """Opens models on some devices. Each takes what its preprocessing's `arrays` gives, and gives named outputs."""
+
+    host: int  # this one's number; host 0 writes the results
+    hosts: int
+    precision: str
+
+    def wait_for_hosts(self) -> None: ...
+
+    def batch_size(self, for_each_replica: int) -> int:
+        """The examples that this host gives to a model at once."""
+
+    def predictor(self, member: Member, embed: Embed) -> Forward:
+        """Gives the `output` that the task decodes, and with `embed` the `embedding`."""
+
+    def embedder(self, embedder: Embedder) -> Forward:
+        """Gives the `embedding`."""
+
+    def logits(self, member: Member) -> Forward:
+        """Gives the `logits`, in full precision."""
+
+    def second_stage(self, member: Member) -> Forward:
+        """Gives what the member's head reads."""

@@ -1,0 +1,86 @@
+"""What an exporter is given, and what it must offer."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from scanshard.fields.base import InputField, Target
+from scanshard.fields.schema import Schema
+from scanshard.prediction.ensemble import Member
+from scanshard.prediction.inputs import Input
+from scanshard.prediction.parts import Parts
+from scanshard.prediction.runtime import Runtime
+from scanshard.results.reports.page import Section
+from scanshard.sources.base import Reject
+from scanshard.support import storage
+from scanshard.support.config.options import PredictOptions, ScoreOptions
+from scanshard.support.config.validation import flag
+from scanshard.support.errors import ScanshardError
+from scanshard.training.stage_cards import Embed
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prediction that was asked for."""
+
+    members: Sequence[Member]
+    input: Input
+    options: PredictOptions
+    out: str
+
+    def path(self, name: str) -> str:
+        return storage.join(self.out, name)
+
+    def refuse(self, names: Iterable[str], reason: str, *, but: str | None = None) -> None:
+        """Stops if one of these options was given, unless its value is `but`."""
+        for name in names:
+            if getattr(self.options, name) not in (None, but):
+                raise ScanshardError(f"{flag(name)} is not for {reason}. Leave it out.")
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """What the models have stored."""
+
+    rows: pa.Table  # the index's columns and the outputs of each record, in the order of their ids
+    rejects: Sequence[Reject]
+    parts: Parts
+    runtime: Runtime  # for a second stage, and for explanations
+
+
+@dataclass(frozen=True)
+class Results:
+    """What an exporter found, for `metrics.json` and the report."""
+
+    metrics: dict[str, Any]
+    warnings: Sequence[str]
+    sections: Iterable[Section]
+
+
+class Exporter:
+    """Writes the models' outputs as one sort of result files, and can score such files."""
+
+    # It can write the outputs of a model that has such fields.
+    inputs: ClassVar[type[InputField]] = InputField
+    targets: ClassVar[tuple[type[Target], ...]]
+    noun: ClassVar[str] = "record"  # what a row is
+
+    def takes(self, schema: Schema) -> bool:
+        return isinstance(schema.input, self.inputs) and type(schema.target) in self.targets
+
+    def check(self, request: Request) -> None:
+        """Refuses what it could not write, before any model has run."""
+        if request.options.min_size:
+            raise ScanshardError("--min-size is for masks on the kind `slides`. Leave it out.")
+
+    def embed(self, request: Request) -> Embed:
+        """The embeddings that the models must store beside their outputs."""
+        return None
+
+    def write(self, request: Request, predicted: Predicted) -> Results:
+        raise NotImplementedError
+
+    def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
+        raise ScanshardError("Masks are scored by `predict`, on a dataset or on raw input that has their truth.")

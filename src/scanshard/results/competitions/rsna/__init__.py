@@ -1,1 +1,0 @@
-"""RSNA's pulmonary embolism competition, with a second stage that labels whole exams."""

@@ -1,1 +1,0 @@
-"""Writes predictions as files, and scores such files."""

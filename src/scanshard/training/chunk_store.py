@@ -1,0 +1,101 @@
+"""The resumable store of what a model gives: a Parquet file for each chunk of records, written once it is whole."""
+
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
+from scanshard.sources.base import Reject
+from scanshard.support import storage
+from scanshard.support.errors import StorageError
+
+Kept = dict[str, NDArray[Any]]  # what is stored for one record, by name
+
+_MAP = "map"
+MAP_COLUMNS = ("map_file", "map_offset", "map_length")  # all that `read_map` needs of a row
+
+
+class ChunkStore:
+    """A record's vector named `column` stands in its row. Its other arrays are its *map*, which is read by itself."""
+
+    column: ClassVar[str]
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.shapes: dict[str, tuple[int, int]] = {}  # the count and the width of the vectors in each file written here
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._fetching = threading.Lock()
+
+    def path(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    @staticmethod
+    def file_of(chunk: str) -> str:
+        return f"{chunk.removesuffix('.tfrec.gz')}.parquet"
+
+    def written(self) -> set[str]:
+        """The files of the finished chunks."""
+        return {file.path for file in storage.list_files(self.folder) if file.path.endswith(".parquet") and file.size}
+
+    def write(self, chunk: str, rows: pa.Table, rejects: Sequence[Reject], kept: Sequence[Kept]) -> None:
+        if kept and self.column in kept[0]:
+            vectors = np.stack([own[self.column] for own in kept], dtype=np.float32)
+            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+            rows = rows.drop_columns("id").add_column(0, "id", rows["id"]).add_column(1, self.column, column)
+        if kept and _MAP in kept[0]:
+            lengths = np.array([len(own[_MAP]) for own in kept])
+            storage.write_bytes(self.path(f"{chunk}.maps"), b"".join(own[_MAP].data for own in kept))
+            places = pa.repeat(f"{chunk}.maps", len(kept)), pa.array(np.cumsum(lengths) - lengths), pa.array(lengths)
+            for name, values in zip(MAP_COLUMNS, places, strict=True):
+                rows = rows.append_column(name, values)
+        self.write_file(self.file_of(chunk), Receipt([], list(rejects), rows))
+
+    def packed(self, kept: Kept) -> Kept:
+        """Compresses a record's map as `write` wants it, since a chunk's maps would not fit in memory otherwise."""
+        others = {name: np.ascontiguousarray(values) for name, values in kept.items() if name != self.column}
+        if not others:
+            return kept
+        content = np.frombuffer(isal_zlib.compress(safetensors.numpy.save(others), 1), np.uint8)
+        return {name: kept[name] for name in kept.keys() - others.keys()} | {_MAP: content}
+
+    def write_file(self, name: str, content: Receipt) -> None:
+        write_receipt(self.path(name), content)
+        self.shapes[name] = self.shape_of(content.rows)
+
+    def shape_of(self, rows: pa.Table) -> tuple[int, int]:
+        return len(rows), rows[self.column].type.list_size if self.column in rows.column_names else 0
+
+    def read(self, name: str) -> Receipt:
+        path = self.path(name)
+        if not storage.exists(path) or (receipt := read_receipt(path)) is None:
+            storage.delete([path])
+            raise StorageError(
+                f"{path} was missing or damaged. Run the command that wrote it again, to redo that file."
+            )
+        return receipt
+
+    def vectors(self, rows: pa.Table) -> NDArray[np.float32]:
+        """Returns the rows' vectors as a matrix."""
+        return rows[self.column].combine_chunks().flatten().to_numpy().reshape(len(rows), -1)
+
+    def read_map(self, row: Mapping[str, Any]) -> Kept:
+        content = storage.read_bytes(self._local(row["map_file"]), row["map_offset"], row["map_length"])
+        return safetensors.numpy.load(isal_zlib.decompress(content))
+
+    def _local(self, name: str) -> str:
+        """Returns a local path for a file of maps. One in a bucket is downloaded once, as every slide may need it."""
+        if not storage.is_remote(self.folder):
+            return self.path(name)
+        with self._fetching:
+            self._scratch = self._scratch or tempfile.TemporaryDirectory()
+            path = storage.join(self._scratch.name, name)
+            if not storage.exists(path):
+                storage.write_bytes(path, storage.read_bytes(self.path(name)))
+        return path
