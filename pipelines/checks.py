@@ -13,17 +13,18 @@ from scanshard.tasks.own import check_own_task
 from scanshard.training.exam_plan import exam_stage_of
 
 
-def check_config(config: Config) -> None:
+def check_config(config: Config, *, offline: bool = False) -> None:
     try:
+        folds_of(config, offline=offline)
         _check(config)
     except ScanshardError as error:
         raise ScanshardError(f"{config.path}: {error}") from error
 
 
-def folds_of(config: Config) -> list[int]:
+def folds_of(config: Config, *, offline: bool = True) -> list[int]:
     """Returns the numbers of the dataset's folds. The user's own are read from their table, once in a command."""
-    if "folds" not in config.found:
-        config.found["folds"] = own_folds(config.kind, config.source, config.convert)
+    if "folds" not in config.found or not (offline or config.found["folds"]):
+        config.found["folds"] = own_folds(config.kind, config.source, config.convert, offline=offline)
     return list(config.found["folds"] or range(config.convert.folds or 0))
 
 

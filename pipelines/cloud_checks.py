@@ -8,7 +8,7 @@ from scanshard.models import is_custom
 from scanshard.models.transformers.files import is_for_keras_hub
 from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.checks import check_config
-from scanshard.pipelines.jobs import JAX_IMAGE, backend_of, beam_values, image_option, is_larger, stock_name
+from scanshard.pipelines.jobs import JAX_IMAGE, backend_of, beam_values, image_option, stock_name
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.sources import is_custom_kind
 from scanshard.support import storage
@@ -55,7 +55,7 @@ _IMAGE = r"[\w.:/-]+@sha256:[0-9a-f]{64}"
 
 def check_cloud_config(config: Config) -> CloudOptions:
     """Returns the cloud options, or raises one error that lists every problem. It needs no network."""
-    check_config(config)
+    check_config(config, offline=True)
     if config.cloud is None:
         raise ScanshardError(f"{config.path} has no `cloud:` section. Add one; docs/cloud.md has an example.")
     try:
@@ -214,6 +214,7 @@ def check_storage(config: Config) -> None:
             open_ensemble(path)
         elif not storage.holds_anything(path) and name != "output":
             raise ScanshardError(f"{config.path}: {name} {path} does not exist. Check the path, or copy it there.")
+    check_config(config)  # the bucket's tables may have folds
     problem = config.cloud and _dataflow_image_problem(config, config.cloud)
-    if config.cloud and problem and is_larger(config.source, config.cloud.dataflow_above_gb):
+    if config.cloud and problem and storage.total_bytes(config.source) > config.cloud.dataflow_above_gb * 1e9:
         raise ScanshardError(f"{config.path}: {config.source} is large enough for Dataflow, but {problem}")

@@ -79,7 +79,7 @@ def _memory(path: storage.AnyPath) -> str:
 
 def _config(path: storage.AnyPath) -> str:
     config = read_config(path)
-    check_config(config)
+    check_config(config, offline=True)
     if config.cloud and config.cloud.project:
         compiled(config, check_cloud_config(config))
     check_storage(config)

@@ -132,8 +132,3 @@ def beam_values(arguments: Sequence[str]) -> dict[str, str]:
     {'a': '1', 'b': '2', 'c': ''}
     """
     return dict(re.findall(r"(?:^| )--(\w+)(?:[= ](?!--)(\S*))?", " ".join(arguments)))
-
-
-def is_larger(source: str, gigabytes: float) -> bool:
-    """Pipelines compiled by the first release import this."""
-    return storage.total_bytes(source) > gigabytes * 1e9

@@ -39,5 +39,6 @@ def checking_template(template: str) -> Iterator[dict[str, Any]]:
     if compiled["folds"] is not None and found != compiled["folds"]:
         raise ScanshardError(
             f"This pipeline trains {some_of(compiled['folds'], 12) or 'no folds'}, and {source} has "
-            f"{some_of(found, 12) or 'no folds'}. Compile the pipeline again for this source."
+            f"{some_of(found, 12) or 'no folds'}. "
+            "Compile the pipeline again for this source, with the `split_column` that holds any folds."
         )

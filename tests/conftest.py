@@ -62,6 +62,12 @@ def said(caplog):
     log.removeHandler(caplog.handler)
 
 
+@pytest.fixture
+def keeping_copies(monkeypatch):
+    """Conversions leave the same pixels in two splits, as those of the first two releases did."""
+    monkeypatch.setattr("scanshard.shards.copies._whole_cases", lambda rows, is_copy, counts: is_copy & False)
+
+
 @pytest.fixture(scope="session")
 def real():
     folder = os.environ.get("SCANSHARD_TEST_DATA")

@@ -95,7 +95,7 @@ def test_commands_that_cannot_run_here_parse():
 def test_configs_are_sound(tmp_path):
     for block in (block for page in PAGES for block in blocks(page, "yaml")):
         (tmp_path / "c.yaml").write_text(block)
-        check_config(read_config(tmp_path / "c.yaml"))
+        check_config(read_config(tmp_path / "c.yaml"), offline=True)
 
 
 def test_quoted_code_is_the_examples():

@@ -196,7 +196,7 @@ class Study:
         (fresh / "dataset/.scanshard").mkdir(parents=True)
         for name in ("index.parquet", ".scanshard/README"):
             shutil.copy(dataset / name, fresh / "dataset" / name)
-        splits = {row["id"]: row["split"] for row in index(dataset)}
+        splits = {row["patient"]: row["split"] for row in index(dataset)}
         with killed_after(10**9) as writes:
             self.run(fresh)
         for _ in range(kill):
@@ -208,7 +208,7 @@ class Study:
         assert shard_bytes(dataset) == shard_bytes(fresh / "dataset")
         assert (index(dataset), rejects(dataset)) == (index(fresh / "dataset"), rejects(fresh / "dataset"))
         assert event == "change_split" or all(
-            splits.get(row["id"], row["split"]) == row["split"] for row in index(dataset)
+            splits.get(row["patient"], row["split"]) == row["split"] for row in index(dataset)
         )
         ours, theirs = (manifest(each) for each in (dataset, fresh / "dataset"))
         for name in ("fingerprint", "training_fingerprint", "inputs", "splits", "facts", "schema", "classes"):

@@ -136,7 +136,7 @@ def test_small_files_that_declare_gigabytes_are_rejected_under_a_cap(tmp_path):
     block = deflater.compress(bytes(2**24)) + deflater.flush(zlib.Z_FULL_FLUSH)
     (tmp_path / "deflated").write_bytes(meta + block * 190 + deflater.flush())
     script = (
-        "import sys; from scanshard import RejectedInput; from scanshard.sources.dicom import read_header\n"
+        "import sys; from scanshard import RejectedInput; from scanshard.sources.dicom_headers import read_header\n"
         "for path in sys.argv[1:]:\n try: read_header(path)\n except RejectedInput as error: print(error)"
     )
     done = subprocess.run(

@@ -62,7 +62,7 @@ def test_a_workbook(tmp_path):
         (b"file,label\na,1\nb\n", "line 3: 1 cells under a header of 2"),
         (b"file,label\na,b,1\n", "line 2: 3 cells"),
         (b'file,label\n"a,1\nb,0\n', "line 2: its quotes do not pair up"),
-        (bytes(range(256)), "not text in the encoding utf-8"),
+        pytest.param(bytes(range(256)), "not text in the encoding utf-8", id="binary"),
         (b"file,label,label\na,1,0\n", "several columns called 'label'"),
         (b"\xd0\xcf\x11\xe0", "old or encrypted Excel"),
         (b"PK\x03\x04junk", "not a readable .xlsx"),

@@ -126,8 +126,8 @@ def test_the_tpu_images_import_their_stacks(registry, target, backend):
     names = (
         "training.fitting",
         "commands.predict",
-        "competitions.hubmap",
-        "competitions.rsna.exam_fitting",
+        "results.competitions",
+        "training.exams",
         "cli",
     )
     modules = ", ".join(["libtpu", *(f"scanshard.{name}" for name in names)])

@@ -79,7 +79,7 @@ def test_compile_says_what_it_takes_a_hub_model_for(tmp_path, said):
 
 def test_the_table_of_folds_is_read_once_in_each_command(tmp_path, monkeypatch):
     reads = []
-    monkeypatch.setattr("scanshard.pipelines.checks.own_folds", lambda *_: reads.append(1) or [0, 1])
+    monkeypatch.setattr("scanshard.pipelines.checks.own_folds", lambda *_, **__: reads.append(1) or [0, 1])
     config = write_config(tmp_path, convert={"kind": "dicom", "source": "gs://bucket/scans", "split_column": "fold"})
     for count in (1, 2):
         scanshard.submit(config, dry_run=True)

@@ -106,14 +106,18 @@ def test_a_first_releases_model_knows_its_untouched_source_and_says_when_it_cann
         card = {name: value for name, value in json.loads(path.read_text()).items() if name in FIRST_CARD}
         path.write_text(json.dumps(card | {"dataset_fingerprint": manifest(folds / "dataset")["source_fingerprint"]}))
     convert("dicom", folds / "in", tmp_path / "d", labels=folds / "in/labels.csv", folds=3)
-    scanshard.predict(model, tmp_path / "d", tmp_path / "p")
+    older = shutil.copytree(tmp_path / "d", tmp_path / "older")
+    (older / "manifest.json").write_text(json.dumps(manifest(older) | {"format_version": 2}))
+    scanshard.predict(model, older, tmp_path / "p")
     assert probabilities(tmp_path / "p") == pytest.approx(probabilities(folds / "honest"), abs=1e-4)
     assert "keeps no record" not in said()
+    scanshard.predict(model, tmp_path / "d", tmp_path / "q")  # whose groups, and so its folds, may be other ones
+    assert "keeps no record" in said()
     assert scanshard.predict(model, folds / "in", tmp_path / "p", labels=folds / "in/labels.csv")["auc"] > 0.8
     assert "keeps no record of what it was trained on" in (tmp_path / "p/report.html").read_text()
 
 
-def test_copies_under_other_patients_are_warned_of_in_training_and_in_prediction(tmp_path, said):
+def test_copies_under_other_patients_are_warned_of_in_training_and_in_prediction(tmp_path, said, keeping_copies):
     tables = [write_noise(tmp_path / "in" / name, patient=lambda number, name=name: f"{name}{number}") for name in "ab"]
     rows = [(f"{table.parent.name}/{row['file']}", row["label"]) for table in tables for row in read_csv(table)]
     convert(

@@ -7,8 +7,13 @@ from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 
 
-def own_folds(kind: str, source: str, options: ConvertOptions) -> list[int]:
-    """They are in the case table, in the table of labels, or else in the source's own tables of text."""
+def own_folds(kind: str, source: str, options: ConvertOptions, *, offline: bool) -> list[int]:
+    """They are in the case table, in the table of labels, or else in the source's own tables of text.
+
+    When `offline`, a bucket is read only if an option says that its table has splits.
+    """
+    if offline and storage.is_remote(options.labels or source) and not (options.cases or options.split_column):
+        return []
     paths = [path] if (path := options.cases or options.labels) else []
     if not paths and kind == "text":
         listed = (file.path for file in storage.list_files(source) if TABLE_NAME.search(file.path))

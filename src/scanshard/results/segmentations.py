@@ -11,6 +11,7 @@ from scanshard.formats.volumes.planes import planes_of
 from scanshard.formats.volumes.seg_writing import as_seg
 from scanshard.shards.volumes import source_grid
 from scanshard.sources.dicom_records import open_header
+from scanshard.sources.volumes.scans import origin_of_stack
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput, StorageError, one_line
 from scanshard.support.hashing import pseudonym
@@ -28,9 +29,13 @@ def write_seg(path: str, labels: NDArray[np.uint8], names: Sequence[str], row: d
     except (StorageError, RejectedInput, SkippedInput):
         return f"its files can no longer be read in {root}; {_REMEDY}"
     are_in_order = len(places) < len(labels) or np.allclose([own[0, 0] for own in places], range(len(labels)), atol=0.5)
-    if not are_in_order or {pseudonym("series", text(each, "SeriesInstanceUID")) for each in headers} != {
-        row["series"]
-    }:
+    series = {text(each, "SeriesInstanceUID") for each in headers}
+    origins = (
+        origin_of_stack(min(series), pseudonym("instance", text(each, "SOPInstanceUID")), plane.frame)
+        for each in headers
+        for plane in planes_of(each)
+    )
+    if not are_in_order or len(series) > 1 or row["origin"] not in origins:
         return f"its files in {root} have changed, or have no Series Instance UID; {_REMEDY}"
     try:
         content = as_seg(labels, grid, names, headers, row["source_frames"])

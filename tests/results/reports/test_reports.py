@@ -26,7 +26,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("warning", PLANTED)
-def test_each_planted_problem_gets_its_warning_and_no_other(tmp_path, warning):
+def test_each_planted_problem_gets_its_warning_and_no_other(tmp_path, warning, keeping_copies):
     rows = [("file", "label")]
     for number in range(24):
         attributes = {

@@ -143,7 +143,7 @@ def _scan(
         "factor": factor,
     }
     instances, first = [own.instance for own in stack.slices], stack.slices[0]
-    origin = fingerprint([pseudonym("series", header["series"]), first.instance or first.path, first.plane.frame])
+    origin = origin_of_stack(header["series"], first.instance or first.path, first.plane.frame)
     return Scan(
         "",
         stack.grid,
@@ -154,3 +154,8 @@ def _scan(
         {**header, "unit": unit},
         np.array(instances, "S"),
     )
+
+
+def origin_of_stack(series: str, instance: str, frame: int) -> str:
+    """Names a stack by its series' UID, and by the pseudonym and the frame of its first slice."""
+    return fingerprint([pseudonym("series", series), instance, frame])
