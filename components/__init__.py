@@ -1,4 +1,4 @@
-"""Kubeflow components, one a file, each a few lines around a public function.
+"""Kubeflow components, each a few lines around a public function.
 
 kfp copies a component's source into the pipeline and runs it alone, so each imports what it needs inside itself.
 It uses only public names, because it runs in an image that may hold a later release.

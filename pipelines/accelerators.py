@@ -1,5 +1,6 @@
 """The machines that a training job can ask for. A new one is a row here."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,18 +21,8 @@ class Accelerator:
 
 _V5E = ("us-central1", "us-east1", "us-west1", "us-west4")
 _V6E = ("us-central1", "us-east1", "us-east5", "us-south1", "europe-west4", "asia-northeast1", "southamerica-west1")
-_FLAT_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-_CUBE_TOPOLOGIES = {
-    4: "2x2x1",
-    8: "2x2x2",
-    16: "2x2x4",
-    32: "2x4x4",
-    64: "4x4x4",
-    128: "4x4x8",
-    256: "4x8x8",
-    512: "8x8x8",
-    1024: "8x8x16",
-}
+_FLAT_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBE_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16")
 
 
 def _by_cores(version: str, cores: int, *regions: str) -> Accelerator:
@@ -40,9 +31,16 @@ def _by_cores(version: str, cores: int, *regions: str) -> Accelerator:
     return Accelerator("tpu", machine, regions, runs_tensorflow=cores == 8, is_pod=cores > 8)
 
 
-def _by_topology(family: str, chips: int, regions: tuple[str, ...], runs_tensorflow: bool) -> Accelerator:
-    machine = {"machine_type": f"{family}-{chips if chips <= 8 else 4}t", "tpu_topology": _FLAT_TOPOLOGIES[chips]}
-    return Accelerator("tpu", machine, regions, runs_tensorflow and chips <= 8, is_pod=chips > 8)
+def _by_chips(
+    name: str, family: str, topologies: tuple[str, ...], regions: tuple[str, ...], most_on_a_host: int
+) -> dict[str, Accelerator]:
+    found = {}
+    for topology in topologies:
+        chips = math.prod(map(int, topology.split("x")))
+        is_pod = chips > most_on_a_host
+        machine = {"machine_type": f"{family}-{4 if is_pod else chips}t", "tpu_topology": topology}
+        found[f"{name}-{chips}"] = Accelerator("tpu", machine, regions, name == "v5e" and not is_pod, is_pod)
+    return found
 
 
 def _gpu(machine_type: str, gpu: str, count: int) -> Accelerator:
@@ -62,14 +60,9 @@ ACCELERATORS = {
     "v3-8": _by_cores("V3", 8, "us-central1", "europe-west4"),
     **{f"v2-{cores}": _by_cores("V2", cores, "us-central1", "europe-west4") for cores in (32, 128, 256, 512)},
     **{f"v3-{cores}": _by_cores("V3", cores, "europe-west4") for cores in (32, 64, 128, 256, 512)},
-    **{f"v5e-{chips}": _by_topology("ct5lp-hightpu", chips, _V5E, True) for chips in _FLAT_TOPOLOGIES},
-    **{f"v6e-{chips}": _by_topology("ct6e-standard", chips, _V6E, False) for chips in _FLAT_TOPOLOGIES},
-    **{
-        f"7x-{chips}": Accelerator(
-            "tpu", {"machine_type": "tpu7x-standard-4t", "tpu_topology": topology}, ("us-central1",), False, chips > 4
-        )
-        for chips, topology in _CUBE_TOPOLOGIES.items()
-    },
+    **_by_chips("v5e", "ct5lp-hightpu", _FLAT_TOPOLOGIES, _V5E, 8),
+    **_by_chips("v6e", "ct6e-standard", _FLAT_TOPOLOGIES, _V6E, 8),
+    **_by_chips("7x", "tpu7x-standard", _CUBE_TOPOLOGIES, ("us-central1",), 4),
 }
 
 

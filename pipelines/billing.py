@@ -11,10 +11,8 @@ from scanshard.training.exam_plan import exam_stage_of
 
 def describe_limits(config: Config, cloud: CloudOptions) -> str:
     models = max(len(fold_folders(config)), 1) if config.trains else 0
-    jobs, hours = (
-        models * (2 if exam_stage_of(config) else 1) + bool(config.embed) + (not config.only_embeds),
-        cloud.timeout_hours,
-    )
+    jobs = models * (2 if exam_stage_of(config) else 1) + bool(config.embed) + (not config.only_embeds)
+    hours = cloud.timeout_hours
     steps = 3 + 2 * jobs + (models != 1)  # convert, verify and evaluate; two around each job; gather
     step_hours = hours * (1 + STEP_RETRIES)
     machine = find_accelerator(cloud.accelerator).machine["machine_type"]

@@ -1,6 +1,6 @@
 """Finds a config's mistakes in seconds, rather than after the conversion."""
 
-from scanshard.cases.own_folds import own_folds
+from scanshard.cases.given_splits import own_folds
 from scanshard.formats.windows import parse_windows
 from scanshard.models import find_recipe
 from scanshard.models.transformers.files import find_transformer
@@ -62,12 +62,8 @@ def _check_embedding(config: Config, has_folds: bool) -> None:
     if config.only_embeds and not (config.backbone or (config.embed and config.model)):
         raise ScanshardError("With `train: off` only `embed` is left to do. Add it, with a `model`.")
     train = config.train
-    if (
-        config.trains
-        and config.backbone
-        and not train.model
-        and (train.augment or train.mixup or train.freeze is False)
-    ):
+    uses_embeddings = config.trains and config.backbone and not train.model
+    if uses_embeddings and (train.augment or train.mixup or train.freeze is False):
         raise ScanshardError(
             "Training would use the stored embeddings, which `augment`, `mixup` and `freeze: false` cannot change. "
             "Remove those, or name the `model` under train too."

@@ -14,15 +14,7 @@ from typing import Any
 
 from kfp import dsl
 
-from scanshard.components.check_job import check_job
-from scanshard.components.convert import convert
-from scanshard.components.embed import embed
-from scanshard.components.evaluate import evaluate
-from scanshard.components.gather import gather
-from scanshard.components.predict import predict
-from scanshard.components.train import train
-from scanshard.components.train_exams import train_exams
-from scanshard.components.verify import verify
+from scanshard.components.steps import check_job, convert, embed, evaluate, gather, predict, train, train_exams, verify
 from scanshard.models import is_custom
 from scanshard.pipelines.checks import folds_of
 from scanshard.pipelines.jobs import backend_of, dataflow_options, environment, image_option, timeout_seconds
@@ -196,10 +188,8 @@ class _Steps:
         return self.step(function, before, options=json.dumps(options), job=job, **arguments).after(launched)
 
     def convert(self) -> Any:
-        config, options = (
-            self.config,
-            given(self.config.convert) | {"refresh": True, "case_table": self.place("cases.csv")},
-        )
+        config = self.config
+        options = given(config.convert) | {"refresh": True, "case_table": self.place("cases.csv")}
         labels = config.convert.labels
         if labels and labels.startswith(f"{config.source}/"):  # it goes with its data
             options["labels"], labels = self.source + labels.removeprefix(config.source), None
@@ -248,10 +238,8 @@ class _Steps:
 
     def following_training(self, options: DeviceOptions) -> dict[str, Any]:
         """A later step runs where training did, unless the config says otherwise."""
-        training, devices = (
-            self.config.train,
-            ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision"),
-        )
+        training = self.config.train
+        devices = ("accelerator", "tpu", "shared_disk", "backend", "replicas", "precision")
         inherited = {name: value for name, value in given(training).items() if name in devices}
         if training.model and is_custom(training.model):
             inherited["import_module"] = training.model.partition(":")[0]

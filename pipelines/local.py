@@ -17,12 +17,10 @@ from typing import Any
 
 from scanshard.cases.recognition import lacks_labels
 from scanshard.pipelines.checks import check_config
-from scanshard.pipelines.containers import container_runner
 from scanshard.pipelines.definition import build_pipeline, fold_folders, outcome_of
-from scanshard.pipelines.stopping import stopping_steps
+from scanshard.pipelines.runners import container_runner, stopping_steps
 from scanshard.prediction.ensemble import retire_other_models
 from scanshard.results.reports.summaries import displayed_prediction
-from scanshard.sources import is_custom_kind
 from scanshard.support import storage
 from scanshard.support.config.file import Config, read_config
 from scanshard.support.displayed import Result
@@ -79,16 +77,8 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
 def _require_labels(config: Config) -> None:
     """Refuses a config that trains without labels, which training would find only after the whole conversion."""
     convert = config.convert
-    if (
-        not config.trains
-        or convert.cases
-        or convert.labels
-        or convert.masks
-        or convert.task in ("class", "mask")
-        or is_custom_kind(config.kind)
-    ):
-        return
-    if lacks_labels(config.kind, config.source):
+    names_labels = convert.cases or convert.labels or convert.masks or convert.task in ("class", "mask")
+    if config.trains and not names_labels and lacks_labels(config.kind, config.source):
         raise ScanshardError(
             f"{config.path} names no labels, so there is nothing to train on. Add `labels: TABLE` under convert, "
             "or `task: class` if its folders are classes, or `model: FOLDER` to predict with a trained model."

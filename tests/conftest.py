@@ -65,7 +65,7 @@ def said(caplog):
 @pytest.fixture
 def keeping_copies(monkeypatch):
     """Conversions leave the same pixels in two splits, as those of the first two releases did."""
-    monkeypatch.setattr("scanshard.shards.copies._whole_cases", lambda rows, is_copy, counts: is_copy & False)
+    monkeypatch.setattr("scanshard.shards.layout._whole_cases", lambda rows, is_copy, counts: is_copy & False)
 
 
 @pytest.fixture(scope="session")

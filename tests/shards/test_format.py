@@ -19,7 +19,7 @@ import scanshard
 from scanshard import ScanshardError
 from scanshard.formats.records.example import decode_example, encode_example
 from scanshard.formats.records.framing import DamagedRecords, pack_record, read_records
-from scanshard.shards.manifest import read_manifest
+from scanshard.shards.manifest import Manifest
 from tests.support import index, manifest, records
 
 PAYLOADS = st.lists(st.binary(max_size=200), min_size=1, max_size=20)
@@ -110,7 +110,7 @@ def test_beam_reads_the_shards(rsna_dataset):
 
 
 def test_the_tfrecord_package_and_gzip_read_the_shards(rsna_dataset):
-    paths = [str(rsna_dataset / shard.path) for shard in read_manifest(str(rsna_dataset)).shards]
+    paths = [str(rsna_dataset / shard.path) for shard in Manifest.read(str(rsna_dataset)).shards]
     expected = list(tf.data.TFRecordDataset(paths, "GZIP").as_numpy_iterator())
     assert len(expected) == 108
     with gzip.open(io.BytesIO(b"".join(Path(path).read_bytes() for path in paths))) as file:
@@ -199,7 +199,7 @@ def test_a_mangled_manifest_is_read_or_refused_plainly(rsna_dataset, tmp_path_fa
     folder = tmp_path_factory.getbasetemp()
     (folder / "manifest.json").write_text(json.dumps(described))
     try:
-        outcome = read_manifest(str(folder)).kind
+        outcome = Manifest.read(str(folder)).kind
     except ScanshardError as error:
         outcome = str(error)
     assert outcome in ("rsna", "x") or "manifest.json" in outcome

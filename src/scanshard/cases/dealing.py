@@ -27,9 +27,8 @@ def split_groups(
     if len(order) <= _REFINE_UP_TO_GROUPS:
         _refine(groups, split_of, balance)
 
-    for empty in [split for split in shares if split not in {*split_of.values(), *fixed.values()}][
-        : max(len(order) - 1, 0)
-    ]:
+    unused = [split for split in shares if split not in {*split_of.values(), *fixed.values()}]
+    for empty in unused[: max(len(order) - 1, 0)]:
         fullest, _ = Counter(split_of.values()).most_common(1)[0]
         spare = (group for group in order if split_of[group] == fullest)
         split_of[min(spare, key=lambda group: sum(groups[group].values()))] = empty

@@ -61,9 +61,7 @@ def _by_id(index: pa.Table, items: Items) -> list[Splits]:
 def _splits(index: pa.Table, values: pa.ChunkedArray) -> Iterator[tuple[Any, str, str]]:
     """Each different value with each of its splits, and an id."""
     rows = pa.table({"value": values, "split": index["split"], "id": index["id"]}).drop_null()
-    found = (
-        rows.group_by(["value", "split"]).aggregate([("id", "min")])
-        if len(rows)
-        else rows.rename_columns({"id": "id_min"})
-    )
+    if not len(rows):
+        return iter(())
+    found = rows.group_by(["value", "split"]).aggregate([("id", "min")])
     return zip(*(found[name].to_pylist() for name in ("value", "split", "id_min")), strict=True)

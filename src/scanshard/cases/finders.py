@@ -9,6 +9,8 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.cases.patients import named_patients
+from scanshard.sources.rows import Cases
 from scanshard.support.columns import ByPath, Names, PositionsByKey
 from scanshard.support.hashing import pseudonym
 
@@ -187,6 +189,23 @@ class PartsFinder(Finder):
         for at, words in self._by_ends.get((parts[0][0], parts[-1][-1]), ()) if all(parts) else ():
             if re.search(f"(^| ){wanted}$", " ".join(words)):
                 yield at
+
+
+def file_finders(root: str, cases: Cases, instances: NDArray[np.bytes_] | None = None) -> list[Finder]:
+    """Returns every way of finding these cases."""
+
+    def ids(key: str) -> ByPath[Collection[str]]:
+        own: ByPath[Collection[str]] = cases.map(
+            lambda case: {case.header.get(name) or "" for name in (key, f"{key} alias")} - {""}
+        )
+        if key != "patient":
+            return own
+        named = named_patients(cases.paths)
+        return own.divided(named.codes, lambda found, at: {*found, named.values[at]} - {""})
+
+    by_header = [HeaderFinder(key, partial(ids, key)) for key in ("series", "study", "patient", "slide", "sample")]
+    by_instance = [] if instances is None else [InstanceFinder(instances)]
+    return [FileFinder(cases.paths, root), *by_instance, *by_header, FolderFinder(cases.paths, root)]
 
 
 _PICTURE_EXTENSION = re.compile(

@@ -223,9 +223,8 @@ def _with_headers(rows: Cases, lines: NDArray[np.int32], probed: Probed, table: 
     order = np.argsort(of_headers, kind="stable")
     of_rows, of_headers = of_rows[order], of_headers[order]
     cases = ByPath(headers.paths.take(of_headers), rows.values, rows.codes[of_rows])
-    return cases.divided(headers.codes[of_headers], lambda case, code: case.but(header=headers.values[code])), lines[
-        of_rows
-    ]
+    cases = cases.divided(headers.codes[of_headers], lambda case, code: case.but(header=headers.values[code]))
+    return cases, lines[of_rows]
 
 
 def _require_distinct(names: Names, lines: NDArray[np.int32], table: str, what: str) -> None:

@@ -14,15 +14,7 @@ from scanshard.support.errors import ScanshardError
 _ID_ENDING = re.compile(r"(id|index|name|file|path|folder|dir|patient|subject|study|series|case|exam)$")
 _SMALL_NUMBER = re.compile(r"\d{1,6}(\.0)?")
 _MOST_FINDINGS = 200
-_COLUMN_FOR = {
-    "file": "file",
-    "folder": "folder",
-    "slide": "slide",
-    "sample": "sample",
-    "instance": "SOPInstanceUID",
-    **{unit: names[0] for unit, names in UNIT_COLUMNS.items()},
-}
-_SAYS_WHICH = {
+_SAYS_WHICH = {  # the names of a column that say what its cells name
     **UNIT_COLUMNS,
     "file": ("file", "filename", "image"),
     "folder": ("folder", "dir", "directory"),
@@ -106,7 +98,7 @@ def choose_join(table: Table, rows: Sequence[Row], candidates: Sequence[int], fi
             names = " and ".join(f"'{table.columns[at]}'" for at in sorted(best.columns + other.columns))
             raise ScanshardError(f"In {table.path}, {names} all look like file names. Choose one with --id-column.")
     if best.rival:
-        ways = " or ".join(f"'{_COLUMN_FOR[way]}'" for way in (best.finder.by, best.rival))
+        ways = " or ".join(f"'{_SAYS_WHICH[way][0]}'" for way in (best.finder.by, best.rival))
         raise ScanshardError(
             f"In {table.path}, the cells of '{table.columns[best.columns[0]]}' name each {best.finder.by}, and also "
             f"each {best.rival} with other files. Rename the column to {ways} to say which."

@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from scanshard.cases import columns
-from scanshard.cases.finders import Finder
+from scanshard.cases.columns import ValueColumns
+from scanshard.cases.finders import Finder, file_finders
 from scanshard.cases.folders import read_folders, with_folders
 from scanshard.cases.given_splits import likely_split_column, split_of_cell
 from scanshard.cases.given_table import pairs_files
 from scanshard.cases.join import Join, choose_join
-from scanshard.cases.label_table import file_finders
 from scanshard.cases.table import CaseTable
-from scanshard.cases.value_columns import ValueColumns
 from scanshard.fields.cells import is_gap, number_in
 from scanshard.formats.tables import TABLE_NAME, Row, Table, cleaned_rows, read_table
 from scanshard.sources.rows import Case, Cases, Header
@@ -63,13 +62,10 @@ def suggest_labels(
     table = CaseTable(every.take([at for at, header in enumerate(headers) if header is not None]))
     with_folders(table, ConvertOptions(), are_classes)
     found, join = _likeliest_table(root, files.paths, file_finders(root, every))
-    if found is None or (
-        table.task and "cases" not in found.convert and not (join and found.convert.get("label_column"))
-    ):
-        found, labelled = (
-            Suggestion({"task": "class"} if table.task else {}),
-            table.cases.where(lambda case: case.is_labelled),
-        )
+    is_sure = found and ("cases" in found.convert or (join and found.convert.get("label_column")))
+    if found is None or (table.task and not is_sure):
+        found = Suggestion({"task": "class"} if table.task else {})
+        labelled = table.cases.where(lambda case: case.is_labelled)
     else:
         labelled = every.take(sorted({at for key in join.matches for at in join.inputs(key) or ()}) if join else [])
     splits = read_folders(every.paths.parents.values)[0]
@@ -100,13 +96,8 @@ def _likeliest_table(
             join = choose_join(table, rows, [at for at in range(len(table.columns)) if at not in taken], finders)
         suggestion = suggest_columns(table, rows, join.columns if join else [0], join=join)
         suggestion.convert = {"labels": table.path} | suggestion.convert
-        rank = (
-            bool(join),
-            bool(suggestion.convert["label_column"]),
-            "test" not in path.lower(),
-            join.hits if join else 0,
-        )
-        found.append((rank, suggestion, join))
+        has_label, is_for_training = bool(suggestion.convert["label_column"]), "test" not in path.lower()
+        found.append(((bool(join), has_label, is_for_training, join.hits if join else 0), suggestion, join))
     return max(found, key=lambda each: each[0])[1:] if found else (None, None)
 
 
@@ -121,11 +112,8 @@ def suggest_columns(
 
     `taken` are the columns that name or hold the inputs.
     """
-    found, split_at, units = (
-        Suggestion(columns=table.columns),
-        likely_split_column(table, rows),
-        columns.unit_columns(table),
-    )
+    found, split_at = Suggestion(columns=table.columns), likely_split_column(table, rows)
+    units = columns.unit_columns(table)
     cells = {
         at: {row[at] for _, row in rows if not is_gap(row[at])}
         for at, name in enumerate(table.columns)

@@ -1,36 +1,24 @@
 """Joins the user's own table of labels to the cases, and copies its cells into the case table."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.cases import columns
-from scanshard.cases.finders import (
-    PARTS_JOINED_BY,
-    FileFinder,
-    Finder,
-    FolderFinder,
-    HeaderFinder,
-    InstanceFinder,
-    PartsFinder,
-    loose,
-)
+from scanshard.cases.columns import ValueColumns
+from scanshard.cases.finders import PARTS_JOINED_BY, FileFinder, Finder, PartsFinder, file_finders, loose
 from scanshard.cases.given_splits import likely_split_column, split_in, split_of_cell
 from scanshard.cases.groups import ROW_FOLDER
 from scanshard.cases.join import Join, choose_join, join_by_parts
 from scanshard.cases.labels import cells_of
-from scanshard.cases.patients import named_patients
 from scanshard.cases.sign_columns import SignColumns
 from scanshard.cases.table import CaseTable, Folder
 from scanshard.cases.targets import ColumnLabels, LabelRow, disagreement, read_labels
-from scanshard.cases.value_columns import ValueColumns
-from scanshard.formats.tables import Row, Table, cleaned_rows, read_table
+from scanshard.formats.tables import Row, Table, cleaned_rows
 from scanshard.sources.base import Reject
-from scanshard.sources.rows import UNITS, Case, Cases
-from scanshard.support.columns import ByPath
+from scanshard.sources.rows import UNITS, Case
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import counted, log
@@ -49,35 +37,15 @@ def require_table(options: ConvertOptions) -> None:
         raise ScanshardError(f"{'A column' if named else 'A task'} was named, but no table. Give it with --labels.")
 
 
-def file_finders(root: str, cases: Cases, instances: NDArray[np.bytes_] | None = None) -> list[Finder]:
-    """Returns every way of finding these cases."""
-
-    def ids(key: str) -> ByPath[Collection[str]]:
-        own: ByPath[Collection[str]] = cases.map(
-            lambda case: {case.header.get(name) or "" for name in (key, f"{key} alias")} - {""}
-        )
-        if key != "patient":
-            return own
-        named = named_patients(cases.paths)
-        return own.divided(named.codes, lambda found, at: {*found, named.values[at]} - {""})
-
-    by_header = [HeaderFinder(key, partial(ids, key)) for key in ("series", "study", "patient", "slide", "sample")]
-    by_instance = [] if instances is None else [InstanceFinder(instances)]
-    return [FileFinder(cases.paths, root), *by_instance, *by_header, FolderFinder(cases.paths, root)]
-
-
 def label_cases(table: CaseTable, folder: Folder, instances: NDArray[np.bytes_] | None = None) -> None:
     """Labels the cases from `--labels`. They must already have the splits of their folders."""
     options, cases = folder.options, table.cases
     joined = LabelTable(options, folder.root, cases.paths, file_finders(folder.root, cases, instances))
     # Where train/ and test/ both count their files from 0, train.csv is about those in train/.
     split, rows = split_in(joined.table.path.rpartition("/")[2]), None
-    if (
-        joined.join.hits < len(joined.join.matches)
-        and split
-        and cases.where(lambda case: case.cells.get("split") == split)
-    ):
-        rows = np.flatnonzero(cases.column(lambda case: case.cells.get("split") == split, bool))
+    is_in_split = cases.column(lambda case: case.cells.get("split") == split, bool)
+    if split and is_in_split.any() and joined.join.hits < len(joined.join.matches):
+        rows = np.flatnonzero(is_in_split)
         own = cases.take(rows)
         finders = file_finders(folder.root, own, None if instances is None else instances[rows])
         joined = LabelTable(options, folder.root, own.paths, finders)
@@ -105,11 +73,8 @@ class LabelTable:
 
         If the labels are masks, `others` are the columns that hold them, and no other label is looked for.
         """
-        assert options.labels
         self._options, self._root, self._paths = options, root, paths
-        table = (
-            opened[0] if opened else read_table(options.labels, columns.expected_names(options), options.table_encoding)
-        )
+        table = opened[0] if opened else columns.open_table(str(options.labels), options)
         self.table, self.rows = table, opened[1] if opened else cleaned_rows(table)
         labels_at = columns.label_columns(table, options) if others is None else others
         self._signs = signs = SignColumns(table, self.rows, options, labels_at)
@@ -122,13 +87,9 @@ class LabelTable:
 
     def _value_columns(self, named: list[int]) -> list[int]:
         values = ValueColumns(self.table, self.rows, self.join.keys, self._taken)
-        found = named or values.unnamed(self._task)
-        is_open = self._task not in (None, "class") and len(found) == 1 and not self.join.findings
+        found = named or values.unnamed(self._options.wanted_task)
+        is_open = self._options.wanted_task not in (None, "class") and len(found) == 1 and not self.join.findings
         return values.completed(found[0]) if is_open else found
-
-    @property
-    def _task(self) -> str | None:
-        return self._options.task or (self._options.hints and self._options.hints.task) or None
 
     def label(self, table: CaseTable, rows: NDArray[Any] | None = None, *, shares: bool = False) -> None:
         """Labels the cases, or those in the `rows` to which this table was joined."""
@@ -198,13 +159,11 @@ class LabelTable:
 
     def read(self, numbers: Sequence[int], *, shares: bool = False) -> ColumnLabels:
         """The labels of some rows, by their keys."""
-        hints = self._options.hints
-        expected = hints.names if hints and hints.task == "multilabel" else ()
         rows = [self._label_row(number) for number in numbers]
         if not rows:
             raise ScanshardError(f"No row of {self.table.path} names a file that is kept. Check it, and --where.")
-        names = ["finding"] * bool(self.join.findings) + self._label_names
-        return read_labels(names, rows, self._task, expected=expected, shares=shares)
+        names = ["finding", *self._label_names] if self.join.findings else self._label_names
+        return read_labels(names, rows, self._options.wanted_task, self._options.known_findings, shares=shares)
 
     @property
     def _label_names(self) -> list[str]:
@@ -221,25 +180,20 @@ class LabelTable:
         if not named and options.hints and options.hints.id_column:
             named = columns.named_columns(table, options.hints.id_column, required=False)
         others = [at for at, name in enumerate(table.columns) if at not in taken and (name or len(table.columns) <= 2)]
-        join = (
-            join_by_parts(self.rows, named, paths)
-            if len(named) > 1
-            else choose_join(table, self.rows, named or others, finders)
-        )
+        if len(named) > 1:
+            join: Join | None = join_by_parts(self.rows, named, paths)
+        else:
+            join = choose_join(table, self.rows, named or others, finders)
         if join is None or not join.matches:
             raise ScanshardError(
                 f"No row of {table.path} names a file in {self._root}, such as '{next(iter(paths))}'. Give a column of "
                 "paths, file names, folders or UIDs, and name it with --id-column. If it takes several columns to name "
                 "a file, name them in the path's order with --id-column A,B."
             )
-        if (
-            len(join.columns) == 1
-            and join.is_telling
-            and join.finder.by != "folder"
-            and join.finder.match({table.columns[join.columns[0]]})
-        ):
+        title = table.columns[join.columns[0]]
+        if len(join.columns) == 1 and join.is_telling and join.finder.by != "folder" and join.finder.match({title}):
             raise ScanshardError(
-                f"{table.path} has no header: its first row names the input '{table.columns[join.columns[0]]}'. "
+                f"{table.path} has no header: its first row names the input '{title}'. "
                 "Add a first line with the columns' names, such as file,label."
             )
         return join
@@ -261,7 +215,7 @@ class LabelTable:
     def _reading(self) -> dict[str, str]:
         table, join = self.table, self.join
         ids = " and ".join(f"'{table.columns[at]}'" for at in join.columns)
-        named = _NAMED_BY.get(join.finder.by, join.finder.by) + " and a finding" * bool(join.findings)
+        named = _NAMED_BY.get(join.finder.by, join.finder.by) + (" and a finding" if join.findings else "")
         return {"Table": f"{table.path}, whose rows name each {named} in {ids}"} | self._signs.reading()
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.cases.finders import file_finders
 from scanshard.cases.folders import with_folders
-from scanshard.cases.label_table import LabelTable, file_finders, label_cases
+from scanshard.cases.label_table import LabelTable, label_cases
 from scanshard.cases.table import CaseTable, Folder
 from scanshard.sources.base import Reject
 from scanshard.sources.masks.wanted import wants_masks

@@ -57,8 +57,7 @@ def read_target(table: CaseTable, options: ConvertOptions) -> AnyTarget:
         raise ScanshardError(f"{options.cases} fills both 'label' and '{max(columns)}'. Keep one of them.")
     keys = [tuple(case.cells.get(name, "") for name in columns) for case in rows]
     places = dict(zip(reversed(keys), (case.place for case in reversed(rows)), strict=True))
-    task = table.task or options.task or (options.hints and options.hints.task) or None
-    target, labels = _read(columns, places, task, table.is_given, options)
+    target, labels = _read(columns, places, table.task or options.wanted_task, table.is_given, options)
     for case, key in zip(rows, keys, strict=True):
         case.label = labels.get(key)
     return target
@@ -92,11 +91,8 @@ def _classes(places: Mapping[str, str], is_typed: bool, options: ConvertOptions)
     if is_typed:
         names, index_of = classes_of(Column("label", places))
         is_the_models = options.hints and set(names) <= set(options.hints.names)
-        if (
-            is_the_models
-            or len(set(index_of.values())) < len(places)
-            or any(re.fullmatch(r"\d+[.,]0+", cell) for cell in places)
-        ):
+        has_several_spellings = len(set(index_of.values())) < len(places)
+        if is_the_models or has_several_spellings or any(re.fullmatch(r"\d+[.,]0+", cell) for cell in places):
             return names, index_of
     names = sorted(places, key=int) if all(map(_WHOLE.fullmatch, places)) else sorted(places)
     names = BINARY_CLASSES if set(names) <= set(BINARY_CLASSES) else names

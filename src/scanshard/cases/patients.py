@@ -82,7 +82,9 @@ def patient_folders(paths: Names, classes: Mapping[str, Collection[str]]) -> dic
         if len(set(found.values())) >= _LEAST_FOLDERS and not are_classes:
             pairs = {folder: (split_in(folder) or "", posixpath.basename(folder)) for folder in found.values()}
             is_apart = _each_counts_from_the_start(pairs.values())
-            known_as = {each: side * is_apart + _WITH_VISIT.sub("", name) for each, (side, name) in pairs.items()}
+            known_as = {
+                each: (side if is_apart else "") + _WITH_VISIT.sub("", name) for each, (side, name) in pairs.items()
+            }
             return {parent: (_WITH_VISIT.sub("", folder), known_as[folder]) for parent, folder in found.items()}
     return {}
 

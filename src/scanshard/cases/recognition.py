@@ -58,9 +58,7 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     has_label_images = volumes and pair(paths, root, None, suffix=VOLUME_SUFFIX).masks
     if has_label_images or volumes > sum(file.size for file in files) / 2:
         return "volumes"
-    if any(path.lower().endswith(".mrxs") for path in paths):
-        return "slides"
-    if _has_outlined_fields(root, paths):
+    if any(path.lower().endswith(".mrxs") for path in paths) or _has_outlined_fields(root, paths):
         return "slides"
     has_slides = any(map(SLIDE_NAME.search, paths))
     pairing = pair_annotations(paths, root, None) if has_slides else pair(paths, root, None, suffix=PICTURE_SUFFIX)
@@ -70,11 +68,8 @@ def recognise(root: str, files: Sequence[FileInfo]) -> str | None:
     tried = files[:: max(len(files) // _FILES_TRIED, 1)]
     votes = Counter(_kind_of_file(root, file, paths, file.path in pairs) for file in tried)
     kind = next((kind for kind, _ in votes.most_common() if kind), None)
-    if (
-        kind == "dicom"
-        and paths & {"train.csv", "test.csv"}
-        and any(_RSNA_SLICE.fullmatch(file.path) for file in tried)
-    ):
+    has_rsna_names = paths & {"train.csv", "test.csv"} and any(_RSNA_SLICE.fullmatch(file.path) for file in tried)
+    if kind == "dicom" and has_rsna_names:
         return "rsna"
     if kind == "dicom" and has_drawings(root, files):
         return "volumes"

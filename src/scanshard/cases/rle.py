@@ -12,7 +12,7 @@ import numpy as np
 from scanshard.cases import columns
 from scanshard.cases.label_table import LabelTable
 from scanshard.formats.runs import SEVERAL_RUNS, Runs
-from scanshard.formats.tables import Row, Table, clean, column_key, read_table
+from scanshard.formats.tables import Row, Table, clean, column_key
 from scanshard.sources.rows import Cases, Mask
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
@@ -40,17 +40,12 @@ def is_empty(cell: str) -> bool:
 
 def open_rle_table(path: str, options: ConvertOptions) -> tuple[Table, int] | None:
     """Returns the table and its column of runs, or None if its labels are something else."""
-    table = read_table(path, [*columns.expected_names(options), *_USUAL_NAMES], options.table_encoding)
+    table = columns.open_table(path, options, *_USUAL_NAMES)
     if any(_ONE_RUN.match(name) or name == "-1" for name in table.columns[1:]):  # as SIIM's sample has no header
         table = table.under_header(["id", *["class"] * (len(table.columns) == 3), "rle"])
     named = columns.label_columns(table, options, usual=()) if options.label_column or options.hints else []
     is_declared = options.task == "mask" or bool(options.rle or options.hints)
-    if (
-        not named
-        and not is_declared
-        and table.find(*columns.LABEL_COLUMNS) is not None
-        and table.find(*_USUAL_NAMES) is None
-    ):
+    if not (named or is_declared) and table.find(*_USUAL_NAMES) is None:
         named = columns.label_columns(table, options)
     likely = [at for at, name in enumerate(table.columns) if column_key(name) in map(column_key, _USUAL_NAMES)]
     for _, cells in table.rows():

@@ -67,10 +67,8 @@ def keep_given(rows: ByPath[Row], groups: Sequence[str], facts: dict[str, int]) 
     named = "1 patient or group" if count == 1 else f"{count:,} patients or groups"
     problem = f"The given splits have {named} on both sides, which would flatter every score"
     paths = sorted(set(rows.where(lambda row: id(row) in crossing).paths))
-    if (
-        len(paths)
-        > len(set(rows.where(lambda row: id(row) in tested or (row.split != "test" and row.is_labelled)).paths)) / 2
-    ):
+    learnt = rows.where(lambda row: id(row) in tested or (row.split != "test" and row.is_labelled))
+    if len(paths) > len(set(learnt.paths)) / 2:
         raise ScanshardError(
             f"{problem}: {some_of(paths)}. Too little is left without them. "
             "Correct the splits, or let Scanshard make them: add --split-column none."

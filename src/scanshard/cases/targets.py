@@ -46,7 +46,7 @@ class ColumnLabels:
     def describe(self, columns: Sequence[str]) -> str:
         """Says which columns were read, and how."""
         named = some_of([f"'{name}'" for name in columns])
-        return "; ".join([f"column{'s' * (len(columns) > 1)} {named}", *self.notes])
+        return "; ".join([f"{'columns' if len(columns) > 1 else 'column'} {named}", *self.notes])
 
 
 def disagreement(first: LabelRow, second: LabelRow, about: str) -> ScanshardError:
@@ -58,12 +58,7 @@ def disagreement(first: LabelRow, second: LabelRow, about: str) -> ScanshardErro
 
 
 def read_labels(
-    names: Sequence[str],
-    rows: Sequence[LabelRow],
-    task: str | None,
-    *,
-    expected: Sequence[str] = (),
-    shares: bool = False,
+    names: Sequence[str], rows: Sequence[LabelRow], task: str | None, expected: Sequence[str] = (), shares: bool = False
 ) -> ColumnLabels:
     """Reads the columns called `names`.
 

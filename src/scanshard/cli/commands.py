@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from collections.abc import Callable, Container
 from typing import Annotated, Any
 
 import typer
@@ -29,11 +30,31 @@ app = typer.Typer(
 )
 
 DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="A folder written by convert.")]
+SourcePath = Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")]
+AnyInput = Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")]
 ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config.")]
 
 
-def _example(command: str) -> str:
-    return f"\b\nExample:\n  scanshard {command}"
+def _command(
+    example: str,
+    options: type | None = None,
+    without: Container[str] = (),
+    for_a_kind: bool = False,
+    takes_beam_options: bool = False,
+) -> Callable[[Callable[..., None]], Any]:
+    """Adds a command, with `--verbose` and a flag for each field of its `options`."""
+    add = app.command(
+        epilog=f"\b\nExample:\n  scanshard {example}",
+        cls=ForAKind if for_a_kind else options and WithTopics,
+        context_settings={"allow_extra_args": takes_beam_options},
+    )
+    return lambda command: add(with_flags(command, options, without))
+
+
+def _beam_options(context: typer.Context, remedy: str) -> list[str]:
+    if context.args and not context.args[0].startswith("-"):
+        raise scanshard.ScanshardError(f"'{context.args[0]}' is one argument too many. {remedy}")
+    return context.args
 
 
 def _suggest(*command: str) -> None:
@@ -56,46 +77,41 @@ def _options(
     pass
 
 
-@app.command(epilog=_example("demo rsna --out demo"))
+@_command("demo rsna --out demo")
 def demo(
     kind: Annotated[str, typer.Argument(help="rsna, hubmap or volumes.")] = "rsna",
     out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "scanshard-demo",
-    verbose: Verbose = False,
 ) -> None:
     """Run the whole pipeline on synthetic data."""
     scanshard.demo(kind, out)
     _suggest("init", "YOUR_DATA")
 
 
-@app.command(epilog=_example("init scans"))
+@_command("init scans")
 def init(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    source: SourcePath,
     out: Annotated[str, typer.Option(metavar="FILE", help="The config to write.")] = "scanshard.yaml",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace it.")] = False,
     kind: Annotated[str | None, typer.Option(help="The kind of data, or module:class.  [default: recognised]")] = None,
-    verbose: Verbose = False,
 ) -> None:
     """Recognise your data, and write a config for it."""
     scanshard.init(source, out, overwrite=overwrite, kind=kind)
     _suggest("run", out)
 
 
-@app.command(epilog=_example("doctor scanshard.yaml"))
+@_command("doctor scanshard.yaml")
 def doctor(
     config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A config to check too.")] = None,
-    verbose: Verbose = False,
 ) -> None:
     """Check decoders, accelerator, versions and a config."""
     scanshard.doctor(config)
 
 
-@app.command(epilog=_example("cases dicom scans cases.csv --labels labels.csv"), cls=ForAKind)
-@with_flags(ConvertOptions, without=("dry_run",))
+@_command("cases dicom scans cases.csv --labels labels.csv", ConvertOptions, without=("dry_run",), for_a_kind=True)
 def cases(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="dicom, volumes, slides, images, rsna or hubmap.")],
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    source: SourcePath,
     table: Annotated[str, typer.Argument(metavar="TABLE", help="The CSV file to write.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Write how a folder is read, as a table to correct.
@@ -106,12 +122,12 @@ def cases(
     _suggest("convert", kind, source, "dataset", "--cases", table)
 
 
-@app.command(
-    epilog=_example("convert dicom scans dataset --labels labels.csv --label-column contrast"),
-    context_settings={"allow_extra_args": True},
-    cls=ForAKind,
+@_command(
+    "convert dicom scans dataset --labels labels.csv --label-column contrast",
+    ConvertOptions,
+    for_a_kind=True,
+    takes_beam_options=True,
 )
-@with_flags(ConvertOptions)
 def convert(
     context: typer.Context,
     kind: Annotated[
@@ -120,33 +136,28 @@ def convert(
             metavar="KIND", help="dicom, volumes, slides, images, text, rsna, hubmap, tfrecords, or module:class."
         ),
     ],
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")],
+    source: SourcePath,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The dataset's folder.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Convert raw data to TFRecord shards.
 
     A rerun resumes. Anything after `--` goes to Beam. `convert KIND --help` lists only the options of that kind.
     """
-    if context.args and not context.args[0].startswith("-"):
-        raise scanshard.ScanshardError(
-            f"'{context.args[0]}' is one argument too many. Give one SRC folder, and quote paths that hold spaces."
-        )
-    result = scanshard.convert(kind, source, destination, beam_options=context.args, **options | context.obj)
+    beam_options = _beam_options(context, "Give one SRC folder, and quote paths that hold spaces.")
+    result = scanshard.convert(kind, source, destination, beam_options=beam_options, **options | context.obj)
     if getattr(result, "classes", None):
         _suggest("train", destination, "model")
     elif not options["dry_run"]:
         _suggest("inspect", destination)
 
 
-@app.command(epilog=_example("inspect dataset --html dataset.html"))
+@_command("inspect dataset --html dataset.html")
 def inspect(
     dataset: DatasetPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Show one record.")] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Write a report with pictures.")] = None,
-    verbose: Verbose = False,
 ) -> None:
     """Summarise a dataset, or show one record."""
     from scanshard.commands.inspect import as_text
@@ -158,41 +169,35 @@ def inspect(
         _suggest("inspect", dataset, "--html", "dataset.html")
 
 
-@app.command(epilog=_example("export dataset cases"))
+@_command("export dataset cases")
 def export(
     dataset: DatasetPath,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder for the files.")],
     split: Annotated[str | None, typer.Option(metavar="TEXT", help="Only this split.  [default: all]")] = None,
-    verbose: Verbose = False,
 ) -> None:
     """Write the stored images and masks, to check in a viewer."""
     scanshard.export(dataset, out, split=split)
     log.info("Next: open an image and its mask in your viewer.")
 
 
-@app.command(epilog=_example("verify dataset"), context_settings={"allow_extra_args": True})
+@_command("verify dataset", takes_beam_options=True)
 def verify(
     context: typer.Context,
     dataset: DatasetPath,
     changed_only: Annotated[bool, typer.Option("--changed-only", help="Pass over shards that passed before.")] = False,
-    verbose: Verbose = False,
 ) -> None:
     """Check every byte of a dataset.
 
     Anything after `--` goes to Beam, which then reads the shards.
     """
-    if context.args and not context.args[0].startswith("-"):
-        raise scanshard.ScanshardError(f"'{context.args[0]}' is one argument too many. Give one DATASET.")
-    scanshard.verify(dataset, changed_only=changed_only, beam_options=context.args)
+    scanshard.verify(dataset, changed_only=changed_only, beam_options=_beam_options(context, "Give one DATASET."))
     _suggest("inspect", dataset, "--html", "dataset.html")
 
 
-@app.command(epilog=_example("train dataset model --size 128 --epochs 40"), cls=WithTopics)
-@with_flags(TrainOptions)
+@_command("train dataset model --size 128 --epochs 40", TrainOptions)
 def train(
     dataset: DatasetPath,
     model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", envvar="AIP_MODEL_DIR", help="Where to write.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Train a model on a dataset.
@@ -203,13 +208,11 @@ def train(
     _suggest("predict", model_dir, dataset, "predictions")
 
 
-@app.command(epilog=_example("embed hf://facebook/dinov2-small dataset embeddings"), cls=WithTopics)
-@with_flags(EmbedOptions)
+@_command("embed hf://facebook/dinov2-small dataset embeddings", EmbedOptions)
 def embed(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A pretrained backbone, or a trained model's folder.")],
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")],
+    dataset: AnyInput,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the Parquet files.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Write one vector for each record.
@@ -220,12 +223,10 @@ def embed(
         _suggest("train", "DATASET", "model", "--embeddings", out)
 
 
-@app.command(epilog=_example("train-exams dataset model"), cls=WithTopics)
-@with_flags(ExamOptions)
+@_command("train-exams dataset model", ExamOptions)
 def train_exams(
     dataset: DatasetPath,
     model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A trained slice model.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Add RSNA's whole-exam stage to a slice model."""
@@ -233,13 +234,11 @@ def train_exams(
     _suggest("predict", model_dir, dataset, "predictions")
 
 
-@app.command(epilog=_example("predict model dataset predictions --split validation"), cls=WithTopics)
-@with_flags(PredictOptions)
+@_command("predict model dataset predictions --split validation", PredictOptions)
 def predict(
     model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")],
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")],
+    dataset: AnyInput,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the predictions.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Predict each record of a dataset."""
@@ -248,48 +247,42 @@ def predict(
         log.info("Next: open %s/report.html", out.rstrip("/"))
 
 
-@app.command(epilog=_example("score hubmap train.csv predictions/submission.csv --partial"), cls=WithTopics)
-@with_flags(ScoreOptions)
+@_command("score hubmap train.csv predictions/submission.csv --partial", ScoreOptions)
 def score(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of data, as convert takes it.")],
     truth: Annotated[str, typer.Argument(metavar="TRUTH_CSV", help="A table of the true labels.")],
     submission: Annotated[str, typer.Argument(metavar="SUBMISSION_CSV", help="A table of answers.")],
-    verbose: Verbose = False,
     **options: Any,
 ) -> None:
     """Print a submission's metrics as JSON."""
     print(json.dumps(scanshard.score(kind, truth, submission, **options)))
 
 
-@app.command(epilog=_example("run examples/contrast.yaml"))
+@_command("run examples/contrast.yaml")
 def run(
     config: ConfigPath,
     containers: Annotated[bool, typer.Option("--containers", help="Run each step in our image.")] = False,
     image: Annotated[str | None, typer.Option(help="The image.  [default: cloud.image, else scanshard:latest]")] = None,
-    verbose: Verbose = False,
 ) -> None:
     """Run the Kubeflow pipeline on this machine."""
     scanshard.run(config, containers=containers, image=image)
     log.info("Next: open it. After a change to the config or the data, the same command redoes what that affects.")
 
 
-@app.command(epilog=_example("compile config.yaml pipeline.yaml"))
+@_command("compile config.yaml pipeline.yaml")
 def compile(
-    config: ConfigPath,
-    out: Annotated[str, typer.Argument(metavar="OUT.yaml", help="The file to write.")],
-    verbose: Verbose = False,
+    config: ConfigPath, out: Annotated[str, typer.Argument(metavar="OUT.yaml", help="The file to write.")]
 ) -> None:
     """Write the pipeline as Vertex AI will run it."""
     scanshard.compile(config, out)
     _suggest("submit", config)
 
 
-@app.command(epilog=_example("submit config.yaml --wait"))
+@_command("submit config.yaml --wait")
 def submit(
     config: ConfigPath,
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and exit with its result.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the request; send nothing.")] = False,
-    verbose: Verbose = False,
 ) -> None:
     """Check a config, and start its pipeline on Vertex AI."""
     request = scanshard.submit(config, wait=wait, dry_run=dry_run)

@@ -1,6 +1,7 @@
 """Gives a command one flag for each field of an options class."""
 
 import dataclasses
+import functools
 import inspect
 import os
 import re
@@ -24,24 +25,23 @@ Verbose = Annotated[
 ]
 
 
-def with_flags(declaration: type, without: Container[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The command takes them as `**options`, with None for each flag that was not given."""
+def with_flags(command: Callable[..., None], declaration: type | None, without: Container[str]) -> Callable[..., None]:
+    """The command takes them as `**options`, with None for each flag that was not given. It never sees `--verbose`."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        signature = inspect.signature(command)
-        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        types = get_type_hints(declaration)
-        flags = [
-            _flag(field, types[field.name])
-            for field in dataclasses.fields(declaration)
-            if declaration_of(field).is_flag and field.name not in without
-        ]
-        command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
-        command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
-        command.declaration = declaration  # type: ignore[attr-defined]
-        return command
+    @functools.wraps(command)
+    def flagged(verbose: bool, **arguments: Any) -> None:
+        command(**arguments)
 
-    return decorate
+    signature = inspect.signature(command)
+    flags = [inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Verbose)]
+    if declaration:
+        types, fields = get_type_hints(declaration), dataclasses.fields(declaration)
+        wanted = (field for field in fields if declaration_of(field).is_flag and field.name not in without)
+        flags += [_flag(field, types[field.name]) for field in wanted]
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    flagged.__annotations__ = command.__annotations__ | {flag.name: flag.annotation for flag in flags}
+    vars(flagged).update(__signature__=signature.replace(parameters=[*own, *flags]), declaration=declaration)
+    return flagged
 
 
 class ForAKind(WithTopics):
@@ -80,8 +80,8 @@ def _flags_of_kind(kind: str) -> list[Any]:
 
     app = typer.Typer(add_completion=False)
     common = set(dataclasses.fields(ConvertOptions)).intersection(dataclasses.fields(options_of_kind(kind)))
-    app.command()(with_flags(options_of_kind(kind), without={field.name for field in common})(lambda **_: None))
-    return list(typer.main.get_command(app).params)
+    app.command()(with_flags(lambda **_: None, options_of_kind(kind), {field.name for field in common}))
+    return [each for each in typer.main.get_command(app).params if each.name != "verbose"]
 
 
 def _flag(field: Option, annotation: Any) -> inspect.Parameter:

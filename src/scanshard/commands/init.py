@@ -92,22 +92,14 @@ def _indented(lines: Sequence[str]) -> str:
 
 
 def _line(name: str, value: str | None, found: Suggestion, folder: str) -> str:
-    comment = (
-        f"of: {' '.join(', '.join(found.columns).split())}"
-        if name.endswith("_column") and name not in _COMMENTS
-        else _COMMENTS[name]
-    )
+    comment = _COMMENTS.get(name) or f"of: {' '.join(', '.join(found.columns).split())}"
     if value is None:
         return f"# {name}:  # {comment}"
-    is_word = name in ("task", "split", "by", "encoding")
-    spelled = (
-        _spelled(value, folder)
-        if name in ("cases", "labels")
-        else value
-        if is_word
-        else json.dumps(value, ensure_ascii=False)
-    )
-    return f"{name}: {spelled}  # {comment}"
+    if name in ("cases", "labels"):
+        value = _spelled(value, folder)
+    elif name.endswith("_column"):
+        value = json.dumps(value, ensure_ascii=False)
+    return f"{name}: {value}  # {comment}"
 
 
 def _show(found: Suggestion, config: str) -> None:

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from scanshard.fields.base import Target
-from scanshard.shards.copies import kept_records
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.item_batch import ItemBatch
-from scanshard.shards.layout import PlannedShard, lay_out
+from scanshard.shards.layout import PlannedShard, kept_records, lay_out
 from scanshard.shards.manifest import SHARD_NAME, Shard
 from scanshard.shards.receipts import Piece, Receipt
 from scanshard.shards.reusable_records import ReusableRecords

@@ -118,11 +118,8 @@ def split_catalog(
     """The catalogue and its case table, with their splits. A table that is in doubt gets none."""
     catalog, table = catalogued(workspace.job.kind, listing, options, partial(_probe, workspace), is_split=True)
     if not (table and table.doubt):
-        assign_splits(
-            catalog,
-            common_options(options),
-            None if earlier is None else partial(earlier_splits, earlier, workspace.key),
-        )
+        kept = None if earlier is None else partial(earlier_splits, earlier, workspace.key)
+        assign_splits(catalog, common_options(options), kept)
         log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
         if table:
             note_splits(table, catalog.columns)

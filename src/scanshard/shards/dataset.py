@@ -11,7 +11,6 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
@@ -20,17 +19,8 @@ from scanshard.fields.schema import Schema
 from scanshard.formats.records.alignment import are_aligned, members_reached
 from scanshard.formats.records.example import decode_example
 from scanshard.formats.records.framing import DamagedRecords, unpack_record
-from scanshard.shards.manifest import (
-    ATTACHMENTS,
-    INDEX,
-    MANIFEST,
-    MENDED,
-    REJECTS,
-    WORK_FOLDER,
-    Manifest,
-    Shard,
-    read_manifest,
-)
+from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, MENDED, REJECTS, WORK_FOLDER, Manifest, Shard
+from scanshard.shards.receipts import open_parquet
 from scanshard.shards.shard_check import blame
 from scanshard.sources.base import Reject
 from scanshard.support import storage
@@ -50,7 +40,7 @@ def leading_rows(index: pa.Table, schema: Schema) -> pa.Table:
 
 def read_index(path: str, columns: Sequence[str] | None) -> pa.Table:
     try:
-        file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)), page_checksum_verification=True)
+        file = open_parquet(path)
         return file.read([name for name in file.schema_arrow.names if columns is None or name in columns])
     except MissingFileError as error:
         raise MissingFileError(f"{path} is missing. Run the same `scanshard convert` again to write it.") from error
@@ -82,7 +72,7 @@ class Dataset:
     def open(cls, dataset: storage.AnyPath) -> Self:
         folder = storage.absolute(dataset)
         if storage.exists(storage.join(folder, MANIFEST)):
-            return cls(folder, read_manifest(folder))
+            return cls(folder, Manifest.read(folder))
         if storage.list_files(storage.join(folder, WORK_FOLDER)):
             raise ScanshardError(
                 f"{folder} is an unfinished dataset: it has no {MANIFEST}. "

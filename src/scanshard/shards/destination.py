@@ -18,7 +18,7 @@ from scanshard.shards.conversion_plan import ConversionPlan
 from scanshard.shards.dataset import Dataset, read_index
 from scanshard.shards.identity import code_of_kind
 from scanshard.shards.inputs import Listing, shaping_options, source_fingerprint
-from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, Manifest, read_manifest
+from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, Manifest
 from scanshard.shards.receipts import CHECKSUM, CONTENT, ITEM, write_parquet
 from scanshard.shards.summary import report_rejects
 from scanshard.shards.upgrade import former_fingerprints
@@ -104,12 +104,9 @@ class Destination:
         """
         if self._options.overwrite:
             self._workspace.forget_receipts()
-        elif (
-            self.old
-            and self.old.manifest.is_keyed
-            and not self._is_untouched(self.old)
-            and read_origin(self.old.folder).get("plan") != plan
-        ):
+        elif self.old and self.old.manifest.is_keyed and not self._is_untouched(self.old):
+            if read_origin(self.old.folder).get("plan") == plan:
+                return
             if not self._options.refresh:
                 self._refuse(self.old)
             log.info("The inputs or options have changed, so %s is brought up to date.", self.old.folder)
@@ -167,7 +164,7 @@ class Destination:
                 )
             return None
         try:
-            return Dataset(folder, read_manifest(folder))
+            return Dataset(folder, Manifest.read(folder))
         except ScanshardError:
             if self._options.overwrite and MARKER in ours:
                 return None
@@ -176,9 +173,8 @@ class Destination:
     def _is_untouched(self, old: Dataset) -> bool:
         if origin := read_origin(old.folder):
             return origin.get("source") == self._state
-        return self._source == (
-            old.manifest.source_fingerprint or old.manifest.fingerprint
-        ) and not self._changed_options(old)
+        source = old.manifest.source_fingerprint or old.manifest.fingerprint
+        return self._source == source and not self._changed_options(old)
 
     def _changed_options(self, old: Dataset) -> list[str]:
         """Names the options that differ from the old dataset's.
@@ -223,11 +219,8 @@ def _index_of_shards(dataset: Dataset) -> pa.Table | None:
                     }
                     rows.append(texts | {"split": name, "label": 0 if "label" in record else None})
     found = pa.Table.from_pylist(rows)
-    return (
-        found.select([name for name in found.column_names if name == "label" or found[name].null_count < len(rows)])
-        if rows
-        else None
-    )
+    empty = [name for name in found.column_names if name != "label" and found[name].null_count == len(rows)]
+    return found.drop_columns(empty) if rows else None
 
 
 def _attachments(manifest: Manifest | None) -> list[str]:

@@ -94,10 +94,8 @@ def _encode(item: Item, record: Record, options: ConvertOptions) -> Encoded:
 
 def content_checksum(payload: bytes, group: str) -> int:
     """Leaves out the record's group, so that it is the same under any key."""
-    start, checksum = payload.find(name := group.encode()), xxhash.xxh3_64()
-    for part in (
-        [memoryview(payload)] if start < 0 else [memoryview(payload)[:start], memoryview(payload)[start + len(name) :]]
-    ):
+    start, view, checksum = payload.find(name := group.encode()), memoryview(payload), xxhash.xxh3_64()
+    for part in [view] if start < 0 else [view[:start], view[start + len(name) :]]:
         checksum.update(part)
     return checksum.intdigest() >> 1  # Arrow's integers have a sign
 

@@ -77,15 +77,8 @@ def fingerprints(
     rows = index.select([name for name in columns if name in index.column_names]).sort_by("id")
     is_test = pc.field("split") == "test"
     shares = catalog.facts.get("class_counts_before_thinning")
-    training = fingerprint(
-        [
-            kind,
-            applied,
-            schema.model_dump(mode="json", exclude_defaults=True),
-            shares,
-            _digest(rows.filter(~is_test), units),
-        ]
-    )
+    declared = schema.model_dump(mode="json", exclude_defaults=True)
+    training = fingerprint([kind, applied, declared, shares, _digest(rows.filter(~is_test), units)])
     return fingerprint([training, digests(catalog.attachments), _digest(rows.filter(is_test), units)]), training
 
 

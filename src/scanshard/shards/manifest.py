@@ -4,7 +4,7 @@ Readers take the list of shards from it, and never from the folder.
 """
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, StringConstraints
 
@@ -92,9 +92,7 @@ class Manifest(Document):
     reading: dict[str, str] = Field({})  # how the source was understood
     training_fingerprint: str | None = None  # of the records outside the test split
     source_fingerprint: str | None = None  # of the options and the inputs' times, when these records were first written
-    former_fingerprints: dict[str, str] = Field(
-        default={}
-    )  # of an earlier format, each with the one that it has become
+    former_fingerprints: dict[str, str] = Field(default={})  # of an earlier format, each with what it has become
 
     @property
     def fingerprints(self) -> frozenset[str]:
@@ -117,7 +115,7 @@ class Manifest(Document):
     def shards(self) -> list[Shard]:
         return [shard for split in self.splits.values() for shard in split.shards]
 
-
-def read_manifest(folder: str) -> Manifest:
-    remedy = "Convert the data again into another folder."
-    return read_document(storage.join(folder, MANIFEST), Manifest, FORMAT_VERSION, remedy)
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        remedy = "Convert the data again into another folder."
+        return read_document(storage.join(folder, MANIFEST), cls, FORMAT_VERSION, remedy)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -22,10 +22,9 @@ from scanshard.shards.encoding import Announce, Encoded, as_columns, encoded_ite
 from scanshard.shards.input_watch import InputWatch, checksum_of
 from scanshard.shards.item_batch import ItemBatch
 from scanshard.shards.manifest import shard_name
-from scanshard.shards.receipts import CHECKSUM, ITEM, Receipt, write_receipt
+from scanshard.shards.receipts import CHECKSUM, ITEM, SIZE_TOLERANCE, PieceWriter, Receipt, is_near, write_receipt
 from scanshard.shards.reusable_records import Copy, copied
 from scanshard.shards.shard_check import shard_problem
-from scanshard.shards.writer import SIZE_TOLERANCE, PieceWriter, is_near
 from scanshard.sources import open_source
 from scanshard.sources.base import HasLargeItems, Item, Reject, Source, UsesAttachments
 from scanshard.support import plugins, storage
@@ -41,6 +40,13 @@ Counts = dict[str, int]
 
 _COPY_BYTES = 16 * 2**20
 _FILES_AHEAD = 8
+
+
+class Stage(NamedTuple):
+    """What its progress is called, and what a worker runs for each of its tasks."""
+
+    title: str
+    run: Callable[..., Counts]
 
 
 class Executor(Protocol):
@@ -88,7 +94,7 @@ def run_task(task_file: str, announce: Announce = lambda _: None) -> Counts:
     task = json.loads(storage.read_bytes(task_file))
     if task["billing_project"]:  # a cluster's workers do not inherit our variables
         os.environ.setdefault(storage.BILLING_VARIABLE, task["billing_project"])
-    return _STAGES[task["stage"]](Job(**task["job"]), task["result"], announce, **task["arguments"])
+    return STAGES[task["stage"]].run(Job(**task["job"]), task["result"], announce, **task["arguments"])
 
 
 def _members(job: Job, items: Sequence[Item], announce: Announce) -> Iterator[tuple[Item, Iterable[Encoded]]]:
@@ -225,11 +231,11 @@ def _verify(job: Job, result: str, announce: Announce, **listed: Any) -> Counts:
     return {"records_verified": 0 if problem else len(listed["ids"]), "shards_damaged": int(bool(problem))}
 
 
-_STAGES: dict[str, Callable[..., Counts]] = {
-    "verify": _verify,
-    "probe": _probe,
-    "checksum": _checksum,
-    "sample": _sample,
-    "write": _write,
-    "join": _join,
+STAGES = {
+    "probe": Stage("Reading headers", _probe),
+    "checksum": Stage("Taking checksums", _checksum),
+    "sample": Stage("Sampling", _sample),
+    "write": Stage("Converting", _write),
+    "join": Stage("Joining shards", _join),
+    "verify": Stage("Verifying", _verify),
 }

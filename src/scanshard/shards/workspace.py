@@ -11,9 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from scanshard.shards.manifest import ATTACHMENTS, INDEX, MANIFEST, REJECTS, SHARD_NAME, WORK_FOLDER
-from scanshard.shards.receipts import RECORD_LAYOUT, Receipt, read_receipt
-from scanshard.shards.stages import Executor, Job
-from scanshard.shards.writer import PARTS
+from scanshard.shards.receipts import PARTS, RECORD_LAYOUT, Receipt, read_receipt
+from scanshard.shards.stages import STAGES, Executor, Job
 from scanshard.support import storage
 from scanshard.support.errors import MissingFileError, ScanshardError, StorageError
 from scanshard.support.hashing import digests, fingerprint
@@ -29,14 +28,6 @@ MARKER_TEXT = "Scanshard's work folder. It lets `scanshard convert` resume and r
 
 _RECEIPTS = f"{WORK_FOLDER}/receipts"
 _RESULTS = f"{WORK_FOLDER}/results"
-_TITLES = {
-    "probe": "Reading headers",
-    "checksum": "Taking checksums",
-    "sample": "Sampling",
-    "write": "Converting",
-    "join": "Joining shards",
-    "verify": "Verifying",
-}
 
 
 @dataclass(frozen=True)
@@ -74,12 +65,8 @@ def read_origin(folder: str) -> dict[str, str]:
 def is_ours(path: str) -> bool:
     """Whether a file in a dataset's folder has a name that Scanshard gives."""
     is_draft = path.startswith(".") and path.endswith(storage.Draft.SUFFIX) and "/" not in path
-    return (
-        path in (MANIFEST, INDEX, REJECTS)
-        or path.startswith(f"{WORK_FOLDER}/")
-        or is_draft
-        or bool(SHARD_NAME.fullmatch(path))
-    )
+    is_work = is_draft or path.startswith(f"{WORK_FOLDER}/")
+    return is_work or path in (MANIFEST, INDEX, REJECTS) or bool(SHARD_NAME.fullmatch(path))
 
 
 def is_output(path: str) -> bool:
@@ -183,19 +170,9 @@ class Workspace:
 
     def _write_task(self, task: WorkerTask, more: dict[str, Any]) -> str:
         path = self.path(task.file)
-        job, result = dataclasses.asdict(self.job), self.path(task.result)
-        storage.write_text(
-            path,
-            json.dumps(
-                {
-                    "stage": task.stage,
-                    "billing_project": os.environ.get(storage.BILLING_VARIABLE),
-                    "job": job,
-                    "result": result,
-                    "arguments": task.arguments | task.bulk() | more,
-                },
-            ),
-        )
+        work = {"stage": task.stage, "arguments": task.arguments | task.bulk() | more, "result": self.path(task.result)}
+        shared = {"job": dataclasses.asdict(self.job), "billing_project": os.environ.get(storage.BILLING_VARIABLE)}
+        storage.write_text(path, json.dumps(work | shared))
         return path
 
     @contextmanager
@@ -206,7 +183,7 @@ class Workspace:
         unit = "shards" if tasks[0].stage in ("join", "verify") else "inputs"
         pause = 10 if storage.is_remote(folder) else 0.5 + len(tasks) / 2000
         finished = threading.Event()
-        with progress(_TITLES[tasks[0].stage], sum(sizes.values()), unit) as update:
+        with progress(STAGES[tasks[0].stage].title, sum(sizes.values()), unit) as update:
 
             def watch() -> None:
                 while not finished.wait(pause):

@@ -1,18 +1,24 @@
 """The RSNA-STR pulmonary embolism folder, as downloaded: `train.csv`, `test.csv`, `train/` and `test/`."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from scanshard.fields.cells import number_in
 from scanshard.fields.schema import AnyTarget
 from scanshard.formats.dicom_codecs import require_decoders
-from scanshard.formats.dicom_frames import read_frames
+from scanshard.formats.dicom_frames import Frame, read_frames, resized
 from scanshard.formats.dicom_header import frame_count
+from scanshard.formats.faults import rejecting
+from scanshard.formats.stacks import order_stacks
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
-from scanshard.sources.dicom_records import describe, frame_record, open_dicom
+from scanshard.sources.dicom_records import describe, frame_record, open_dicom, open_header, place_of
+from scanshard.sources.items import Items, each_item, items_of
 from scanshard.sources.rows import Case, Cases, Header, Probed
-from scanshard.sources.rsna_neighbors import with_neighbor_files, with_neighbors
 from scanshard.sources.rsna_tables import EXAM_LABELS, rsna_schema
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
@@ -105,3 +111,39 @@ def _item(case: Case) -> Item:
 
 def image_id(path: str) -> str:
     return path.rpartition("/")[2].removesuffix(".dcm")
+
+
+def read_place(path: str) -> dict[str, Any]:
+    dataset = open_header(path)
+    with rejecting("its header cannot be read"):
+        return place_of(dataset)
+
+
+def with_neighbor_files(items: Items, files: Files, probe: Probe, count: int) -> Items:
+    """Notes each item's neighbours in its details. At the end of a stack the last slice stands in."""
+    own, found = files.take(files.rows_of(items.paths)), list(each_item(items))
+    # A file that has no place is left alone here, and reading rejects it by name.
+    placed = ((row, place) for row, (_, place) in enumerate(probe.each(read_place, own)) if isinstance(place, dict))
+    for _, series in itertools.groupby(placed, lambda each: storage.parent(own.paths[each[0]])):
+        rows, places = zip(*series, strict=True)
+        for stack in order_stacks(places):
+            # With their versions, so that a changed neighbour changes this item's task too.
+            members = [own[rows[each]] for each in stack]
+            padded = [members[0]] * count + members + [members[-1]] * count
+            for position, item in enumerate(found[rows[each]] for each in stack):
+                item.details = {**item.details, "neighbors": padded[position : position + 2 * count + 1]}
+    return items_of(found)
+
+
+def with_neighbors(centre: Frame, item: Item, root: str, count: int, size: int | None) -> Frame:
+    """Adds the neighbours as channels. The slice itself stands in for one that is unreadable or of another size."""
+    centre = resized(centre, size) if size else centre
+    planes = []
+    for path, *_ in item.details.get("neighbors", [(item.path,)] * (2 * count + 1)):
+        try:
+            frame = centre if path == item.path else next(read_frames(open_dicom(storage.join(root, path))))
+        except (RejectedInput, SkippedInput):
+            frame = centre
+        pixels = (resized(frame, size) if size else frame).pixels
+        planes.append(pixels if pixels.shape == centre.pixels.shape else centre.pixels)
+    return dataclasses.replace(centre, pixels=np.concatenate(planes, axis=2), rescaled=None)

@@ -22,7 +22,7 @@ from scanshard.prediction.inputs import Chunk
 from scanshard.prediction.parts import Parts
 from scanshard.results.base import Predicted, Request
 from scanshard.results.competitions.rsna import RsnaExporter
-from scanshard.sources.rsna_neighbors import read_place
+from scanshard.sources.rsna import read_place
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, rsna_schema
 from scanshard.support.config.options import PredictOptions
 from scanshard.tasks.exams import SCORED_LABELS, Exam, make_consistent

@@ -7,10 +7,11 @@ from contextlib import suppress
 import numpy as np
 
 from scanshard.cases import rle
+from scanshard.cases.finders import file_finders
 from scanshard.cases.folders import hold_patients, read_folders, with_folders
 from scanshard.cases.groups import ROW_FOLDER
 from scanshard.cases.label_suggestions import Suggestion, suggest_labels
-from scanshard.cases.label_table import LabelTable, file_finders
+from scanshard.cases.label_table import LabelTable
 from scanshard.cases.labelling import add_labels, add_masks, orphans
 from scanshard.cases.pairing import MAY_BE_A_MASK, PICTURE_SUFFIX, Pairing, pair
 from scanshard.cases.table import CaseTable, Folder
@@ -43,10 +44,8 @@ def guess(source: CaseSource, folder: Folder) -> CaseTable:
         return table
     if has_runs and (found := rle.open_rle_table(str(options.labels), options)):
         rows = cleaned_rows(found[0])
-        runs_at, finders = (
-            rle.run_columns(found[0], rows, found[1], options),
-            file_finders(root, table.cases, probed.instances),
-        )
+        runs_at = rle.run_columns(found[0], rows, found[1], options)
+        finders = file_finders(root, table.cases, probed.instances)
         joined = LabelTable(options, root, table.cases.paths, finders, opened=(found[0], rows), others=runs_at)
         masks_of, described = rle.masks_in(joined, runs_at, table.cases, options)
         add_masks(table, folder, masks_of, probed.instances, joined)
@@ -132,16 +131,14 @@ def suggest(kind: str, root: str, files: Files) -> Suggestion:
         headers = sampled_headers(root, files)
         return suggest_labels(root, files, headers.get, hold_patients(ConvertOptions()))
     else:
-        found = suggest_labels(
-            root,
-            files,
-            lambda _: {},
-            lambda cases: len({case.cells["label"] for case in cases.values}) > 1,
-            needs_labels=False,
-        )
+        found = suggest_labels(root, files, lambda _: {}, _has_several_classes, needs_labels=False)
     if kind == "images" and not len(files.paths.matching(r"\.jpe?g$")):  # a JPEG is smallest as it is
         found.convert["encoding"] = "packed"
     return found
+
+
+def _has_several_classes(cases: Cases) -> bool:
+    return len({case.cells["label"] for case in cases.values}) > 1
 
 
 def has_own_labels(root: str, files: Files) -> bool:

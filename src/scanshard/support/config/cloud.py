@@ -1,85 +1,71 @@
 """The `cloud:` section of a config."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from annotated_types import Ge, Gt, Le
 
-from scanshard.support.config.options.declaration import Topic, option
+from scanshard.support.config.options.declaration import Topic, options_of
 
-
-def _key(topic: Topic, default: Any, help: str) -> Any:
-    return option(topic, default, "nothing", help, is_flag=False)
+_project = options_of(Topic.PROJECT, is_flag=False)
+_images = options_of(Topic.IMAGES, is_flag=False)
+_machines = options_of(Topic.MACHINES, is_flag=False)
+_network = options_of(Topic.NETWORK, is_flag=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CloudOptions:
     """Where a pipeline runs, and the limits on what it may cost."""
 
-    project: str | None = _key(Topic.PROJECT, None, "The id of the Google Cloud project.")
-    region: str | None = _key(Topic.PROJECT, None, "The region, such as us-central1.")
-    service_account: str | None = _key(Topic.PROJECT, None, "The account that the steps and jobs run as.")
-    image: str | None = _key(Topic.IMAGES, None, "Runs the pipeline's steps, and training on a CPU.")
-    tpu_image: str | None = _key(Topic.IMAGES, None, "Runs JAX on a TPU.")
-    tpu_tensorflow_image: str | None = _key(
-        Topic.IMAGES, None, "Runs TensorFlow on a TPU. Without it, `tpu_image` serves either backend."
+    project: str | None = _project("The id of the Google Cloud project.")
+    region: str | None = _project("The region, such as us-central1.")
+    service_account: str | None = _project("The account that the steps and jobs run as.")
+    image: str | None = _images("Runs the pipeline's steps, and training on a CPU.")
+    tpu_image: str | None = _images("Runs JAX on a TPU.")
+    tpu_tensorflow_image: str | None = _images(
+        "Runs TensorFlow on a TPU. Without it, `tpu_image` serves either backend."
     )
-    gpu_image: str | None = _key(Topic.IMAGES, None, "Runs TensorFlow on a GPU.")
-    dataflow_image: str | None = _key(
-        Topic.IMAGES, None, "Runs Dataflow's workers. Without it, data is converted and verified inside the step."
+    gpu_image: str | None = _images("Runs TensorFlow on a GPU.")
+    dataflow_image: str | None = _images(
+        "Runs Dataflow's workers. Without it, data is converted and verified inside the step."
     )
-    dataflow_above_gb: Annotated[float, Ge(0)] = _key(
-        Topic.MACHINES, 20.0, "Use Dataflow only above this many gigabytes. Less is done before Dataflow has started."
+    dataflow_above_gb: Annotated[float, Ge(0)] = _machines(
+        "Use Dataflow only above this many gigabytes. Less is done before Dataflow has started.", 20.0
     )
-    accelerator: str = _key(
-        Topic.MACHINES,
-        "cpu",
+    accelerator: str = _machines(
         "A GPU (t4, l4, l4-4, a100, a100-8, h100-8), a TPU by its cores (v2-8, v3-8 and their pods), "
         "or a TPU by its chips (v5e-N, v6e-N, 7x-N).",
+        "cpu",
     )
-    spot: bool = _key(Topic.MACHINES, False, "Use preemptible machines. TPUs of several hosts cannot.")
-    flex_start: bool = _key(
-        Topic.MACHINES,
-        False,
-        "Wait up to a day for a scarce accelerator. Vertex AI documents this for the L4, A100 and H100.",
+    spot: bool = _machines("Use preemptible machines. TPUs of several hosts cannot.", False)
+    flex_start: bool = _machines(
+        "Wait up to a day for a scarce accelerator. Vertex AI documents this for the L4, A100 and H100.", False
     )
-    timeout_hours: Annotated[float, Gt(0), Le(168)] = _key(
-        Topic.MACHINES, 24.0, "The longest that a job, a Dataflow job or one try of a step may run."
+    timeout_hours: Annotated[float, Gt(0), Le(168)] = _machines(
+        "The longest that a job, a Dataflow job or one try of a step may run.", 24.0
     )
-    max_workers: Annotated[int, Gt(0), Le(2000)] = _key(Topic.MACHINES, 50, "The most workers of a Dataflow job.")
-    step_cpus: Annotated[int, Gt(0), Le(96)] = _key(
-        Topic.MACHINES, 4, "The CPUs of the steps that convert, verify and write results."
+    max_workers: Annotated[int, Gt(0), Le(2000)] = _machines("The most workers of a Dataflow job.", 50)
+    step_cpus: Annotated[int, Gt(0), Le(96)] = _machines(
+        "The CPUs of the steps that convert, verify and write results.", 4
     )
-    step_memory_gb: Annotated[int, Gt(0), Le(624)] = _key(Topic.MACHINES, 16, "The memory of those steps.")
-    network: str | None = _key(
-        Topic.NETWORK,
-        None,
+    step_memory_gb: Annotated[int, Gt(0), Le(624)] = _machines("The memory of those steps.", 16)
+    network: str | None = _network(
         "Dataflow's network. Vertex AI's steps and jobs also join it if it is peered and is given as "
-        "`projects/NUMBER/global/networks/NAME`.",
+        "`projects/NUMBER/global/networks/NAME`."
     )
-    subnetwork: str | None = _key(
-        Topic.NETWORK,
-        None,
-        "Dataflow's subnetwork, by name, or as `projects/ID/regions/REGION/subnetworks/NAME` in a Shared VPC.",
+    subnetwork: str | None = _network(
+        "Dataflow's subnetwork, by name, or as `projects/ID/regions/REGION/subnetworks/NAME` in a Shared VPC."
     )
-    private_ips: bool | None = _key(
-        Topic.NETWORK,
-        None,
+    private_ips: bool | None = _network(
         "Give Dataflow's workers no public address. The subnetwork then needs Private Google Access.  "
-        "[default: on with a subnetwork]",
+        "[default: on with a subnetwork]"
     )
-    encryption_key: str | None = _key(
-        Topic.NETWORK,
-        None,
+    encryption_key: str | None = _network(
         "A Cloud KMS key of the same region, for the pipeline, its jobs and Dataflow. "
-        "Set the bucket's default key yourself.",
+        "Set the bucket's default key yourself."
     )
-    billing_project: str | None = _key(Topic.PROJECT, None, "The project that pays to read a requester-pays bucket.")
-    env: dict[str, str] = _key(
-        Topic.PROJECT, dict, 'Variables for every step and job, as in `{SCANSHARD_VERBOSE: "1"}`.'
-    )
-    disk_gb: Annotated[int, Gt(0)] = _key(Topic.MACHINES, 200, "The disk of a CPU or GPU job.")
-    labels: dict[str, str] = _key(Topic.PROJECT, dict, "Labels for billing.")
-    api_endpoint: str | None = _key(
-        Topic.NETWORK, None, "A private endpoint of Vertex AI, for Private Service Connect."
-    )
+    billing_project: str | None = _project("The project that pays to read a requester-pays bucket.")
+    env: dict[str, str] = _project('Variables for every step and job, as in `{SCANSHARD_VERBOSE: "1"}`.', dict)
+    disk_gb: Annotated[int, Gt(0)] = _machines("The disk of a CPU or GPU job.", 200)
+    labels: dict[str, str] = _project("Labels for billing.", dict)
+    api_endpoint: str | None = _network("A private endpoint of Vertex AI, for Private Service Connect.")

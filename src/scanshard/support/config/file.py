@@ -9,7 +9,7 @@ import yaml
 from scanshard.support import limits, storage
 from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.config.options import ConvertOptions, EmbedStep, ExamOptions, PredictOptions, TrainOptions
-from scanshard.support.config.validation import options_of_kind, parse_options
+from scanshard.support.config.validation import Options, options_of_kind, parse_options
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
 from scanshard.support.storage.documents import encoding_of
 
@@ -135,6 +135,9 @@ def read_config(config: storage.AnyPath) -> Config:
             raise ScanshardError(f"{path}: '{key}' should be one value. Write it as `{key}: {default}`.")
         return value
 
+    def options(declaration: type[Options], name: str) -> Options:
+        return parse_options(declaration, section(name), where=f"{path}, {name}: ", start=start)
+
     convert = section("convert") | ({"cases": text("cases", "cases.csv")} if document.get("cases") else {})
     inputs: dict[str, Any] = {key: convert.pop(key) for key in ("kind", "source") if key in convert}
     # A user's own kind is imported only for its own options, since it may be installed in the image alone.
@@ -150,26 +153,20 @@ def read_config(config: storage.AnyPath) -> Config:
     if document.get("exams") in _OFF:
         exams = False
     elif "exams" in document:
-        exams = parse_options(ExamOptions, section("exams"), where=f"{path}, exams: ")
+        exams = options(ExamOptions, "exams")
     return Config(
         path=path,
         name=name,
         output=storage.absolute(text("output", f"runs/{name}"), start),
         model=storage.absolute(text("model", "runs/earlier/model"), start) if document.get("model") else None,
-        cloud=parse_options(CloudOptions, section("cloud"), where=f"{path}, cloud: ")
-        if document.get("cloud")
-        else None,
+        cloud=options(CloudOptions, "cloud") if document.get("cloud") else None,
         kind=data.kind,
         source=storage.absolute(data.source, start),
         convert=convert_options,
-        train=parse_options(
-            TrainOptions, {} if only_embeds else section("train"), where=f"{path}, train: ", start=start
-        ),
+        train=TrainOptions() if only_embeds else options(TrainOptions, "train"),
         exams=exams,
-        predict=parse_options(PredictOptions, section("predict"), where=f"{path}, predict: ", start=start),
-        embed=parse_options(EmbedStep, section("embed"), where=f"{path}, embed: ", start=start)
-        if "embed" in document
-        else None,
+        predict=options(PredictOptions, "predict"),
+        embed=options(EmbedStep, "embed") if "embed" in document else None,
         only_embeds=only_embeds,
     )
 

@@ -7,7 +7,20 @@ from scanshard.support.config.options import Encoding, TaskName, UnitName
 from scanshard.support.storage import AnyPath
 
 
-class ConvertKeywords(TypedDict, total=False):
+class RawKeywords(TypedDict, total=False):
+    """The keyword arguments of every function that reads raw files."""
+
+    cases: AnyPath | None
+    labels: AnyPath | None
+    label_column: str | Sequence[str] | None
+    id_column: str | Sequence[str] | None
+    table_encoding: str | None
+    group_column: str | None
+    where: str | None
+    slide_mpp: float | None
+
+
+class ConvertKeywords(RawKeywords, total=False):
     """The keyword arguments of `convert`."""
 
     shard_mb: float
@@ -18,26 +31,18 @@ class ConvertKeywords(TypedDict, total=False):
     size: int | None
     encoding: Encoding | None
     quality: int
-    cases: AnyPath | None
-    labels: AnyPath | None
     task: TaskName | None
-    label_column: str | Sequence[str] | None
-    id_column: str | Sequence[str] | None
-    table_encoding: str | None
-    group_column: str | None
     split_column: str | None
     masks: AnyPath | None
     classes: str | Sequence[str] | None
     rle: Literal["absolute", "relative"] | None
     spacing: float | str | Sequence[float] | None
-    where: str | None
     text_column: str | None
     tokenizer: AnyPath | None
     max_tokens: int
     neighbors: int
     negatives_per_positive: float | None
     mpp: float | None
-    slide_mpp: float | None
     unannotated: Literal["background", "ignore"]
     tile: int
     overlap: int
@@ -104,7 +109,7 @@ class TrainKeywords(DeviceKeywords, total=False):
     refresh: bool
 
 
-class PredictKeywords(DeviceKeywords, total=False):
+class PredictKeywords(DeviceKeywords, RawKeywords, total=False):
     """The keyword arguments of `predict`."""
 
     stage: Literal["all", "outputs", "results"]
@@ -117,18 +122,10 @@ class PredictKeywords(DeviceKeywords, total=False):
     threshold: float | None
     min_size: float | None
     positive: str | None
-    cases: AnyPath | None
-    labels: AnyPath | None
     masks: AnyPath | None
-    label_column: str | Sequence[str] | None
-    id_column: str | Sequence[str] | None
-    table_encoding: str | None
-    group_column: str | None
-    where: str | None
-    slide_mpp: float | None
 
 
-class EmbedKeywords(DeviceKeywords, total=False):
+class EmbedKeywords(DeviceKeywords, RawKeywords, total=False):
     """The keyword arguments of `embed`."""
 
     split: str
@@ -136,14 +133,6 @@ class EmbedKeywords(DeviceKeywords, total=False):
     window: str | Sequence[str | tuple[float, float]] | None
     weights: AnyPath | None
     kind: str | None
-    cases: AnyPath | None
-    labels: AnyPath | None
-    label_column: str | Sequence[str] | None
-    id_column: str | Sequence[str] | None
-    table_encoding: str | None
-    group_column: str | None
-    where: str | None
-    slide_mpp: float | None
     mpp: float | None
     tile: int | None
     text_column: str | None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
-from scanshard.support.config.options.declaration import Count, Microns, Seed, Share, Side, Topic, option
+from scanshard.support.config.options.declaration import Count, Microns, Seed, Share, Side, Topic, options_of
 
 TaskName = Literal["class", "multilabel", "regression", "mask", "none"]
 Encoding = Literal["raw", "packed", "jpeg"]
@@ -15,6 +15,19 @@ _TILED = ("hubmap", "slides")
 _MASKED = ("dicom", "images", "volumes", "slides")
 _LABELLED = (*_MASKED, "text")
 _PICTURED = ("dicom", "rsna", *_TILED, "images", "volumes", "tfrecords")
+
+
+_splits = options_of(Topic.SPLITS, "shards", plans_only=True)
+_labels = options_of(Topic.LABELS, "shards", plans_only=True, kinds=_LABELLED)
+_masks = options_of(Topic.MASKS, "shards", plans_only=True, kinds=_MASKED)
+_pixels = options_of(Topic.PIXELS, "shards", kinds=_PICTURED)
+_dicom = options_of(Topic.DICOM, "shards", plans_only=True, remembered=True, kinds=("dicom", "volumes"))
+_volumes = options_of(Topic.VOLUMES, "shards", plans_only=True, kinds=("volumes",))
+_text = options_of(Topic.TEXT, "shards", kinds=("text",))
+_rsna = options_of(Topic.RSNA, "shards", kinds=("rsna",))
+_slides = options_of(Topic.SLIDES, "shards", kinds=("slides",))
+_tiles = options_of(Topic.SLIDES, "shards", remembered=True, kinds=_TILED)
+_running = options_of(Topic.RUNNING)
 
 
 @dataclass(frozen=True)
@@ -36,249 +49,108 @@ class Hints:
 class ConvertOptions:
     """The flags of `convert`, as a kind of data receives them. A kind's own options are fields of a subclass."""
 
-    shard_mb: Annotated[float, Gt(0), Le(10_000)] = option(
-        Topic.RUNNING, 100.0, "shards", "The size of a compressed shard, in millions of bytes.", plans_only=True
+    shard_mb: Annotated[float, Gt(0), Le(10_000)] = _running(
+        "The size of a compressed shard, in millions of bytes.", 100.0, plans_only=True, affects="shards"
     )
-    validation: Share = option(
-        Topic.SPLITS, 0.2, "shards", "The share of the labelled data to hold out, or 0 for none.", plans_only=True
+    validation: Share = _splits("The share of the labelled data to hold out, or 0 for none.", 0.2)
+    test: Share = _splits("The share of the labelled data to set aside as a test split.", 0.0)
+    folds: Annotated[int, Ge(2), Le(100)] | None = _splits(
+        "Divide the labelled data into this many folds, in place of train and validation."
     )
-    test: Share = option(
-        Topic.SPLITS, 0.0, "shards", "The share of the labelled data to set aside as a test split.", plans_only=True
+    seed: Seed = _splits("Decides the splits and the order of records.", 0)
+    size: Side | None = _pixels(
+        "Resize each image to N x N pixels, by area.", kinds=("dicom", "rsna", "images"), remembered=True
     )
-    folds: Annotated[int, Ge(2), Le(100)] | None = option(
-        Topic.SPLITS,
-        None,
-        "shards",
-        "Divide the labelled data into this many folds, in place of train and validation.",
-        plans_only=True,
+    encoding: Encoding | None = _pixels(
+        "How pixels are stored: packed is lossless, and jpeg is lossy.  [default: raw, or JPEG where the source is]"
     )
-    seed: Seed = option(Topic.SPLITS, 0, "shards", "Decides the splits and the order of records.", plans_only=True)
-    size: Side | None = option(
-        Topic.PIXELS,
-        None,
-        "shards",
-        "Resize each image to N x N pixels, by area.",
-        kinds=("dicom", "rsna", "images"),
-        remembered=True,
-    )
-    encoding: Encoding | None = option(
-        Topic.PIXELS,
-        None,
-        "shards",
-        "How pixels are stored: packed is lossless, and jpeg is lossy.  [default: raw, or JPEG where the source is]",
-        kinds=_PICTURED,
-    )
-    quality: Annotated[int, Ge(1), Le(100)] = option(
-        Topic.PIXELS, 90, "shards", "The quality of the JPEGs that --encoding jpeg makes.", kinds=_PICTURED
-    )
-    cases: str | None = option(
-        Topic.LABELS,
-        None,
-        "shards",
+    quality: Annotated[int, Ge(1), Le(100)] = _pixels("The quality of the JPEGs that --encoding jpeg makes.", 90)
+    cases: str | None = _labels(
         "A case table, as `scanshard cases` writes it. Exactly its rows are converted.",
         kinds=(*_MASKED, "rsna", "hubmap"),
         path=True,
-        plans_only=True,
     )
-    labels: str | None = option(
-        Topic.LABELS,
-        None,
-        "shards",
-        "A CSV or .xlsx table of labels.",
-        kinds=(*_LABELLED, "rsna", "hubmap"),
-        path=True,
-        plans_only=True,
+    labels: str | None = _labels("A CSV or .xlsx table of labels.", kinds=(*_LABELLED, "rsna", "hubmap"), path=True)
+    task: TaskName | None = _labels("What is learnt from the labels.  [default: as the labels show]", kinds=())
+    label_column: str | None = _labels("The column that holds the label, or several joined by commas.")
+    id_column: str | None = _labels(
+        "The column that names each file, folder, UID or row, or several that do so together."
     )
-    task: TaskName | None = option(
-        Topic.LABELS, None, "shards", "What is learnt from the labels.  [default: as the labels show]", plans_only=True
+    table_encoding: str | None = _labels(TABLE_ENCODING_HELP, kinds=(*_LABELLED, "rsna", "hubmap"))
+    group_column: str | None = _splits(
+        "Records that share a value in this column, such as a site's, stay in one split.", kinds=_LABELLED
     )
-    label_column: str | None = option(
-        Topic.LABELS,
-        None,
-        "shards",
-        "The column that holds the label, or several joined by commas.",
-        kinds=_LABELLED,
-        plans_only=True,
-    )
-    id_column: str | None = option(
-        Topic.LABELS,
-        None,
-        "shards",
-        "The column that names each file, folder, UID or row, or several that do so together.",
-        kinds=_LABELLED,
-        plans_only=True,
-    )
-    table_encoding: str | None = option(
-        Topic.LABELS, None, "shards", TABLE_ENCODING_HELP, kinds=(*_LABELLED, "rsna", "hubmap"), plans_only=True
-    )
-    group_column: str | None = option(
-        Topic.SPLITS,
-        None,
-        "shards",
-        "Records that share a value in this column, such as a site's, stay in one split.",
-        kinds=_LABELLED,
-        plans_only=True,
-    )
-    split_column: str | None = option(
-        Topic.SPLITS,
-        None,
-        "shards",
+    split_column: str | None = _splits(
         "The column that says train, val or test, or holds fold numbers; or none.  [default: one that does]",
         kinds=_LABELLED,
-        plans_only=True,
     )
-    masks: str | None = option(
-        Topic.MASKS,
-        None,
-        "shards",
-        "The folder of the masks, if the layout does not show it.",
-        kinds=_MASKED,
-        path="folder",
-        plans_only=True,
+    masks: str | None = _masks("The folder of the masks, if the layout does not show it.", path="folder")
+    classes: str | None = _masks(
+        "The masks' classes to keep, in order, as in 'liver,kidney=left*+right*'.  [default: all]", remembered=True
     )
-    classes: str | None = option(
-        Topic.MASKS,
-        None,
-        "shards",
-        "The masks' classes to keep, in order, as in 'liver,kidney=left*+right*'.  [default: all]",
-        kinds=_MASKED,
-        plans_only=True,
-        remembered=True,
-    )
-    rle: Literal["absolute", "relative"] | None = option(
-        Topic.MASKS,
-        None,
-        "shards",
+    rle: Literal["absolute", "relative"] | None = _masks(
         "Whether a run's start counts from the first pixel or from the run before.  [default: the one that fits]",
         kinds=("dicom", "images"),
-        plans_only=True,
     )
-    spacing: str | None = option(
-        Topic.VOLUMES,
-        None,
-        "shards",
-        "Millimetres between stored voxels: MM, X,Y,Z or native.  [default: the training cases' median]",
-        kinds=("volumes",),
-        plans_only=True,
+    spacing: str | None = _volumes(
+        "Millimetres between stored voxels: MM, X,Y,Z or native.  [default: the training cases' median]"
     )
-    where: str | None = option(
-        Topic.DICOM,
-        None,
-        "shards",
-        "Keep only the files whose header fits, as in 'Modality=MR,SeriesDescription~t2'.",
-        kinds=("dicom", "volumes"),
-        plans_only=True,
-        remembered=True,
-    )
-    text_column: str | None = option(
-        Topic.TEXT, None, "shards", "The column that holds the text.", kinds=("text",), remembered=True
-    )
-    tokenizer: str | None = option(
-        Topic.TEXT,
-        None,
-        "shards",
+    where: str | None = _dicom("Keep only the files whose header fits, as in 'Modality=MR,SeriesDescription~t2'.")
+    text_column: str | None = _text("The column that holds the text.", remembered=True)
+    tokenizer: str | None = _text(
         "A name on the Hugging Face Hub, a file, or fit to learn one.  [default: multilingual WordPiece]",
-        kinds=("text",),
         path="or name",
         plans_only=True,  # the tokenizer itself reaches `read` as an attachment
     )
-    max_tokens: Annotated[int, Gt(0), Le(100_000)] = option(
-        Topic.TEXT, 256, "shards", "How many tokens of each text are kept.", kinds=("text",), remembered=True
+    max_tokens: Annotated[int, Gt(0), Le(100_000)] = _text(
+        "How many tokens of each text are kept.", 256, remembered=True
     )
-    neighbors: Annotated[int, Ge(0), Le(16)] = option(
-        Topic.RSNA, 0, "shards", "Add this many slices on each side as channels.", kinds=("rsna",), remembered=True
+    neighbors: Annotated[int, Ge(0), Le(16)] = _rsna(
+        "Add this many slices on each side as channels.", 0, remembered=True
     )
-    negatives_per_positive: Annotated[float, Gt(0)] | None = option(
-        Topic.RSNA,
-        None,
-        "shards",
-        "Leave out negative training slices until this many remain for each positive.",
-        kinds=("rsna",),
-        plans_only=True,
+    negatives_per_positive: Annotated[float, Gt(0)] | None = _rsna(
+        "Leave out negative training slices until this many remain for each positive.", plans_only=True
     )
-    mpp: Microns | None = option(
-        Topic.SLIDES,
-        None,
-        "shards",
-        "The scale of the tiles, in microns a pixel.  [default: that of the coarser slides]",
-        kinds=("slides",),
-        plans_only=True,
+    mpp: Microns | None = _slides(
+        "The scale of the tiles, in microns a pixel.  [default: that of the coarser slides]", plans_only=True
     )
-    slide_mpp: Microns | None = option(
-        Topic.SLIDES,
-        None,
-        "shards",
-        "The scale of the slides that do not state theirs, in microns a pixel.",
-        kinds=("slides",),
-        plans_only=True,
+    slide_mpp: Microns | None = _slides(
+        "The scale of the slides that do not state theirs, in microns a pixel.", plans_only=True
     )
-    unannotated: Literal["background", "ignore"] = option(
-        Topic.SLIDES,
-        "background",
-        "shards",
-        "Whether tissue outside every annotation is learnt as background, or is ignored.",
-        kinds=("slides",),
-        remembered=True,
+    unannotated: Literal["background", "ignore"] = _slides(
+        "Whether tissue outside every annotation is learnt as background, or is ignored.", "background", remembered=True
     )
-    tile: Annotated[int, Ge(8), Le(4096)] = option(
-        Topic.SLIDES,
-        512,
-        "shards",
-        "The side of a tile in pixels, after any downscaling.",
-        kinds=_TILED,
-        remembered=True,
+    tile: Annotated[int, Ge(8), Le(4096)] = _tiles("The side of a tile in pixels, after any downscaling.", 512)
+    overlap: Annotated[int, Ge(0)] = _tiles("How many pixels neighbouring tiles share.", 0)
+    downscale: Annotated[int, Ge(1), Le(256)] = _tiles("Shrink slides by this factor.", 1)
+    tiles: Literal["tissue", "positive", "negative", "all"] = _tiles(
+        "Keep the tiles that have tissue, those with or without a mask, or all.", "tissue", remembered=("all",)
     )
-    overlap: Annotated[int, Ge(0)] = option(
-        Topic.SLIDES, 0, "shards", "How many pixels neighbouring tiles share.", kinds=_TILED, remembered=True
+    region: str | None = _tiles("Keep only tiles that touch this anatomy, such as Cortex.")
+    max_rejected: Annotated[float, Ge(0), Le(1)] = _running(
+        "Fail if more than this share of the inputs is unusable.", 0.05
     )
-    downscale: Annotated[int, Ge(1), Le(256)] = option(
-        Topic.SLIDES, 1, "shards", "Shrink slides by this factor.", kinds=_TILED, remembered=True
+    workers: Count | None = _running(
+        "How many worker processes to start on this machine.  [default: one for each core]"
     )
-    tiles: Literal["tissue", "positive", "negative", "all"] = option(
-        Topic.SLIDES,
-        "tissue",
-        "shards",
-        "Keep the tiles that have tissue, those with or without a mask, or all.",
-        kinds=_TILED,
-        remembered=("all",),
+    overwrite: bool = _running("Convert everything again, replacing the dataset in DEST.", False)
+    refresh: bool = _running("Bring the dataset up to date, reading only the inputs that have changed.", False)
+    dry_run: bool = _running("Convert a sample and say what to expect, without writing anything.", False)
+    beam_options: tuple[str, ...] = _running(
+        "A list of options for Beam. On the command line they follow `--`.", (), is_flag=False
     )
-    region: str | None = option(
-        Topic.SLIDES,
-        None,
-        "shards",
-        "Keep only tiles that touch this anatomy, such as Cortex.",
-        kinds=_TILED,
-        remembered=True,
+    beam_above_gb: Annotated[float, Ge(0)] = _running(
+        "Use the options for Beam only if the source has more gigabytes than this.", 0.0, is_flag=False
     )
-    max_rejected: Annotated[float, Ge(0), Le(1)] = option(
-        Topic.RUNNING, 0.05, "nothing", "Fail if more than this share of the inputs is unusable."
-    )
-    workers: Count | None = option(
-        Topic.RUNNING,
-        None,
-        "nothing",
-        "How many worker processes to start on this machine.  [default: one for each core]",
-    )
-    overwrite: bool = option(
-        Topic.RUNNING, False, "nothing", "Convert everything again, replacing the dataset in DEST."
-    )
-    refresh: bool = option(
-        Topic.RUNNING, False, "nothing", "Bring the dataset up to date, reading only the inputs that have changed."
-    )
-    dry_run: bool = option(
-        Topic.RUNNING, False, "nothing", "Convert a sample and say what to expect, without writing anything."
-    )
-    beam_options: tuple[str, ...] = option(
-        Topic.RUNNING, (), "nothing", "A list of options for Beam. On the command line they follow `--`.", is_flag=False
-    )
-    beam_above_gb: Annotated[float, Ge(0)] = option(
-        Topic.RUNNING,
-        0.0,
-        "nothing",
-        "Use the options for Beam only if the source has more gigabytes than this.",
-        is_flag=False,
-    )
-    case_table: str | None = option(
-        Topic.RUNNING, None, "nothing", "Where `run` keeps the case table that it used.", is_flag=False, path=True
-    )
-    hints: Hints | None = option(Topic.RUNNING, None, "nothing", "Set by `predict` and `score`.", is_flag=False)
+    case_table: str | None = _running("Where `run` keeps the case table that it used.", is_flag=False, path=True)
+    hints: Hints | None = _running("Set by `predict` and `score`.", is_flag=False)
+
+    @property
+    def wanted_task(self) -> str | None:
+        """The task that was named, or else that of the model whose input this is."""
+        return self.task or (self.hints and self.hints.task) or None
+
+    @property
+    def known_findings(self) -> tuple[str, ...]:
+        """The labels of the model whose input this is. They count as findings even if one is called "normal"."""
+        return self.hints.names if self.hints and self.hints.task == "multilabel" else ()

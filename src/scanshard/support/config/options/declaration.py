@@ -1,6 +1,7 @@
 """What is declared about each option: its help, where it is listed, and which work a change of it makes stale."""
 
-from dataclasses import Field, dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields, replace
 from enum import Enum
 from typing import Annotated, Any, Literal
 
@@ -60,12 +61,16 @@ class Declaration:
     is_flag: bool = True
 
 
-def option(topic: Topic, default: Any, affects: Affects, help: str, **more: Any) -> Any:
-    """Declares a field of an options class. A default of `dict` stands for a new, empty dict."""
-    metadata = {"declaration": Declaration(topic, help, affects, **more)}
-    return (
-        field(default_factory=dict, metadata=metadata) if default is dict else field(default=default, metadata=metadata)
-    )
+def options_of(topic: Topic, affects: Affects = "nothing", **shared: Any) -> Callable[..., Any]:
+    """Returns a function that declares fields of an options class. A default of `dict` stands for a new, empty dict."""
+
+    def option(help: str, default: Any = None, **own: Any) -> Any:
+        metadata = {"declaration": replace(Declaration(topic, help, affects, **shared), **own)}
+        if default is dict:
+            return field(default_factory=dict, metadata=metadata)
+        return field(default=default, metadata=metadata)
+
+    return option
 
 
 def declaration_of(option: Field[Any]) -> Declaration:

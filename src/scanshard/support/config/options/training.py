@@ -5,43 +5,36 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
-from scanshard.support.config.options.declaration import Count, Rate, Seed, Share, Side, Topic, UnitName, option
+from scanshard.support.config.options.declaration import Count, Rate, Seed, Share, Side, Topic, UnitName, options_of
+
+_devices = options_of(Topic.DEVICES)
+_model = options_of(Topic.MODEL, "run")
+_backbones = options_of(Topic.BACKBONES, "run")
+_learning = options_of(Topic.LEARNING, "run")
+_pixels = options_of(Topic.PIXELS, "run")
+_volumes = options_of(Topic.VOLUMES, "run")
+_regularising = options_of(Topic.REGULARISING, "run")
+_decisions = options_of(Topic.DECISIONS, "run")
+_running = options_of(Topic.RUNNING)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
     """Where and how a model runs."""
 
-    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = option(
-        Topic.DEVICES, "auto", "nothing", "Where the model runs."
+    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = _devices("Where the model runs.", "auto")
+    tpu: str | None = _devices("The name or grpc:// address of a remote TPU.  [default: this machine's own]")
+    shared_disk: bool = _devices("The remote TPU's workers can open this machine's paths.", False)
+    backend: Literal["tensorflow", "jax"] | None = _devices("The backend of Keras.  [default: tensorflow]")
+    replicas: Count | None = _devices(
+        "How many devices to use. On a CPU they are virtual.  [default: all accelerators]"
     )
-    tpu: str | None = option(
-        Topic.DEVICES, None, "nothing", "The name or grpc:// address of a remote TPU.  [default: this machine's own]"
+    precision: Literal["auto", "float32", "bfloat16", "mixed_bfloat16"] = _devices(
+        "The type of the layers' arithmetic. On a TPU, auto means bfloat16.", "auto"
     )
-    shared_disk: bool = option(
-        Topic.DEVICES, False, "nothing", "The remote TPU's workers can open this machine's paths."
-    )
-    backend: Literal["tensorflow", "jax"] | None = option(
-        Topic.DEVICES, None, "nothing", "The backend of Keras.  [default: tensorflow]"
-    )
-    replicas: Count | None = option(
-        Topic.DEVICES,
-        None,
-        "nothing",
-        "How many devices to use. On a CPU they are virtual.  [default: all accelerators]",
-    )
-    precision: Literal["auto", "float32", "bfloat16", "mixed_bfloat16"] = option(
-        Topic.DEVICES, "auto", "nothing", "The type of the layers' arithmetic. On a TPU, auto means bfloat16."
-    )
-    xla: bool | None = option(
-        Topic.DEVICES, None, "nothing", "Compile with XLA.  [default: on, except for TensorFlow on a CPU]"
-    )
-    import_module: str | None = option(
-        Topic.DEVICES, None, "nothing", "A module to import, which registers the model's custom layers."
-    )
-    batch_size: Count | None = option(
-        Topic.DEVICES, None, "nothing", "The examples in one step, over all replicas.  [default: the model's]"
-    )
+    xla: bool | None = _devices("Compile with XLA.  [default: on, except for TensorFlow on a CPU]")
+    import_module: str | None = _devices("A module to import, which registers the model's custom layers.")
+    batch_size: Count | None = _devices("The examples in one step, over all replicas.  [default: the model's]")
 
     def on_devices(self) -> dict[str, Any]:
         """Returns only the device options, so that a later stage can run on the same devices."""
@@ -52,126 +45,76 @@ class DeviceOptions:
 class TrainOptions(DeviceOptions):
     """The flags of `train`."""
 
-    model: str | None = option(
-        Topic.MODEL,
-        None,
-        "run",
+    model: str | None = _model(
         "A model's name, hf://OWNER/MODEL, a transformer's folder, or module:function.  [default: suits the dataset]",
         path="or model",
     )
-    task: str | None = option(Topic.MODEL, None, "run", "Your own loss and metrics, as module:class.")
-    by: UnitName | None = option(
-        Topic.MODEL, None, "nothing", "Also learn one answer for each such unit, by attention pooling."
+    task: str | None = _model("Your own loss and metrics, as module:class.")
+    by: UnitName | None = _model("Also learn one answer for each such unit, by attention pooling.", affects="nothing")
+    embeddings: str | None = _backbones(
+        "A folder that `embed` wrote, so that the frozen encoder need not run.", path="folder", affects="nothing"
     )
-    embeddings: str | None = option(
-        Topic.BACKBONES,
-        None,
-        "nothing",
-        "A folder that `embed` wrote, so that the frozen encoder need not run.",
-        path="folder",
+    epochs: Count = _learning("How many passes to make over the training data.", 10, affects="nothing")
+    size: Side | None = _pixels("The side of the model's input, in pixels.  [default: as stored]")
+    patch: str | None = _volumes(
+        "The voxels that the model sees at once, as N or X,Y,Z.  [default: suits the data and the device]"
     )
-    epochs: Count = option(Topic.LEARNING, 10, "nothing", "How many passes to make over the training data.")
-    size: Side | None = option(
-        Topic.PIXELS, None, "run", "The side of the model's input, in pixels.  [default: as stored]"
+    normalize: Literal["dataset", "case"] | None = _volumes(
+        "Scale intensities by the whole dataset or by each case.  [default: dataset for CT, else case]"
     )
-    patch: str | None = option(
-        Topic.VOLUMES,
-        None,
-        "run",
-        "The voxels that the model sees at once, as N or X,Y,Z.  [default: suits the data and the device]",
+    window: str | None = _pixels("The CT windows, one for each channel, as names or LEVEL/WIDTH joined by commas.")
+    learning_rate: Rate | None = _learning("The peak learning rate.  [default: the model's]")
+    schedule: Literal["constant", "cosine", "ramp"] | None = _learning(
+        "How the learning rate changes over the run.  [default: the model's]"
     )
-    normalize: Literal["dataset", "case"] | None = option(
-        Topic.VOLUMES,
-        None,
-        "run",
-        "Scale intensities by the whole dataset or by each case.  [default: dataset for CT, else case]",
+    weights: str | None = _backbones(
+        "The weights to start from: imagenet, none, a file, or a copy of the backbone's hub folder.", path="or model"
     )
-    window: str | None = option(
-        Topic.PIXELS, None, "run", "The CT windows, one for each channel, as names or LEVEL/WIDTH joined by commas."
+    freeze: bool | None = _backbones(
+        "Train only the layers on top of the backbone.  [default: with --by or --embeddings]"
     )
-    learning_rate: Rate | None = option(Topic.LEARNING, None, "run", "The peak learning rate.  [default: the model's]")
-    schedule: Literal["constant", "cosine", "ramp"] | None = option(
-        Topic.LEARNING, None, "run", "How the learning rate changes over the run.  [default: the model's]"
+    encoder_rate: Rate | None = _backbones(
+        "The peak rate of the pretrained layers.  [default: the others', but at most 2e-5 for a transformer]"
     )
-    weights: str | None = option(
-        Topic.BACKBONES,
-        None,
-        "run",
-        "The weights to start from: imagenet, none, a file, or a copy of the backbone's hub folder.",
-        path="or model",
+    warm_up: Share | None = _learning(
+        "The share of the steps over which the rate rises.  [default: 0.05 for cosine, else none]"
     )
-    freeze: bool | None = option(
-        Topic.BACKBONES,
-        None,
-        "run",
-        "Train only the layers on top of the backbone.  [default: with --by or --embeddings]",
+    weight_decay: Annotated[float, Ge(0), Le(10)] | None = _regularising(
+        "Shrink the weights at each step as AdamW does, such as by 0.05."
     )
-    encoder_rate: Rate | None = option(
-        Topic.BACKBONES,
-        None,
-        "run",
-        "The peak rate of the pretrained layers.  [default: the others', but at most 2e-5 for a transformer]",
+    label_smoothing: Share | None = _decisions("The share of each label that is spread over all classes, such as 0.1.")
+    mixup: Annotated[float, Ge(0), Le(100)] | None = _regularising(
+        "Blend pairs of images by shares from Beta(X, X), such as 0.2."
     )
-    warm_up: Share | None = option(
-        Topic.LEARNING,
-        None,
-        "run",
-        "The share of the steps over which the rate rises.  [default: 0.05 for cosine, else none]",
+    ema: Share | None = _regularising(
+        "Validate and save a running average of the weights with this decay, such as 0.999."
     )
-    weight_decay: Annotated[float, Ge(0), Le(10)] | None = option(
-        Topic.REGULARISING, None, "run", "Shrink the weights at each step as AdamW does, such as by 0.05."
+    dropout: Share | None = _regularising("The dropout rate.  [default: the model's]")
+    seed: Seed = _learning("Decides the first weights, the order and the augmentation.", 0)
+    fold: Annotated[int, Ge(0)] | None = _model(
+        "The fold to validate on. A pipeline without it trains every fold.  [default: the first]"
     )
-    label_smoothing: Share | None = option(
-        Topic.DECISIONS, None, "run", "The share of each label that is spread over all classes, such as 0.1."
+    balance: bool | None = _decisions("Draw classes equally often.  [default: for masks only]")
+    augment: bool | None = _regularising(
+        "Vary the training images as suits their kind.  [default: unless a frozen encoder can run once]"
     )
-    mixup: Annotated[float, Ge(0), Le(100)] | None = option(
-        Topic.REGULARISING, None, "run", "Blend pairs of images by shares from Beta(X, X), such as 0.2."
+    keep: Literal["last", "best"] | None = _learning(
+        "Save the last epoch, or the one of least validation loss.  [default: best with --patience, else last]"
     )
-    ema: Share | None = option(
-        Topic.REGULARISING,
-        None,
-        "run",
-        "Validate and save a running average of the weights with this decay, such as 0.999.",
+    patience: Count | None = _learning(
+        "Stop after this many epochs without a better validation loss.", affects="nothing"
     )
-    dropout: Share | None = option(Topic.REGULARISING, None, "run", "The dropout rate.  [default: the model's]")
-    seed: Seed = option(Topic.LEARNING, 0, "run", "Decides the first weights, the order and the augmentation.")
-    fold: Annotated[int, Ge(0)] | None = option(
-        Topic.MODEL,
-        None,
-        "run",
-        "The fold to validate on. A pipeline without it trains every fold.  [default: the first]",
+    loop: Literal["fit", "custom"] = _devices(
+        "Train with Keras's fit, or with a custom distributed loop in TensorFlow.", "fit"
     )
-    balance: bool | None = option(
-        Topic.DECISIONS, None, "run", "Draw classes equally often.  [default: for masks only]"
+    steps_per_execution: Count | None = _devices(
+        "How many steps each call to the device takes.  [default: 32 on a TPU, else 1]"
     )
-    augment: bool | None = option(
-        Topic.REGULARISING,
-        None,
-        "run",
-        "Vary the training images as suits their kind.  [default: unless a frozen encoder can run once]",
-    )
-    keep: Literal["last", "best"] | None = option(
-        Topic.LEARNING,
-        None,
-        "run",
-        "Save the last epoch, or the one of least validation loss.  [default: best with --patience, else last]",
-    )
-    patience: Count | None = option(
-        Topic.LEARNING, None, "nothing", "Stop after this many epochs without a better validation loss."
-    )
-    loop: Literal["fit", "custom"] = option(
-        Topic.DEVICES, "fit", "nothing", "Train with Keras's fit, or with a custom distributed loop in TensorFlow."
-    )
-    steps_per_execution: Count | None = option(
-        Topic.DEVICES, None, "nothing", "How many steps each call to the device takes.  [default: 32 on a TPU, else 1]"
-    )
-    profile: bool = option(Topic.RUNNING, False, "nothing", "Capture a trace for xprof in the logs.")
-    profile_steps: str = option(Topic.RUNNING, "10-20", "nothing", "The steps to trace.")
-    checkpoint_seconds: Annotated[float, Ge(0)] = option(
-        Topic.RUNNING, 300.0, "nothing", "The time between two checkpoints inside an epoch."
-    )
-    overwrite: bool = option(Topic.RUNNING, False, "nothing", "Start afresh, replacing the run in MODEL_DIR.")
-    refresh: bool = option(Topic.RUNNING, False, "nothing", "Start afresh only if the data or options have changed.")
+    profile: bool = _running("Capture a trace for xprof in the logs.", False)
+    profile_steps: str = _running("The steps to trace.", "10-20")
+    checkpoint_seconds: Annotated[float, Ge(0)] = _running("The time between two checkpoints inside an epoch.", 300.0)
+    overwrite: bool = _running("Start afresh, replacing the run in MODEL_DIR.", False)
+    refresh: bool = _running("Start afresh only if the data or options have changed.", False)
 
     @property
     def keeps_best(self) -> bool:
@@ -182,9 +125,9 @@ class TrainOptions(DeviceOptions):
 class ExamOptions(DeviceOptions):
     """The flags of `train-exams`."""
 
-    epochs: Count = option(Topic.LEARNING, 15, "run", "How many passes to make over the training exams.")
-    length: Annotated[int, Gt(0), Le(4096)] = option(
-        Topic.MODEL, 192, "run", "The steps that an exam is padded to. Longer exams pool neighbouring slices."
+    epochs: Count = _learning("How many passes to make over the training exams.", 15)
+    length: Annotated[int, Gt(0), Le(4096)] = _model(
+        "The steps that an exam is padded to. Longer exams pool neighbouring slices.", 192
     )
-    learning_rate: Rate = option(Topic.LEARNING, 3e-3, "run", "The peak learning rate.")
-    seed: Seed = option(Topic.LEARNING, 0, "run", "Decides the first weights and the order.")
+    learning_rate: Rate = _learning("The peak learning rate.", 3e-3)
+    seed: Seed = _learning("Decides the first weights and the order.", 0)

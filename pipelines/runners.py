@@ -1,7 +1,13 @@
-"""The kfp runner that puts each step in our image, on the local Docker or podman."""
+"""What a local run needs around kfp's runners: our image for containers, and SIGTERM for processes."""
 
 import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import psutil
 
 from scanshard.support import storage
 from scanshard.support.config.file import Config
@@ -9,6 +15,8 @@ from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.messages import ERROR_FILE_VARIABLE, VERBOSE_VARIABLE
 
 _PASSED_ON = (VERBOSE_VARIABLE, storage.BILLING_VARIABLE, "STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS")
+_STEP_MODULE = "kfp.dsl.executor_main"
+_PAUSE_SECONDS = 0.1
 
 
 def container_runner(config: Config, image: str, error_file: str) -> Any:
@@ -52,3 +60,31 @@ def container_runner(config: Config, image: str, error_file: str) -> Any:
         environment={"HOME": "/tmp", ERROR_FILE_VARIABLE: error_file, **passed_on},
         network_mode="host",
     )
+
+
+@contextmanager
+def stopping_steps() -> Iterator[threading.Event]:
+    """Yields an event that SIGTERM sets. From then on each step is sent it too, even one that starts later."""
+    stopped, finished = threading.Event(), threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # no other thread may handle a signal
+        yield stopped
+        return
+
+    def pass_on() -> None:
+        told: set[psutil.Process] = set()
+        while not finished.wait(_PAUSE_SECONDS):
+            if not stopped.is_set():
+                continue
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if process not in told and _STEP_MODULE in process.cmdline():  # not the shell around it
+                        process.terminate()
+                        told.add(process)
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    threading.Thread(target=pass_on, daemon=True).start()
+    try:
+        yield stopped
+    finally:
+        finished.set()
+        signal.signal(signal.SIGTERM, previous)
