@@ -46,7 +46,7 @@ def encoder_weights(model):
 
 def test_a_frozen_encoder_runs_once_and_the_saved_model_gives_what_its_head_gave(pictures, vit, tmp_path, said):
     card = scanshard.train(pictures, tmp_path / "m", model=vit, freeze=True, epochs=3)
-    assert (card.format_version, card.preprocessing.shape, card.options["augment"]) == (2, (32, 32, 1), False)
+    assert (card.format_version, card.preprocessing.shape, card.options["augment"]) == (3, (32, 32, 1), False)
     metrics = scanshard.predict(tmp_path / "m", pictures, tmp_path / "p")
     assert metrics["log_loss"] == pytest.approx(card.metrics["val_loss"], abs=1e-4)
     scanshard.train(pictures, tmp_path / "m", model=shutil.copytree(vit, tmp_path / "moved"), freeze=True, epochs=5)

@@ -24,8 +24,6 @@ class Field(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format_version: ClassVar[int] = 1  # the first version of the dataset format that has this field
-
     def decode(self, record: Parsed) -> Any:
         """Returns this field's value in a record, as NumPy."""
         raise NotImplementedError
@@ -187,7 +185,6 @@ class Target(Field):
 class Vector(Target):
     """A target with one float for each name. NaN means that the value is unknown."""
 
-    format_version: ClassVar[int] = 2
     noun: ClassVar[str] = "label"
     label_dtype: ClassVar[str] = "float32"
 

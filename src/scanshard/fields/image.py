@@ -16,7 +16,6 @@ Flips: TypeAlias = Literal["none", "mirror", "any"]
 # The JPEG that pixels were decoded from, the integers behind fractions, or the exact pixels behind a new JPEG.
 Original: TypeAlias = bytes | Rescaled | NDArray[Any]
 
-PACKED_FORMAT_VERSION = 2
 _FLIPPED_AXES: dict[Flips, list[tuple[int, ...]]] = {"none": [], "mirror": [(2,)], "any": [(2,), (1,), (1, 2)]}
 _SAME_VIEW = 0.05
 _LONGEST_JPEG_SIDE = 65_500

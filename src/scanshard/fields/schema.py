@@ -77,11 +77,6 @@ class Schema(pydantic.BaseModel):
         self.target.require_tiles(self.input, given.input, model, source)
 
     @property
-    def format_version(self) -> int:
-        """The oldest format that can hold this dataset, so that it opens in as many releases as possible."""
-        return max(self.input.format_version, self.target.format_version, 2 if self.slide else 1)
-
-    @property
     def slide(self) -> SlideForm | None:
         return self.input.slide if isinstance(self.input, Image) else None
 

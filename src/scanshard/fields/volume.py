@@ -36,7 +36,6 @@ class Volume(InputField):
     modalities: tuple[str, ...]  # of each channel, as far as they are known
     spacing: tuple[float, float, float] | None = None  # millimetres along each axis; None if each case keeps its own
 
-    format_version: ClassVar[int] = 2
     part_columns: ClassVar[tuple[str, ...]] = ("first_slice",)
 
     def leading(self, index: Any) -> Any:

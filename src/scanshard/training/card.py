@@ -16,7 +16,7 @@ from scanshard.support.storage.documents import read_document
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Statistics, Task
 
-FORMAT_VERSION = 2  # the newest; a model is written in the oldest that can hold it
+FORMAT_VERSION = 3
 CARD = "model.json"
 NETWORK = "model.keras"
 HISTORY = "history.csv"

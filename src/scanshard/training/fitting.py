@@ -22,7 +22,7 @@ from scanshard.support.messages import counted, log
 from scanshard.support.storage.documents import write_document
 from scanshard.training import loops
 from scanshard.training.backends import Backend, wait_for_hosts
-from scanshard.training.card import CARD, HISTORY, ModelCard, is_intact, library_versions, read_card
+from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.folders import Folders
@@ -159,7 +159,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[s
         tokenizer = plan.stored.tokenizer or plan.dataset.attachment(TOKENIZER)
         storage.write_bytes(storage.join(folders.model, TOKENIZER), tokenizer)
     card = ModelCard(
-        format_version=max(schema.format_version, 2 if plan.transformer else 1),
+        format_version=FORMAT_VERSION,
         model=plan.spec.name,
         task=plan.spec.task,
         kind=manifest.kind,
