@@ -13,7 +13,7 @@ from scanshard import ScanshardError
 from scanshard.formats.polygons import Outline, as_geojson, rasterise, read_outlines
 from scanshard.formats.runs import Runs
 from scanshard.formats.tables import read_table
-from scanshard.sources.hubmap_annotations import read_masks
+from scanshard.sources.hubmap import read_masks
 from tests.support import naive_mask, naive_rle, write_csv
 
 MASKS = arrays(bool, st.tuples(st.integers(1, 14), st.integers(1, 14)))

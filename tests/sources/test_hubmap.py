@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.slides import tissue_field
-from scanshard.formats.slides import tiff_reader
-from scanshard.formats.slides.tiff_reader import Slide
+from scanshard.formats.slides import tiff_pyramid
+from scanshard.formats.slides.sampling import Sampler
 from scanshard.support import storage
 from tests.support import (
     SerialExecutor,
@@ -30,6 +30,14 @@ from tests.support import (
 
 PICTURE, MASK = tissue_field(np.random.default_rng(0), 301, 403)
 PLANES = np.moveaxis(PICTURE, 2, 0)
+
+
+def open_slide(path):
+    return tiff_pyramid.tiff_pyramid(str(path), only_rgb=True)
+
+
+def region(slide, x, y, width, height, scale=1):
+    return next(Sampler(slide, (scale, scale), 255, averages=True).row([(x, y, x + width, y + height)]))
 
 
 def grey_pages(path):
@@ -96,7 +104,7 @@ def slides(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     for name, write in LAYOUTS.items():
         write(folder / name)
-    return [Slide(str(folder / name)) for name in LAYOUTS]
+    return [open_slide(folder / name) for name in LAYOUTS]
 
 
 @given(
@@ -112,9 +120,7 @@ def test_any_region_equals_a_naive_decode(slides, layout, across, down, width, h
     small = np.nanmean(padded.reshape(len(padded) // scale, scale, -1, scale, 3), axis=(1, 3))
     x, y = int(across * small.shape[1]), int(down * len(small))
     expected = np.pad(small, ((0, 120), (0, 120), (0, 0)), constant_values=255)[y : y + height, x : x + width]
-    np.testing.assert_allclose(
-        slides[layout].rows(x, y, width, height, scale).take(height), expected, atol=0.99 * (scale > 1)
-    )
+    np.testing.assert_allclose(region(slides[layout], x, y, width, height, scale), expected, atol=0.99 * (scale > 1))
 
 
 @pytest.mark.parametrize("nested", [True, False])
@@ -123,10 +129,10 @@ def test_the_nearest_pyramid_level_is_used(tmp_path, nested):
         for factor in (1, 2, 4):
             options = {"subfiletype": 1} if factor > 1 else {"subifds": 2 if nested else None}
             tiff.write(np.full((301 // factor, 403 // factor, 3), factor, np.uint8), tile=(32, 32), **options)
-    slide = Slide(str(tmp_path / "s.tiff"))
+    slide = open_slide(tmp_path / "s.tiff")
     for scale, level in {1: 1, 2: 2, 3: 1, 4: 4, 6: 2, 8: 4}.items():
         height, width = -(-301 // scale), -(-403 // scale)
-        assert np.unique(slide.rows(0, 0, width, height, scale).take(height)).tolist() == [level]
+        assert np.unique(region(slide, 0, 0, width, height, scale)).tolist() == [level]
 
 
 def test_jpeg_and_aperios_ycbcr_jpeg_2000_have_true_colours(tmp_path):
@@ -147,10 +153,7 @@ def test_jpeg_and_aperios_ycbcr_jpeg_2000_have_true_colours(tmp_path):
         metadata=None,
     )
     for name in ("jpeg", "aperio"):
-        assert (
-            np.abs(Slide(str(tmp_path / name)).rows(0, 0, 256, 256).take(256) - PICTURE[:256, :256].astype(int)).mean()
-            < 3
-        )
+        assert np.abs(region(open_slide(tmp_path / name), 0, 0, 256, 256) - PICTURE[:256, :256].astype(int)).mean() < 3
 
 
 @pytest.mark.parametrize(
@@ -186,7 +189,7 @@ def without_piece(path, page, number, tags=("ByteCounts", "Offsets")):
         chosen = tiff.pages[page]
         for tag in (chosen.tags[("Tile" if chosen.is_tiled else "Strip") + name] for name in tags):
             tag.overwrite([0 if at == number else value for at, value in enumerate(tag.value)])
-    return Slide(str(path))
+    return open_slide(path)
 
 
 @pytest.mark.parametrize("tags", [["ByteCounts"], ["Offsets"], ["ByteCounts", "Offsets"]], ids=str)
@@ -199,14 +202,10 @@ def test_an_absent_piece_is_the_finer_levels_tissue_or_else_glass(tmp_path, layo
     with tifffile.TiffWriter(tmp_path / "s.tiff") as tiff:
         tiff.write(full, **layout)
         tiff.write(small, subfiletype=1, **layout)
-    np.testing.assert_allclose(
-        without_piece(tmp_path / "s.tiff", 1, 1, tags).rows(0, 0, 96, 64, 4).take(64), small, atol=1
-    )
+    np.testing.assert_allclose(region(without_piece(tmp_path / "s.tiff", 1, 1, tags), 0, 0, 96, 64, 4), small, atol=1)
     expected = full.copy()
     expected[np.s_[:32, 32:64] if "tile" in layout else np.s_[8:16]] = 255
-    np.testing.assert_array_equal(
-        without_piece(tmp_path / "s.tiff", 0, 1, tags).rows(0, 0, 384, 256).take(256), expected
-    )
+    np.testing.assert_array_equal(region(without_piece(tmp_path / "s.tiff", 0, 1, tags), 0, 0, 384, 256), expected)
 
 
 @pytest.mark.parametrize("axes", ["ZYX", "TYX"])
@@ -233,9 +232,9 @@ def big_slide(folder, side):
 
 def test_memory_follows_the_tile_and_work_is_spread(tmp_path, monkeypatch):
     source, executor, decoded_while, reads = big_slide(tmp_path / "in", 8192), SerialExecutor(), [], []
-    decode, read = tiff_reader._decoded, storage.read_bytes
+    decode, read = tiff_pyramid._decoded, storage.read_bytes
     monkeypatch.setattr(
-        tiff_reader, "_decoded", lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments)
+        tiff_pyramid, "_decoded", lambda *arguments: decoded_while.append(executor.stages[-1]) or decode(*arguments)
     )
     monkeypatch.setattr(
         storage, "read_bytes", lambda path, *span: (path.endswith("tiff") and reads.append(span)) or read(path, *span)
@@ -359,6 +358,6 @@ def test_bad_slides_are_rejected_whole_and_by_name(tmp_path, monkeypatch, said):
 
 
 def test_a_whole_decode_is_announced(tmp_path, monkeypatch, said):
-    monkeypatch.setattr("scanshard.sources.slide_files._WHOLE_DECODE_BYTES", 1000)
+    monkeypatch.setattr("scanshard.sources.slides.blocks._WHOLE_DECODE_BYTES", 1000)
     convert("hubmap", slide_folder(tmp_path / "in", LAYOUTS["one deflate strip"]), tmp_path / "out", tile=64)
     assert "s.tiff is stored in compressed pieces of 363.9 kB, and each must be decoded whole" in said()

@@ -16,7 +16,7 @@ from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tables import TABLE_NAME
 from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.sources.base import is_litter
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, probe_outlines
 from scanshard.sources.slides.slides import SLIDE_NAME
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions

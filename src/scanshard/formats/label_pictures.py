@@ -12,11 +12,11 @@ from scanshard.formats.faults import rejecting
 from scanshard.formats.photos import open_photo, read_photo
 from scanshard.support.errors import RejectedInput
 
+MOST_VALUES = 5000
 NEAR = 24  # two shades of a blurred mask are one class if no channel differs by more
 
 _COLOUR = 1 << 24  # marks a code as red, green and blue, in place of a value
 _MOST_SHARP_VALUES = 12
-_MOST_VALUES = 5000
 _PATCH = 3  # the side of the smallest even patch that shows a class
 _LEAST_EVEN_SHARE = 0.4
 _HALO_SHARE = 0.005  # of the largest class
@@ -84,7 +84,7 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
     with rejecting("its pixels cannot be decoded"):
         if image.mode == "P" and not _is_grey_palette(image):
             codes = np.asarray(image).astype(np.int32)
-        elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255):
+        elif is_see_through(image):
             # The background is transparent, so black ink shows only in its opacity.
             ink, opacity = codes_of(np.asarray(image.convert("RGB")), False), np.asarray(image.getchannel("A"))
             codes = np.where(opacity > opacity.max() / 2, np.where(ink == 0, 255, ink), 0)
@@ -94,9 +94,13 @@ def read_label_picture(content: bytes, name: str) -> LabelPicture:
     if is_lossy or (len(values) > _MOST_SHARP_VALUES and _is_smoothed(values, counts)):
         return LabelPicture(codes, _drawn_codes(codes), True)
     found = LabelPicture(codes, values[values != 0].tolist(), False)
-    if len(values) > _MOST_VALUES or (len(values) > 64 and not found.is_drawn):
+    if len(values) > MOST_VALUES or (len(values) > 64 and not found.is_drawn):
         raise RejectedInput(_A_PICTURE)
     return found
+
+
+def is_see_through(image: Any) -> bool:
+    return image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema() != (255, 255)
 
 
 def _is_grey_palette(image: Any) -> bool:
@@ -112,7 +116,7 @@ def codes_of(pixels: NDArray[Any], is_lossy: bool) -> NDArray[Any]:
     if pixels.shape[2] == 1:
         return wide[..., 0]
     red, green, blue = np.moveaxis(wide if pixels.dtype == np.uint8 else wide >> 8, 2, 0)
-    is_grey = np.maximum(np.abs(red - green), np.abs(green - blue)) <= NEAR // 3 * is_lossy
+    is_grey = np.maximum(np.abs(red - green), np.abs(green - blue)) <= (NEAR // 3 if is_lossy else 0)
     return np.where(is_grey, wide[..., 1], _COLOUR | red << 16 | green << 8 | blue)
 
 
@@ -143,7 +147,7 @@ def _drawn_codes(codes: NDArray[Any]) -> list[int]:
     brightest = 0 if found else int(codes.flat[channels_of(codes.ravel()).sum(axis=1).argmax()])
     if brightest and are_near(brightest, 0):
         raise RejectedInput("it is compressed with loss, and too dark to tell its classes apart; save it as a PNG")
-    return found or [brightest] * bool(brightest)  # thin lines fill no patch
+    return [brightest] if brightest else found  # thin lines fill no patch
 
 
 def shades_of(counts: Counter[int]) -> dict[int, int]:

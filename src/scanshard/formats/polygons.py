@@ -1,5 +1,6 @@
 """Converts GeoJSON outlines to runs, and runs back to GeoJSON."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,16 +24,16 @@ class Outline:
     cuts: Sequence[NDArray[np.float64]] = ()  # rings that are taken out of it, and may reach beyond it
 
 
-def read_outlines(content: bytes) -> list[Outline]:
-    """Reads a list of features, a FeatureCollection or one feature. Raises `ValueError` with the cause."""
-    try:
-        return outlines_in(json.loads(content))
-    except RecursionError as error:
-        raise ValueError("it is not a list of GeoJSON features") from error
+def read_outlines(content: bytes) -> list[Outline] | None:
+    """Reads a list of features, a FeatureCollection or one feature. Returns None for other JSON.
 
-
-def outlines_in(document: Any) -> list[Outline]:
+    Raises `ValueError` with the cause.
+    """
     try:
+        document = json.loads(content)
+        first = document[0] if isinstance(document, list) and document else document
+        if document != [] and not (isinstance(first, dict) and first.keys() & {"features", "geometry", "coordinates"}):
+            return None
         features = document if isinstance(document, list) else document.get("features", [document])
         return [outline for feature in features for outline in _with_children(feature)]
     except (AttributeError, IndexError, KeyError, TypeError, RecursionError) as error:
@@ -41,11 +42,8 @@ def outlines_in(document: Any) -> list[Outline]:
 
 def _with_children(feature: dict[str, Any], is_child: bool = False) -> Iterator[Outline]:
     properties = feature.get("properties") or {}
-    name = _class_of(properties)
-    yield from (
-        Outline(name, rings, is_child)
-        for rings in _shapes(feature if "coordinates" in feature else feature["geometry"])
-    )
+    for rings in _shapes(feature if "coordinates" in feature else feature["geometry"]):
+        yield Outline(_class_of(properties), rings, is_child)
     for child in properties.get("childObjects") or feature.get("childObjects") or ():
         yield from _with_children(child, is_child=True)
 
@@ -94,8 +92,13 @@ def ring_area(ring: NDArray[np.float64]) -> float:
 
 
 def rasterise(outlines: Sequence[Outline], height: int, width: int) -> Runs:
-    """The pixels whose centres lie inside any outline and outside its holes."""
-    return Runs.union(filled(outline.rings, height, width) for outline in outlines if outline.rings)
+    """The pixels whose centres lie inside any outline and outside its holes and cuts."""
+
+    def inside(outline: Outline) -> Runs:
+        cuts = [filled([cut], height, width) for cut in outline.cuts]
+        return functools.reduce(Runs.without, cuts, filled(outline.rings, height, width))
+
+    return Runs.union(inside(outline) for outline in outlines if outline.rings)
 
 
 def filled(rings: list[NDArray[np.float64]], height: int, width: int) -> Runs:

@@ -1,42 +1,54 @@
-"""Whole slides with their masks: the HuBMAP kidney folder as downloaded, or any folder of slides."""
+"""The kind `hubmap`: a preset of `slides` for the HuBMAP kidney folder, or any TIFF slides with one class of mask.
 
-import dataclasses
+It reads slides and annotations as `slides` does, and keeps the competition's conventions. Tiles are 8-bit RGB, shrunk
+by a whole factor. A slide's mask is one set of runs at full resolution, and a tile's pixel is on if half of it is.
+"""
+
 import io
 import json
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from scanshard.fields.image import Image
 from scanshard.fields.mask import SLIDES, Mask
 from scanshard.fields.schema import AnyTarget, Schema
+from scanshard.formats.polygons import Outline, rasterise
 from scanshard.formats.runs import Runs
-from scanshard.formats.slides.jpegs import tiles_with_jpegs
+from scanshard.formats.slides.mask_images import read_binary_mask
+from scanshard.formats.slides.painting import Drawing, Layer
+from scanshard.formats.slides.pyramid import Box
 from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
-from scanshard.formats.slides.tiff_reader import Pixels, Slide
-from scanshard.formats.slides.tiling import TileGrid, has_tissue
-from scanshard.sources import hubmap_annotations as annotations
+from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
+from scanshard.formats.tables import LONGEST_EXCEL_CELL, clean, read_table
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
-from scanshard.sources.hubmap_annotations import slide_id
-from scanshard.sources.rows import Cases, Header, Probed
-from scanshard.sources.slide_files import block_shape, read_layout
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX
-from scanshard.sources.slides.slides import ANATOMY
+from scanshard.sources.rows import Case, Cases, Header, Probed
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, read_outline_file
+from scanshard.sources.slides.blocks import Block, Choice, block_items, is_wanted
+from scanshard.sources.slides.drawings import region_outlines
+from scanshard.sources.slides.slides import ANATOMY, layout_of
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
 from scanshard.support.config.options import ConvertOptions
-from scanshard.support.errors import RejectedInput, some_of
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.hashing import pseudonym
-from scanshard.support.messages import log
+from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, unspooled
-from scanshard.support.storage import FileInfo
 from scanshard.support.storage.files import Files
 
+ID_COLUMNS = ("id", "img", "image_id", "slide", "image_file")
 
-@lru_cache(maxsize=32)
-def _open_slide(path: str, version: tuple[int, ...]) -> Slide:
-    return Slide(path)
+_RLE_COLUMNS = ("encoding", "predicted", "pixels", "rle", "EncodedPixels")
+_NEARLY_ALL = 0.75
+_BLACK, _WHITE, _STAINED = 30, 200, 20  # brightness below, brightness above, and colourfulness above
+_TISSUE_SHARE, _SAMPLED_SIDE = 0.01, 64
+
+
+def probe_tiff(path: str) -> dict[str, Any]:
+    return layout_of(tiff_pyramid(path, only_rgb=True), path)
 
 
 class HubmapSource:
@@ -48,12 +60,12 @@ class HubmapSource:
 
     def __init__(self, root: str, options: ConvertOptions) -> None:
         self._root, self._options = root, options
-        self._grid = TileGrid(options.tile, options.overlap, options.downscale)
         self.unreadable: list[str] = []  # test slides that a submission must list nonetheless
+        self._classes: dict[str, str] = {}  # of the outlines, each with the first file that has it
 
     def probe(self, files: Files, probe: Probe) -> Probed:
-        layouts, rejects = probe(read_layout, files)
-        if guessed := [path for path, layout in layouts.items() if layout["colour_is_guessed"]]:
+        layouts, rejects = probe(probe_tiff, files)
+        if guessed := [path for path, layout in layouts.items() if layout["guess"]]:
             log.warning(
                 "Three grey pages are taken as red, green and blue in %s. If they are focal planes, export one.",
                 some_of(guessed),
@@ -63,121 +75,188 @@ class HubmapSource:
         return Probed(ByPath[Header].of(layouts.items()), rejects)
 
     def catalog(self, cases: Cases, target: AnyTarget, files: Files, probe: Probe) -> Catalog:
-        root, units = self._root, {"slide": "slide", "patient": "patient"}
+        options, units = self._options, {"slide": "slide", "patient": "patient"}
         catalog = Catalog(schema=Schema(input=Image(flips="any", tiled=True), target=Mask(), units=units))
+        pictures, slides, spool = self._read_pictures(cases, files, probe), {}, Spool()
+        for path, case in cases:
+            height, width = case.header["height"], case.header["width"]
+            drawn = {} if case.masks is None else {"mask": self._mask_of(case, pictures)}
+            rle = spool.put(drawn["mask"].text()) if drawn else None
+            slides[case.cells["id"]] = {"path": path, "height": height, "width": width, "rle": rle}
+            try:
+                if options.region:
+                    anatomy = files.path_like(SLIDE_SUFFIX.sub("", path) + ANATOMY) or ""
+                    outlines = region_outlines(case.header, [anatomy], self._root, options.region)
+                    drawn["region"] = _rasterised(anatomy, outlines, height, width)
+            except RejectedInput as error:
+                catalog.rejects.append(Reject.of(path, error))
+                continue
+            details = {"files": [files.named(path)], "scale": (options.downscale,) * 2, "averages": True}
+            details["origin"] = case.header["origin"]
+            # A tile's own label is known only once it is read, so every slide with a mask is of one stratum.
+            whole = case.but(label=None if rle is None else 0).item(path, details=details)
+            drawings = {name: Drawing([(1, Layer(own, height, width))], width, height) for name, own in drawn.items()}
+            catalog.items += (blocks := list(block_items(whole, case.header, drawings, options, spool)))
+            catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
+        if len(self._classes) > 1 or any(name.endswith("*") for name in self._classes):  # as QuPath marks ignored ones
+            log.warning(
+                "The outlines have several classes, or one that is meant to be ignored: %s. All of them count as mask. "
+                "To keep them apart, use `convert slides`.",
+                some_of([f"{name or 'unnamed'} (in {path})" for name, path in sorted(self._classes.items())], 8),
+            )
+        header, wanted = ["id", "predicted"], list[str]()
+        if sample := files.path_like("sample_submission.csv"):
+            header, wanted = _read_sample_submission(storage.join(self._root, sample))
+        tested = [case.cells["id"] for case in cases.values if case.masks is None or case.split == "test"]
+        test_slides = list(dict.fromkeys([*wanted, *tested, *self.unreadable]))
+        catalog.facts |= {"submission_header": header, "test_slides": test_slides, "tiles": options.tiles}
+        content = io.BytesIO()  # written piece by piece, so that the masks are in memory only once
+        content.writelines(piece.encode() for piece in json.JSONEncoder(default=unspooled).iterencode(slides))
+        catalog.attachments[SLIDES] = content.getvalue()
+        return catalog
+
+    def _mask_of(self, case: Case, pictures: Mapping[str, Runs]) -> Runs:
+        size, parts = (case.header["height"], case.header["width"]), []
+        for mask in case.masks or ():
+            if mask.is_runs:
+                parts.append(case.runs(mask, math.prod(size)))
+            elif mask.source in pictures:
+                parts.append(pictures[mask.source])
+            else:
+                parts.append(self._read_outlines(storage.join(self._root, mask.source), *size))
+        return Runs.union(parts)
+
+    def _read_pictures(self, cases: Cases, files: Files, probe: Probe) -> dict[str, Runs]:
         sizes = {
-            mask.source: (case.header["height"], case.header["width"])
+            mask.source: [case.header["height"], case.header["width"]]
             for case in cases.values
             for mask in case.masks or ()
             if not (mask.is_runs or OUTLINES_SUFFIX.search(mask.source))
         }
-        drawn = annotations.masks_from_images(root, sizes, files, probe)
-        slides, classes, spool = dict[str, dict[str, Any]](), dict[str, set[str]](), Spool()
-        for path, case in cases:
-            size, parts = (case.header["height"], case.header["width"]), []
-            for own in case.masks or ():
-                if own.is_runs:
-                    parts.append(case.runs(own, math.prod(size)))
-                elif own.source in drawn:
-                    parts.append(drawn[own.source])
-                else:
-                    runs, classes[own.source.rpartition("/")[2]] = annotations.mask_from_outlines(
-                        storage.join(root, own.source), *size
-                    )
-                    parts.append(runs)
-            mask, region = None if case.masks is None else Runs.union([Runs.parse(""), *parts]), None
-            rle = None if mask is None else spool.put(mask.text())
-            slides[case.cells["id"]] = {"path": path, "height": size[0], "width": size[1], "rle": rle}
-            try:
-                if self._options.region:
-                    anatomy = files.path_like(SLIDE_SUFFIX.sub("", path) + ANATOMY)
-                    region = annotations.region_from_outlines(
-                        anatomy and storage.join(root, anatomy), self._options.region, *size
-                    )
-            except RejectedInput as error:
-                catalog.rejects.append(Reject.of(path, error))
-                continue
-            # A tile's own label is known only once it is read, so every slide with a mask is of one stratum.
-            whole = case.but(label=None if mask is None else 0).item(path)
-            blocks = list(self._blocks(files.named(path), whole, case.header, mask, region, spool))
-            catalog.items += blocks
-            catalog.rejects += [] if blocks else [Reject(path, "skipped", "it has no tile of the kind asked for")]
-        annotations.warn_of_classes(classes)
-        header, wanted = ["id", "predicted"], list[str]()
-        if sample := files.path_like("sample_submission.csv"):
-            header, wanted = annotations.read_sample_submission(storage.join(root, sample))
-        tested = [case.cells["id"] for case in cases.values if case.masks is None or case.split == "test"]
-        test_slides = list(dict.fromkeys([*wanted, *tested, *self.unreadable]))
-        catalog.facts |= {"submission_header": header, "test_slides": test_slides, "tiles": self._options.tiles}
-        catalog.attachments[SLIDES] = _as_json(slides)
-        return catalog
+        found, rejects = probe(read_binary_mask, files.only(sizes), files_per_task=1)
+        for reject in rejects:
+            raise ScanshardError(f"The mask {storage.join(self._root, reject.path)} cannot be read: {reject.reason}.")
+        for path, (height, width) in sizes.items():
+            if (own := found[path]["size"]) != [height, width]:
+                raise ScanshardError(
+                    f"The mask {storage.join(self._root, path)} has {own[1]} x {own[0]} pixels, "
+                    f"and its slide has {width} x {height}. Export it at full resolution."
+                )
+        if several := [path for path, own in found.items() if own["several"]]:
+            log.warning("Every value but 0 counts as mask, and there are several in %s.", some_of(several))
+        masks = {path: Runs.union(map(Runs.parse, own["runs"])) for path, own in found.items()}
+        if full := [path for path, runs in masks.items() if runs.area > _NEARLY_ALL * math.prod(sizes[path])]:
+            log.warning(
+                "Nearly all of %s is on. Every value but 0 counts, so a mask that is black on white must be inverted.",
+                some_of(full),
+            )
+        return masks
 
-    def _blocks(
-        self, file: FileInfo, whole: Item, layout: Header, mask: Runs | None, region: Runs | None, spool: Spool
-    ) -> Iterator[Item]:
-        """Cuts the slide into blocks of tiles, so that it spreads over many workers and many shards."""
-        grid, height = self._grid, layout["height"]
-        rows, columns = grid.count(height), grid.count(layout["width"])
-        factor, segment = max(each for each in layout["segments"] if grid.downscale % each[0] == 0)
-        down, across = block_shape(file.path, grid, segment, factor / grid.downscale, columns, self._options.shard_mb)
-        step = grid.stride * grid.downscale
-        for row in range(0, rows, down):
-            for column in range(0, columns, across):
-                block = [column, row, min(across, columns - column), min(down, rows - row)]
-                box = column * step, row * step, *(grid.extent(count) * grid.downscale for count in block[2:])
-                crops = {
-                    name: runs.crop(height, *box).text()
-                    for name, runs in (("mask", mask), ("region", region))
-                    if runs is not None
-                }
-                if crops.get("region") == "" or (self._options.tiles == "positive" and crops.get("mask") == ""):
-                    continue
-                tiles = block[2] * block[3]
-                details = {**whole.details, "block": block, "version": file[1:], "origin": layout["origin"]}
-                details |= {name: spool.put(crop) for name, crop in crops.items()}
-                yield dataclasses.replace(whole, part=f"{column},{row}", weight=tiles, records=tiles, details=details)
+    def _read_outlines(self, path: str, height: int, width: int) -> Runs:
+        try:
+            every, _ = read_outline_file(path)
+        except (RejectedInput, SkippedInput) as error:
+            raise ScanshardError(f"The mask {path} cannot be used: {error}.") from error
+        if inner := [outline.name or "unnamed" for outline in every if outline.is_child]:
+            log.warning(
+                "%s has %s inside others (%s). Only the outer ones are drawn: to learn the inner ones, export those "
+                "alone.",
+                *(path, counted(len(inner), "object"), some_of(sorted(set(inner)))),
+            )
+        outlines = [outline for outline in every if outline.rings and not outline.is_child]
+        if flat := len(every) - len(inner) - len(outlines):
+            log.warning("%s has %s without an area, which the mask leaves out.", path, counted(flat, "shape"))
+        if any((outline.rings[0].min(axis=0) > (width, height)).any() for outline in outlines):
+            raise ScanshardError(
+                f"{path} has outlines beyond its slide of {width} x {height}. "
+                "Check that they are in this slide's pixels."
+            )
+        self._classes = {outline.name: path.rpartition("/")[2] for outline in outlines} | self._classes
+        return _rasterised(path, outlines, height, width)
 
     def read(self, item: Item) -> Iterator[Record]:
-        grid, details = self._grid, item.details
-        slide = _open_slide(storage.join(self._root, item.path), tuple(details["version"]))
-        first_column, first_row, _, rows = details["block"]
-        masks = {name: Runs.parse(str(details[name])) for name in ("mask", "region") if name in details}
-        step, side = grid.stride * grid.downscale, grid.tile * grid.downscale
-        for column, row, pixels, jpeg in self._tiles(slide, details["block"]):
-            box = (column - first_column) * step, (row - first_row) * step, side, side
-            crops = {name: runs.crop(grid.extent(rows) * grid.downscale, *box) for name, runs in masks.items()}
-            if "region" in crops and not len(crops["region"]):
-                continue
-            mask = crops["mask"].mask(side, side, grid.downscale) if "mask" in crops else None
-            features, columns = Mask.encode(mask)
-            mask_pixels = columns["mask_pixels"]
-            if not self._is_wanted(pixels, bool(len(crops.get("mask", ()))), mask_pixels):
-                continue
-            place: dict[str, Any] = {"slide": details["id"], "x": column * step, "y": row * step}
-            place |= {"downscale": grid.downscale, "slide_width": slide.width, "slide_height": slide.height}
-            record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
-            record.features |= place | features
-            record.columns |= place | columns | {"origin": details["origin"]}
-            record.original = jpeg
-            record.label = None if mask is None else int(bool(mask_pixels))
-            yield record
+        options, block = self._options, Block(self._root, item, self._options, fill=255)
+        pyramid, scale, side = block.pyramid, options.downscale, options.tile * options.downscale
+        drawn = {
+            name: Runs.union(shape.runs for _, shape in drawing.shapes if isinstance(shape, Layer))
+            for name, drawing in block.drawings.items()
+        }
 
-    def _tiles(self, slide: Slide, block: Sequence[int]) -> Iterator[tuple[int, int, Pixels, bytes | None]]:
-        if self._options.encoding == "jpeg":
-            return tiles_with_jpegs(self._grid, slide, *block)
-        return ((*tile, None) for tile in self._grid.tiles(slide, *block))
+        def choose(box: Box) -> Choice:
+            own = {
+                name: runs.crop(pyramid.height, box[0] * scale, box[1] * scale, side, side)
+                for name, runs in drawn.items()
+            }
+            if "region" in own and not own["region"]:
+                return None, False
+            mask = own["mask"].mask(side, side, scale) if "mask" in own else None
+            is_chosen = is_wanted(mask, options)
+            # A sliver of mask that is lost in shrinking still shows that there is tissue.
+            return mask, True if is_chosen is None and own.get("mask") else is_chosen
 
-    def _is_wanted(self, pixels: Pixels, touches_mask: bool, mask_pixels: int | None) -> bool:
-        wanted = self._options.tiles
-        if wanted == "all":
-            return True
-        if wanted == "tissue" or mask_pixels is None:  # a slide without a mask has no positives or negatives
-            return touches_mask or has_tissue(pixels)
-        return bool(mask_pixels) if wanted == "positive" else not mask_pixels and (touches_mask or has_tissue(pixels))
+        for tile in block.tiles(choose, with_jpegs=options.encoding == "jpeg" and not options.overlap):
+            pixels = tile.pixels if pyramid.channels == 3 else np.repeat(tile.pixels, 3, axis=2)
+            if not tile.needs_tissue or _has_tissue(pixels):
+                place = {"slide": item.details["id"], "x": tile.box[0] * scale, "y": tile.box[1] * scale}
+                place |= {"downscale": scale, "slide_width": pyramid.width, "slide_height": pyramid.height}
+                record = tile_record("{slide}/{x}_{y}".format_map(place), pixels, tile.mask, place)
+                record.columns["origin"], record.original = item.details["origin"], tile.jpeg
+                yield record
 
 
-def _as_json(slides: dict[str, dict[str, Any]]) -> bytes:
-    """Serialises the slides piece by piece, so that their masks are in memory only once."""
-    content = io.BytesIO()
-    content.writelines(piece.encode() for piece in json.JSONEncoder(default=unspooled).iterencode(slides))
-    return content.getvalue()
+def tile_record(id: str, pixels: NDArray[Any], mask: NDArray[Any] | None, place: dict[str, Any]) -> Record:
+    record, (features, columns) = image_record(id, pixels), Mask.encode(mask)
+    record.features |= place | features
+    record.columns |= place | columns
+    record.label = None if mask is None else int(bool(columns["mask_pixels"]))
+    return record
+
+
+def _has_tissue(tile: NDArray[np.uint8]) -> bool:
+    """Whether a tile is more than background, which is black where nothing was scanned and pale grey on glass."""
+    step = max(len(tile) // _SAMPLED_SIDE, 1)
+    red, green, blue = np.moveaxis(tile[::step, ::step], 2, 0)
+    brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
+    is_tissue = (brightest > _BLACK) & ((darkest < _WHITE) | (brightest - darkest > _STAINED))
+    return bool(is_tissue.mean() >= _TISSUE_SHARE)
+
+
+def _rasterised(path: str, outlines: list[Outline], height: int, width: int) -> Runs:
+    try:
+        return rasterise(outlines, height, width)
+    except ValueError as error:
+        raise ScanshardError(f"{path} cannot be drawn: {error}. Simplify its outlines.") from error
+
+
+def slide_id(path: str) -> str:
+    """
+    >>> slide_id("train/0486052bb.tiff"), slide_id("a.b.ome.tif")
+    ('0486052bb', 'a.b')
+    """
+    return SLIDE_SUFFIX.sub("", path.rpartition("/")[2])
+
+
+def read_masks(path: str, encoding: str | None = None) -> dict[str, Runs]:
+    """A table of slide ids and RLE: train.csv or a submission."""
+    table = read_table(path, (*ID_COLUMNS, *_RLE_COLUMNS), encoding)
+    id_at, rle_at = table.require(*ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    masks: dict[str, Runs] = {}
+    for line, cells in table.rows():
+        id, place = slide_id(clean(cells[id_at])), f"{path}, line {line}"
+        try:
+            runs = Runs.parse(clean(cells[rle_at]).replace("\xa0", " "))
+        except ValueError as error:
+            raise ScanshardError(f"{place}: the RLE of slide {id} is wrong: {error}. Export it again.") from error
+        if len(cells[rle_at]) == LONGEST_EXCEL_CELL:
+            raise ScanshardError(f"{place}: Excel has cut the RLE of slide {id} short. Use the original file.")
+        if not id or (id in masks and masks[id].text() != runs.text()):
+            raise ScanshardError(f"{place}: the id '{id}' is blank or has two masks. Give each slide one row.")
+        masks[id] = runs
+    return masks
+
+
+def _read_sample_submission(path: str) -> tuple[list[str], list[str]]:
+    """Returns the names of the sample submission's two columns, and its ids."""
+    table = read_table(path, (*ID_COLUMNS, *_RLE_COLUMNS))
+    positions = table.require(*ID_COLUMNS), table.require(*_RLE_COLUMNS)
+    return [table.columns[each] for each in positions], [clean(cells[positions[0]]) for _, cells in table.rows()]

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from scanshard.fields.base import Parsed
-from scanshard.fields.mask import Mask
 from scanshard.formats.photos import read_photo
 from scanshard.sources.base import Record, image_record
+from scanshard.sources.hubmap import tile_record
 from scanshard.support.hashing import pseudonym
 
 Translation = Callable[[Parsed, str, int], Record]  # also given the file's path and the record's number
+
+_FLOWERS_KEYS = {"image", "class", "id", "label", "one_hot_class"}
 
 
 def layout_of(features: Parsed) -> str | None:
@@ -24,11 +26,8 @@ def layout_of(features: Parsed) -> str | None:
     if features.keys() >= {"img_bytes", "mask"}:
         return "hubmap"
     is_jpeg = any(isinstance(value, bytes) and value.startswith(b"\xff\xd8") for value in features.get("image", []))
-    if (
-        is_jpeg
-        and features.keys() & {"class", "id"}
-        and features.keys() <= {"image", "class", "id", "label", "one_hot_class"}
-    ):
+    has_their_keys = features.keys() & {"class", "id"} and features.keys() <= _FLOWERS_KEYS
+    if is_jpeg and has_their_keys:
         return "flowers" if "class" in features or "label" not in features else None
     return None
 
@@ -67,20 +66,10 @@ def _hubmap(features: Parsed, path: str, number: int) -> Record:
     if features.get("height", [side]) != [side]:
         raise ValueError("its tile is not square")
     mask = (np.frombuffer(features["mask"][0], np.uint8).reshape(side, side) > 0).astype(np.uint8)
-    record = image_record(f"{path}#{number}", np.frombuffer(features["img_bytes"][0], np.uint8).reshape(side, side, 3))
-    place: dict[str, Any] = {
-        "slide": record.id,
-        "x": 0,
-        "y": 0,
-        "downscale": 1,
-        "slide_width": side,
-        "slide_height": side,
-    }
-    anchors = {name: features[name][0] for name in ("tile_x_anchor", "tile_y_anchor") if name in features}
-    of_mask, columns = Mask.encode(mask)
-    record.features |= place | anchors | of_mask
-    record.columns |= place | anchors | columns
-    return _grouped(record, tile_group(path), mask.any())
+    id, pixels = f"{path}#{number}", np.frombuffer(features["img_bytes"][0], np.uint8).reshape(side, side, 3)
+    place = {"slide": id, "x": 0, "y": 0, "downscale": 1, "slide_width": side, "slide_height": side}
+    place |= {name: features[name][0] for name in ("tile_x_anchor", "tile_y_anchor") if name in features}
+    return _grouped(tile_record(id, pixels, mask, place), tile_group(path), mask.any())
 
 
 def tile_group(path: str) -> str:

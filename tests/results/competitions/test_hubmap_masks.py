@@ -17,7 +17,7 @@ from scanshard.fields.mask import Mask
 from scanshard.formats.polygons import rasterise, read_outlines
 from scanshard.models import ModelSpec
 from scanshard.results.competitions.hubmap_stitching import Tile, stitch
-from scanshard.sources.hubmap_annotations import read_masks
+from scanshard.sources.hubmap import read_masks
 from tests.support import built_network, convert, index, naive_mask, read_csv, records, write_kidney_fields
 
 

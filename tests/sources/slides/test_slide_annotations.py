@@ -17,7 +17,7 @@ import scanshard
 from scanshard import ScanshardError
 from scanshard.formats.polygons import Outline
 from scanshard.formats.slides.painting import Drawing
-from scanshard.sources.slides.probing import probe_outlines
+from scanshard.sources.slides.annotations import probe_outlines
 from scanshard.support import limits
 from tests.slide_support import mosaic, square, tissue, write_geojson, write_slide
 from tests.support import convert, index, manifest, rejects

@@ -6,15 +6,13 @@ from scanshard.cases.kinds.slides import pair_annotations
 from scanshard.cases.label_suggestions import Suggestion
 from scanshard.cases.labelling import orphans
 from scanshard.cases.table import CaseTable, Folder
-from scanshard.formats.slides.jpegs import is_lossy_colour
 from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
-from scanshard.formats.slides.tiff_reader import Slide
+from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tables import clean, read_table
 from scanshard.sources.base import Reject
-from scanshard.sources.hubmap import HubmapSource
-from scanshard.sources.hubmap_annotations import ID_COLUMNS, read_masks, slide_id
+from scanshard.sources.hubmap import ID_COLUMNS, HubmapSource, read_masks, slide_id
 from scanshard.sources.rows import Mask
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.messages import counted, log
@@ -29,9 +27,8 @@ def guess(source: HubmapSource, folder: Folder) -> CaseTable:
     pairing = pair_annotations(files.paths, root, None)
     paired = {images[0]: masks for images, masks in pairing.masks_of.items()}
     pictures = [mask for masks in paired.values() for mask in masks if not OUTLINES_SUFFIX.search(mask)]
-    table = CaseTable.of(
-        source.probe(files.without([*files.paths.matching(_SIDE_FILES), *files.rows_of(pictures)]), folder.probe)
-    )
+    slides = files.without([*files.paths.matching(_SIDE_FILES), *files.rows_of(pictures)])
+    table = CaseTable.of(source.probe(slides, folder.probe))
     table.rejects += [Reject(path, "skipped", "it is the mask of another file") for path in pictures]
     orphans([path for path in pairing.orphans if not OUTLINES_SUFFIX.search(path)])
     named = options.labels or ((own := files.path_like("train.csv")) and storage.join(root, own))
@@ -43,25 +40,21 @@ def guess(source: HubmapSource, folder: Folder) -> CaseTable:
             raise ScanshardError(f"{first[id]} and {path} are both slide '{id}'. Rename one.")
         drawn = [mask for mask in masks if not OUTLINES_SUFFIX.search(mask)]
         if id in runs and not is_test:
-            case.masks, case.place = (
-                [Mask("", runs[id].text(), is_runs=True)] if len(runs[id]) else [],
-                f"{named}, slide {id}",
-            )
+            case.masks = [Mask("", runs[id].text(), is_runs=True)] if len(runs[id]) else []
+            case.place = f"{named}, slide {id}"
         else:
             case.masks = [Mask("", mask) for mask in drawn or ([] if is_test else masks)] or None
-        # A test slide must be predicted whoever its donor is, so it is a group of its own.
-        case.cells = (
-            {"split": "test"} if is_test else {"patient": donors[id]} if id in donors and case.is_labelled else {}
-        )
+        if is_test:  # it must be predicted whoever its donor is, so it is a group of its own
+            case.cells = {"split": "test"}
+        elif id in donors and case.is_labelled:
+            case.cells = {"patient": donors[id]}
     unreadable = {slide_id(each.path) for each in table.rejects if each.status == "rejected"}
-    missing = runs.keys() - first.keys() - unreadable
-    table.rejects += [
-        Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again") for id in missing
-    ]
+    for id in runs.keys() - first.keys() - unreadable:
+        table.rejects.append(Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again"))
     source.unreadable = sorted(unreadable - first.keys() - runs.keys())
-    table.reading = {"Groups": "donors, or else slides"} | (
-        {"Labels": f"mask images, such as {pictures[0]}"} if pictures else {}
-    )
+    table.reading = {"Groups": "donors, or else slides"}
+    if pictures:
+        table.reading["Labels"] = f"mask images, such as {pictures[0]}"
     _warn(table, donors)
     return table
 
@@ -71,10 +64,8 @@ def _donors(folder: Folder) -> dict[str, str]:
     for at in folder.files.paths.matching(r"dataset_information.*\.csv$")[:1]:
         path = storage.join(folder.root, folder.files.paths[at])
         table = read_table(path, ("image_file", "patient_number"), folder.options.table_encoding)
-        slide_at, donor_at = (
-            table.require(*reversed(ID_COLUMNS)),
-            table.require("patient_number", "donor", "patient_id"),
-        )
+        slide_at = table.require(*reversed(ID_COLUMNS))
+        donor_at = table.require("patient_number", "donor", "patient_id")
         for line, cells in table.rows():
             id, donor = slide_id(clean(cells[slide_at])), clean(cells[donor_at]).removesuffix(".0")
             if donor and donors.setdefault(id, donor) != donor:
@@ -102,5 +93,5 @@ def suggest(kind: str, root: str, files: Files) -> Suggestion:
     paths, are_lossy = [path for path in files.paths if SLIDE_SUFFIX.search(path) and path not in masks], []
     for path in paths[:: max(len(paths) // _SLIDES_TRIED, 1)]:
         with suppress(RejectedInput, SkippedInput):
-            are_lossy.append(is_lossy_colour(Slide(storage.join(root, path))))
+            are_lossy.append(tiff_pyramid(storage.join(root, path), only_rgb=True).is_lossy)
     return Suggestion({"encoding": "jpeg" if are_lossy and all(are_lossy) else "packed"})

@@ -14,7 +14,7 @@ from scanshard.formats.polygons import ring_area
 from scanshard.formats.slides.formats import PHOTO_SUFFIX, open_pyramid
 from scanshard.formats.slides.pyramid import Pyramid
 from scanshard.sources.rows import Header
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, probe_outlines
 from scanshard.sources.slides.slides import SLIDE_NAME, stem_of
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions

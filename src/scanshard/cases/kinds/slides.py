@@ -14,11 +14,10 @@ from scanshard.formats.slides.formats import PHOTO_SUFFIX
 from scanshard.formats.slides.tiff_notes import NOT_TISSUE
 from scanshard.formats.tables import TABLE_NAME
 from scanshard.sources.base import Reject
-from scanshard.sources.hubmap_annotations import read_masks
+from scanshard.sources.hubmap import read_masks
 from scanshard.sources.masks.wanted import wants_masks
 from scanshard.sources.rows import Header, Mask
-from scanshard.sources.slides.annotations import misfit, named_structures
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, misfit, named_structures
 from scanshard.sources.slides.slides import ANATOMY, KNOWN_ENDING, SLIDE_ENDINGS, SLIDE_NAME, stem_of
 from scanshard.sources.slides.source import SlidesSource
 from scanshard.support.errors import ScanshardError, some_of

@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +17,7 @@ from pydicom.pixels.utils import as_pixel_options
 from scanshard.formats.dicom_codecs import decoder_for
 from scanshard.formats.dicom_header import frame_attributes, frame_count, numbers, parse_dicom, text
 from scanshard.formats.faults import rejecting
-from scanshard.formats.slides.pyramid import Box, Pyramid, plausible_mpp
-from scanshard.formats.slides.ranges import fetch_ranges
+from scanshard.formats.slides.pyramid import Box, Level, Pyramid, fetch_ranges, paste, plausible_mpp
 from scanshard.formats.streams import jpeg_header, jpeg_is_closed
 from scanshard.support import limits, storage
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -54,6 +51,8 @@ class _Instance:
             self.header = header = parse_dicom(file, path, pixels=False)
             self._pixels_at, self._size = file.tell(), file.seek(0, 2)
         self.size = int(header.TotalPixelMatrixRows), int(header.TotalPixelMatrixColumns)
+        self.frame_size = int(header.Rows), int(header.Columns)
+        self._grid = math.ceil(self.size[0] / header.Rows), math.ceil(self.size[1] / header.Columns)
         self.syntax = header.file_meta.TransferSyntaxUID
         self.optical_paths = {
             text(item, "OpticalPathIdentifier"): text(item, "OpticalPathDescription")
@@ -73,18 +72,12 @@ class _Instance:
             known = list(self.optical_paths)
             for frame in range(count):
                 place = frame_attributes(header, frame, "PlanePositionSlideSequence")
-                path = text(
-                    frame_attributes(header, frame, "OpticalPathIdentificationSequence"), "OpticalPathIdentifier"
-                )
+                group = frame_attributes(header, frame, "OpticalPathIdentificationSequence")
                 corner = place.RowPositionInTotalImagePixelMatrix - 1, place.ColumnPositionInTotalImagePixelMatrix - 1
-                found.append([*corner, known.index(path) if known[1:] else 0])
+                found.append([*corner, known.index(text(group, "OpticalPathIdentifier")) if known[1:] else 0])
         if int(header.get("TotalPixelMatrixFocalPlanes") or 1) > 1 or len(set(map(tuple, found))) < count:
             raise RejectedInput("it has several focal planes; export one of them")
         return np.array(found, np.int64)
-
-    @property
-    def _grid(self) -> tuple[int, int]:
-        return -(-self.size[0] // self.header.Rows), -(-self.size[1] // self.header.Columns)
 
     @property
     def lacks_frames(self) -> bool:
@@ -111,9 +104,8 @@ class _Instance:
             if len(starts) != count or not fragments:
                 raise ValueError(f"it should have {count:,} frames, and {len(starts):,} can be found")
             file.seek(fragments[-1] + 4)
-            return self._inside(
-                np.array([*starts, fragments[-1] + _ITEM_HEADER + struct.unpack("<I", file.read(4))[0]])
-            )
+            end = fragments[-1] + _ITEM_HEADER + int.from_bytes(file.read(4), "little")
+            return self._inside(np.array([*starts, end]))
 
     def _inside(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
         if starts[-1] > self._size:
@@ -131,7 +123,7 @@ class _Instance:
         header = self.header
         if self.syntax == uid.JPEGBaseline8Bit and header.SamplesPerPixel == 3:  # libjpeg converts colours sooner
             own = jpeg_header(stream)
-            if not own or not jpeg_is_closed(stream) or (own.height, own.width) != (header.Rows, header.Columns):
+            if not own or not jpeg_is_closed(stream) or (own.height, own.width) != self.frame_size:
                 raise ValueError("the compressed stream is cut short, or has another size than a frame")
             space = "RGB" if header.PhotometricInterpretation == "RGB" and not own.is_chroma else "YCBCR"
             return imagecodecs.jpeg8_decode(stream, colorspace=space, outcolorspace="RGB")
@@ -140,37 +132,31 @@ class _Instance:
         return np.atleast_3d(decoder_for(self.syntax).as_array(content, **options)[0])
 
 
-@dataclass(frozen=True)
-class _DicomLevel:
-    instances: Sequence[_Instance]
-    optical_paths: Sequence[str]
-    dtype: np.dtype[Any]
-    height: int
-    width: int
-    factor: float
-    segment: tuple[int, int]
+def _level(instances: Sequence[_Instance], optical_paths: Sequence[str], dtype: np.dtype[Any], factor: float) -> Level:
+    first, header = instances[0], instances[0].header
 
-    def read(self, box: Box, fill: float) -> NDArray[Any]:
+    def read(box: Box, fill: float) -> NDArray[Any]:
         left, top, right, bottom = box
-        samples = self.instances[0].header.SamplesPerPixel
-        found = np.full((bottom - top, right - left, len(self.optical_paths), samples), fill, self.dtype)
-        for instance in self.instances:
-            with rejecting(f"its pixels near x={left}, y={top} in {instance.path.rpartition('/')[2]} cannot be read"):
-                (tops, lefts, _), tall, wide = instance.places.T, instance.header.Rows, instance.header.Columns
+        found = np.full((bottom - top, right - left, len(optical_paths), header.SamplesPerPixel), fill, dtype)
+        for own in instances:
+            with rejecting(f"its pixels near x={left}, y={top} in {own.path.rpartition('/')[2]} cannot be read"):
+                (tops, lefts, _), tall, wide = own.places.T, own.header.Rows, own.header.Columns
                 frames = np.flatnonzero((tops < bottom) & (tops + tall > top) & (lefts < right) & (lefts + wide > left))
-                for (y, x, path), stream in zip(
-                    instance.places[frames], instance.streams(frames.tolist()), strict=True
-                ):
-                    piece = instance.decoded(stream)[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
-                    channel = self.optical_paths.index(list(instance.optical_paths)[path])
-                    found[max(y - top, 0) :, max(x - left, 0) :, channel][: len(piece), : piece.shape[1]] = piece
+                for (y, x, path), stream in zip(own.places[frames], own.streams(frames.tolist()), strict=True):
+                    channel = optical_paths.index(list(own.optical_paths)[path])
+                    paste(found[:, :, channel], own.decoded(stream), x - left, y - top)
         return found.reshape(*found.shape[:2], -1)
 
-    def jpeg(self, box: Box) -> bytes | None:
-        own = self.instances[0]
-        frames = np.flatnonzero((own.places[:, :2] == (box[1], box[0])).all(axis=1)).tolist()
-        is_frame = (box[3] - box[1], box[2] - box[0]) == self.segment and len(frames) == 1
-        return own.streams(frames)[0] if is_frame and own.syntax == uid.JPEGBaseline8Bit else None
+    def jpegs(boxes: Sequence[Box]) -> list[bytes | None]:
+        frames: dict[Box, int] = {}
+        for box in boxes:
+            if first.syntax == uid.JPEGBaseline8Bit and (box[3] - box[1], box[2] - box[0]) == first.frame_size:
+                own = np.flatnonzero((first.places[:, :2] == (box[1], box[0])).all(axis=1)).tolist()
+                frames |= {box: own[0]} if len(own) == 1 else {}
+        streams = dict(zip(frames, first.streams(list(frames.values())), strict=True))
+        return list(map(streams.get, boxes))
+
+    return Level(*first.size, factor, first.frame_size, read, jpegs)
 
 
 def _spacing(instance: _Instance) -> list[float]:
@@ -184,23 +170,20 @@ def _factor(own: _Instance, full: _Instance) -> float | None:
     """
     by_size, spacings = max(full.size) / max(own.size), (_spacing(own), _spacing(full))
     stated = spacings[0][0] / spacings[1][0] if all(spacings) and spacings[1][0] else by_size
+    sides = list(zip(full.size, own.size, strict=True))
     for factor in (round(by_size), by_size):
-        if all(abs(whole / factor - side) <= 1 for whole, side in zip(full.size, own.size, strict=True)):
+        if all(abs(whole / factor - side) <= 1 for whole, side in sides):
             return factor if abs(factor / stated - 1) < 0.1 else None
-    is_padded = all(
-        0 <= side - whole / stated < own.header.Rows for whole, side in zip(full.size, own.size, strict=True)
-    )
+    is_padded = all(0 <= side - whole / stated < own.header.Rows for whole, side in sides)
     return stated if is_padded else None
 
 
 def _require_whole(instances: Sequence[_Instance]) -> None:
     """The files of the largest level must hold each frame once."""
+    parts = Counter(text(own.header, "ConcatenationUID") for own in instances)
     for own in instances:
-        total = own.header.get("InConcatenationTotalNumber")
-        parts = [
-            each for each in instances if text(each.header, "ConcatenationUID") == text(own.header, "ConcatenationUID")
-        ]
-        if own.lacks_frames or (total and len(parts) < total):
+        total = own.header.get("InConcatenationTotalNumber") or 0
+        if own.lacks_frames or parts[text(own.header, "ConcatenationUID")] < total:
             raise RejectedInput("some of its frames or files are missing; download it again")
         _ = own.starts
     places = [(*place[:2], list(own.optical_paths)[place[2]]) for own in instances for place in own.places.tolist()]
@@ -221,14 +204,12 @@ def dicom_pyramid(paths: Sequence[str], *, checked: bool = False) -> Pyramid:
         full, header = sets[0][0], sets[0][0].header
         if not checked:
             _require_whole(sets[0])
-        if header.PhotometricInterpretation in ("MONOCHROME1", "PALETTE COLOR"):
-            raise RejectedInput(
-                f"its colour model, {header.PhotometricInterpretation}, is no slide's; export it as RGB"
-            )
+        if (colours := header.PhotometricInterpretation) in ("MONOCHROME1", "PALETTE COLOR"):
+            raise RejectedInput(f"its colour model, {colours}, is no slide's; export it as RGB")
         names = dict(sorted(itertools.chain.from_iterable(own.optical_paths.items() for own in sets[0])))
         dtype = np.dtype(f"{'i' if header.PixelRepresentation else 'u'}{header.BitsAllocated // 8}")
         levels = [
-            _DicomLevel(own, list(names), dtype, *own[0].size, factor, (own[0].header.Rows, own[0].header.Columns))
+            _level(own, list(names), dtype, factor)
             for own in sets
             if (factor := _factor(own[0], full))
             and {path for each in own for path in each.optical_paths} == names.keys()

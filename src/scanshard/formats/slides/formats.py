@@ -2,36 +2,27 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from scanshard.formats.dicom_header import looks_like_dicom
+from scanshard.formats.faults import rejecting
 from scanshard.formats.photos import read_photo
 from scanshard.formats.slides.dicom_pyramid import dicom_pyramid
-from scanshard.formats.slides.openslide_pyramid import OPENSLIDE_SUFFIX, openslide_pyramid
-from scanshard.formats.slides.pyramid import Box, Pyramid
+from scanshard.formats.slides.pyramid import Box, Level, Pyramid, plausible_mpp
 from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tiff_photos import TIFF_MAGIC
 from scanshard.support import storage
+from scanshard.support.errors import RejectedInput, ScanshardError
 
 PHOTO_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|webp)$", re.IGNORECASE)
+OPENSLIDE_SUFFIX = re.compile(r"\.(mrxs|vms|vmu|scn|bif|svslide|czi)$", re.IGNORECASE)
 
-
-@dataclass(frozen=True)
-class _PhotoLevel:
-    pixels: NDArray[Any]
-    height: int
-    width: int
-    segment: tuple[int, int]
-    factor: float = 1
-
-    def read(self, box: Box, fill: float) -> NDArray[Any]:
-        return self.pixels[box[1] : box[3], box[0] : box[2]]
-
-    def jpeg(self, box: Box) -> bytes | None:
-        return None
+_SEGMENT = 512, 512  # OpenSlide keeps the pieces that it has decoded, so any size will do
 
 
 def is_dicom(path: str) -> bool:
@@ -49,6 +40,41 @@ def open_pyramid(paths: Sequence[str], *, checked: bool = False) -> Pyramid:
         content = storage.read_bytes(path)
         pixels = read_photo(content, path, None).pixels
         height, width, channels = pixels.shape
-        level = _PhotoLevel(pixels, height, width, (height, width))
+        level = Level(height, width, 1, (height, width), lambda box, _: pixels[box[1] : box[3], box[0] : box[2]])
         return Pyramid([level], channels, pixels.dtype, is_lossy=content.startswith(b"\xff\xd8"))
     return dicom_pyramid(paths, checked=checked) if is_dicom(path) else tiff_pyramid(path)
+
+
+def openslide_pyramid(path: str) -> Pyramid:
+    """Opens the formats that only OpenSlide reads. The picture is cut to the scanned area, as QuPath shows it."""
+    try:
+        import openslide
+    except (ImportError, OSError) as error:
+        raise ScanshardError(f"{path} needs OpenSlide. Install it with: pip install 'scanshard[openslide]'") from error
+    if storage.is_remote(path):
+        raise RejectedInput("OpenSlide reads only from a disk; copy the slide there, or mount the bucket")
+    with rejecting("OpenSlide cannot open it"):
+        slide = openslide.OpenSlide(path)
+
+    def stated(name: str, default: float = 0) -> float:
+        return float(slide.properties.get(f"openslide.{name}") or default)
+
+    offset = int(stated("bounds-x")), int(stated("bounds-y"))
+    width, height = stated("bounds-width", slide.dimensions[0]), stated("bounds-height", slide.dimensions[1])
+
+    def read(number: int, factor: float, box: Box, fill: float) -> NDArray[Any]:
+        left, top, right, bottom = box
+        corner = offset[0] + round(left * factor), offset[1] + round(top * factor)
+        with rejecting(f"its pixels near x={corner[0]}, y={corner[1]} cannot be decoded"):
+            region = slide.read_region(corner, number, (right - left, bottom - top))
+        picture = Image.new("RGB", region.size, (int(fill),) * 3)
+        picture.paste(region, mask=region)
+        return np.asarray(picture)
+
+    levels = [
+        Level(
+            max(int(height / factor), 1), max(int(width / factor), 1), factor, _SEGMENT, partial(read, number, factor)
+        )
+        for number, factor in enumerate(slide.level_downsamples)
+    ]
+    return Pyramid(levels, 3, np.dtype("u1"), plausible_mpp(stated("mpp-x"), stated("mpp-y")), True, offset=offset)

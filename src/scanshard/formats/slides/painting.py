@@ -12,7 +12,7 @@ from scanshard.formats.polygons import Outline, filled, ring_area
 from scanshard.formats.runs import Runs
 from scanshard.formats.slides.pyramid import Box, Scale
 
-Ring = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Drawing:
         ]
         return np.reshape(found, (-1, 4))
 
-    def within(self, box: Sequence[float]) -> "Drawing":
+    def within(self, box: Floats) -> "Drawing":
         """A smaller drawing that paints the same inside a box of full-resolution pixels."""
         are_near = (self._bounds[:, :2] < box[2:]).all(axis=1) & (self._bounds[:, 2:] > box[:2]).all(axis=1)
         shapes: list[tuple[int, Outline | Layer]] = []
@@ -65,7 +65,7 @@ class Drawing:
                 shapes.append((value, Outline("", rings, cuts=cuts)))
         return Drawing(shapes, self.width, self.height)
 
-    def _part_of(self, layer: Layer, box: Sequence[float]) -> Layer:
+    def _part_of(self, layer: Layer, box: Floats) -> Layer:
         sizes = np.array([layer.width / self.width, layer.height / self.height])
         (left, top), (right, bottom) = (box[:2] * sizes).astype(int), np.ceil(box[2:] * sizes).astype(int) + 1
         columns, tops, bottoms = layer.runs.segments(layer.height, left, top, right - left, bottom - top)
@@ -100,9 +100,8 @@ class Drawing:
             if not inside[rows, columns].size:
                 continue
             if isinstance(shape, Layer):
-                for part, covered in _sampled(
-                    shape, xs * (shape.width / self.width), ys * (shape.height / self.height)
-                ):
+                across, down = shape.width / self.width, shape.height / self.height
+                for part, covered in _sampled(shape, xs * across, ys * down):
                     inside[:, part][covered] = value
             else:
                 covered = _centres_in(shape.rings, xs[columns], ys[rows], scale)
@@ -112,16 +111,18 @@ class Drawing:
         return found
 
 
-def _shortened(ring: Ring, box: Sequence[float]) -> Ring:
+def _shortened(ring: Floats, box: Floats) -> Floats:
     """Leaves out each point that lies beyond one side of the box along with both of its neighbours."""
-    for side, edge in enumerate(box) if len(ring) > 16 else ():
+    if len(ring) <= 16:
+        return ring
+    for side, edge in enumerate(box):
         is_beyond = ring[:, side % 2] < edge if side < 2 else ring[:, side % 2] > edge
         is_kept = ~(is_beyond & np.roll(is_beyond, 1) & np.roll(is_beyond, -1))
         ring = ring[is_kept] if is_kept.sum() > 2 else ring
     return ring
 
 
-def _centres_in(rings: Sequence[Ring], xs: Ring, ys: Ring, scale: Scale) -> NDArray[np.bool_]:
+def _centres_in(rings: Sequence[Floats], xs: Floats, ys: Floats, scale: Scale) -> NDArray[np.bool_]:
     import shapely
 
     corner = np.array([xs[0], ys[0]])
@@ -138,7 +139,7 @@ def _centres_in(rings: Sequence[Ring], xs: Ring, ys: Ring, scale: Scale) -> NDAr
     return found
 
 
-def _sampled(layer: Layer, xs: Ring, ys: Ring) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
+def _sampled(layer: Layer, xs: Floats, ys: Floats) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
     """Yields some columns at a time, with whether the layer is on under each of their pixels."""
     edges, step = np.stack([layer.runs.starts, layer.runs.ends], axis=1).ravel(), 2**20 // len(ys) + 1
     for start in range(0, len(xs), step):

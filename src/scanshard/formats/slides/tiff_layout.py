@@ -3,14 +3,13 @@
 import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 import tifffile
 
 from scanshard.formats.faults import rejecting
-from scanshard.formats.slides.tiff_notes import NOT_TISSUE, STACK, ome_images, own_description
+from scanshard.formats.slides.tiff_notes import NOT_TISSUE, is_stack, ome_images, own_description
 from scanshard.formats.tiff_photos import TIFF_MAGIC
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -21,37 +20,8 @@ _NDPI_MAGNIFICATION = 65421  # a tag
 _NOT_A_LEVEL = re.compile(
     r"^(label|macro|thumbnail)\b|<ImageType>(Label|Overview|Thumbnail)", re.IGNORECASE | re.MULTILINE
 )
-# How OME, ImageJ and tifffile say that pages are depths or times, and that they are colours.
-_STACK = re.compile(r'Size[ZT]="3"|^(slices|frames)=3$|"axes": "[^"]*[ZT][^"]*"', re.MULTILINE)
-_COLOURS = re.compile(r'SizeC="3"|^channels=3$|"axes": "[^"]*[CS][^"]*"', re.MULTILINE)
-JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+JPEG_COMPRESSIONS, APERIO_YCBCR = (6, 7, 33007, 34892), 33003
 GREY, RGB, PALETTE, YCBCR = 1, 2, 3, 6  # a page's photometric interpretation
-
-
-@dataclass(frozen=True)
-class TiffLevel:
-    """The pages of a TIFF that hold its picture at one size."""
-
-    pages: list[Any]  # one, or a grey one for each channel
-    factor: float  # full-resolution pixels to one of its own
-    notes: str = ""  # what the file's description says of it
-
-    @property
-    def height(self) -> int:
-        return self.pages[0].imagelength
-
-    @property
-    def width(self) -> int:
-        return self.pages[0].imagewidth
-
-    @property
-    def segment(self) -> tuple[int, int]:
-        """The height and width of the smallest piece that can be read by itself."""
-        return max(map(segment_shape, self.pages))
-
-    @property
-    def colour_is_guessed(self) -> bool:
-        return len(self.pages) == 3 and not _COLOURS.search(self.pages[0].description)
 
 
 def segment_shape(page: Any) -> tuple[int, int]:
@@ -70,15 +40,15 @@ def samples_in(page: Any) -> int:
     return page.samplesperpixel - len(page.extrasamples) * (page.photometric == RGB)
 
 
-def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[TiffLevel]:
-    """Returns the full picture and then its smaller levels. Thumbnails, labels and overviews are left out.
+def read_levels(file: BinaryIO, name: str, *, only_rgb: bool) -> tuple[list[tuple[float, list[Any]]], str]:
+    """Returns the factor and the pages of each level, the largest first, and what the file says of the picture.
 
-    Without `any_picture`, the picture must be 8-bit grey or RGB, and only levels of a whole factor are kept.
+    Thumbnails, labels and overviews are left out.
     """
     if file.read(4) not in TIFF_MAGIC:
         if SLIDE_SUFFIX.search(name) and not name.rpartition("/")[2].startswith("._"):
             raise RejectedInput("its content is not TIFF; export or download it again")
-        raise SkippedInput("not a slide" if any_picture else "not a TIFF or SVS slide")
+        raise SkippedInput("not a TIFF or SVS slide" if only_rgb else "not a slide")
     size = file.seek(0, 2)
     file.seek(0)
     with rejecting("its structure cannot be read"):
@@ -89,30 +59,28 @@ def read_levels(file: BinaryIO, name: str, *, any_picture: bool) -> list[TiffLev
         nested = [child.aspage() for page in top for child in page.pages or ()]
         by_size = defaultdict(list)
         listed = ome_images(top[0].description)
-        others = {image.size for image in listed[1:] if NOT_TISSUE.search(image.name)} - {
-            each.size for each in listed[:1]
-        }
+        others = {image.size for image in listed if NOT_TISSUE.search(image.name) and image.size != listed[0].size}
         for page in filter(_shows_tissue, (*top, *nested)):
             if (own := (page.imagelength, page.imagewidth)) not in others:
                 by_size[own].append(page)
         if not by_size:
             raise SkippedInput("a slide's label or overview, which is never stored")
         full, *smaller = (by_size[size] for size in sorted(by_size, key=lambda size: -size[0] * size[1]))
-        levels = [TiffLevel(full, 1, own_description(top[0], full[0]))]
+        levels: list[tuple[float, list[Any]]] = [(1, full)]
         for pages in smaller:
             if _may_be_a_level(pages, full, pages[0] in nested):
-                factor = (
-                    _any_factor(pages[0], full[0], levels[-1].factor) if any_picture else _factor(pages[0], full[0])
-                )
-                levels += [TiffLevel(pages, factor)] if factor else []
-        if any_picture:
-            _require_one_scene([image.size for image in listed if image.size not in others], levels)
-        for level in levels:
-            (_require_one_plane if any_picture else _require_rgb)(level)
-            _require_readable(level.pages, size)
-            for page in level.pages:
+                factor = _factor(pages[0], full[0]) if only_rgb else _any_factor(pages[0], full[0], levels[-1][0])
+                levels += [(factor, pages)] if factor else []
+        notes = own_description(top[0], full[0])
+        _require_one_scene([image.size for image in listed if image.size not in others], full[0])
+        for _, pages in levels:
+            _require_one_plane(pages, notes if pages is full else "")
+            if only_rgb:
+                _require_rgb(pages)
+            _require_readable(pages, size)
+            for page in pages:
                 _ = page.decode  # built on first use, from the file
-    return levels
+    return levels, notes
 
 
 def _parsed(file: BinaryIO, size: int, *, is_ndpi: bool) -> tifffile.TiffFile:
@@ -164,52 +132,36 @@ def _any_factor(page: Any, base: Any, before: float) -> float | None:
     return whole or (ratio if _fits(page, base, ratio) else None)
 
 
-def _require_one_scene(listed: list[tuple[int, int]], levels: list[TiffLevel]) -> None:
+def _require_one_scene(listed: list[tuple[int, int]], full: Any) -> None:
     """Rejects an OME-TIFF of several scenes. `listed` are the sizes of its pictures, which may also be levels."""
-    full = levels[0]
-    scenes = [(tall, wide) for tall, wide in listed if abs(wide * full.height / full.width - tall) > 2]
-    if scenes or listed.count((full.height, full.width)) > 1:
+    scenes = [(tall, wide) for tall, wide in listed if abs(wide * full.imagelength / full.imagewidth - tall) > 2]
+    if scenes or listed.count((full.imagelength, full.imagewidth)) > 1:
         raise RejectedInput("it holds several scenes, of which only one could be read; export each to its own file")
 
 
-def _require_one_plane(level: TiffLevel) -> None:
-    page, count = level.pages[0], len(level.pages)
-    if (
-        STACK.search(level.notes)
-        or page.imagedepth != 1
-        or (count > 1 and any(samples_in(own) > 1 for own in level.pages))
-    ):
-        raise RejectedInput("it has several focal planes or times; export one of them")
-    stated = re.search(r'SizeC="(\d+)"', level.notes)
-    if stated and int(stated[1]) > sum(own.samplesperpixel for own in level.pages):
+def _require_one_plane(pages: list[Any], notes: str) -> None:
+    page, planes = pages[0], sum(map(samples_in, pages)) * pages[0].imagedepth
+    if is_stack(notes) or page.imagedepth != 1 or (pages[1:] and planes > len(pages)):
+        raise RejectedInput(f"its {planes} full-size planes are focal planes or times, not colours; export one of them")
+    stated = re.search(r'SizeC="(\d+)"', notes)
+    if stated and int(stated[1]) > sum(own.samplesperpixel for own in pages):
         raise RejectedInput("some of its channels are in other files; export them to one file")
-    if page.dtype is None or page.dtype.kind not in "biuf" or any(own.dtype != page.dtype for own in level.pages):
+    if page.dtype is None or page.dtype.kind not in "biuf" or any(own.dtype != page.dtype for own in pages):
         raise RejectedInput("its samples are not plain numbers of one type; export it with 8 or 16 bits")
-    _require_colours(page, (GREY, RGB, PALETTE))
+    is_converted = page.photometric == YCBCR and page.compression in (*JPEG_COMPRESSIONS, APERIO_YCBCR)
+    if page.photometric not in (GREY, RGB, PALETTE) and not is_converted:
+        model = getattr(page.photometric, "name", "?")
+        raise RejectedInput(f"its colour model, {model}, is not supported; export it as RGB")
 
 
-def _require_rgb(level: TiffLevel) -> None:
-    pages, page = level.pages, level.pages[0]
-    planes = list(map(samples_in, pages))
-    if planes not in ([1], [3], [1, 1, 1]) or page.imagedepth != 1:
-        raise RejectedInput(
-            f"it has {sum(planes) * page.imagedepth} full-size planes, not one picture; export it as RGB"
-        )
-    if len(pages) == 3 and _STACK.search(page.description) and not _COLOURS.search(page.description):
-        raise RejectedInput("its 3 pages are focal planes or times, not colours; export one of them")
-    if any(each.dtype != np.uint8 or each.bitspersample != 8 for each in pages):
-        raise RejectedInput(
-            f"its samples have {page.bitspersample} bits; export it as 8-bit RGB, or use `convert slides`"
-        )
-    _require_colours(page, (GREY, RGB))
-
-
-def _require_colours(page: Any, known: tuple[int, ...]) -> None:
-    is_converted = page.photometric == YCBCR and page.compression in (*JPEG_COMPRESSIONS, 33003)
-    if page.photometric not in known and not is_converted:
-        raise RejectedInput(
-            f"its colour model, {getattr(page.photometric, 'name', '?')}, is not supported; export it as RGB"
-        )
+def _require_rgb(pages: list[Any]) -> None:
+    page, planes, remedy = pages[0], sum(map(samples_in, pages)), "export it as 8-bit RGB, or use `convert slides`"
+    if planes not in (1, 3):
+        raise RejectedInput(f"it has {planes} full-size planes, not one picture; {remedy}")
+    if page.dtype != np.uint8 or any(each.bitspersample != 8 for each in pages):
+        raise RejectedInput(f"its samples have {page.bitspersample} bits; {remedy}")
+    if page.photometric == PALETTE:
+        raise RejectedInput(f"its colours are a palette; {remedy}")
 
 
 def _require_readable(pages: list[Any], file_size: int) -> None:
@@ -224,8 +176,6 @@ def _require_readable(pages: list[Any], file_size: int) -> None:
                 f"over the limit of {limits.MAX_SEGMENT_BYTES // 2**20} MiB; "
                 "retile it with `vips tiffsave IN OUT --tile --bigtiff`"
             )
-        if (
-            len(each.dataoffsets) < np.prod(each.chunked)
-            or np.add(each.dataoffsets, each.databytecounts).max() > file_size
-        ):
+        end = np.add(each.dataoffsets, each.databytecounts).max(initial=0)
+        if len(each.dataoffsets) < np.prod(each.chunked) or end > file_size:
             raise RejectedInput("the file is cut short; download it again")

@@ -8,7 +8,6 @@ from typing import Any
 from scanshard.formats.slides.pyramid import Scale, plausible_mpp
 
 NOT_TISSUE = re.compile(r"(?<![a-z])(label|macro|overview|thumb(nail)?|preview|barcode)(?![a-z])", re.IGNORECASE)
-STACK = re.compile(r'Size[ZT]="(?!1")\d+"|^(slices|frames)=(?!1$)\d+$|"axes": "[^"]*[ZT][^"]*"', re.MULTILINE)
 ARE_CHANNELS = re.compile(r'SizeC="\d+"|^channels=\d+$|"axes": "[^"]*[CS][^"]*"', re.MULTILINE)
 
 _MICRONS = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "\\u00B5m": 1, "micron": 1, "microns": 1, "mm": 1e3, "cm": 1e4}
@@ -45,6 +44,14 @@ def own_description(first: Any, page: Any) -> str:
     """The part of the first page's description that is about a page."""
     size = page.imagelength, page.imagewidth
     return next((image.text for image in ome_images(first.description) if image.size == size), page.description)
+
+
+def is_stack(description: str) -> bool:
+    """Whether OME, ImageJ or tifffile says that the pages are several depths or times."""
+    shape, axes = re.search(r'"shape": \[([^]]*)', description), re.search(r'"axes": "(\w+)"', description)
+    if shape and axes:
+        return any(axis in "ZT" and side != "1" for axis, side in zip(axes[1], shape[1].split(", "), strict=False))
+    return bool(re.search(r'Size[ZT]="(?!1")\d+"|^(slices|frames)=(?!1$)\d+$', description, re.MULTILINE))
 
 
 def channel_names(description: str, pages: list[Any]) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Outlines from ASAP's and Aperio's XML. Entities and document types are refused, so a file cannot expand."""
 
-import dataclasses
 import io
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +17,8 @@ _ELLIPSE_POINTS = 720
 _DEEPEST = 32
 
 
-def read_xml_outlines(content: bytes) -> tuple[list[Outline], float | None] | None:
-    """Returns the outlines and the microns a pixel that the file states, or None if it is other XML.
+def read_xml_outlines(content: bytes) -> tuple[list[Outline] | None, float | None]:
+    """Returns the outlines, or None if it is other XML, and the microns a pixel that the file states.
 
     Raises `ValueError` with the cause.
     """
@@ -28,7 +27,7 @@ def read_xml_outlines(content: bytes) -> tuple[list[Outline], float | None] | No
         for event, element in ElementTree.iterparse(io.BytesIO(content), ("start", "end"), forbid_dtd=True):
             root, depth = element if root is None else root, depth + (1 if event == "start" else -1)
             if root.tag not in ("ASAP_Annotations", "Annotations"):
-                return None
+                return None, None
             if depth > _DEEPEST:
                 raise ValueError(f"it is nested deeper than {_DEEPEST} levels")
     except DefusedXmlException as error:
@@ -61,14 +60,14 @@ def _asap(annotation: Element) -> Outline:
     return Outline("" if group == "None" else group, [points] if has_area else [])
 
 
-def _said(element: Element) -> str:
-    """Returns the class that an element's attributes give.
+def _class_in(element: Element, *others: str) -> str:
+    """Returns the class that an element's attributes give, or else the first of `others` that has a letter.
 
     ImageScope has no field for a class, so people use an attribute's value or its name.
     """
     attributes = element.findall("Attributes/Attribute")
     names = [each.get("Name", "") for each in attributes if each.get("Name") != "Description"]
-    texts = [*(each.get("Value", "") for each in attributes), *names]
+    texts = [*(each.get("Value", "") for each in attributes), *names, *others]
     return next((text.strip() for text in texts if any(map(str.isalpha, text))), "")
 
 
@@ -79,11 +78,9 @@ def _aperio(layer: Element) -> Iterator[Outline]:
     for region, ring in regions:
         if region.get("NegativeROA") == "1":
             continue
-        text = region.get("Text", "").strip()
-        name = layer.get("Name", "").strip() or _said(layer) or _said(region) or text * any(map(str.isalpha, text))
-        outline = Outline(name or f"layer {layer.get('Id', '1')}", [] if ring is None else [ring])
+        name = layer.get("Name", "").strip() or _class_in(layer) or _class_in(region, region.get("Text", ""))
         cuts = [] if ring is None else [own for own in negatives if _may_cut(own, ring)]
-        yield dataclasses.replace(outline, cuts=cuts)
+        yield Outline(name or f"layer {layer.get('Id', '1')}", [] if ring is None else [ring], cuts=cuts)
 
 
 def _may_cut(negative: NDArray[np.float64], ring: NDArray[np.float64]) -> bool:

@@ -23,7 +23,7 @@ from scanshard.results.reports.slides import SlideScore, dice_section, tile_sect
 from scanshard.results.slide_pictures import PredictedSlide, predicted_slides
 from scanshard.results.submissions import require_same_ids
 from scanshard.shards.drawings import SLIDES_FOLDER
-from scanshard.sources.hubmap_annotations import read_masks
+from scanshard.sources.hubmap import read_masks
 from scanshard.support import storage
 from scanshard.support.config.options import ScoreOptions
 from scanshard.support.errors import ScanshardError, some_of

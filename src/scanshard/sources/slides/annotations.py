@@ -2,29 +2,33 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from scanshard.formats.label_pictures import red_as_value
-from scanshard.formats.polygons import Outline
+from scanshard.formats.polygons import Outline, read_outlines
 from scanshard.formats.runs import Runs
+from scanshard.formats.slides.mask_images import read_class_mask
 from scanshard.formats.slides.painting import Layer
+from scanshard.formats.slides.xml_outlines import read_xml_outlines
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.masks.classes import Structure, structures_in
 from scanshard.sources.masks.pictures import value_names
 from scanshard.sources.rows import Cases, Mask
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_mask_picture, probe_outlines
 from scanshard.sources.slides.slides import FoundSlide, FoundSlides
-from scanshard.support.errors import some_of
+from scanshard.support import limits, storage
+from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, Spooled
 from scanshard.support.storage.files import Files
 
 Shapes = list[tuple[Structure, Outline | Layer]]
+Named = dict[Mask, dict[str, Structure]]  # the structures in each mask, by what the mask calls them
 
+OUTLINES_SUFFIX = re.compile(r"\.(xml|(geo)?json)$", re.IGNORECASE)
 UNCLASSIFIED = "unclassified"
 
 _OUTSIDE_SHARE = 0.1  # of a file's outlines. If more lie beyond the slide, they were drawn on another picture.
@@ -32,20 +36,24 @@ _SAME_SHAPE = 0.02
 _FILES_A_TASK = 4
 
 
-@dataclass
-class Annotation:
-    """One file of annotations. Its shapes wait in a spool, so that only one slide's are in memory."""
+def read_outline_file(path: str) -> tuple[list[Outline], float | None]:
+    """Returns the outlines in GeoJSON or XML, and the microns a pixel that the file states."""
+    content = storage.read_bytes(path, 0, limits.MAX_OUTLINE_BYTES + 1)
+    if len(content) > limits.MAX_OUTLINE_BYTES:
+        raise RejectedInput(f"it is over the limit of {limits.MAX_OUTLINE_BYTES:,} bytes; export fewer objects")
+    try:
+        outlines, mpp = read_xml_outlines(content) if path.lower().endswith(".xml") else (read_outlines(content), None)
+    except (ValueError, RecursionError) as error:
+        raise RejectedInput(f"it cannot be read as outlines ({error}); export it again") from error
+    if outlines is None:
+        raise SkippedInput("not outlines from QuPath, ASAP or ImageScope")
+    return outlines, mpp
 
-    path: str
-    content: Spooled
-    names: dict[str, Structure]  # by what the file calls them
 
-    def shapes(self, slide: FoundSlide) -> Shapes:
-        own = json.loads(str(self.content))
-        if "codes" in own:
-            layers = zip(own["codes"], own["runs"], strict=True)
-            return [(self.names[str(code)], Layer(Runs.parse(text), *own["size"])) for code, text in layers]
-        return [(self.names[each.name], each) for each in outlines_on(slide, own) if each.rings]
+def probe_outlines(path: str) -> dict[str, Any]:
+    found, mpp = read_outline_file(path)
+    outlines = [[each.name, *([ring.tolist() for ring in own] for own in (each.rings, each.cuts))] for each in found]
+    return {"outlines": outlines, "mpp": mpp, "is_xml": path.lower().endswith(".xml")}
 
 
 class AnnotationFiles:
@@ -60,7 +68,7 @@ class AnnotationFiles:
     def read(self, paths: Iterable[str], files: Files, probe: Probe) -> None:
         new = set(paths) - self.contents.keys() - self.rejects.keys()
         outlines = set(filter(OUTLINES_SUFFIX.search, new))
-        for function, own in ((probe_outlines, outlines), (probe_mask_picture, new - outlines)):
+        for function, own in ((probe_outlines, outlines), (read_class_mask, new - outlines)):
             for path, probed in probe.each(function, files.only(own), _FILES_A_TASK):
                 if isinstance(probed, Reject):
                     self.rejects[path] = probed
@@ -73,6 +81,17 @@ class AnnotationFiles:
     def __getitem__(self, path: str) -> dict[str, Any] | Reject:
         return self.rejects.get(path) or json.loads(str(self.contents[path]))
 
+    def shapes(self, slide: FoundSlide, masks: Named) -> Shapes:
+        found: Shapes = []
+        for mask, names in masks.items():
+            own = json.loads(str(self.contents[mask.source]))
+            if "codes" in own:
+                layers = zip(own["codes"], own["runs"], strict=True)
+                found += [(names[str(code)], Layer(Runs.parse(text), *own["size"])) for code, text in layers]
+            else:
+                found += [(names[each.name], each) for each in outlines_on(slide.layout, own) if each.rings]
+        return found
+
     def _put(self, path: str, probed: Mapping[str, Any]) -> None:
         self.contents[path] = self._spool.put(json.dumps(probed))
         if "codes" in probed:
@@ -82,17 +101,17 @@ class AnnotationFiles:
             self.summaries[path] = {"names": set(names), "without area": len(probed["outlines"]) - len(names)}
 
 
-def outlines_on(slide: FoundSlide, probed: Mapping[str, Any]) -> Iterator[Outline]:
+def outlines_on(layout: Mapping[str, Any], probed: Mapping[str, Any]) -> Iterator[Outline]:
     """Yields a file's outlines, measured from the corner of the scanned area.
 
     QuPath already measures from there, and the programs that write XML measure from the corner of the whole frame.
     """
-    corner = np.array(slide.layout["offset"] if probed["is_xml"] else (0, 0), float)
+    corner = np.array(layout["offset"] if probed["is_xml"] else (0, 0), float)
     for name, rings, cuts in probed["outlines"]:
         yield Outline(name, [ring - corner for ring in rings], cuts=[ring - corner for ring in cuts])
 
 
-def annotations_of(found: FoundSlides, cases: Cases, read: AnnotationFiles) -> dict[str, list[Annotation]]:
+def annotations_of(found: FoundSlides, cases: Cases, read: AnnotationFiles) -> dict[str, Named]:
     """The annotations that the rows name, which must have been read. A slide that they do not fit is rejected."""
     masks_of = {path: list(case.masks) for path, case in cases if case.masks is not None}
     for path, case in cases:
@@ -110,18 +129,15 @@ def annotations_of(found: FoundSlides, cases: Cases, read: AnnotationFiles) -> d
         shapes = counted(sum(flat.values()), "shape")
         log.warning("A mask leaves out points and lines, which have no area: %s in %s.", shapes, some_of(sorted(flat)))
     names = named_structures(used)
-    return {
-        path: [Annotation(mask.source, read.contents[mask.source], names[mask]) for mask in own]
-        for path, own in masks_of.items()
-    }
+    return {path: {mask: names[mask] for mask in own} for path, own in masks_of.items()}
 
 
-def structures_of(annotations: Iterable[Annotation], region: str | None) -> set[Structure]:
-    found = {each for own in annotations for each in own.names.values()}
+def structures_of(masks: Named, region: str | None) -> set[Structure]:
+    found = {each for own in masks.values() for each in own.values()}
     return {each for each in found if each.name.casefold() != (region or "").casefold()}
 
 
-def named_structures(summaries: Mapping[Mask, Any]) -> dict[Mask, dict[str, Structure]]:
+def named_structures(summaries: Mapping[Mask, Any]) -> Named:
     """Names the structures in each file. A shape without a class takes the title of its file's column."""
     pictures = {mask.source: own for mask, own in summaries.items() if "codes" in own}
     values = value_names(pictures)
@@ -154,7 +170,7 @@ def misfit(slide: FoundSlide, path: str, probed: Mapping[str, Any] | Reject) -> 
                 f"they were drawn at {stated:.4g} microns a pixel, and the slide has {slide.layout['mpp'][0]:.4g}; "
                 "use the slide that they were drawn on"
             )
-    rings = [each.rings[0] for each in outlines_on(slide, probed) if each.rings]
+    rings = [each.rings[0] for each in outlines_on(slide.layout, probed) if each.rings]
     outside = sum((ring.min(axis=0) >= (width, height)).any() or (ring.max(axis=0) <= 0).any() for ring in rings)
     if outside > _OUTSIDE_SHARE * len(rings):
         return (

@@ -1,77 +1,97 @@
-"""Cuts a slide into blocks of tiles, so that it spreads over many workers, and leaves out those that are only glass."""
+"""Cuts a slide into blocks of tiles, so that it spreads over many workers, and reads the wanted tiles of a block."""
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from scanshard.fields.image import SlideForm
+from scanshard.fields.label_map import UNANNOTATED
+from scanshard.formats.slides.formats import open_pyramid
 from scanshard.formats.slides.painting import Drawing
-from scanshard.formats.slides.sampling import level_and_step, scaled_size
-from scanshard.formats.slides.tiling import TileGrid
-from scanshard.formats.slides.tissue import Lighting, TissueMap
+from scanshard.formats.slides.pyramid import Box, Pyramid
+from scanshard.formats.slides.sampling import Sampler, TileGrid, level_and_step, scaled_size
+from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
+from scanshard.formats.slides.tissue import TissueMap
 from scanshard.sources.base import Item
-from scanshard.sources.slide_files import block_shape
-from scanshard.sources.slides.scales import scale_of
-from scanshard.sources.slides.slides import FoundSlide
+from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
+from scanshard.support.messages import byte_size, log
 from scanshard.support.spool import Spool
 
+TileMask = NDArray[np.uint8] | None
+Choice = tuple[TileMask, bool | None]  # a tile's mask, and whether it is wanted; None if that depends on its tissue
+
+_BLOCKS_PER_SHARD = 4
+_BYTES_PER_PIXEL = 2  # roughly, of compressed tissue
+_SEGMENTS_PER_BLOCK = 8  # pieces on a block's border are decoded by both its neighbours
 _MOST_SOURCE_PIXELS = 2**28  # in a block, so that a slide without a pyramid is shared out too
+_WHOLE_DECODE_BYTES = 2**26
 
 
 def block_items(
-    slide: FoundSlide,
     whole: Item,
-    form: SlideForm,
+    layout: Mapping[str, Any],
     drawings: Mapping[str, Drawing],
     options: ConvertOptions,
     spool: Spool,
+    tissue: TissueMap | None = None,
 ) -> Iterator[Item]:
-    """Yields an item for each block.
+    """Yields an item for each block that may have a wanted tile. `drawings` may hold a `mask` and a `region`.
 
-    `whole` has what they all share, and `drawings` may hold a `mask` and a `region`.
+    `whole` has the weight of one tile. Its details name the slide's `files` and its `scale`, and say whether it is
+    read as `hubmap` reads it, by `averages`.
     """
-    layout, grid, scale = slide.layout, TileGrid(options.tile, options.overlap, 1), scale_of(slide, form)
-    columns, rows = map(grid.count, scaled_size(layout["width"], layout["height"], scale))
-    factor, (tall, wide) = layout["levels"][level_and_step([each for each, _ in layout["levels"]], scale)[0]]
-    budget = min(options.shard_mb, _MOST_SOURCE_PIXELS / (scale[0] / factor) ** 2 / 1e6 * 8)
-    down, across = block_shape(slide.path, grid, (tall, wide), factor / scale[0], columns, budget)
+    grid, scale, averages = TileGrid(options.tile, options.overlap), whole.details["scale"], "averages" in whole.details
+    columns, rows = map(grid.count, scaled_size(layout["width"], layout["height"], scale, averages=averages))
+    number, _ = level_and_step([factor for factor, _ in layout["levels"]], scale, averages=averages)
+    factor, segment = layout["levels"][number]
+    down, across = _block_shape(whole.path, grid, segment, factor / scale[0], columns, options.shard_mb)
     may_have_tissue = np.ones((rows, columns), bool)
-    if (plain := json.loads(str(slide.tissue))) and options.tiles != "all":
+    if tissue and options.tiles != "all":
         lefts, tops = np.arange(columns) * grid.stride * scale[0], np.arange(rows) * grid.stride * scale[1]
-        may_have_tissue = TissueMap.of_plain(*plain).near(lefts, tops, grid.tile * scale[0], grid.tile * scale[1])
-    lighting = Lighting(*layout["lighting"])
-    is_deep = layout["dtype"] != "uint8"
-    shared = {
-        **whole.details,
-        "files": slide.files,
-        "scale": scale,
-        "mpp": layout["mpp"] and np.multiply(layout["mpp"], scale).tolist(),
-        "lighting": dataclasses.astuple(lighting),
-        "window": [0.0, form.top or lighting.top] if is_deep else None,
-        "order": layout.get("order"),
-    }
-    # Slides of one dataset may be stored in different ways, so weight is in bytes.
-    is_jpeg = options.encoding == "jpeg" or (options.encoding is None and layout["is_lossy"])
-    weight = layout["channels"] * np.dtype(layout["dtype"]).itemsize * (0.15 if is_jpeg and not is_deep else 1)
+        may_have_tissue = tissue.near(lefts, tops, grid.tile * scale[0], grid.tile * scale[1])
     for row in range(0, rows, down):
         for column in range(0, columns, across):
             marks = may_have_tissue[row : row + down, column : column + across]
-            corner = np.array([column, row]) * grid.stride
-            box = np.concatenate([corner, corner + [grid.extent(count) for count in marks.shape[::-1]]]) * (scale * 2)
+            box = np.multiply(grid.box(column, row, *marks.shape[::-1]), scale * 2)
             own = {name: drawing.within(box) for name, drawing in drawings.items()}
             has_shapes = "mask" in own and any(value for value, _ in own["mask"].shapes)
             is_outside = "region" in own and not own["region"].shapes
             if is_outside or not (has_shapes or (marks.any() and _may_lack_classes(own.get("mask"), options))):
                 continue
-            details = {"block": [column, row], "marks": ["".join(map(str, line)) for line in marks.astype(int)]}
-            texts = {name: spool.put(json.dumps(drawing.as_plain())) for name, drawing in own.items()}
-            tiles = max(int(marks.sum()), 1)
-            yield dataclasses.replace(
-                whole, part=f"{column},{row}", weight=tiles * weight, records=tiles, details=shared | details | texts
-            )
+            details = {**whole.details, "block": [column, row]}
+            details["marks"] = ["".join(map(str, line)) for line in marks.astype(int)]
+            details |= {name: spool.put(json.dumps(drawing.as_plain())) for name, drawing in own.items()}
+            tiles, part = max(int(marks.sum()), 1), f"{column},{row}"
+            yield dataclasses.replace(whole, part=part, weight=tiles * whole.weight, records=tiles, details=details)
+
+
+def _block_shape(
+    path: str, grid: TileGrid, segment: Sequence[int], shrink: float, columns: int, shard_mb: float
+) -> tuple[int, int]:
+    """Returns the rows and columns of tiles that one worker takes.
+
+    `segment` is the size of the pieces that the file stores, and `shrink` is the tile's pixels for each pixel of those.
+    """
+    tall, wide = segment
+    if tall * wide * 3 > _WHOLE_DECODE_BYTES:
+        log.warning(
+            "%s is stored in compressed pieces of %s, and each must be decoded whole by one worker. "
+            "A tiled copy would convert in parallel, with less memory.",
+            *(path, byte_size(tall * wide * 3)),
+        )
+
+    def least(side: int) -> int:
+        return math.ceil(_SEGMENTS_PER_BLOCK * max(side * shrink, grid.overlap / 2) / grid.stride)
+
+    tiles = min(shard_mb * 1e6 / _BLOCKS_PER_SHARD / _BYTES_PER_PIXEL, _MOST_SOURCE_PIXELS * shrink**2) / grid.tile**2
+    across = min(max(round(math.sqrt(tiles)), least(wide)), columns)
+    return max(round(tiles / across), least(tall)), across
 
 
 def _may_lack_classes(mask: Drawing | None, options: ConvertOptions) -> bool:
@@ -79,3 +99,56 @@ def _may_lack_classes(mask: Drawing | None, options: ConvertOptions) -> bool:
     if mask is None or options.tiles == "all" or options.hints:
         return True
     return options.tiles != "positive" and (options.unannotated == "background" or bool(mask.shapes))
+
+
+def is_wanted(mask: TileMask, options: ConvertOptions) -> bool | None:
+    """Returns None if that depends on whether the tile has tissue."""
+    if options.tiles == "all" or mask is None:  # a slide without a mask has no positives or negatives
+        return options.tiles == "all" or None
+    if options.unannotated == "ignore" and not (mask := mask[mask != UNANNOTATED]).size:
+        return None if options.hints else False  # it teaches nothing, though a model can still be asked about it
+    if mask.any():
+        return options.tiles != "negative"
+    return None if options.tiles != "positive" else False
+
+
+class Tile(NamedTuple):
+    """A tile that is wanted, though perhaps only if it has tissue."""
+
+    box: Box  # in its own pixels
+    pixels: NDArray[Any]
+    jpeg: bytes | None  # the slide's own, which holds just those pixels
+    mask: TileMask
+    needs_tissue: bool
+
+
+class Block:
+    """An item of `block_items`, as a worker reads it. Past the slide's edge, pixels have the value `fill`."""
+
+    def __init__(self, root: str, item: Item, options: ConvertOptions, fill: float) -> None:
+        details, averages = item.details, "averages" in item.details
+        self.pyramid, self.scale = _opened(root, tuple(map(tuple, details["files"])), averages), tuple(details["scale"])
+        self.sampler = Sampler(self.pyramid, self.scale, fill, averages=averages)
+        self._grid, self._marks = TileGrid(options.tile, options.overlap), details["marks"]
+        self._column, self._row = details["block"]
+        self.box = self._grid.box(self._column, self._row, len(self._marks[0]), len(self._marks))
+        drawn = details.keys() & {"mask", "region"}
+        self.drawings = {name: Drawing.of_plain(*json.loads(str(details[name]))) for name in drawn}
+
+    def tiles(self, choose: Callable[[Box], Choice], *, with_jpegs: bool) -> Iterator[Tile]:
+        """Decodes only the tiles that may be wanted, a row at a time."""
+        for row, line in enumerate(self._marks, start=self._row):
+            wanted = {}
+            for column, mark in enumerate(line, start=self._column):
+                mask, is_chosen = choose(box := self._grid.box(column, row))
+                if is_chosen or (is_chosen is None and mark == "1"):
+                    wanted[box] = mask, not is_chosen
+            for box, (pixels, jpeg) in zip(wanted, self.sampler.tiles(list(wanted), with_jpegs), strict=True):
+                yield Tile(box, pixels, jpeg, *wanted[box])
+
+
+@lru_cache(maxsize=8)
+def _opened(root: str, files: tuple[tuple[Any, ...], ...], only_rgb: bool) -> Pyramid:
+    """Each file comes with its size and version, so that a changed one is opened again."""
+    paths = [storage.join(root, path) for path, *_ in files]
+    return tiff_pyramid(paths[0], only_rgb=True) if only_rgb else open_pyramid(paths, checked=True)

@@ -1,21 +1,19 @@
 """Turns a slide's annotations into what its workers paint: its mask, and the region that `--region` keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from scanshard.formats.polygons import Outline, ring_area
-from scanshard.formats.slides.painting import Drawing, Layer
+from scanshard.formats.slides.painting import Drawing
 from scanshard.sources.masks.classes import Classes
-from scanshard.sources.rows import Case
-from scanshard.sources.slides.annotations import Shapes, outlines_on
-from scanshard.sources.slides.probing import OUTLINES_SUFFIX, probe_outlines
-from scanshard.sources.slides.slides import ANATOMY, SLIDE_NAME, FoundSlide
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, Shapes, outlines_on, probe_outlines
+from scanshard.sources.slides.slides import FoundSlide
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.messages import log
-from scanshard.support.storage.files import Files
 
 _TRIED = 200  # outlines of a slide
 
@@ -62,26 +60,17 @@ def warn_of_hidden(hidden: Mapping[tuple[str, str], str]) -> None:
         )
 
 
-def region_drawing(slide: FoundSlide, case: Case, files: Files, root: str, region: str) -> Drawing:
-    """Returns the outlines of `--region`, from the slide's annotations or from a file of anatomy beside it.
-
-    Raises `RejectedInput` if the slide has no such region.
-    """
-    anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
-    paths = [*case.regions, *(mask.source for mask in case.masks or ())]
-    paths += [anatomy] if files.row_of(anatomy) >= 0 else []
+def region_outlines(layout: Mapping[str, Any], paths: Iterable[str], root: str, region: str) -> list[Outline]:
+    """Returns the outlines of `--region` in some of a slide's files. Raises `RejectedInput` if it has none."""
     outlines: list[Outline] = []
     for path in filter(OUTLINES_SUFFIX.search, paths):
         try:
-            outlines += outlines_on(slide, probe_outlines(storage.join(root, path)))
+            outlines += outlines_on(layout, probe_outlines(storage.join(root, path)))
         except RejectedInput as error:
             raise RejectedInput(f"its regions in {path} cannot be used: {error}") from error
         except SkippedInput:
             continue
-    chosen: list[tuple[int, Outline | Layer]] = [
-        (1, own) for own in outlines if own.rings and own.name.casefold() == region.casefold()
-    ]
-    if not chosen:
+    if not (chosen := [own for own in outlines if own.rings and own.name.casefold() == region.casefold()]):
         has = some_of(sorted({own.name for own in outlines})) or "no outlines"
         raise RejectedInput(f"it has no region '{region}' (it has {has}); choose another --region")
-    return Drawing(chosen, slide.layout["width"], slide.layout["height"])
+    return chosen

@@ -11,7 +11,7 @@ from scanshard.formats.slides.sampling import SAME_SCALE, level_and_step
 from scanshard.formats.slides.tissue import Lighting
 from scanshard.sources.slides.slides import FoundSlide, FoundSlides
 from scanshard.support.config.options import ConvertOptions
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import some_of
 from scanshard.support.messages import log
 
 _USUAL_SPREAD = 2.5  # 20x and 40x scans lie within this factor. A coarser slide is an exception, and sets no scale.
@@ -27,7 +27,8 @@ def choose_slide_form(found: FoundSlides, learnt: Collection[str], options: Conv
     for slide in found.slides.values():
         slide.layout["mpp"] = slide.layout["mpp"] or (options.slide_mpp and (options.slide_mpp,) * 2)
     known = options.hints and options.hints.slide
-    form = SlideForm(**known) if known else _form_of([found.slides[path] for path in learnt or found.slides], options)
+    deciding = [found.slides[path] for path in learnt if path in found.slides] or list(found.slides.values())
+    form = SlideForm(**known) if known else _form_of(deciding, options)
     _keep_alike(found, form)
     unscaled = [path for path, slide in found.slides.items() if not slide.layout["mpp"]]
     if options.mpp and not known:
@@ -109,8 +110,3 @@ def _described(slides: Sequence[FoundSlide], form: SlideForm) -> str:
     if own[1:]:
         return f"{text}; the slides' scales differ, from {own[0]} to {own[-1]}, and are brought to that"
     return f"{text}, from slides at {own[0]}" if own and own[0] != f"{form.mpp:.4g}" else text
-
-
-def require_one_scale(options: ConvertOptions) -> None:
-    if options.mpp and options.downscale > 1:
-        raise ScanshardError("--mpp and --downscale are two ways to set the scale. Keep one of them.")

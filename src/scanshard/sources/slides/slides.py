@@ -1,21 +1,28 @@
 """Reads the layout of each slide, whose DICOM form may be several files."""
 
+import io
 import itertools
 import json
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from scanshard.formats.slides.formats import PHOTO_SUFFIX
+from scanshard.formats.dicom_header import parse_dicom, text
+from scanshard.formats.faults import rejecting
+from scanshard.formats.slides.dicom_pyramid import require_tissue
+from scanshard.formats.slides.formats import PHOTO_SUFFIX, is_dicom, open_pyramid
+from scanshard.formats.slides.pyramid import Pyramid
+from scanshard.formats.slides.tissue import survey_tissue
 from scanshard.sources.base import Probe, Reject
+from scanshard.sources.dicom_identifiers import identifiers_in
 from scanshard.sources.rows import Header, Probed, as_series
-from scanshard.sources.slides.probing import probe_dicom_level, probe_slide
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
-from scanshard.support.errors import some_of
+from scanshard.support.errors import SkippedInput, some_of
+from scanshard.support.hashing import content_digest
 from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
 from scanshard.support.storage import FileInfo
@@ -27,6 +34,7 @@ KNOWN_ENDING = re.compile(rf"\.({SLIDE_ENDINGS}|png|jpe?g|bmp|webp|gif|xml|(geo)
 ANATOMY = "-anatomical-structure.json"
 
 _SLIDES_A_TASK = 2
+_SAMPLES, _SAMPLE_BYTES = 16, 2**17
 
 
 @dataclass
@@ -80,9 +88,8 @@ class FoundSlides:
             probe.each(probe_slide, files.only(series), _SLIDES_A_TASK, others=others),
         ):
             members, place = series.get(path, [path]), places.get(path, path)
-            self.rejects += [
-                Reject(own, "skipped", f"it is another level or part of a slide ({path})") for own in members[1:]
-            ]
+            for member in members[1:]:
+                self.rejects.append(Reject(member, "skipped", f"it is another level or part of a slide ({path})"))
             if isinstance(layout, Reject):
                 self.rejects.append(layout)
             elif path in series and place in broken:  # annotations are measured in the pixels of the largest level
@@ -92,10 +99,8 @@ class FoundSlides:
                 own, tissue = list(map(files.named, members)), spool.put(json.dumps(layout.pop("tissue")))
                 self.slides[path] = FoundSlide(own, layout, tissue, self.levels.get(path, {}), place)
         _name(self.slides.values())
-        for guess in {slide.layout["guess"] for slide in self.slides.values()} - {""}:
-            log.warning(
-                "In %s, %s.", some_of([path for path, own in self.slides.items() if own.layout["guess"]]), guess
-            )
+        if guesses := {path: own.layout["guess"] for path, own in self.slides.items() if own.layout["guess"]}:
+            log.warning("In %s, %s.", some_of(list(guesses)), min(guesses.values()))
         located = as_series([(posixpath.dirname(path) or ".", self.levels[path].get("series", "")) for path in series])
         images = {path: {"image": image} for path, image in zip(series, located, strict=True)}
         headers = (
@@ -140,3 +145,51 @@ def _name(slides: Collection[FoundSlide]) -> None:
     for slide in slides:
         own = longer[slide.path]
         slide.name = slide.stem if stems[slide.stem.casefold()] == 1 else own if repeats[own] == 1 else slide.path
+
+
+def probe_dicom_level(path: str) -> dict[str, Any]:
+    """Reads the ids and the size of one file of a DICOM slide. Returns nothing for a file that is not DICOM."""
+    if not is_dicom(path):
+        return {}
+    with storage.open_read(path) as file:
+        header = parse_dicom(file, path, pixels=False)
+    with rejecting("its header cannot be read"):
+        require_tissue(header)
+    return {
+        **identifiers_in(header),
+        "container": text(header, "ContainerIdentifier"),
+        "pixels": header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns,
+    }
+
+
+def probe_slide(path: str, others: Mapping[str, Sequence[str]] | None = None) -> dict[str, Any]:
+    """Reads a slide's layout and finds its tissue.
+
+    `others` names the other files of each DICOM slide, by the path of its largest.
+    """
+    folder = storage.parent(path)
+    pyramid = open_pyramid([path, *(storage.join(folder, name) for name in (others or {}).get(path, ()))])
+    if pyramid.dtype.kind == "b":
+        raise SkippedInput("a picture of one bit, not a slide")
+    lighting, tissue = survey_tissue(pyramid)
+    return layout_of(pyramid, path) | {"lighting": astuple(lighting), "tissue": tissue and tissue.as_plain()}
+
+
+def layout_of(pyramid: Pyramid, path: str) -> dict[str, Any]:
+    """What planning needs to know of a slide."""
+    names = ("width", "height", "channels", "mpp", "is_lossy", "channel_names", "guess", "offset")
+    found = {name: getattr(pyramid, name) for name in names} | {"dtype": pyramid.dtype.name, "origin": _origin_of(path)}
+    return found | {"levels": [(level.factor, level.segment) for level in pyramid.levels]}
+
+
+def _origin_of(path: str) -> str:
+    """Returns a digest that recognises a slide under another name.
+
+    It reads only samples, since the whole file may be gigabytes.
+    """
+    with storage.open_read(path, _SAMPLE_BYTES) as file:
+        size, samples = file.seek(0, io.SEEK_END), []
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(start)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return content_digest(b"%d" % size + b"".join(samples))

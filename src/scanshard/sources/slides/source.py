@@ -1,28 +1,29 @@
 """The kind `slides`: a record for each tile, at one physical scale."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from scanshard.fields.cells import number_in
-from scanshard.fields.image import Image
+from scanshard.fields.image import Image, SlideForm
+from scanshard.fields.label_map import UNANNOTATED, LabelMap
 from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.formats.dicom_codecs import require_decoders
 from scanshard.formats.slides.painting import Drawing
-from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter
+from scanshard.formats.slides.pyramid import Box, Pyramid
+from scanshard.formats.slides.tissue import Lighting, TissueMap
+from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.rows import Case, Cases, Probed
 from scanshard.sources.slides import drawings
-from scanshard.sources.slides.annotations import (
-    UNCLASSIFIED,
-    Annotation,
-    AnnotationFiles,
-    annotations_of,
-    structures_of,
-)
-from scanshard.sources.slides.blocks import block_items
-from scanshard.sources.slides.scales import choose_slide_form, require_one_scale
-from scanshard.sources.slides.slides import KNOWN_ENDING, FoundSlides
-from scanshard.sources.slides.tiles import tile_records
+from scanshard.sources.slides.annotations import UNCLASSIFIED, AnnotationFiles, Named, annotations_of, structures_of
+from scanshard.sources.slides.blocks import Block, Choice, Tile, block_items, is_wanted
+from scanshard.sources.slides.scales import choose_slide_form, scale_of
+from scanshard.sources.slides.slides import ANATOMY, KNOWN_ENDING, SLIDE_NAME, FoundSlide, FoundSlides
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, some_of
 from scanshard.support.messages import counted, log
@@ -40,7 +41,8 @@ class SlidesSource:
 
     def __init__(self, root: str, options: ConvertOptions) -> None:
         require_decoders()
-        require_one_scale(options)
+        if options.mpp and options.downscale > 1:
+            raise ScanshardError("--mpp and --downscale are two ways to set the scale. Keep one of them.")
         self._root, self._options = root, options
         self.found, self.annotations = FoundSlides(), AnnotationFiles()
 
@@ -60,25 +62,23 @@ class SlidesSource:
         catalog = Catalog(rejects=found.rejects, facts={"tiles": options.tiles}, predicts_all=True, why_empty=_NO_TILES)
         classes = self._label(cases, drawn, catalog) if drawn else None
         learnt = cases.where(lambda case: case.label is not None and (options.test or case.split != "test")).paths
-        form, catalog.reading["Scale"] = choose_slide_form(
-            found, [path for path in learnt if path in found.slides], options
-        )
+        form, catalog.reading["Scale"] = choose_slide_form(found, learnt, options)
         spool, hidden = Spool(), dict[tuple[str, str], str]()
         for path, case in (pair for pair in cases if pair[0] in found.slides):
             slide, own = found.slides[path], dict[str, Drawing]()
             if classes and path in drawn:
-                shapes = [shape for annotation in drawn[path] for shape in annotation.shapes(slide)]
+                shapes = self.annotations.shapes(slide, drawn[path])
                 own["mask"] = drawings.mask_drawing(slide, shapes, classes, options)
                 hidden = dict.fromkeys(drawings.left_out_inside(shapes, classes), path) | hidden
             try:
                 if options.region:
-                    own["region"] = drawings.region_drawing(slide, case, files, self._root, options.region)
+                    own["region"] = self._region(slide, case, files, options.region)
             except RejectedInput as error:
                 found.rejects.append(Reject.of(path, error))
                 continue
-            columns = {"person": None, "origin": slide.layout["origin"]}
-            whole = case.item(path, details={"columns": columns, "classes": classes.target.names if classes else []})
-            catalog.items += (blocks := list(block_items(slide, whole, form, own, options, spool)))
+            whole, plain = self._item(slide, case, form, classes), json.loads(str(slide.tissue))
+            blocks = list(block_items(whole, slide.layout, own, options, spool, plain and TissueMap.of_plain(*plain)))
+            catalog.items += blocks
             is_bare = options.unannotated == "ignore" and "mask" in own and not own["mask"].shapes
             found.rejects += [] if blocks else [Reject(path, "skipped", _NOTHING_DRAWN if is_bare else _NO_TILES)]
         drawings.warn_of_hidden(hidden)
@@ -90,12 +90,41 @@ class SlidesSource:
         )
         return catalog
 
-    def _label(self, cases: Cases, drawn: Mapping[str, Sequence[Annotation]], catalog: Catalog) -> Classes:
+    def _region(self, slide: FoundSlide, case: Case, files: Files, region: str) -> Drawing:
+        """The outlines of `--region`, from the slide's annotations or from a file of anatomy beside it."""
+        anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
+        paths = [*case.regions, *(mask.source for mask in case.masks or ())]
+        paths += [anatomy] if files.row_of(anatomy) >= 0 else []
+        outlines = drawings.region_outlines(slide.layout, paths, self._root, region)
+        return Drawing([(1, each) for each in outlines], slide.layout["width"], slide.layout["height"])
+
+    def _item(self, slide: FoundSlide, case: Case, form: SlideForm, classes: Classes | None) -> Item:
+        """What the slide's blocks share."""
+        layout, scale, is_deep = slide.layout, scale_of(slide, form), slide.layout["dtype"] != "uint8"
+        details = {
+            "columns": {"person": None, "origin": layout["origin"]},
+            "classes": classes.target.names if classes else [],
+            "files": slide.files,
+            "scale": scale,
+            "mpp": layout["mpp"] and np.multiply(layout["mpp"], scale).tolist(),
+            "lighting": layout["lighting"],
+            "window": [0.0, form.top or Lighting(*layout["lighting"]).top] if is_deep else None,
+            "order": layout.get("order"),
+        }
+        # Slides of one dataset may be stored in different ways, so weight is in bytes.
+        is_jpeg = self._encoding(layout["is_lossy"]) == "jpeg" and not is_deep
+        weight = layout["channels"] * np.dtype(layout["dtype"]).itemsize * (0.15 if is_jpeg else 1)
+        return case.item(slide.path, details=details, weight=weight)
+
+    def _encoding(self, is_lossy: bool) -> str | None:
+        return self._options.encoding or ("jpeg" if is_lossy else None)
+
+    def _label(self, cases: Cases, drawn: Mapping[str, Named], catalog: Catalog) -> Classes:
         """Labels each slide by the classes that are drawn on it."""
         options = self._options
         structures = {path: structures_of(own, options.region) for path, own in drawn.items()}
         classes = choose_classes(list(structures.values()), options, self._root)
-        names, paths = classes.target.names, sorted({own.path for each in drawn.values() for own in each})
+        names, paths = classes.target.names, sorted({own.source for each in drawn.values() for own in each})
         for path, case in cases:
             case.label = classes.label_of(structures[path]) if path in structures else None
         catalog.facts |= classes.facts
@@ -125,7 +154,44 @@ class SlidesSource:
         return dataclasses.replace(item, weight=item.weight * records / item.records, records=records, details=details)
 
     def read(self, item: Item) -> Iterator[Record]:
-        return tile_records(self._root, item, self._options)
+        options, details, lighting = self._options, item.details, Lighting(*item.details["lighting"])
+        block = Block(self._root, item, options, lighting.fill)
+        blanks = {"mask": UNANNOTATED if options.unannotated == "ignore" else 0, "region": 0}
+        painted = {name: own.painted(block.box, block.scale, blanks[name]) for name, own in block.drawings.items()}
+
+        def choose(box: Box) -> Choice:
+            x, y = box[0] - block.box[0], box[1] - block.box[1]
+            own = {name: each[y : y + options.tile, x : x + options.tile] for name, each in painted.items()}
+            is_outside = "region" in own and not own["region"].any()
+            return own.get("mask"), not is_outside and is_wanted(own.get("mask"), options)
+
+        encoding = self._encoding(block.pyramid.is_lossy)
+        for tile in block.tiles(choose, with_jpegs=encoding == "jpeg" and not details["order"]):
+            shown = tile.pixels[: block.sampler.height - tile.box[1], : block.sampler.width - tile.box[0]]
+            if not tile.needs_tissue or lighting.has_tissue(shown):
+                record = _record(tile, block.pyramid, details)
+                record.original, record.encoding = tile.jpeg, encoding
+                yield record
+
+
+def _record(tile: Tile, pyramid: Pyramid, details: Mapping[str, Any]) -> Record:
+    scale, (left, top, _, _), mask = details["scale"], tile.box, tile.mask
+    place: dict[str, Any] = {"slide": details["id"], "x": round(left * scale[0]), "y": round(top * scale[1])}
+    place |= {"left": left, "top": top, "scale": [float(side) for side in scale]}
+    place |= {"slide_width": pyramid.width, "slide_height": pyramid.height}
+    place |= {"mpp": details["mpp"][0], "pixel_area": math.prod(details["mpp"])} if details["mpp"] else {}
+    pixels = tile.pixels[..., details["order"]] if details["order"] else tile.pixels
+    record = image_record("{slide}/{x}_{y}".format_map(place), pixels)
+    record.features |= place | ({"window": details["window"]} if details["window"] else {})
+    record.columns |= {"mpp": None, "pixel_area": None} | place | details["columns"]
+    if details["classes"]:
+        target = LabelMap(names=details["classes"])
+        features, columns = target.encode(None if mask is None else np.ascontiguousarray(mask))
+        record.features |= features
+        record.columns |= columns
+        if mask is not None:
+            record.label = target.label_of({at for at, count in enumerate(columns["class_pixels"], start=1) if count})
+    return record
 
 
 def _mpp_of(case: Case) -> float:
