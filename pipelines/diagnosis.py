@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from importlib import metadata
 
-from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.dicom_samples import require_decoders
 from scanshard.pipelines.checks import check_config
 from scanshard.pipelines.cloud_checks import check_cloud_config, check_storage
 from scanshard.pipelines.compilation import compiled

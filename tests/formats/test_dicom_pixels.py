@@ -13,7 +13,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import scanshard
 from scanshard.formats.dicom_frames import read_frames, resized
-from scanshard.formats.dicom_header import read_dicom, read_quickly
+from scanshard.formats.dicom_header import read_dicom
 from scanshard.formats.dicom_samples import stored_frames
 from scanshard.formats.dicom_sifting import sifted
 from scanshard.formats.dicom_values import modality_values
@@ -43,9 +43,7 @@ def as_bytes(dataset):
 
 def frames(dataset):
     content = dataset if isinstance(dataset, bytes) else as_bytes(dataset)
-    return list(
-        read_frames(read_quickly(content, pixels=True) or read_dicom(io.BytesIO(content), "scan.dcm", pixels=True))
-    )
+    return list(read_frames(read_dicom(content, "scan.dcm")))
 
 
 def item(**attributes):

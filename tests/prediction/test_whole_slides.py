@@ -15,8 +15,7 @@ import scanshard
 from scanshard import ScanshardError
 from scanshard.feeding.stains import restained
 from scanshard.fields.image import SlideForm
-from scanshard.formats.objects import Objects
-from scanshard.formats.runs import Runs
+from scanshard.formats.runs import Objects, Runs
 from tests.slide_support import square, write_geojson, write_slide
 from tests.support import assert_read_equals_load, cli, convert, read_csv, write_csv
 

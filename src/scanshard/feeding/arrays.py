@@ -9,7 +9,7 @@ from scanshard.feeding.area import Floats, resized_by_area
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image
-from scanshard.formats.hounsfield import AIR
+from scanshard.formats.windows import AIR
 
 if TYPE_CHECKING:
     from scanshard.feeding.images import ImagePreprocessing

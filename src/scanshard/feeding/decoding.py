@@ -15,7 +15,7 @@ from scanshard.feeding.stored import Stored
 from scanshard.feeding.stored_pixels import stored_pixels
 from scanshard.feeding.targets import target_adapter
 from scanshard.feeding.texts import TextPreprocessing
-from scanshard.formats.hounsfield import AIR
+from scanshard.formats.windows import AIR
 
 Tensors = dict[str, Any]
 

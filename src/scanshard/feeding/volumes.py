@@ -17,7 +17,7 @@ from scanshard.feeding.volume_scales import Scale, is_ct, scale_of_case, scale_o
 from scanshard.fields.base import Target
 from scanshard.fields.mask import PerPixel
 from scanshard.fields.volume import Volume
-from scanshard.formats.mask_views import volume_view
+from scanshard.formats.drawing import volume_view
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.resampling import resample_image
 from scanshard.shards.dataset import Dataset

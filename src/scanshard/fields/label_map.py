@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scanshard.fields.base import Features, InputField, Parsed
 from scanshard.fields.labels import Labels
 from scanshard.fields.mask import PerPixel
-from scanshard.formats.mask_views import colour_key, image_view
+from scanshard.formats.drawing import colour_key, image_view
 from scanshard.formats.volumes.grid import Box, filled_box
 from scanshard.support.errors import ScanshardError, some_of
 

@@ -12,20 +12,19 @@ from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import frame_attributes, frame_count, has, is_hounsfield, numbers, text
 from scanshard.formats.dicom_samples import stored_frames
-from scanshard.formats.dicom_tables import palette_colours
 from scanshard.formats.dicom_values import (
     Display,
     display_of,
     may_be_negative,
     modality_values,
+    palette_colours,
     rescale_of,
     stored_padding,
 )
-from scanshard.formats.faults import rejecting
-from scanshard.formats.hounsfield import AIR
 from scanshard.formats.packing import Rescaled
 from scanshard.formats.resize import resize_area
-from scanshard.support.errors import RejectedInput
+from scanshard.formats.windows import AIR
+from scanshard.support.errors import RejectedInput, rejecting
 
 _SYNTAX_OF_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
@@ -74,15 +73,11 @@ def _frame(dataset: Dataset, number: int, stored: NDArray[Any], properties: dict
     transform = frame_attributes(dataset, number, "PixelValueTransformationSequence")
     # An 8-bit picture with no rescale is a screenshot from the scanner, whatever its modality.
     hounsfield = is_hounsfield(dataset, number) and (stored.itemsize > 1 or "RescaleIntercept" in transform)
-    stored = _with_true_sign(
-        stored, dataset, may_be_mislabelled=hounsfield and not any(numbers(transform, "RescaleIntercept"))
-    )
+    may_be_mislabelled = hounsfield and not any(numbers(transform, "RescaleIntercept"))
+    stored = _with_true_sign(stored, dataset, may_be_mislabelled)
     # In angiography a logarithmic table is only for measuring, and the window is on the stored values (PS3.4 N.2.1.1).
-    if (
-        text(dataset, "PixelIntensityRelationship") == "LOG"
-        and text(dataset, "Modality") in ("XA", "RF")
-        and "ModalityLUTSequence" in transform
-    ):
+    is_logarithmic = text(dataset, "PixelIntensityRelationship") == "LOG"
+    if is_logarithmic and text(dataset, "Modality") in ("XA", "RF") and "ModalityLUTSequence" in transform:
         transform = Dataset()
     values = modality_values(stored, transform, prefer_int16=hounsfield)
     padding = stored_padding(dataset, stored.dtype)

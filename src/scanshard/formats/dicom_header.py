@@ -4,6 +4,7 @@ import io
 import math
 import struct
 import zlib
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, BinaryIO, cast
 
@@ -16,33 +17,46 @@ from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag, Tag
 
 from scanshard.formats.dicom_sifting import shared_tag, sifted
-from scanshard.formats.faults import rejecting
-from scanshard.support import limits
-from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support import limits, storage
+from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, rejecting
+from scanshard.support.storage.local import explained
 
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SOP_CLASS_TAG = 0x00080016
 _LARGE_ELEMENT = 2**20
+_HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
 _HOUNSFIELD_TYPES = ("", "HU", "US")  # the last is "unspecified"
 _NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE REPORT", "CT_SOM5 PROT", "DOSE_INFO"}  # values of Image Type
 _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
 _as_uid = lru_cache(maxsize=64)(uid.UID)
 
 
-def read_quickly(content: bytes, *, pixels: bool) -> Dataset | None:
-    """As `read_dicom`, but with only the attributes that `dicom_sifting` keeps. Returns None for an unusual file."""
-    if (dataset := sifted(content, pixels=pixels)) is not None:
-        with rejecting("its header cannot be read"):
-            require_image(dataset)
-    return dataset
+def open_dicom(path: str) -> Dataset:
+    try:
+        return read_dicom(storage.read_bytes(path), path)
+    except MissingFileError as error:
+        raise RejectedInput("the file is missing; download it again") from error
 
 
-def read_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
-    """Parse a DICOM image, or raise the reason to skip or reject the file."""
-    dataset = parse_dicom(file, name, pixels=pixels)
-    with rejecting("its header cannot be read"):
-        require_image(dataset)
-    return dataset
+def read_dicom(content: bytes, name: str) -> Dataset:
+    """Parses an image with its pixels. The result may have only the attributes that `dicom_sifting` keeps."""
+    return require_image(sifted(content, pixels=True) or parse_dicom(io.BytesIO(content), name, pixels=True))
+
+
+def open_header(path: str, *, whole: bool = False) -> Dataset:
+    """Reads an image's header. Without `whole`, it may have only the attributes that `dicom_sifting` keeps."""
+    return require_image(open_any_header(path, None if whole else bool))
+
+
+def open_any_header(
+    path: str, is_enough: Callable[[Dataset], bool] | None = None, also: frozenset[int] = frozenset()
+) -> Dataset:
+    """Reads any object's header. With `is_enough`, it first tries only the sifted attributes and the tags in `also`."""
+    with explained("read", path), storage.open_read(path) as file:
+        if is_enough and (kept := sifted(file.read(_HEADER_BYTES), pixels=False, also=also)) and is_enough(kept):
+            return kept
+        file.seek(0)
+        return parse_dicom(file, path, pixels=False)
 
 
 def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
@@ -57,14 +71,11 @@ def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
     file.seek(0)
     with rejecting("its header cannot be read"):
         _limit_inflation(file)
-        return pydicom.dcmread(
-            file if isinstance(file, io.BytesIO) else cast(BinaryIO, _Modest(file)),
-            force=True,
-            stop_before_pixels=not pixels,
-        )
+        bounded = file if isinstance(file, io.BytesIO) else cast(BinaryIO, _BoundedReads(file))
+        return pydicom.dcmread(bounded, force=True, stop_before_pixels=not pixels)
 
 
-class _Modest:
+class _BoundedReads:
     """Wraps a file so that a read takes memory only for the bytes that exist, whatever length an element declares."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -105,7 +116,8 @@ def looks_like_dicom(head: bytes) -> bool:
     return False
 
 
-def require_image(dataset: Dataset) -> None:
+@rejecting("its header cannot be read")
+def require_image(dataset: Dataset) -> Dataset:
     modality = text(dataset, "Modality")
     if modality in _NOT_PICTURES:
         raise SkippedInput(f"{_NOT_PICTURES[modality]}, not a scan")
@@ -113,12 +125,8 @@ def require_image(dataset: Dataset) -> None:
     if uid.VLWholeSlideMicroscopyImageStorage in classes:  # one of its images shows the label, which can name a patient
         raise SkippedInput("part of a whole slide, not a scan; use `convert slides`")
     is_empty_object = not _value(dataset, "Rows") and any(each and "Image Storage" not in each.name for each in classes)
-    if (
-        not has(dataset, "Rows")
-        or is_empty_object
-        or has(dataset, "SpectroscopyData")
-        or uid.MRSpectroscopyStorage in classes
-    ):
+    is_spectrum = has(dataset, "SpectroscopyData") or uid.MRSpectroscopyStorage in classes
+    if not has(dataset, "Rows") or is_empty_object or is_spectrum:
         if "SOPClassUID" not in dataset and any(tag > _SOP_CLASS_TAG for tag in dataset.keys()):  # noqa: SIM118
             raise SkippedInput("a fragment of DICOM with no SOP class and no image")
         names = [sop_class.name for sop_class in classes if sop_class]
@@ -131,6 +139,7 @@ def require_image(dataset: Dataset) -> None:
             f"it declares {frames:,} frames of {width} x {height}, outside the limits of "
             f"{limits.MAX_FRAMES:,} frames and {limits.MAX_IMAGE_PIXELS:,} pixels; check the file"
         )
+    return dataset
 
 
 def is_hounsfield(dataset: Dataset, frame: int = 0) -> bool:

@@ -13,7 +13,7 @@ from scanshard.support.errors import ScanshardError, did_you_mean
 
 _CONDITION = re.compile(r"\s*([A-Za-z]\w*)\s*(!?)(==?|~)(.*)", re.DOTALL)
 _OTHER_SYNTAX = re.compile(r"^\*|\*.*\*$|(\s(and|or)\s|[;&])\s*\w+\s*!?[=~]", re.IGNORECASE)  # T2* is a real name
-_FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+_FUNCTIONAL_GROUPS = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ def _values(dataset: Dataset, keyword: str) -> list[str]:
     """An attribute's values, each alone and all joined. One that is absent is blank."""
     value: Any = dataset.get(keyword)
     # An enhanced image keeps attributes such as SliceThickness in its functional groups (PS3.3 C.7.6.16).
-    for group in _FUNCTIONAL_GROUPS if value is None else ():
-        elements = (element for item in dataset.get(group, [])[:1] for element in item.iterall())
-        value = next((element.value for element in elements if element.keyword == keyword), value)
+    if value is None:
+        items = (item for group in _FUNCTIONAL_GROUPS for item in dataset.get(group, [])[:1])
+        value = next((each.value for item in items for each in item.iterall() if each.keyword == keyword), None)
     several = value if isinstance(value, MultiValue | list) else ["" if value is None else value]
     values = [str(each).strip(" \0").casefold() for each in several]
     return [*values, "\\".join(values)]

@@ -1,31 +1,39 @@
-"""Reads a DICOM image's stored values frame by frame, including the layouts that pydicom misreads (PS3.5 section 8)."""
+"""Decodes DICOM's stored values frame by frame, including the layouts that pydicom misreads (PS3.5 section 8).
+
+The module is also a pydicom decoding plugin backed by imagecodecs, which is several times faster than pydicom's own
+choices. pydicom keeps the jobs that it does well: splitting frames, masking unused bits, signs and YBR to RGB.
+"""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.dataset import Dataset
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 from pydicom.pixels.utils import as_pixel_options
 
-from scanshard.formats.dicom_codecs import decoder_for
 from scanshard.formats.dicom_header import frame_count, has, numbers, text
-from scanshard.support.errors import RejectedInput
+from scanshard.formats.streams import jpeg_2000_header, jpeg_header, jpeg_is_closed
+from scanshard.support.errors import RejectedInput, ScanshardError
 
 Decoded = Iterator[tuple[NDArray[Any], dict[str, Any]]]  # each frame, and pydicom's description of it
 
 _PLAIN_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
-_PLAIN_KEYWORDS = (
-    "Rows",
-    "Columns",
-    "SamplesPerPixel",
-    "BitsAllocated",
-    "BitsStored",
-    "HighBit",
-    "PixelRepresentation",
-)
+_SHAPE_KEYWORDS = ("Rows", "Columns", "SamplesPerPixel")
+_DEPTH_KEYWORDS = ("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
 _GREY = ("MONOCHROME1", "MONOCHROME2")
+_CODECS = {
+    **dict.fromkeys((uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1), "JPEG8"),
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "JPEGLS"),
+    **dict.fromkeys((uid.JPEG2000Lossless, uid.JPEG2000), "JPEG2K"),
+    **dict.fromkeys((uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K), "JPEG2K"),
+    uid.RLELossless: "DICOMRLE",
+}
+_END_OF_IMAGE = b"\xff\xd9"
 
 
 def stored_frames(dataset: Dataset, syntax: uid.UID) -> Decoded:
@@ -47,7 +55,7 @@ def _plain_slice(dataset: Dataset, syntax: uid.UID) -> NDArray[Any] | None:
     """
     if syntax not in _PLAIN_SYNTAXES or not has(dataset, "PixelData") or frame_count(dataset) != 1:
         return None
-    found = [numbers(dataset, keyword) for keyword in _PLAIN_KEYWORDS]
+    found = [numbers(dataset, keyword) for keyword in (*_SHAPE_KEYWORDS, *_DEPTH_KEYWORDS)]
     if any(len(each) != 1 for each in found) or text(dataset, "PhotometricInterpretation") not in _GREY:
         return None
     rows, columns, samples, allocated, bits, high_bit, is_signed = (int(each[0]) for each in found)
@@ -109,6 +117,93 @@ def _in_word_order(content: bytes) -> bytes:
     """
     whole = np.frombuffer(content, ">u4")
     swapped = (whole << 16 | whole >> 16).astype(">u4")
-    return min(
-        whole, swapped, key=lambda words: np.abs(np.diff(words).view(np.int32), dtype=np.float32).sum()
-    ).tobytes()
+    roughness = [np.abs(np.diff(words).view(np.int32), dtype=np.float32).sum() for words in (whole, swapped)]
+    return (swapped if roughness[1] < roughness[0] else whole).tobytes()
+
+
+def require_decoders() -> None:
+    """Stop before any work: a missing decoder would otherwise reject every file that needs it."""
+    for syntax in _CODECS:
+        if not is_available(syntax):
+            raise ScanshardError(
+                f"The installed imagecodecs cannot decode {syntax.name}. "
+                "Reinstall its wheel: pip install --force-reinstall --only-binary :all: imagecodecs"
+            )
+
+
+def is_available(syntax: uid.UID) -> bool:
+    return bool(getattr(imagecodecs, _CODECS[syntax]).available)
+
+
+@cache
+def decoder_for(syntax: uid.UID) -> Decoder:
+    """A decoder of our own, so that other users of pydicom in this process see no change."""
+    if syntax not in _CODECS and syntax not in uid.UncompressedTransferSyntaxes:
+        raise RejectedInput(f"its transfer syntax, {syntax.name}, is not supported; convert it with `gdcmconv --raw`")
+    decoder = Decoder(syntax)
+    if syntax in _CODECS:
+        decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
+    return decoder
+
+
+def decode_frame(stream: bytes, runner: DecodeRunner) -> bytearray:
+    codec = _CODECS[runner.transfer_syntax]
+    if codec == "DICOMRLE":
+        return _decode_rle(stream, runner)
+    if not (jpeg_is_closed(stream) if codec == "JPEG8" else _END_OF_IMAGE in stream):
+        raise ValueError("the compressed stream is cut short")
+    header = jpeg_2000_header(stream) if codec == "JPEG2K" else jpeg_header(stream)
+    if header and header.height * header.width > runner.rows * runner.columns:  # checked before memory is taken
+        raise ValueError(f"the stream holds an image of {header.width} x {header.height}, more than the header says")
+
+    # Where the header and the stream disagree about colour, the stream knows how it was coded.
+    is_chroma = bool(header and header.is_chroma and runner.samples_per_pixel == 3)
+    if codec == "JPEG8":
+        pixels = _decode_jpeg(stream, runner)
+        if is_chroma and runner.photometric_interpretation in ("RGB", "YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "YBR_FULL")
+    elif codec == "JPEGLS":
+        pixels = imagecodecs.jpegls_decode(stream)
+    else:
+        pixels = imagecodecs.jpeg2k_decode(stream)
+        if is_chroma or runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # the codec has made it RGB
+            runner.set_option("photometric_interpretation", "RGB")
+
+    expected = (runner.rows, runner.columns, runner.samples_per_pixel)
+    if np.atleast_3d(pixels).shape != expected:
+        raise ValueError(f"the stream holds an image of {pixels.shape} and the header says {expected}")
+    runner.set_option("planar_configuration", 0)
+    # The stream's sample size may differ from Bits Allocated (PS3.5 8.2), in either direction.
+    if pixels.itemsize * 8 > runner.bits_allocated:
+        runner.set_option("bits_allocated", pixels.itemsize * 8)
+        runner.set_option("bits_stored", pixels.itemsize * 8)
+    pixels = np.ascontiguousarray(pixels, f"<{pixels.dtype.kind}{runner.bits_allocated // 8}")
+    return bytearray(pixels.data)  # pydicom corrects it in place
+
+
+def _decode_jpeg(stream: bytes, runner: DecodeRunner) -> NDArray[Any]:
+    # Naming one colour space on both sides stops libjpeg converting, so YBR is converted exactly once.
+    space = "RGB" if runner.samples_per_pixel == 3 else None
+    try:
+        return imagecodecs.jpeg8_decode(stream, colorspace=space, outcolorspace=space)
+    except imagecodecs.Jpeg8Error:
+        if runner.transfer_syntax not in (uid.JPEGLossless, uid.JPEGLosslessSV1):
+            raise
+        return imagecodecs.jpegsof3_decode(stream)  # accepts the odd Huffman tables of some scanners
+
+
+def _decode_rle(stream: bytes, runner: DecodeRunner) -> bytearray:
+    """PS3.5 Annex G: a PackBits segment for each byte of each sample, most significant first."""
+    sample_bytes, pixels = runner.bits_allocated // 8, runner.rows * runner.columns
+    count, *starts = np.frombuffer(stream, "<u4", 16).tolist()
+    if count != sample_bytes * runner.samples_per_pixel:
+        raise ValueError(f"the RLE stream has {count} segments, which does not fit the header")
+    planes = np.empty((runner.samples_per_pixel, pixels, sample_bytes), np.uint8)
+    for number, (start, end) in enumerate(zip(starts, [*starts[1:count], len(stream)], strict=False)):
+        segment = imagecodecs.packbits_decode(stream[start:end])
+        if len(segment) < pixels:
+            raise ValueError("the compressed stream is cut short")
+        sample, byte = divmod(number, sample_bytes)
+        planes[sample, :, -1 - byte] = np.frombuffer(segment, np.uint8, pixels)
+    runner.set_option("planar_configuration", 1)
+    return bytearray(planes.data)

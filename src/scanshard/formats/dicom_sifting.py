@@ -93,10 +93,8 @@ def _kept(content: bytes, position: int, explicit: bool, tags: frozenset[Any]) -
         if group == _PIXEL_GROUP and number:  # element 0 is only the length of the group
             return kept, position
         is_short = explicit and vr in _SHORT_VRS  # as nearly all are, which saves a call
-        tag, end = (
-            group << 16 | number,
-            position + 8 + length if is_short else _end_of_element(content, position, explicit),
-        )
+        tag = group << 16 | number
+        end = position + 8 + length if is_short else _end_of_element(content, position, explicit)
         if tag <= previous or group == 0x5600:  # out of step with the file, or spectroscopy
             raise ValueError
         if group in _KEPT_GROUPS or tag in tags:
@@ -125,18 +123,13 @@ def _raw(stored: bytes, explicit: bool) -> RawDataElement:
 def _pixel_data(content: bytes, position: int, explicit: bool) -> DataElement:
     group, number, vr, _ = _EXPLICIT.unpack_from(content, position)
     start, end = position + (12 if explicit else 8), _end_of_element(content, position, explicit)
-    if (
-        group << 16 | number != _PIXEL_DATA
-        or not start < end <= len(content)
-        or (explicit and vr not in (b"OB", b"OW"))
-    ):
+    is_pixel_data = group << 16 | number == _PIXEL_DATA and (not explicit or vr in (b"OB", b"OW"))
+    if not (is_pixel_data and start < end <= len(content)):
         raise ValueError
     is_encapsulated = _LENGTH.unpack_from(content, start - 4)[0] == _UNDEFINED
-    value = content[start : end - 8 * is_encapsulated]  # without the delimiter
-    name = vr.decode() if explicit else "OW"
-    return DataElement(
-        shared_tag(_PIXEL_DATA), name, value, is_undefined_length=is_encapsulated, already_converted=True
-    )
+    value = content[start : end - 8 if is_encapsulated else end]  # without the delimiter
+    tag, name = shared_tag(_PIXEL_DATA), vr.decode() if explicit else "OW"
+    return DataElement(tag, name, value, is_undefined_length=is_encapsulated, already_converted=True)
 
 
 def _end_of_element(content: bytes, position: int, explicit: bool) -> int:

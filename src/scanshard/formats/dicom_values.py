@@ -1,6 +1,10 @@
-"""From stored values to modality values, and how the file asks for them to be shown (PS3.3 C.11)."""
+"""From stored values to modality values, and how the file asks for them to be shown (PS3.3 C.11).
+
+Lookup tables serve for modality values, for display and for palettes (C.7.6.3.1.5, C.7.9.2).
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +13,10 @@ from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import has, numbers, text
-from scanshard.formats.dicom_tables import looked_up, lookup_table
 
 _SIGMOID_WIDTHS = 3  # three widths from its centre the curve is within 1e-5 of its ends
+_DISCRETE, _LINEAR, _INDIRECT = range(3)
+_MOST_ENTRIES = 2**16
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ def modality_values(stored: NDArray[Any], attributes: Dataset, *, prefer_int16: 
     """Apply the Modality LUT or the rescale (C.11.1), in a type that holds every result exactly."""
     if _has_table(attributes, "ModalityLUTSequence"):
         first, table = lookup_table(attributes.ModalityLUTSequence[0], signed=stored.dtype.kind == "i")
-        return looked_up(stored, first, table.astype(np.uint16))
+        return _looked_up(stored, first, table.astype(np.uint16))
 
     slope, intercept = rescale_of(attributes)
     if (slope, intercept) == (1, 0) and (stored.dtype.kind == "f" or not prefer_int16):
@@ -88,10 +93,7 @@ def may_be_negative(dtype: np.dtype[Any], attributes: Dataset) -> bool:
     """Whether modality values can be below zero, which decides the sign of a VOI LUT's start (C.11.2.1.1)."""
     if _has_table(attributes, "ModalityLUTSequence") or dtype.kind == "f":
         return dtype.kind == "f"
-    slope, intercept = (
-        (numbers(attributes, "RescaleSlope") or [1])[0],
-        (numbers(attributes, "RescaleIntercept") or [0])[0],
-    )
+    slope, intercept = rescale_of(attributes)
     return min(np.iinfo(dtype).min * slope, np.iinfo(dtype).max * slope) + intercept < 0
 
 
@@ -123,3 +125,75 @@ def display_of(attributes: Dataset, *, signed: bool, whole: bool) -> Display | N
     if function != "LINEAR_EXACT" and width > 1:
         centre, width = centre - 0.5, width - 1
     return Display(centre - width / 2, centre + width / 2)
+
+
+def lookup_table(item: Dataset, signed: bool, name: str = "LUT") -> tuple[int, NDArray[Any]]:
+    """The first value mapped, and the entries: uint8 if they are packed two to a word, else uint16."""
+    count, first, bits = (int(number) for number in item[f"{name}Descriptor"].value)
+    count = count % _MOST_ENTRIES or _MOST_ENTRIES
+    if signed or item.original_encoding[0]:  # with implicit VR, the sign that pydicom gave it is only a guess
+        first = int(np.array(first).astype(np.int16 if signed else np.uint16))
+    if f"{name}Data" in item:
+        is_packed = isinstance(data := item[f"{name}Data"].value, bytes) and len(data) < 2 * count
+        table = _entries(item, f"{name}Data", is_packed)
+    else:
+        keyword = f"Segmented{name}Data"
+        # Segments of 8-bit entries come as bytes or as words. As bytes, the first has a length in its second byte.
+        segments = _entries(item, keyword, bits == 8 and _entries(item, keyword, True)[1] > 0)
+        table = np.array(_expanded(segments.tolist(), segments.itemsize), segments.dtype)
+    if len(table) < count:
+        raise ValueError(f"a lookup table declares {count} entries and holds {len(table)}")
+    return first, table[:count]
+
+
+def _looked_up(stored: NDArray[Any], first: int, table: NDArray[Any]) -> NDArray[Any]:
+    return table.take(stored.astype(np.int64) - first, mode="clip")
+
+
+def palette_colours(dataset: Dataset, stored: NDArray[Any]) -> tuple[NDArray[Any], int]:
+    """Returns the pixels as RGB, and the value of white.
+
+    White is judged from the entries themselves, since their depth is often misstated.
+    """
+    names = (f"{colour}PaletteColorLookupTable" for colour in ("Red", "Green", "Blue"))
+    tables = [lookup_table(dataset, stored.dtype.kind == "i", name) for name in names]
+    white = 255 if max(table.max() for _, table in tables) < 256 else 65535
+    return np.stack([_looked_up(stored, *table) for table in tables], axis=-1), white
+
+
+def _entries(item: Dataset, keyword: str, is_packed: bool) -> NDArray[Any]:
+    element = item[keyword]
+    if not isinstance(element.value, bytes):
+        return np.atleast_1d(np.asarray(element.value)).astype(np.uint16)
+    if is_packed and (element.VR == "OB" or item.original_encoding[1] is not False):
+        return np.frombuffer(element.value, np.uint8)
+    words = np.frombuffer(element.value, ">u2" if item.original_encoding[1] is False else "<u2").astype("<u2")
+    return words.view(np.uint8) if is_packed else words
+
+
+def _expanded(data: Sequence[int], size: int) -> list[int]:
+    """A segmented table's entries, from its numbers of `size` bytes each."""
+    table: list[int] = []
+
+    def add(position: int, may_refer: bool) -> int:
+        opcode, length = data[position : position + 2]
+        start = position + 2
+        if opcode == _DISCRETE and length:
+            table.extend(data[start : start + length])
+            return start + length
+        if opcode == _LINEAR and length and table:
+            step = (data[start] - table[-1]) / length
+            table.extend(np.rint(np.linspace(table[-1] + step, data[start], length)).astype(int).tolist())
+            return start + 1
+        if opcode == _INDIRECT and may_refer:
+            parts = data[start : start + 4 // size]
+            copied = sum(part << 8 * size * number for number, part in enumerate(parts)) // size  # it counts bytes
+            for _ in range(length):
+                copied = add(copied, may_refer=False) if len(table) < _MOST_ENTRIES else copied
+            return start + len(parts)
+        raise ValueError("a segmented palette is malformed")
+
+    position = 0
+    while position + 2 < len(data) and len(table) < _MOST_ENTRIES:
+        position = add(position, may_refer=True) if any(data[position : position + 2]) else position + 2
+    return table

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.photos import open_photo, read_photo
-from scanshard.support.errors import RejectedInput
+from scanshard.support.errors import RejectedInput, rejecting
 
 MOST_VALUES = 5000
 NEAR = 24  # two shades of a blurred mask are one class if no channel differs by more

@@ -14,13 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.resize import resize_area
 from scanshard.formats.streams import jpeg_header, jpeg_is_closed, jpeg_without_filler
-from scanshard.formats.tiff_photos import SEVERAL_FRAMES, TIFF_MAGIC, only_page, suits_pillow, tiff_pixels
-from scanshard.formats.transparency import on_white
+from scanshard.formats.tiff_photos import SEVERAL_FRAMES, TIFF_MAGIC, on_white, only_page, suits_pillow, tiff_pixels
 from scanshard.support import limits
-from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.errors import RejectedInput, SkippedInput, rejecting
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")
 _PICTURE_NAME = re.compile(r"(^|/)(?!\._)[^/]*\.(jpe?g|png|bmp|gif|tiff?|webp|heic|avif)$", re.IGNORECASE)
@@ -29,15 +27,8 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _BIG_ENDIAN_BIGTIFF = b"MM\0+"
 _MID_GREY = 128
 _PILLOWS_LIMIT = threading.RLock()
-_TURNS = {
-    2: (0, True),
-    3: (2, False),
-    4: (2, True),
-    5: (3, True),
-    6: (3, False),
-    7: (1, True),
-    8: (1, False),
-}  # by EXIF
+# For each EXIF orientation, the quarter turns that set a picture upright, and whether it is then mirrored.
+_TURNS = {2: (0, True), 3: (2, False), 4: (2, True), 5: (3, True), 6: (3, False), 7: (1, True), 8: (1, False)}
 
 
 @dataclass(frozen=True)
@@ -121,10 +112,8 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
     full_size, pixels = pixels, resize_area(pixels, size, size) if size else pixels
     if not is_jpeg or is_untouched:
         return Photo(pixels, content if is_jpeg else None, full_size)
-    encoded = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
-        encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0
-    )
+    encoded, image = io.BytesIO(), Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return Photo(pixels, encoded.getvalue(), full_size, is_encoded_again=True)
 
 

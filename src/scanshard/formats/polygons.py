@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.objects import Objects
-from scanshard.formats.runs import Runs, counting_from
+from scanshard.formats.runs import Objects, Runs, counting_from
 from scanshard.support import limits
 
 

@@ -37,16 +37,12 @@ def _average(values: NDArray[Any], size: int, axis: int) -> NDArray[np.float64]:
     return np.moveaxis(means, 0, axis)
 
 
-def nearest(old: int, new: int) -> NDArray[np.int64]:
-    """The old pixel under the centre of each new one."""
-    return (2 * np.arange(new) + 1) * old // (2 * new)
-
-
 def resize_labels(labels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Each new pixel takes the label under its centre, since a mean of two labels would be a third."""
     if labels.shape[:2] == (height, width):
         return labels
-    return labels[nearest(len(labels), height)][:, nearest(labels.shape[1], width)]
+    rows = (2 * np.arange(height) + 1) * len(labels) // (2 * height)
+    return labels[rows][:, (2 * np.arange(width) + 1) * labels.shape[1] // (2 * width)]
 
 
 def resize_smoothly(plane: NDArray[Any], height: int, width: int) -> NDArray[Any]:

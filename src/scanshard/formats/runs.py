@@ -1,4 +1,4 @@
-"""A mask as runs down its columns, as in the competitions' RLE. No operation here makes the whole mask."""
+"""A mask as runs down its columns, as in the competitions' RLE, and its objects. No step makes the whole mask."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -28,11 +28,9 @@ class Runs:
     def merged(cls, starts: NDArray[Any], ends: NDArray[Any]) -> Self:
         """The union of any ranges."""
         filled = ends > starts
-        order = np.argsort(starts[filled], kind="stable")
-        starts, reach = (
-            starts[filled][order].astype(np.int64),
-            np.maximum.accumulate(ends[filled][order]).astype(np.int64),
-        )
+        starts, ends = starts[filled].astype(np.int64), ends[filled].astype(np.int64)
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
         if not len(starts):
             return cls(starts, reach)
         gaps = starts[1:] > reach[:-1]
@@ -96,17 +94,10 @@ class Runs:
     def segments(self, height: int, x: int, y: int, width: int, tall: int) -> tuple[Integers, Integers, Integers]:
         """The column, top and bottom of each piece of a run inside a box, relative to the box's corner."""
         tops = np.arange(x, x + width, dtype=np.int64) * height + y
-        bottoms = tops + max(min(tall, height - y), 0)
-        first = np.searchsorted(self.ends, tops, side="right")
-        counts = np.where(bottoms > tops, np.searchsorted(self.starts, bottoms) - first, 0)
-        columns = np.repeat(np.arange(width), counts)
-        runs = counting_from(first, counts)
-        origin = tops[columns]
-        return (
-            columns,
-            np.maximum(self.starts[runs] - origin, 0),
-            np.minimum(self.ends[runs], bottoms[columns]) - origin,
-        )
+        bottoms = tops + min(tall, height - y)
+        columns, runs = _overlaps(tops, bottoms, self) if y < height and tall > 0 else (tops[:0], tops[:0])
+        starts, ends = np.maximum(self.starts[runs], tops[columns]), np.minimum(self.ends[runs], bottoms[columns])
+        return columns, starts - tops[columns], ends - tops[columns]
 
     def crop(self, height: int, x: int, y: int, width: int, tall: int) -> "Runs":
         """The runs of a box, as a mask of its own that is `tall` high."""
@@ -143,9 +134,71 @@ def runs_by_value(codes: NDArray[Any], left: int, top: int, height: int) -> Iter
             yield int(values[own[0]]), Runs.merged(starts[own], starts[own] + lengths[own])
 
 
+def _overlaps(starts: Integers, ends: Integers, other: "Runs | Objects") -> tuple[Integers, Integers]:
+    """The positions of each pair of a range and one of the other's runs that overlap."""
+    first = np.searchsorted(other.ends, starts, side="right")
+    counts = np.searchsorted(other.starts, ends) - first
+    return np.repeat(np.arange(len(starts)), counts), counting_from(first, counts)
+
+
 def counting_from(firsts: Integers, counts: Integers) -> Integers:
     """
     >>> counting_from(np.array([5, 0, 2]), np.array([2, 0, 3])).tolist()
     [5, 6, 2, 3, 4]
     """
     return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Runs that each lie within one column, with the number of their object. Pixels join side to side."""
+
+    starts: Integers
+    ends: Integers
+    numbers: Integers
+    height: int
+
+    @classmethod
+    def of(cls, runs: Runs, height: int, width: int) -> Self:
+        from scipy.sparse import coo_array, csgraph
+
+        columns, tops, bottoms = runs.segments(height, 0, 0, width, height)
+        starts, ends = columns * height + tops, columns * height + bottoms
+        pairs = _overlaps(starts + height, ends + height, Runs(starts, ends))  # with those beside, in the next column
+        graph = coo_array((np.ones(len(pairs[0]), bool), pairs), shape=(len(starts),) * 2)
+        return cls(starts, ends, csgraph.connected_components(graph, directed=False)[1].astype(np.int64), height)
+
+    @property
+    def areas(self) -> Integers:
+        return np.bincount(self.numbers, self.ends - self.starts).astype(np.int64)
+
+    @property
+    def runs(self) -> Runs:
+        return Runs.merged(self.starts, self.ends)
+
+    def only(self, is_kept: NDArray[np.bool_]) -> "Objects":
+        own = is_kept[self.numbers]
+        return Objects(self.starts[own], self.ends[own], (np.cumsum(is_kept) - 1)[self.numbers[own]], self.height)
+
+    def shapes(self) -> Iterator[Any]:
+        """Each object's exact outline, along the edges of its pixels."""
+        import shapely
+
+        columns, tops = np.divmod(self.starts, self.height)
+        bottoms, order = tops + self.ends - self.starts, np.argsort(self.numbers, kind="stable")
+        for own in np.split(order, np.cumsum(np.bincount(self.numbers)))[:-1]:
+            boxes = shapely.box(columns[own], tops[own], columns[own] + 1, bottoms[own])
+            yield shapely.simplify(shapely.union_all(boxes), 0)
+
+    def shared_with(self, other: "Objects") -> tuple[Integers, Integers, Integers]:
+        """Each pair of objects that overlap: the number of ours, that of the other's, and the pixels in both."""
+        ours, theirs = _overlaps(self.starts, self.ends, other)
+        lengths = np.minimum(self.ends[ours], other.ends[theirs]) - np.maximum(self.starts[ours], other.starts[theirs])
+        many = len(other.numbers) + 1
+        pairs, places = np.unique(self.numbers[ours] * many + other.numbers[theirs], return_inverse=True)
+        return pairs // many, pairs % many, np.bincount(places, lengths).astype(np.int64)
+
+    def matches(self, other: "Objects") -> int:
+        """Counts the pairs that share over half of their union. No object can be in two such pairs."""
+        ours, theirs, shared = self.shared_with(other)
+        return int((3 * shared > self.areas[ours] + other.areas[theirs]).sum())

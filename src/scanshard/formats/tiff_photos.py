@@ -9,7 +9,6 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from scanshard.formats.transparency import on_white
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput
 
@@ -110,3 +109,14 @@ def _in_stored_type(pixels: NDArray[Any]) -> NDArray[Any]:
     if pixels.shape[2] == 1 and (pixels.dtype == np.int16 or (pixels.dtype == np.uint32 and pixels.max() < 2**31)):
         return pixels.astype(np.int32)
     return pixels.astype(np.float32) if pixels.dtype == np.float16 else pixels
+
+
+def on_white(colours: NDArray[Any], alpha: NDArray[Any], white: int, *, is_premultiplied: bool = False) -> NDArray[Any]:
+    """Lays a picture of any depth on white.
+
+    >>> on_white(np.array([100, 100, 100]), np.array([0, 51, 255]), 255).tolist()
+    [255, 224, 100]
+    """
+    opacity = alpha / white
+    blended = (colours if is_premultiplied else colours * opacity) + white * (1 - opacity)
+    return np.rint(np.minimum(blended, white)).astype(colours.dtype)

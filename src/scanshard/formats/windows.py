@@ -1,4 +1,4 @@
-"""CT windows, by name or as level and width."""
+"""The Hounsfield scale and its windows, by name or as level and width."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from scanshard.support.errors import ScanshardError, did_you_mean
 
 Window = tuple[float, float]  # level and width, in Hounsfield units
 
+AIR = -1024  # the floor of a scanner's range; anything lower is padding
 WINDOWS: dict[str, Window] = {
     "soft-tissue": (40, 400),
     "mediastinum": (50, 350),

@@ -16,7 +16,7 @@ from scanshard.feeding.volumes import VolumePreprocessing, resampled
 from scanshard.fields.label_map import UNANNOTATED, LabelMap
 from scanshard.fields.mask import stored_mask
 from scanshard.fields.schema import Schema
-from scanshard.formats.mask_views import image_view, volume_view
+from scanshard.formats.drawing import image_view, volume_view
 from scanshard.formats.resize import resize_labels, resize_smoothly
 from scanshard.formats.volumes.grid import Box
 from scanshard.formats.volumes.resampling import resample_labels

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
-from scanshard.formats.mask_views import colour_key
+from scanshard.formats.drawing import colour_key
 from scanshard.formats.tables import write_table
 from scanshard.formats.volumes.files import as_nifti
 from scanshard.results.base import Exporter, Predicted, Request, Results

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.dicom_header import text
+from scanshard.formats.dicom_header import open_header, text
 from scanshard.formats.volumes.planes import planes_of
 from scanshard.formats.volumes.seg_writing import as_seg
 from scanshard.shards.volumes import source_grid
-from scanshard.sources.dicom_records import open_header
 from scanshard.sources.volumes.scans import origin_of_stack
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, SkippedInput, StorageError, one_line

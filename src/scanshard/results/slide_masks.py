@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.label_map import UNANNOTATED, LabelMap
-from scanshard.formats.drawing import TRUE, outlined
-from scanshard.formats.mask_views import colour_key, colour_of
-from scanshard.formats.objects import Objects
+from scanshard.formats.drawing import TRUE, colour_key, colour_of, outlined
 from scanshard.formats.polygons import feature_collection
-from scanshard.formats.runs import Runs, runs_by_value
+from scanshard.formats.runs import Objects, Runs, runs_by_value
 from scanshard.formats.slides.painting import Drawing, Layer
 from scanshard.formats.tables import write_table
 from scanshard.prediction.blending import blended, box_at, likeliest, ramp

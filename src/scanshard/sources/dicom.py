@@ -1,21 +1,29 @@
-"""Any folder of DICOM images."""
+"""Any folder of DICOM images, and the records that every kind makes of such images."""
 
 from collections.abc import Iterator
+from typing import Any
+
+from pydicom.dataset import Dataset
 
 from scanshard.fields.image import Image
 from scanshard.fields.schema import AnyTarget, Schema
-from scanshard.formats.dicom_codecs import require_decoders
-from scanshard.formats.dicom_header import text
-from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Starter
-from scanshard.sources.dicom_headers import read_headers
-from scanshard.sources.dicom_records import dicom_records, open_dicom
-from scanshard.sources.dicom_series import count_series, describe_choice
+from scanshard.formats.dicom_frames import Frame, read_frames, resized
+from scanshard.formats.dicom_header import (
+    frame_attributes,
+    frame_count,
+    numbers,
+    open_dicom,
+    text,
+)
+from scanshard.formats.dicom_samples import require_decoders
+from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Starter, image_record
+from scanshard.sources.dicom_headers import count_series, describe_choice, read_headers
 from scanshard.sources.masks.pictures import add_mask, read_masks
 from scanshard.sources.rows import UNITS, Case, Cases, Probed, label_unit
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
-from scanshard.support.errors import ScanshardError, some_of
-from scanshard.support.hashing import pseudonym
+from scanshard.support.errors import ScanshardError, rejecting, some_of
+from scanshard.support.hashing import content_digest, pseudonym
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.files import Files
 
@@ -73,7 +81,10 @@ class DicomSource:
         dataset = open_dicom(storage.join(self._root, item.path))
         instance = item.details["has_own_uid"] and text(dataset, "SOPInstanceUID")
         columns = {"origin": pseudonym("instance", instance) if instance else None} | dict.fromkeys((*UNITS, "person"))
-        for record in dicom_records(dataset, item.details.get("id", item.path), self._options.size):
+        id = item.details.get("id", item.path)
+        for number, frame in enumerate(read_frames(dataset)):
+            record = frame_record(f"{id}#{number}" if frame_count(dataset) > 1 else id, frame, self._options.size)
+            describe(record, dataset, number)
             record.columns |= columns
             add_mask(record, item, self._root, (dataset.Rows, dataset.Columns))
             yield record
@@ -88,3 +99,53 @@ def _not_slices(cases: Cases) -> int:
             *(counted(len(paths), "file"), some_of(paths, 3)),
         )
     return len(paths)
+
+
+def frame_record(id: str, frame: Frame, size: int | None) -> Record:
+    original, frame = frame, resized(frame, size) if size else frame
+    record = image_record(id, frame.pixels)
+    record.original = frame.rescaled
+    if size:  # an anonymiser changes every UID, and then only the pixels tell that a model has seen the image
+        record.columns["plain_digest"] = content_digest(Image.raw_bytes(original.pixels))
+    record.features |= {"inverted": int(frame.inverted), "hounsfield": int(frame.hounsfield)}
+    if frame.padding:
+        record.features["padding"] = frame.padding
+    if frame.display:
+        record.features["window"] = (float(frame.display.low), float(frame.display.high))
+        if frame.display.curve is not None and not frame.hounsfield:
+            record.features["window_curve"] = frame.display.curve
+    record.columns |= {"hounsfield": frame.hounsfield, "window_curve": "window_curve" in record.features}
+    return record
+
+
+@rejecting("its header cannot be read")
+def describe(record: Record, dataset: Dataset, number: int) -> None:
+    """Only listed attributes are copied from the header, so no name or date is."""
+    geometry = place_of(dataset, number)
+    record.features |= geometry
+    measures = frame_attributes(dataset, number, "PixelMeasuresSequence")
+    thickness = numbers(measures, "SliceThickness")
+    spacing, stored = numbers(measures, "PixelSpacing") or numbers(dataset, "ImagerPixelSpacing"), None
+    if len(spacing) == 2:  # between the rows and between the columns of the image as it is stored, after any resizing
+        height, width = record.columns["height"], record.columns["width"]
+        stored = [spacing[0] * dataset.Rows / height, spacing[1] * dataset.Columns / width]
+    record.columns |= {
+        **geometry,
+        "modality": text(dataset, "Modality"),
+        "manufacturer": text(dataset, "Manufacturer"),
+        "slice_thickness": thickness[0] if thickness else None,
+        "pixel_spacing": stored,
+        "burned_in_annotation": text(dataset, "BurnedInAnnotation").upper() == "YES",
+    }
+
+
+def place_of(dataset: Dataset, number: int = 0) -> dict[str, Any]:
+    """A frame's position and orientation in the patient, as far as the file gives them."""
+    position = numbers(frame_attributes(dataset, number, "PlanePositionSequence"), "ImagePositionPatient")
+    orientation = numbers(frame_attributes(dataset, number, "PlaneOrientationSequence"), "ImageOrientationPatient")
+    instance = [int(each) for each in numbers(dataset, "InstanceNumber") if abs(each) < 2**31]
+    return {
+        **({"position": position} if len(position) == 3 else {}),
+        **({"orientation": orientation} if len(orientation) == 6 else {}),
+        **({"instance_number": instance[0]} if instance else {}),
+    }

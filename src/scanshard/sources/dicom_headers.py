@@ -1,38 +1,53 @@
 """Reads what planning needs from each DICOM header, and holds it so compactly that ten million fit in memory."""
 
+import re
 from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydicom.dataset import Dataset
 
-from scanshard.formats.dicom_header import frame_count, is_hounsfield, numbers, text
+from scanshard.formats.dicom_header import frame_count, is_hounsfield, numbers, open_header, text
 from scanshard.formats.dicom_rules import fits_rule
-from scanshard.formats.faults import rejecting
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_identifiers import identifiers_in
-from scanshard.sources.dicom_records import open_header
-from scanshard.sources.dicom_series import description_of
 from scanshard.sources.rows import Header, Probed
 from scanshard.support.columns import ByPath
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, rejecting, some_of
+from scanshard.support.hashing import pseudonym
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.files import Files
 
+_KEYWORDS = {"patient": "PatientID", "study": "StudyInstanceUID", "series": "SeriesInstanceUID"}
 _NO_INSTANCE = bytes(12)  # as long as a pseudonym
+_MOST_LISTED = 200
+
+
+def identifiers_in(dataset: Dataset) -> dict[str, str]:
+    """The patient, the study and the series, as far as the header names them, and a hash of the file's own UID."""
+    found = {name: text(dataset, keyword) for name, keyword in _KEYWORDS.items()}
+    name, born = text(dataset, "PatientName").strip("^ "), text(dataset, "PatientBirthDate")
+    if name and (born or not found["patient"]):  # two patients may well have one name
+        found["name"] = f"{name} {born}".strip()
+    if instance := text(dataset, "SOPInstanceUID"):
+        found["instance"] = pseudonym("instance", instance)
+    return {name: value for name, value in found.items() if value}
+
+
+@rejecting("its header cannot be read")
+def series_facts(dataset: Dataset, where: str | None) -> dict[str, Any]:
+    """An image's ids, and what `count_series` needs."""
+    found = {"modality": text(dataset, "Modality"), "description": _description_of(dataset)}
+    return {"chosen": fits_rule(dataset, where), **found, **identifiers_in(dataset)}
 
 
 def read_header(path: str, where: str | None = None) -> dict[str, Any]:
     dataset = open_header(path, whole=bool(where))
     bits = max(numbers(dataset, "BitsAllocated"), default=16) * max(numbers(dataset, "SamplesPerPixel"), default=1)
-    with rejecting("its header cannot be read"):
-        is_chosen = fits_rule(dataset, where)
-    return {
-        "chosen": is_chosen,
+    return series_facts(dataset, where) | {
         "hounsfield": is_hounsfield(dataset),
-        "modality": text(dataset, "Modality"),
-        "description": description_of(dataset),
-        **identifiers_in(dataset),
         "frames": frame_count(dataset),
         "pixels": int(dataset.Rows) * int(dataset.Columns),
         "pixel_bytes": max(bits / 8, 1),
@@ -72,3 +87,48 @@ def _with_shared_instances(headers: ByPath[Header], instances: NDArray[np.bytes_
     return headers.divided(
         np.where(is_shared, nearest, -1), lambda own, at: own if at < 0 else {**own, "instance": repeated[at].hex()}
     )
+
+
+def _description_of(dataset: Dataset) -> str:
+    """The series description, without the patient's name, id or birth date, which staff sometimes type into it."""
+    description = text(dataset, "SeriesDescription")
+    if not description:
+        return ""
+    known = re.split(r"[\^= ]+", text(dataset, "PatientName"))
+    known += [text(dataset, "PatientID"), text(dataset, "PatientBirthDate")]
+    for secret in (each for each in known if len(each) > 2):
+        description = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "...", description, flags=re.IGNORECASE)
+    return description
+
+
+def count_series(headers: Iterable[tuple[Header, int]], root: str, rule: str | None) -> list[dict[str, Any]]:
+    """A row for each modality and description, with the commonest first. Each header comes with its count of files."""
+    members = defaultdict(list)
+    for header, count in headers:
+        members[header["modality"], header["description"]].append((header, count))
+    rows: list[dict[str, Any]] = [
+        {
+            "modality": modality,
+            "description": description,
+            "series": len({header.get("series") for header, _ in own}),
+            "files": sum(count for _, count in own),
+            "kept": sum(count for header, count in own if header["chosen"]),
+        }
+        for (modality, description), own in sorted(members.items())
+    ]
+    rows.sort(key=lambda row: -row["files"])
+    if rows and not any(row["kept"] for row in rows):
+        listed = some_of([f"{row['modality']} '{row['description']}'" for row in rows], 8)
+        raise ScanshardError(f"No file in {root} fits --where '{rule}'. It holds {listed}. Change the rule.")
+    return rows[:_MOST_LISTED]
+
+
+def describe_choice(rule: str | None, series: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Returns the line that tells the user which series are kept. There is none if there was nothing to choose."""
+    kept = [f"{row['modality']} '{row['description']}' ({row['kept']:,})" for row in series if row["kept"]]
+    if not rule:
+        return {"Series": f"files of {some_of(kept, 4)} are all kept; --where chooses among them"} if kept[1:] else {}
+    left_out = sum(row["files"] - row["kept"] for row in series)
+    if not left_out and kept[1:]:
+        log.warning("The rule '%s' leaves out nothing. Check it against these series: %s.", rule, some_of(kept, 8))
+    return {"Series": f"'{rule}' keeps files of {some_of(kept, 6)}, and leaves out {left_out:,}"}

@@ -10,19 +10,18 @@ import numpy as np
 
 from scanshard.fields.cells import number_in
 from scanshard.fields.schema import AnyTarget
-from scanshard.formats.dicom_codecs import require_decoders
 from scanshard.formats.dicom_frames import Frame, read_frames, resized
-from scanshard.formats.dicom_header import frame_count
-from scanshard.formats.faults import rejecting
+from scanshard.formats.dicom_header import frame_count, open_dicom, open_header
+from scanshard.formats.dicom_samples import require_decoders
 from scanshard.formats.stacks import order_stacks
 from scanshard.sources.base import PACKED, Catalog, Item, Probe, Record, Reject, Starter
-from scanshard.sources.dicom_records import describe, frame_record, open_dicom, open_header, place_of
+from scanshard.sources.dicom import describe, frame_record, place_of
 from scanshard.sources.items import Items, each_item, items_of
 from scanshard.sources.rows import Case, Cases, Header, Probed
 from scanshard.sources.rsna_tables import EXAM_LABELS, rsna_schema
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
-from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, rejecting, some_of
 from scanshard.support.hashing import seeded_order
 from scanshard.support.storage.files import Files
 

@@ -1,7 +1,8 @@
 """The errors that users meet. Each message names the file, the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 
@@ -66,3 +67,22 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
 def one_line(error: BaseException) -> str:
     """A library's exception as a short phrase to quote inside our own message."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def rejecting(what: str) -> Iterator[None]:
+    """Turns a library's error on a malformed file into `RejectedInput`.
+
+    Faults of the disk or the machine pass through.
+    """
+    try:
+        yield
+    except (ScanshardError, MemoryError):
+        raise
+    except Exception as error:
+        # Libraries wrap what the file object raises.
+        for cause in (error, error.__cause__, error.__context__):
+            if isinstance(cause, StorageError) or (isinstance(cause, OSError) and cause.errno):
+                raise cause from None
+        detail = one_line(error).rpartition("imagecodecs: ")[2]
+        raise RejectedInput(f"{what} ({detail}); export or download the file again") from error

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.objects import Objects
-from scanshard.formats.runs import Runs
+from scanshard.formats.runs import Objects, Runs
 from scanshard.tasks.evaluation import nested
 from scanshard.tasks.intervals import middle, resampled_weights, widened
 from scanshard.tasks.mask_scores import class_means

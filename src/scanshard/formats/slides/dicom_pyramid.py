@@ -14,19 +14,19 @@ from pydicom import encaps, uid
 from pydicom.dataset import Dataset
 from pydicom.pixels.utils import as_pixel_options
 
-from scanshard.formats.dicom_codecs import decoder_for
 from scanshard.formats.dicom_header import frame_attributes, frame_count, numbers, parse_dicom, text
-from scanshard.formats.faults import rejecting
+from scanshard.formats.dicom_samples import decoder_for
 from scanshard.formats.slides.pyramid import Box, Level, Pyramid, fetch_ranges, paste, plausible_mpp
 from scanshard.formats.streams import jpeg_header, jpeg_is_closed
 from scanshard.support import limits, storage
-from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.errors import RejectedInput, SkippedInput, rejecting
 
 _PIXEL_DATA = b"\xe0\x7f\x10\x00"
 _ITEM_HEADER = 8  # bytes
 _EMPTY_TABLE = b"\xfe\xff\x00\xe0\0\0\0\0"
 
 
+@rejecting("its header cannot be read")
 def require_tissue(header: Dataset) -> None:
     """Raises the reason to skip or reject a file that is not a usable level of a slide.
 

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from scanshard.formats.dicom_header import looks_like_dicom
-from scanshard.formats.faults import rejecting
 from scanshard.formats.photos import read_photo
 from scanshard.formats.slides.dicom_pyramid import dicom_pyramid
 from scanshard.formats.slides.pyramid import Box, Level, Pyramid, plausible_mpp
 from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tiff_photos import TIFF_MAGIC
 from scanshard.support import storage
-from scanshard.support.errors import RejectedInput, ScanshardError
+from scanshard.support.errors import RejectedInput, ScanshardError, rejecting
 
 PHOTO_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|webp)$", re.IGNORECASE)
 OPENSLIDE_SUFFIX = re.compile(r"\.(mrxs|vms|vmu|scn|bif|svslide|czi)$", re.IGNORECASE)

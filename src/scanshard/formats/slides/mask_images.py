@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.label_pictures import MOST_VALUES, codes_of, is_see_through, read_label_picture
 from scanshard.formats.photos import open_photo, read_photo
 from scanshard.formats.runs import Runs, runs_by_value
@@ -16,7 +15,7 @@ from scanshard.formats.slides.pyramid import Level
 from scanshard.formats.slides.tiff_layout import SLIDE_SUFFIX
 from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.support import limits, storage
-from scanshard.support.errors import RejectedInput
+from scanshard.support.errors import RejectedInput, rejecting
 
 _WHOLE_PIXELS, _PART_SIDE = 2**24, 2048
 

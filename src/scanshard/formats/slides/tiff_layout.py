@@ -8,11 +8,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import tifffile
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.slides.tiff_notes import NOT_TISSUE, is_stack, ome_images, own_description
 from scanshard.formats.tiff_photos import TIFF_MAGIC
 from scanshard.support import limits
-from scanshard.support.errors import RejectedInput, SkippedInput
+from scanshard.support.errors import RejectedInput, SkippedInput, rejecting
 
 SLIDE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|svs|ndpi|btf|tf8)$", re.IGNORECASE)
 _PAGES_READ = 256

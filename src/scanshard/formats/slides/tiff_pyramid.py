@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.slides import tiff_notes
 from scanshard.formats.slides.pyramid import Box, Level, Pyramid, fetch_ranges
 from scanshard.formats.slides.sampling import by_channel
@@ -26,7 +25,7 @@ from scanshard.formats.slides.tiff_layout import (
 )
 from scanshard.formats.streams import jpeg_header
 from scanshard.support import storage
-from scanshard.support.errors import RejectedInput
+from scanshard.support.errors import RejectedInput, rejecting
 
 _NEW_STYLE_JPEG, _APERIO_RGB = 7, 33005  # compressions
 _START, _END = b"\xff\xd8", b"\xff\xd9"

@@ -17,10 +17,9 @@ import numpy as np
 from isal import igzip
 from numpy.typing import NDArray
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.volumes.grid import Box, Grid
 from scanshard.support import limits, storage
-from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput
+from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, rejecting
 from scanshard.support.storage.local import explained
 
 VOLUME_SUFFIX = re.compile(r"\.(nii(\.gz)?|nrrd)$", re.IGNORECASE)

@@ -10,14 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from scanshard.formats.dicom_header import parse_dicom, text
-from scanshard.formats.faults import rejecting
+from scanshard.formats.dicom_header import open_any_header, text
 from scanshard.formats.slides.dicom_pyramid import require_tissue
 from scanshard.formats.slides.formats import PHOTO_SUFFIX, is_dicom, open_pyramid
 from scanshard.formats.slides.pyramid import Pyramid
 from scanshard.formats.slides.tissue import survey_tissue
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_identifiers import identifiers_in
+from scanshard.sources.dicom_headers import identifiers_in
 from scanshard.sources.rows import Header, Probed, as_series
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
@@ -151,15 +150,9 @@ def probe_dicom_level(path: str) -> dict[str, Any]:
     """Reads the ids and the size of one file of a DICOM slide. Returns nothing for a file that is not DICOM."""
     if not is_dicom(path):
         return {}
-    with storage.open_read(path) as file:
-        header = parse_dicom(file, path, pixels=False)
-    with rejecting("its header cannot be read"):
-        require_tissue(header)
-    return {
-        **identifiers_in(header),
-        "container": text(header, "ContainerIdentifier"),
-        "pixels": header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns,
-    }
+    require_tissue(header := open_any_header(path))
+    pixels = header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns
+    return identifiers_in(header) | {"container": text(header, "ContainerIdentifier"), "pixels": pixels}
 
 
 def probe_slide(path: str, others: Mapping[str, Sequence[str]] | None = None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from scanshard.fields.cells import number_in
 from scanshard.fields.image import Image, SlideForm
 from scanshard.fields.label_map import UNANNOTATED, LabelMap
 from scanshard.fields.schema import AnyTarget, Schema
-from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.dicom_samples import require_decoders
 from scanshard.formats.slides.painting import Drawing
 from scanshard.formats.slides.pyramid import Box, Pyramid
 from scanshard.formats.slides.tissue import Lighting, TissueMap

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.faults import rejecting
 from scanshard.formats.volumes import rtstruct, seg
 from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import Box, Grid, filled_box
 from scanshard.formats.volumes.resampling import needed_box, resample_labels
 from scanshard.sources.volumes.probing import read_object
 from scanshard.support import storage
-from scanshard.support.errors import MissingFileError, RejectedInput
+from scanshard.support.errors import MissingFileError, RejectedInput, rejecting
 
 Ranks = Mapping[Any, int]  # of a file's structures, by their keys in it
 

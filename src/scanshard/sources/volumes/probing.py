@@ -7,22 +7,16 @@ from typing import Any
 import numpy as np
 from pydicom.dataset import Dataset
 
-from scanshard.formats.dicom_header import parse_dicom, require_image, text
-from scanshard.formats.dicom_rules import fits_rule
-from scanshard.formats.dicom_sifting import sifted
-from scanshard.formats.faults import rejecting
+from scanshard.formats.dicom_header import open_any_header, parse_dicom, require_image, text
 from scanshard.formats.volumes import rtstruct, seg
 from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import filled_box
 from scanshard.formats.volumes.planes import PLANE_TAGS, has_whole_values, is_mosaic, planes_of
 from scanshard.formats.volumes.suv import suv_factor
-from scanshard.sources.dicom_identifiers import identifiers_in
-from scanshard.sources.dicom_records import HEADER_BYTES
-from scanshard.sources.dicom_series import description_of
+from scanshard.sources.dicom_headers import identifiers_in, series_facts
 from scanshard.support import storage
-from scanshard.support.errors import RejectedInput
+from scanshard.support.errors import RejectedInput, rejecting
 from scanshard.support.hashing import content_digest, pseudonym
-from scanshard.support.storage.local import explained
 
 _DRAWINGS = ("RTSTRUCT", "SEG")
 _MOST_VALUES = 2**16
@@ -79,21 +73,18 @@ def read_object(path: str) -> Dataset:
 
 
 def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
-    with explained("read", path), storage.open_read(path) as file:
-        dataset = None if where else sifted(file.read(HEADER_BYTES), pixels=False, also=PLANE_TAGS)
-        if dataset is None or text(dataset, "Modality") in ("PT", *_DRAWINGS) or is_mosaic(dataset):
-            file.seek(0)
-            dataset = parse_dicom(file, path, pixels=False)
+    def is_plain_slice(kept: Dataset) -> bool:
+        return text(kept, "Modality") not in ("PT", *_DRAWINGS) and not is_mosaic(kept)
+
+    dataset = open_any_header(path, None if where else is_plain_slice, PLANE_TAGS)
     modality = text(dataset, "Modality")
-    found = identifiers_in(dataset) | {"frame": text(dataset, "FrameOfReferenceUID")}
+    found = {"frame": text(dataset, "FrameOfReferenceUID")}
     with rejecting("its header cannot be read"):
         if modality in _DRAWINGS:
-            return found | (_structure_set(dataset) if modality == "RTSTRUCT" else _segmentation(read_object(path)))
-        require_image(dataset)
+            drawn = _structure_set(dataset) if modality == "RTSTRUCT" else _segmentation(read_object(path))
+            return found | identifiers_in(dataset) | drawn
         return found | {
-            "modality": modality,
-            "description": description_of(dataset),
-            "chosen": fits_rule(dataset, where),
+            **series_facts(require_image(dataset), where),
             "planes": planes_of(dataset),
             "whole": has_whole_values(dataset),
             "suv": suv_factor(dataset) if modality == "PT" else 1.0,

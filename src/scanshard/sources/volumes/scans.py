@@ -13,7 +13,7 @@ from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.planes import Plane
 from scanshard.formats.volumes.stacking import Slice, Stack, stacks_of
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_series import count_series
+from scanshard.sources.dicom_headers import count_series
 from scanshard.sources.rows import UNCHOSEN, as_series
 from scanshard.sources.volumes.probing import probe_dicom
 from scanshard.support.errors import some_of

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
 from scanshard.formats.dicom_frames import read_frames
+from scanshard.formats.dicom_header import open_dicom
 from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import Box, Grid, spanning, within
 from scanshard.formats.volumes.planes import tile_of
 from scanshard.formats.volumes.resampling import needed_box, resample_image, resample_labels
 from scanshard.sources.base import Item, Record
-from scanshard.sources.dicom_records import open_dicom
 from scanshard.sources.volumes.painting import painted
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput

@@ -11,11 +11,11 @@ import numpy as np
 
 from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.fields.volume import Volume
-from scanshard.formats.dicom_codecs import require_decoders
+from scanshard.formats.dicom_samples import require_decoders
 from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.formats.volumes.grid import Grid
 from scanshard.sources.base import COMPANIONS, PACKED, Catalog, Item, Probe, Record, Reject, Starter
-from scanshard.sources.dicom_series import describe_choice
+from scanshard.sources.dicom_headers import describe_choice
 from scanshard.sources.items import each_item, items_of
 from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.rows import Cases, Header, Probed, units_in
