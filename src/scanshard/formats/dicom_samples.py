@@ -154,7 +154,9 @@ def decode_frame(stream: bytes, runner: DecodeRunner) -> bytearray:
         raise ValueError("the compressed stream is cut short")
     header = jpeg_2000_header(stream) if codec == "JPEG2K" else jpeg_header(stream)
     if header and header.height * header.width > runner.rows * runner.columns:  # checked before memory is taken
-        raise ValueError(f"the stream holds an image of {header.width} x {header.height}, more than the header says")
+        raise ValueError(
+            f"the stream holds an image of {header.width} x {header.height}, which is more than the header says"
+        )
 
     # Where the header and the stream disagree about colour, the stream knows how it was coded.
     is_chroma = bool(header and header.is_chroma and runner.samples_per_pixel == 3)
