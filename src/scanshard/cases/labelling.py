@@ -10,7 +10,7 @@ from scanshard.cases.folders import with_folders
 from scanshard.cases.label_table import LabelTable, label_cases
 from scanshard.cases.table import CaseTable, Folder
 from scanshard.sources.base import Reject
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import Cases, Mask
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import some_of

@@ -14,7 +14,7 @@ from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
 from scanshard.fields.labels import Labels
 from scanshard.fields.numbers import Numbers
 from scanshard.fields.schema import AnyTarget
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import wants_masks
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
 

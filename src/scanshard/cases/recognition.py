@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from scanshard.cases.kinds import pictures
-from scanshard.cases.kinds.dicom_drawings import has_drawings
 from scanshard.cases.kinds.slides import pair_annotations
+from scanshard.cases.kinds.volumes import has_drawings
 from scanshard.cases.pairing import PICTURE_SUFFIX, pair
 from scanshard.cases.rle import open_rle_table
 from scanshard.formats.dicom_header import looks_like_dicom

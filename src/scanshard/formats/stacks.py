@@ -1,11 +1,13 @@
 """Puts a series' slices in order. A series may hold several stacks and localisers, and these are kept apart."""
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 _SAME_DIRECTION = 0.01  # between direction cosines: about half a degree
 _SAME_PLACE_DECIMALS = 2  # of a millimetre
@@ -22,25 +24,16 @@ def order_stacks(slices: Sequence[Mapping[str, Any]]) -> list[list[int]]:
     [[1, 2, 0], [3, 4]]
     """
     numbered = sorted(range(len(slices)), key=lambda row: slices[row].get("instance_number") or 0)
-    planes: list[tuple[Any, list[int]]] = []
-    unplaced = []
-    for row in numbered:
-        if not (slices[row].get("position") and slices[row].get("orientation")):
-            unplaced.append(row)
-            continue
-        orientation = np.array(slices[row]["orientation"])
-        plane = next((rows for known, rows in planes if np.abs(known - orientation).max() < _SAME_DIRECTION), None)
-        if plane is None:
-            planes.append((orientation, plane := []))
-        plane.append(row)
-
+    placed = {row: own for row in numbered if (own := slices[row]).get("position") and own.get("orientation")}
+    unplaced, direction = [row for row in numbered if row not in placed], direction_numbers(_SAME_DIRECTION)
     stacks = [unplaced] if unplaced else []
-    for orientation, rows in planes:
-        normal = np.cross(orientation[:3], orientation[3:])
+    for rows in grouped(placed, lambda row: direction(slices[row]["orientation"])):
+        orientation = slices[rows[0]]["orientation"]
+        normal = np.cross(orientation[:3], orientation[3:]).astype(float)
         normal *= np.sign(normal[np.abs(normal).argmax()])  # a mirrored series still runs the same way
         depth = {row: round(float(normal @ slices[row]["position"]), _SAME_PLACE_DECIMALS) for row in rows}
         is_numbered = len({slices[row].get("instance_number") for row in rows}) == len(rows)
-        parts = (_sweeps(rows, depth) if is_numbered else None) or _layers(rows, depth)
+        parts = (_sweeps(rows, depth) if is_numbered else None) or layers(rows, [depth[row] for row in rows])
         stacks += [sorted(part, key=depth.__getitem__) for part in parts]
     return sorted(stacks, key=len, reverse=True)
 
@@ -68,11 +61,31 @@ def _sweeps(rows: list[int], depth: dict[int, float]) -> list[list[int]] | None:
     return stacks
 
 
-def _layers(rows: list[int], depth: dict[int, float]) -> list[list[int]]:
+def grouped(slices: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for own in slices:
+        groups[key(own)].append(own)
+    return list(groups.values())
+
+
+def layers(slices: Sequence[T], places: Sequence[float]) -> list[list[T]]:
     """The first slice at each place is in the first stack, the second in the second, and so on."""
-    seen: Counter[float] = Counter()
-    stacks: dict[int, list[int]] = {}
-    for row in rows:
-        stacks.setdefault(seen[depth[row]], []).append(row)
-        seen[depth[row]] += 1
+    seen, stacks = Counter[float](), defaultdict(list)
+    for own, place in zip(slices, places, strict=True):
+        stacks[seen[place]].append(own)
+        seen[place] += 1
     return list(stacks.values())
+
+
+def direction_numbers(tolerance: float) -> Callable[[Sequence[float]], int]:
+    """Returns a function that gives one number to all orientations whose cosines are within the tolerance."""
+    known: list[Any] = []
+
+    def number(orientation: Sequence[float]) -> int:
+        for at, each in enumerate(known):
+            if np.abs(each - orientation).max() < tolerance:
+                return at
+        known.append(np.array(orientation))
+        return len(known) - 1
+
+    return number

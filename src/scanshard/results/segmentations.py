@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from scanshard.formats.dicom_header import open_header, text
 from scanshard.formats.volumes.planes import planes_of
-from scanshard.formats.volumes.seg_writing import as_seg
+from scanshard.formats.volumes.seg import as_seg
 from scanshard.shards.volumes import source_grid
 from scanshard.sources.volumes.scans import origin_of_stack
 from scanshard.support import storage

@@ -18,7 +18,7 @@ from scanshard.cases.table import CaseTable, Folder
 from scanshard.formats.label_pictures import read_label_picture
 from scanshard.formats.photos import read_photo
 from scanshard.formats.tables import TABLE_NAME, cleaned_rows
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import UNITS, Case, Cases, CaseSource, Header
 from scanshard.support import storage
 from scanshard.support.columns import ByPath, Names

@@ -15,7 +15,7 @@ from scanshard.formats.slides.tiff_notes import NOT_TISSUE
 from scanshard.formats.tables import TABLE_NAME
 from scanshard.sources.base import Reject
 from scanshard.sources.hubmap import read_masks
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import Header, Mask
 from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, misfit, named_structures
 from scanshard.sources.slides.slides import ANATOMY, KNOWN_ENDING, SLIDE_ENDINGS, SLIDE_NAME, stem_of

@@ -1,13 +1,16 @@
 """Guesses the cases among scans: which are the channels of one, and which files are their masks."""
 
+import math
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from pydicom import uid
+
 from scanshard.cases.folders import hold_patients
-from scanshard.cases.kinds.dicom_drawings import UNUSED, has_drawings, pair_drawings
 from scanshard.cases.label_suggestions import Suggestion, suggest_labels
 from scanshard.cases.labelling import add_labels, add_masks, looks_for_masks, orphans, unused
 from scanshard.cases.pairing import Pairing, pair
@@ -15,15 +18,19 @@ from scanshard.cases.table import CaseTable, Folder
 from scanshard.formats.tables import TABLE_NAME
 from scanshard.formats.volumes.files import VOLUME_SUFFIX
 from scanshard.formats.volumes.grid import Grid
+from scanshard.formats.volumes.rtstruct import OFF_THE_SLICE
 from scanshard.sources.base import Reject
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import Header, Mask
 from scanshard.sources.volumes.descriptions import DESCRIPTION, SPLIT_FOLDERS
-from scanshard.sources.volumes.scans import Scan
+from scanshard.sources.volumes.scans import DicomContents, Scan
 from scanshard.sources.volumes.source import VolumesSource
+from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions, Hints
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.storage import FileInfo
 from scanshard.support.storage.files import Files
+from scanshard.support.threads import map_ahead
 
 _NEVER_READ: dict[str, Any] = {
     r"(?i)\.(mh[ad]|nhdr|hdr|mg[hz]|mnc)$": ("rejected", "its format is not read; save it as NIfTI"),
@@ -37,6 +44,10 @@ _NEVER_READ: dict[str, Any] = {
 _OF_A_FILE = re.compile(r"_00\d\d$|[_. -](images?|img|volume|scan)$", re.IGNORECASE)
 _MODALITY = re.compile(r"ct|mri?|pet|pt|t[12][a-z]{0,2}|flair|dwi|adc")
 _SETS_TRIED, _FILES_TRIED, _MOST_LABELS = 3, 6, 16
+_UNUSED = "it is the mask of an image that is not converted"
+_FOLDERS_TRIED = 300
+_LABEL_MAP_STORAGE = "1.2.840.10008.5.1.4.1.1.66.7"
+_DRAWINGS = (uid.RTStructureSetStorage, uid.SegmentationStorage, _LABEL_MAP_STORAGE)
 
 
 def guess(source: VolumesSource, folder: Folder) -> CaseTable:
@@ -56,7 +67,7 @@ def guess(source: VolumesSource, folder: Folder) -> CaseTable:
         case.channels, case.header = channels[path], _header(path, case.header)
     masks = pairing.titled(masks_of) if with_masks else {}
     if with_masks:
-        drawn, strays, unusable = pair_drawings(source.dicom)
+        drawn, strays, unusable = _pair_drawings(source.dicom)
         masks |= {id: [*masks.get(id, ()), *(Mask("", path) for path in own)] for id, own in drawn.items()}
         table.rejects += [*unpaired, *unusable, *orphans([*pairing.orphans, *strays])]
     else:
@@ -89,9 +100,8 @@ def _gathered(
     cases, masks_of, rejects = dict[str, dict[str, str]](), defaultdict[str, list[str]](list), []
 
     def add(images: Sequence[str]) -> str:
-        named = sorted(
-            zip(pairing.channel_names(images), images, strict=True), key=lambda own: (own[1] not in scans, own)
-        )
+        channels = zip(pairing.channel_names(images), images, strict=True)
+        named = sorted(channels, key=lambda own: (own[1] not in scans, own))
         cases.setdefault(named[0][1], dict(named) if images[1:] else {})
         return named[0][1]
 
@@ -103,7 +113,7 @@ def _gathered(
             own = [image for image in own if scans[image].grid.has_the_voxels_of(Grid.of(*probed["grid"]))] or own
         if not own or (own[1:] and are_rivals):
             cause = f"it fits several images ({some_of(images, 3)}); keep one, or choose with --where"
-            rejects += [Reject(mask, *(("rejected", cause) if own else ("skipped", UNUSED))) for mask in masks]
+            rejects += [Reject(mask, *(("rejected", cause) if own else ("skipped", _UNUSED))) for mask in masks]
         else:
             masks_of[add(own if are_rivals else images)] += masks
     taken = {*cases, *(image for own in cases.values() for image in own.values())}
@@ -130,10 +140,7 @@ def _stray_mask(source: VolumesSource, folder: Folder) -> str:
     tried = [paths[:_FILES_TRIED] for paths in alike.values() if paths[1:]][:_SETS_TRIED]
     probed = source.probe_masks([path for paths in tried for path in paths], folder.files, folder.probe)
     for paths in tried:
-        counts = {
-            path: _MOST_LABELS + 1 if isinstance(probed[path], Reject) else len(probed[path]["values"])
-            for path in paths
-        }
+        counts = {path: math.inf if isinstance(own := probed[path], Reject) else len(own["values"]) for path in paths}
         masks = [path for path in paths if 0 < counts[path] <= _MOST_LABELS]
         if masks and (images := [path for path in paths if counts[path] > _MOST_LABELS]):
             return (
@@ -166,3 +173,74 @@ def suggest(kind: str, root: str, files: Files) -> Suggestion:
     found = suggest_labels(root, files, header_of, hold_patients(ConvertOptions()))
     found.predict.pop("by", None)  # a volume is one example already
     return found
+
+
+def has_drawings(root: str, files: Sequence[FileInfo]) -> bool:
+    """Whether the folder seems to hold an RTSTRUCT or a SEG.
+
+    Such a file has a folder of its own, or differs from the slices in name or size. So only the first, last, smallest
+    and largest files of each folder are opened.
+    """
+    folders = defaultdict(list)
+    for file in (file for file in files if file.size > 0):
+        folders[posixpath.dirname(file.path)].append(file)
+    tried = {
+        pick(own, key=key).path
+        for own in list(folders.values())[:_FOLDERS_TRIED]
+        for pick in (min, max)
+        for key in (lambda file: file.path, lambda file: file.size)
+    }
+    heads = map_ahead(
+        lambda path: storage.read_bytes(storage.join(root, path), 0, 1024), tried, storage.requests_ahead(root)
+    )
+    return any(each.encode() in head for head in heads for each in _DRAWINGS)
+
+
+def _pair_drawings(dicom: DicomContents) -> tuple[dict[str, list[str]], list[str], list[Reject]]:
+    """Gives each RTSTRUCT and SEG to the stack that it refers to, or else to the one on whose slices it lies.
+
+    Returns the drawings of each stack, those that belong to none, and the rejects.
+    """
+    of_series, of_frame, drawn_on, orphans, rejects = defaultdict(list), defaultdict(list), defaultdict(list), [], []
+    for scan in dicom.scans:
+        of_series[scan.header["series"]].append(scan)
+        of_frame[scan.header["frame"]].append(scan)
+    for path, drawn in dicom.drawings.items():
+        fitting = [scan for series in drawn["of_series"] for scan in of_series.get(series, ())]
+        if not fitting and dicom.unused_series.intersection(drawn["of_series"]):
+            rejects.append(Reject(path, "skipped", _UNUSED))
+            continue
+        if not drawn["structures"]:
+            rejects.append(Reject(path, "skipped", "it has no closed contour or segment"))
+            continue
+        is_referred = bool(fitting)
+        fitting = fitting or [scan for frame in drawn["frames"] for scan in of_frame.get(frame, ())]
+        # Anonymisers sometimes give every patient the same UIDs.
+        fitting = [scan for scan in fitting if is_referred or scan.header["patient"] == drawn.get("patient")]
+        instances = np.array(drawn["instances"], "S")
+        named = [scan for scan in fitting if np.isin(instances, scan.instances).any()]
+        fitting = named or [scan for scan in fitting if is_referred or _lies_on(scan.grid, drawn)]
+        if fitting[1:]:
+            fitting = _nearest([scan for scan in fitting if _lies_on(scan.grid, drawn)] or fitting, path)
+        if len(fitting) > 1:
+            ids = some_of([scan.id for scan in fitting], 3)
+            rejects.append(Reject(path, "rejected", f"it fits several stacks ({ids}); choose one with --where"))
+        elif fitting:
+            drawn_on[fitting[0].id].append(path)
+        else:
+            orphans.append(path)
+    return drawn_on, orphans, rejects
+
+
+def _lies_on(grid: Grid, drawn: Mapping[str, Any]) -> bool:
+    depths = grid.indices(drawn["points"])[:, 0]
+    inside = depths[(depths > -0.5) & (depths < grid.shape[0] - 0.5)]
+    return bool(len(inside)) and bool(np.abs(inside - np.rint(inside)).max() < OFF_THE_SLICE)
+
+
+def _nearest(scans: Sequence[Scan], path: str) -> list[Scan]:
+    """Chooses among copies of one series the one whose path shares most folders with the drawing's."""
+    if len({scan.origin for scan in scans}) > 1:
+        return list(scans)
+    shared = [sum(a == b for a, b in zip(scan.id.split("/"), path.split("/"), strict=False)) for scan in scans]
+    return [scans[shared.index(max(shared))]]

@@ -86,10 +86,8 @@ class VolumeFile:
 @contextmanager
 def _opened(path: str) -> Iterator[BinaryIO]:
     try:
-        with (
-            explained("read", path),
-            storage.open_read(path, _BLOCK_BYTES if storage.is_remote(path) else 2**16) as file,
-        ):
+        read_ahead = _BLOCK_BYTES if storage.is_remote(path) else 2**16
+        with explained("read", path), storage.open_read(path, read_ahead) as file:
             yield file
     except MissingFileError as error:
         raise RejectedInput("the file is missing; restore it") from error
@@ -113,7 +111,7 @@ def open_volume(path: str) -> VolumeFile:
     with _opened(path) as file, rejecting("its header cannot be read"):
         magic = file.read(4)
         file.seek(0)
-        found = _nrrd(path, file) if magic == b"NRRD" else _nifti(path, file, "gzip" * magic.startswith(_GZIP))
+        found = _nrrd(path, file) if magic == b"NRRD" else _nifti(path, file, "gzip" if magic.startswith(_GZIP) else "")
     if found.dtype.kind not in "iuf":
         raise RejectedInput("its voxels are colours or complex numbers; save it with one number for each voxel")
     if not np.isfinite(found.grid.affine).all() or found.grid.voxel_ml <= 0:
@@ -138,6 +136,7 @@ def _nifti(path: str, file: BinaryIO, compression: str) -> VolumeFile:
     affine = header.get_best_affine()
     affine[:3] *= _MILLIMETRES.get(header.get_xyzt_units()[0], 1)
     slope, intercept = header.get_slope_inter()
+    codes = header["sform_code"], header["qform_code"]
     offset = max(int(header.get_data_offset()), form.single_vox_offset)
     return VolumeFile(
         path,
@@ -148,10 +147,8 @@ def _nifti(path: str, file: BinaryIO, compression: str) -> VolumeFile:
         compression,
         offset,
         rescale=(slope or 1, intercept or 0),
-        is_placed=bool(header["sform_code"] or header["qform_code"]),
-        qform_conflicts=bool(
-            header["sform_code"] and header["qform_code"] and np.linalg.det(affine) * header["pixdim"][0] < 0
-        ),
+        is_placed=any(codes),
+        qform_conflicts=all(codes) and bool(np.linalg.det(affine) * header["pixdim"][0] < 0),
     )
 
 
@@ -175,14 +172,11 @@ def _nrrd(path: str, file: BinaryIO) -> VolumeFile:
     space = header.get("space", "").lower()
     signs = _NRRD_SPACES.get("".join(word[0] for word in space.split("-")[:3]) if "-" in space else space[:3])
     scale = np.multiply(signs or 1, _MILLIMETRES.get(header.get("space units", ["mm"])[0], 1))
+    origin = header.get("space origin", np.zeros(3))
     segments = [match[0].removesuffix("Name") for key in header if (match := re.fullmatch(r"Segment\d+_Name", key))]
     return VolumeFile(
         path,
-        Grid.from_steps(
-            [sizes[axis] for axis in reversed(spatial)],
-            steps[spatial[::-1]] * scale,
-            header.get("space origin", np.zeros(3)) * scale,
-        ),
+        Grid.from_steps([sizes[axis] for axis in reversed(spatial)], steps[spatial[::-1]] * scale, origin * scale),
         math.prod(size for axis, size in enumerate(sizes) if axis not in spatial),
         nrrd.reader._determine_datatype(header),
         file.tell(),

@@ -106,9 +106,8 @@ class Grid:
 
 
 def spanning(boxes: Sequence[Box]) -> Box:
-    return tuple(
-        slice(min(each.start for each in own), max(each.stop for each in own)) for own in zip(*boxes, strict=True)
-    )
+    axes = zip(*boxes, strict=True)
+    return tuple(slice(min(each.start for each in own), max(each.stop for each in own)) for own in axes)
 
 
 def within(box: Box, outer: Box) -> Box:

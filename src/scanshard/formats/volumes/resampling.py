@@ -25,7 +25,7 @@ class _Axis:
     length: int  # of the source
 
     @property
-    def picks(self) -> slice | None:
+    def coinciding(self) -> slice | None:
         """The source's voxels, if the target's lie just on them."""
         whole = np.rint(self.positions).astype(int)
         step = int(whole[1] - whole[0]) if len(whole) > 1 else 1
@@ -39,7 +39,7 @@ class _Axis:
         """A sparse matrix of linear interpolation. With a longer reach it averages, so that shrinking cannot alias."""
         from scipy.sparse import csr_array
 
-        exact = np.rint(self.positions) if self.picks else self.positions + shift
+        exact = np.rint(self.positions) if self.coinciding else self.positions + shift
         positions = exact.clip(0, self.length - 1)[:, None]
         taps = np.floor(positions - reach).astype(int) + np.arange(1, int(2 * reach) + 2)
         shares = np.maximum(1 - np.abs(taps - positions) / reach, 0) * ((taps >= 0) & (taps < self.length))
@@ -70,8 +70,8 @@ def _parallel_axes(source: Grid, target: Grid) -> list[_Axis] | None:
 
 
 def _reordered(values: NDArray[Any], axes: list[_Axis]) -> NDArray[Any] | None:
-    picks = [pick for axis in axes if (pick := axis.picks)]
-    return values.transpose([axis.source for axis in axes])[tuple(picks)] if len(picks) == 3 else None
+    coinciding = [own for axis in axes if (own := axis.coinciding)]
+    return values.transpose([axis.source for axis in axes])[tuple(coinciding)] if len(coinciding) == 3 else None
 
 
 def needed_box(source: Grid, target: Grid) -> Box:
@@ -79,7 +79,8 @@ def needed_box(source: Grid, target: Grid) -> Box:
     corners, axes = source.indices(target.corners(0)), _parallel_axes(source, target) or ()
     reach = np.maximum(np.abs(_matrix(source, target)[:, :3]).max(axis=1), 1)
     for axis in axes:
-        reach[axis.source] = -0.5 if axis.picks and reach[axis.source] < 1.01 else reach[axis.source]
+        if axis.coinciding and reach[axis.source] < 1.01:
+            reach[axis.source] = -0.5
     starts = np.floor(corners.min(axis=0) - reach).clip(0, np.subtract(source.shape, 1))
     stops = np.clip(np.ceil(corners.max(axis=0) + reach) + 1, starts + 1, source.shape)
     return tuple(slice(int(start), int(stop)) for start, stop in zip(starts, stops, strict=True))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import text
-from scanshard.formats.polygons import Outline, rasterise
+from scanshard.formats.polygons import filled
 from scanshard.formats.volumes.grid import Box, Floats, Grid
 from scanshard.support.errors import RejectedInput
 
@@ -50,9 +50,8 @@ def _points(contour: Dataset) -> Floats:
     pydicom makes an object of each number, which takes most of a minute for a whole body's contours.
     """
     value = contour.get_item(_CONTOUR_DATA).value or b""
-    return np.array(
-        value.strip(b" \0").split(b"\\") if isinstance(value, bytes) and value else [*value], float
-    ).reshape(-1, 3)
+    values = value.strip(b" \0").split(b"\\") if isinstance(value, bytes) and value else [*value]
+    return np.array(values, float).reshape(-1, 3)
 
 
 def filled_slices(region: Region, grid: Grid, box: Box) -> Iterator[tuple[int, NDArray[np.bool_]]]:
@@ -71,4 +70,4 @@ def filled_slices(region: Region, grid: Grid, box: Box) -> Iterator[tuple[int, N
             )
         rings[number].append(points[:, :0:-1] + 0.5)
     for number, own in rings.items():
-        yield number, rasterise([Outline("", own)], *crop.shape[1:]).mask(*crop.shape[1:]).astype(bool)
+        yield number, filled(own, *crop.shape[1:]).mask(*crop.shape[1:]).astype(bool)

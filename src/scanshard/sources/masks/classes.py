@@ -1,4 +1,4 @@
-"""Turns the structures that masks hold into a dataset's classes, as `--classes` asks."""
+"""Tells from the options whether the labels are masks, and turns their structures into classes as `--classes` asks."""
 
 import difflib
 import fnmatch
@@ -6,13 +6,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from scanshard.fields.label_map import BACKGROUND, MOST_CLASSES, LabelMap
 from scanshard.sources.rows import Mask
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
+
+Key = TypeVar("Key")
 
 _MOST_LISTED = 500
 _USUAL_CLASSES = 5
@@ -81,11 +83,11 @@ def choose_classes(found: Sequence[Collection[Structure]], options: ConvertOptio
     return Classes(LabelMap(names=[BACKGROUND, *members]), index_of, {each: cases[each] for each in ordered})
 
 
-def structures_in(values: Mapping[Mask, Collection[str]]) -> dict[Mask, dict[str, Structure]]:
+def structures_in(values: Mapping[Mask, Mapping[Key, str]]) -> dict[Mask, dict[Key, Structure]]:
     """Names each value of each mask. A title names the structure of masks that hold only one, and else comes first."""
     held: dict[str, list[set[str]]] = defaultdict(list)
     for mask, own in values.items():
-        held[mask.title].append(set(own))
+        held[mask.title].append(set(own.values()))
     is_binary = {
         title: max(map(len, own)) < 2 and (set().union(*own) <= {"1", "255"} or len(set().union(*own)) < 2)
         for title, own in held.items()
@@ -96,7 +98,7 @@ def structures_in(values: Mapping[Mask, Collection[str]]) -> dict[Mask, dict[str
             return Structure(title if is_binary[title] else f"{title} {value}")
         return Structure("1" if is_binary[title] and value == "255" else value, value)
 
-    return {mask: {value: named(mask.title, value) for value in own} for mask, own in values.items()}
+    return {mask: {key: named(mask.title, value) for key, value in own.items()} for mask, own in values.items()}
 
 
 def structures_named(rule: str) -> list[str]:
@@ -214,3 +216,15 @@ def _warn_of_instances(found: Sequence[Collection[Structure]], root: str) -> Non
             "If they number objects of one class, add --classes 'object=*'.",
             *(root, max(counts)),
         )
+
+
+def wants_masks(options: ConvertOptions) -> bool | None:
+    """Returns None if the options leave it open, so that the data decides."""
+    is_told = bool(options.masks or options.classes or options.rle or options.unannotated == "ignore")
+    if options.task not in (None, "mask") and is_told:
+        raise ScanshardError(
+            f"--task {options.task} has no masks. Leave it out, or the options about masks, such as --classes."
+        )
+    if options.hints:
+        return options.hints.task == "labelmap"
+    return options.task == "mask" if options.task else is_told or None

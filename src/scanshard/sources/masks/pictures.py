@@ -14,8 +14,7 @@ from scanshard.formats.label_pictures import are_near, name_of, read_label_pictu
 from scanshard.formats.resize import resize_labels
 from scanshard.formats.runs import Runs
 from scanshard.sources.base import COMPANIONS, Catalog, Item, Probe, Record, Reject
-from scanshard.sources.masks.classes import Structure, choose_classes, structures_in, structures_named
-from scanshard.sources.masks.wanted import wants_masks
+from scanshard.sources.masks.classes import Structure, choose_classes, structures_in, structures_named, wants_masks
 from scanshard.sources.rows import Case, Cases, Mask
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
@@ -47,9 +46,8 @@ def read_masks(
 ) -> Catalog:
     """A catalogue of the images. If they have masks, those give its target and its labels."""
     if all(case.masks is None for case in cases.values):
-        return Catalog(
-            columns=cases.map(item_of), schema=Schema(target=target), predicts_all=bool(wants_masks(options))
-        )
+        schema = Schema(target=target)
+        return Catalog(columns=cases.map(item_of), schema=schema, predicts_all=bool(wants_masks(options)))
     used = sorted({mask.source for case in cases.values for mask in case.masks or () if not mask.is_runs})
     probed, unusable = probe(probe_mask, files.only(used))
     reasons = {each.path: each.reason for each in unusable}
@@ -102,8 +100,7 @@ def _structures(
     values = value_names(probed)
     if "0" in structures_named(options.classes or ""):  # black is then a class, and no longer the background
         values = {path: own | {0: "0"} for path, own in values.items()}
-    named = structures_in({mask: values[mask.source].values() for mask in masks if not mask.is_runs})
-    of_pictures = {mask: {code: own[name] for code, name in values[mask.source].items()} for mask, own in named.items()}
+    of_pictures = structures_in({mask: values[mask.source] for mask in masks if not mask.is_runs})
     return of_pictures | {mask: {1: Structure(mask.title or "1")} for mask in masks if mask.is_runs}
 
 

@@ -143,13 +143,13 @@ def named_structures(summaries: Mapping[Mask, Any]) -> Named:
     values = value_names(pictures)
     if in_red := red_as_value({code for own in pictures.values() for code in own["codes"]}):
         values = {path: {code: str(in_red[code]) for code in own} for path, own in values.items()}
-    titled = structures_in({mask: values.get(mask.source, {1: "1"}).values() for mask in summaries})
+    titled = structures_in({mask: values.get(mask.source, {1: "1"}) for mask in summaries})
     names = {}
     for mask, own in titled.items():
         if mask.source in values:
-            names[mask] = {str(code): own[name] for code, name in values[mask.source].items()}
+            names[mask] = {str(code): each for code, each in own.items()}
         else:
-            unnamed = Structure(UNCLASSIFIED) if own["1"].value else own["1"]
+            unnamed = Structure(UNCLASSIFIED) if own[1].value else own[1]
             names[mask] = {name: Structure(name) if name else unnamed for name in summaries[mask]["names"]}
     return names
 

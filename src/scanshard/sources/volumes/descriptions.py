@@ -30,12 +30,10 @@ def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]
 
     If the source is a folder such as `imagesTs`, its description lies one folder up.
     """
-    own = {
-        posixpath.dirname(path): storage.join(root, path) for path in paths if posixpath.basename(path) == DESCRIPTION
-    }
-    if posixpath.basename(root) in SPLIT_FOLDERS and storage.stat(
-        above := storage.join(storage.parent(root), DESCRIPTION)
-    ):
+    paths = (path for path in paths if posixpath.basename(path) == DESCRIPTION)
+    own = {posixpath.dirname(path): storage.join(root, path) for path in paths}
+    above = storage.join(storage.parent(root), DESCRIPTION)
+    if posixpath.basename(root) in SPLIT_FOLDERS and storage.stat(above):
         own.setdefault("", above)
     return {folder: _read(path) for folder, path in own.items()}
 
@@ -52,8 +50,7 @@ def require_plain_labels(descriptions: Iterable[Description], options: ConvertOp
         if own.regions:
             log.warning(
                 "The regions in %s overlap (%s), so each value is a class instead. Name them with --classes.",
-                own.path,
-                some_of(own.regions),
+                *(own.path, some_of(own.regions)),
             )
 
 

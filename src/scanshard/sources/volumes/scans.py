@@ -8,20 +8,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from pydicom.dataset import Dataset
 
+from scanshard.formats.dicom_header import open_any_header, require_image, text
+from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import Grid
-from scanshard.formats.volumes.planes import Plane
-from scanshard.formats.volumes.stacking import Slice, Stack, stacks_of
+from scanshard.formats.volumes.planes import (
+    PLANE_TAGS,
+    Plane,
+    Slice,
+    Stack,
+    has_whole_values,
+    is_mosaic,
+    planes_of,
+    stacks_of,
+)
+from scanshard.formats.volumes.suv import suv_factor
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_headers import count_series
-from scanshard.sources.rows import UNCHOSEN, as_series
-from scanshard.sources.volumes.probing import probe_dicom
-from scanshard.support.errors import some_of
-from scanshard.support.hashing import fingerprint, pseudonym
+from scanshard.sources.dicom_headers import count_series, identifiers_in, series_facts
+from scanshard.sources.rows import UNCHOSEN, Header, as_series
+from scanshard.sources.volumes.mask_files import probe_segmentation, probe_structure_set
+from scanshard.support import storage
+from scanshard.support.errors import rejecting, some_of
+from scanshard.support.hashing import content_digest, fingerprint, pseudonym
 from scanshard.support.messages import log
 from scanshard.support.spool import Spool, Spooled
 from scanshard.support.storage.files import Files
 
+_DRAWINGS = ("RTSTRUCT", "SEG")
 _OF_A_SERIES = ("patient", "study", "series", "frame", "modality", "description", "chosen", "name")
 
 
@@ -38,12 +52,6 @@ class Scan:
     header: Mapping[str, Any] = field(default_factory=dict)  # of DICOM
     instances: Any = ()  # an array of its files' pseudonyms
 
-    @classmethod
-    def of_file(cls, path: str, probed: Mapping[str, Any], files: Files, spool: Spool) -> "Scan":
-        recipe = {"files": [files.named(path)], "grid": probed["grid"], "whole": probed["whole"]}
-        grid = Grid.of(*probed["grid"])
-        return cls(path, grid, spool.put(json.dumps(recipe)), probed["content"], probed["channels"], probed["placed"])
-
 
 @dataclass
 class DicomContents:
@@ -58,7 +66,6 @@ class DicomContents:
 
 def sort_dicom(files: Files, probe: Probe, root: str, where: str | None, spool: Spool) -> DicomContents:
     found, members = DicomContents(), defaultdict(list)
-    headers: dict[tuple[Any, ...], dict[str, Any]] = {}
     for path, outcome in probe.each(probe_dicom, files, where=where):
         if isinstance(outcome, Reject):
             found.rejects.append(outcome)
@@ -67,9 +74,9 @@ def sort_dicom(files: Files, probe: Probe, root: str, where: str | None, spool: 
         else:
             outcome.setdefault("series", posixpath.dirname(path))  # an anonymiser may have removed it
             key = tuple(map(outcome.get, _OF_A_SERIES))
-            headers.setdefault(key, dict(zip(_OF_A_SERIES, key, strict=True)))
             own = [path, *map(outcome.get, ("instance", "whole", "suv", "planes"))]
             members[key].append(spool.put(json.dumps(own)))  # millions of slices would not fit in memory
+    headers: dict[Any, Header] = {key: dict(zip(_OF_A_SERIES, key, strict=True)) for key in members}
     found.series = count_series(((headers[key], len(own)) for key, own in members.items()), root, where)
     stacks: list[tuple[str, Scan | str]] = []
     for key, spooled in members.items():
@@ -113,49 +120,68 @@ def _scans_of(
     values = {path: (is_whole, factor) for path, _, is_whole, factor, _ in rows}
     stacks = stacks_of(slices)
     used = {own.path for stack in stacks if stack.slices[1:] for own in stack.slices}
+
+    def scan(stack: Stack, grid: Grid, paths: Sequence[str]) -> Scan:
+        are_whole, factors = zip(*map(values.__getitem__, paths), strict=True)
+        factor = 1.0 if None in factors else min(factors)
+        unit = "" if header["modality"] != "PT" else "as stored" if None in factors else "SUV"
+        recipe = {
+            "slices": [[own.path, own.plane.frame, own.plane.tile] for own in stack.slices],
+            "files": [files.named(path) for path in paths],
+            "grid": grid.as_plain(),
+            "whole": all(are_whole) and factor == 1,
+            "factor": factor,
+        }
+        instances, first = np.array([own.instance for own in stack.slices], "S"), stack.slices[0]
+        origin = origin_of_stack(header["series"], first.instance or first.path, first.plane.frame)
+        spooled = spool.put(json.dumps(recipe))
+        return Scan("", grid, spooled, origin, header={**header, "unit": unit}, instances=instances)
+
     for stack in stacks:
         paths = list(dict.fromkeys(own.path for own in stack.slices))
         if len(stack.slices) > 1:
-            name = posixpath.commonpath(paths) or "."
-            yield name, stack.problem or _scan(stack, paths, header, values, files, spool)
+            yield posixpath.commonpath(paths) or ".", scan(stack, stack.grid, paths) if stack.grid else stack.problem
         elif paths[0] not in used:
             used.add(paths[0])
             rejects.append(Reject(paths[0], "skipped", stack.problem))
 
 
-def _scan(
-    stack: Stack,
-    paths: Sequence[str],
-    header: Mapping[str, Any],
-    values: Mapping[str, tuple[bool, float | None]],
-    files: Files,
-    spool: Spool,
-) -> Scan:
-    assert stack.grid
-    are_whole, factors = zip(*map(values.__getitem__, paths), strict=True)
-    factor = 1.0 if None in factors else min(factors)
-    unit = "" if header["modality"] != "PT" else "as stored" if None in factors else "SUV"
-    recipe = {
-        "slices": [[own.path, own.plane.frame, own.plane.tile] for own in stack.slices],
-        "files": [files.named(path) for path in paths],
-        "grid": stack.grid.as_plain(),
-        "whole": all(are_whole) and factor == 1,
-        "factor": factor,
-    }
-    instances, first = [own.instance for own in stack.slices], stack.slices[0]
-    origin = origin_of_stack(header["series"], first.instance or first.path, first.plane.frame)
-    return Scan(
-        "",
-        stack.grid,
-        spool.put(json.dumps(recipe)),
-        origin,
-        1,
-        True,
-        {**header, "unit": unit},
-        np.array(instances, "S"),
-    )
-
-
 def origin_of_stack(series: str, instance: str, frame: int) -> str:
     """Names a stack by its series' UID, and by the pseudonym and the frame of its first slice."""
     return fingerprint([pseudonym("series", series), instance, frame])
+
+
+def probe_volume(path: str) -> dict[str, Any]:
+    file, info = open_volume(path), storage.stat(path)
+    size = info.size if info else 0
+    # A compressed file ends with its checksum. Only the whole of another tells a copy from a scan with equal borders.
+    samples = [storage.read_bytes(path, start, 2**16) for start in (size // 2, max(size - 2**16, 0))]
+    if not path.lower().endswith(".gz"):
+        samples.append(str(storage.checksum(path)).encode())
+    return {
+        "grid": file.grid.as_plain(),
+        "channels": file.channels,
+        "placed": file.is_placed,
+        "whole": file.dtype.kind != "f" and not any(number % 1 for number in file.rescale),
+        "qform_conflicts": file.qform_conflicts,
+        "content": content_digest(b"".join([str(size).encode(), *samples])),
+    }
+
+
+def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
+    def is_plain_slice(kept: Dataset) -> bool:
+        return text(kept, "Modality") not in ("PT", *_DRAWINGS) and not is_mosaic(kept)
+
+    dataset = open_any_header(path, None if where else is_plain_slice, PLANE_TAGS)
+    modality = text(dataset, "Modality")
+    found = {"frame": text(dataset, "FrameOfReferenceUID")}
+    with rejecting("its header cannot be read"):
+        if modality in _DRAWINGS:
+            drawn = probe_structure_set(dataset) if modality == "RTSTRUCT" else probe_segmentation(path)
+            return found | identifiers_in(dataset) | drawn
+        return found | {
+            **series_facts(require_image(dataset), where),
+            "planes": planes_of(dataset),
+            "whole": has_whole_values(dataset),
+            "suv": suv_factor(dataset) if modality == "PT" else 1.0,
+        }

@@ -19,7 +19,7 @@ from scanshard.formats.volumes.grid import Box, Grid, spanning, within
 from scanshard.formats.volumes.planes import tile_of
 from scanshard.formats.volumes.resampling import needed_box, resample_image, resample_labels
 from scanshard.sources.base import Item, Record
-from scanshard.sources.volumes.painting import painted
+from scanshard.sources.volumes.mask_files import painted
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput
 from scanshard.support.threads import map_ahead
@@ -99,9 +99,7 @@ def _resampled(values: NDArray[Any], grid: Grid, slab: Grid, is_whole: bool) -> 
         return _resampled(np.nan_to_num(values, nan=0, posinf=0, neginf=0), grid, slab, is_whole)
     if not is_whole and high - low > _LEAST_WHOLE_RANGE:
         is_whole = all(np.array_equal(part, np.rint(part)) for part in (values[len(values) // 2], values))
-    dtype = np.dtype(
-        np.uint8 if values.dtype == np.uint8 else np.int16 if -(2**15) <= low <= high < 2**15 else np.int32
-    )
+    dtype = np.uint8 if values.dtype == np.uint8 else np.int16 if -(2**15) <= low <= high < 2**15 else np.int32
     found = resample_image(values, grid, slab)
     if not is_whole or max(-low, high) >= 2**31:
         return found.astype(np.float32, copy=False)

@@ -19,11 +19,19 @@ from scanshard.sources.dicom_headers import describe_choice
 from scanshard.sources.items import each_item, items_of
 from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.rows import Cases, Header, Probed, units_in
-from scanshard.sources.volumes.channels import Combined, keep_alike, order_as_in_model
+from scanshard.sources.volumes.cases import (
+    DrawingFile,
+    VolumeCase,
+    describe_forms,
+    drawings_of,
+    keep_alike,
+    labelled,
+    order_as_in_model,
+    structures_of,
+)
 from scanshard.sources.volumes.descriptions import description_for, read_descriptions, require_plain_labels
-from scanshard.sources.volumes.drawings import DrawingFile, describe_forms, drawings_of, labelled, structures_of
-from scanshard.sources.volumes.probing import probe_dicom, probe_label_image, probe_volume
-from scanshard.sources.volumes.scans import DicomContents, Scan, sort_dicom
+from scanshard.sources.volumes.mask_files import probe_label_image
+from scanshard.sources.volumes.scans import DicomContents, Scan, probe_dicom, probe_volume, sort_dicom
 from scanshard.sources.volumes.slabs import slab_depth, slab_records
 from scanshard.support import limits
 from scanshard.support.columns import ByPath
@@ -80,7 +88,10 @@ class VolumesSource:
                 f"--where chooses by DICOM headers, and {min(probed)} has none. "
                 "Leave it out, and delete the unwanted rows from the table that `scanshard cases` writes."
             )
-        self.scans |= {path: Scan.of_file(path, each, files, self._spool) for path, each in probed.items()}
+        for path, own in probed.items():
+            recipe = json.dumps({"files": [files.named(path)], "grid": own["grid"], "whole": own["whole"]})
+            grid, spooled = Grid.of(*own["grid"]), self._spool.put(recipe)
+            self.scans[path] = Scan(path, grid, spooled, own["content"], own["channels"], own["placed"])
         if unplaced := [scan.id for scan in self.scans.values() if not scan.is_placed]:
             log.warning("These do not say which way the patient lies, so left may be right: %s.", some_of(unplaced))
         if conflicting := [path for path, each in probed.items() if each["qform_conflicts"]]:
@@ -101,7 +112,7 @@ class VolumesSource:
 
     def catalog(self, cases: Cases, target: AnyTarget, files: Files, probe: Probe) -> Catalog:
         options, descriptions = self._options, read_descriptions(self._root, files.paths)
-        volumes, hints = [Combined.of(path, case, self.scans) for path, case in cases], options.hints or Hints()
+        volumes, hints = [VolumeCase.of(path, case, self.scans) for path, case in cases], options.hints or Hints()
         for case in cases.where(lambda case: any(mask.is_runs for mask in case.masks or ())).values:
             raise ScanshardError(f"{case.place}: runs cannot be the mask of a volume. Name a label image.")
         masks = [mask.source for case in cases.values for mask in case.masks or ()]
@@ -127,7 +138,7 @@ class VolumesSource:
         schema = Schema(input=input, target=target, units=units_in(items))
         return Catalog([], rejects, facts=facts, schema=schema, reading=reading, predicts_all=True, columns=items)
 
-    def _modality(self, volumes: Sequence[Combined]) -> str:
+    def _modality(self, volumes: Sequence[VolumeCase]) -> str:
         """The one that all the scans have, if any."""
         counts = Counter(volume.scans[0].header.get("modality", "") for volume in volumes)
         if len(known := [name for name, _ in counts.most_common() if name]) > 1 and not self._options.hints:
@@ -138,7 +149,7 @@ class VolumesSource:
             )
         return next(iter(counts)) if len(counts) == 1 else ""
 
-    def _item(self, volume: Combined, drawn: list[DrawingFile] | None, classes: Classes | None, files: Files) -> Item:
+    def _item(self, volume: VolumeCase, drawn: list[DrawingFile] | None, classes: Classes | None, files: Files) -> Item:
         case, first, index_of = volume.case, volume.scans[0], classes.index_of if classes else {}
         if classes and drawn is not None:
             case.label = classes.label_of(structures_of(drawn))
@@ -166,7 +177,8 @@ class VolumesSource:
     def settle(self, catalog: Catalog) -> None:
         """Chooses the spacing, which depends on the splits, and cuts each case into parts."""
         assert catalog.schema
-        cases, spacing = list(each_item(catalog.columns)), self._spacing(catalog)
+        cases = list(each_item(catalog.columns))
+        spacing = self._spacing(cases)
         catalog.schema = catalog.schema.replace(input=catalog.schema.input.model_copy(update={"spacing": spacing}))
         parts, spool = list[Item](), Spool()
         for case in cases:
@@ -185,10 +197,9 @@ class VolumesSource:
         if not self._options.hints:
             log.info("  Spacing %s", catalog.reading["Spacing"])
 
-    def _spacing(self, catalog: Catalog) -> tuple[float, float, float] | None:
+    def _spacing(self, cases: Sequence[Item]) -> tuple[float, float, float] | None:
         if given := self._options.spacing:
             return None if given == "native" else sides_in(given, "spacing")
-        cases = list(each_item(catalog.columns))
         training = [case for case in cases if case.split not in ("validation", "test")] or cases
         own = np.sort([Grid.of(*case.details["grid"]).upright().spacing for case in training], axis=0)
         z, y, x = (float(f"{side:.6g}") for side in own[(len(own) - 1) // 2])  # one that some case has, not a mean
@@ -202,6 +213,7 @@ class VolumesSource:
         files, slabs = json.loads(str(case.details[COMPANIONS])), math.ceil(length / depth)
         most = _PART_BYTES_OF_A_FILE if VOLUME_SUFFIX.search(case.path) else _PART_BYTES
         count = min(math.ceil(max(read / most, written / min(most, self._options.shard_mb * 1e6))), slabs)
+        details = {**case.details, "grid": stored.as_plain(), "depth": depth}
         for part in range(count):
             own = spool.put(json.dumps(files[len(files) * part // count : len(files) * (part + 1) // count]))
             start, stop = (min(slabs * edge // count * depth, length) for edge in (part, part + 1))
@@ -210,13 +222,7 @@ class VolumesSource:
                 part=str(start) if count > 1 else "",
                 weight=(stop - start) * math.prod(stored.shape[1:]) * channels * _BYTES_A_VALUE + 1000,
                 records=math.ceil((stop - start) / depth),
-                details={
-                    **case.details,
-                    "grid": stored.as_plain(),
-                    "depth": depth,
-                    "slices": [start, stop],
-                    COMPANIONS: own,
-                },
+                details={**details, "slices": [start, stop], COMPANIONS: own},
             )
 
     def trial_of(self, item: Item) -> Item:
@@ -234,7 +240,7 @@ class VolumesSource:
         return slab_records(self._root, item)
 
 
-def _described(volumes: Sequence[Combined], channels: Sequence[str]) -> str:
+def _described(volumes: Sequence[VolumeCase], channels: Sequence[str]) -> str:
     series = sum(bool(volume.scans[0].header) for volume in volumes)
     counts = {"DICOM stack": series, "NIfTI or NRRD image": len(volumes) - series}
     text = " and ".join(counted(count, noun) for noun, count in counts.items() if count)

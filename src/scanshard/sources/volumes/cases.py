@@ -1,4 +1,4 @@
-"""Checks that the masks that a row names fit its volume, and names the structures in them."""
+"""Joins the scans and the masks that a row names into one volume, and checks that they fit each other."""
 
 import math
 from collections import Counter
@@ -7,17 +7,81 @@ from dataclasses import dataclass
 from typing import Any
 
 from scanshard.fields.label_map import BACKGROUND
+from scanshard.fields.volume import channel_titles
 from scanshard.formats.volumes.grid import Grid
 from scanshard.sources.base import Reject
 from scanshard.sources.masks.classes import Classes, Structure, structures_in
-from scanshard.sources.rows import Mask
-from scanshard.sources.volumes.channels import Combined
+from scanshard.sources.rows import Case, Mask
 from scanshard.sources.volumes.descriptions import Description, description_for
 from scanshard.sources.volumes.scans import Scan
+from scanshard.support.config.options import Hints
 from scanshard.support.errors import some_of
 from scanshard.support.messages import counted, log
 
 _LABEL_IMAGE = "label image"
+
+
+@dataclass
+class VolumeCase:
+    """One example: a scan, or several that are its channels."""
+
+    id: str
+    case: Case
+    scans: list[Scan]
+    channel_names: tuple[str, ...] = ()  # if there are several scans
+    problem: str = ""  # why it cannot be used
+
+    @classmethod
+    def of(cls, path: str, case: Case, scans: Mapping[str, Scan]) -> "VolumeCase":
+        images = list(case.channels.values()) or [path]
+        found = cls(path, case, [scans[image] for image in images if image in scans], tuple(case.channels))
+        middle = found.grid.corners().mean(axis=0)
+        if unread := [image for image in images if image not in scans]:
+            found.problem = f"one of its channels cannot be read ({some_of(unread)}); repair that"
+        elif apart := [scan.id for scan in found.scans[1:] if not scan.grid.contains(middle)]:
+            found.problem = f"its channel {apart[0]} lies elsewhere in the patient; register the channels to each other"
+        return found
+
+    @property
+    def grid(self) -> Grid:
+        return self.scans[0].grid
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        count = sum(scan.channels for scan in self.scans)
+        return self.channel_names if len(self.channel_names) == count else tuple(f"{at:04d}" for at in range(count))
+
+
+def order_as_in_model(volume: VolumeCase, described: Sequence[str], hints: Hints) -> None:
+    """Puts a case's channels in the model's order, or notes that it has other channels.
+
+    `described` are the titles that `dataset.json` gives to numbered channels.
+    """
+    titles, wanted = channel_titles(volume.channels, described), hints.channel_titles
+    if len(volume.scans) == len(titles) and sorted(titles) == sorted(wanted):
+        volume.scans, volume.channel_names = [volume.scans[titles.index(title)] for title in wanted], hints.channels
+    elif titles not in ((), wanted):
+        problem = f"it has other channels than the model ({some_of(titles)}, and not {some_of(wanted)})"
+        volume.problem = volume.problem or f"{problem}; name and order them as in the training data"
+
+
+def keep_alike(
+    volumes: Sequence[VolumeCase], hints: Hints | None
+) -> tuple[list[VolumeCase], tuple[str, ...], list[Reject]]:
+    """Returns the volumes that have the usual channels and no problem, those channels, and the rejects."""
+    usable = [volume for volume in volumes if not volume.problem]
+    masked = [volume for volume in usable if volume.case.masks is not None]
+    votes = Counter(volume.channels for volume in masked or usable)
+    channels = hints.channels if hints else max(votes, key=votes.__getitem__, default=())
+    kept, rejects = [], [Reject(volume.id, "rejected", volume.problem) for volume in volumes if volume.problem]
+    for volume in usable:
+        if volume.channels == channels or (len(volume.scans) == 1 and len(volume.channels) == len(channels)):
+            kept.append(volume)
+        else:
+            reason = f"it has other channels than expected ({some_of(volume.channels)}, and not {some_of(channels)})"
+            is_extra = masked and volume.case.masks is None and not hints
+            rejects.append(Reject(volume.id, "skipped" if is_extra else "rejected", f"{reason}; complete or remove it"))
+    return kept, channels, rejects
 
 
 @dataclass
@@ -31,7 +95,7 @@ class DrawingFile:
 
 
 def drawings_of(
-    volumes: Sequence[Combined], probes: Mapping[str, Any], descriptions: Mapping[str, Description]
+    volumes: Sequence[VolumeCase], probes: Mapping[str, Any], descriptions: Mapping[str, Description]
 ) -> dict[str, list[DrawingFile]]:
     """The files that are drawn on each volume. One whose mask does not fit it is given a `problem`."""
     for volume in volumes:
@@ -39,9 +103,7 @@ def drawings_of(
             volume.problem = volume.problem or _misfit(volume.scans[0], mask.source, probes[mask.source])
     usable = [volume for volume in volumes if volume.case.masks is not None and not volume.problem]
     images = {mask for volume in usable for mask in volume.case.masks or () if "values" in probes[mask.source]}
-    named = structures_in(
-        {mask: [_value_name(probes[mask.source], *own[:2]) for own in probes[mask.source]["values"]] for mask in images}
-    )
+    named = structures_in({mask: _value_names(probes[mask.source]) for mask in images})
 
     def drawing(scan: Scan, mask: Mask) -> DrawingFile:
         own, structures = probes[mask.source], []
@@ -52,7 +114,7 @@ def drawings_of(
         size = (scan.grid if by_index else Grid.of(*own["grid"])).voxel_ml * 1000
         for layer, value, count, name in own["values"]:
             name = name or (BACKGROUND if layer == 0 and _is_one_hot(own) else "")
-            structure = named[mask][_value_name(own, layer, value)]
+            structure = named[mask][layer, value]
             title = name or listed.get(structure.value, structure.name)
             structures.append((f"{layer}/{value}", Structure(title, "" if name else structure.value), count * size))
         return DrawingFile(mask.source, _LABEL_IMAGE, structures, by_index)
@@ -129,6 +191,9 @@ def _is_one_hot(probed: Mapping[str, Any]) -> bool:
     return probed["layers"] > 1 and 2 * counts[0] > sum(counts) == math.prod(Grid.of(*probed["grid"]).shape)
 
 
-def _value_name(probed: Mapping[str, Any], layer: int, value: int) -> str:
-    """Names one value of a mask. In a mask of several layers, each layer is a structure."""
-    return str(value) if probed["layers"] == 1 else f"layer {layer}" + f" {value}" * (value not in (1, 255))
+def _value_names(probed: Mapping[str, Any]) -> dict[tuple[int, int], str]:
+    """Names each value in each layer of a mask. In a mask of several layers, each layer is a structure."""
+    keys = [(layer, value) for layer, value, _, _ in probed["values"]]
+    if probed["layers"] == 1:
+        return {(layer, value): str(value) for layer, value in keys}
+    return {(at, value): f"layer {at}" if value in (1, 255) else f"layer {at} {value}" for at, value in keys}

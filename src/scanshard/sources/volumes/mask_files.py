@@ -1,0 +1,159 @@
+"""Label images, RTSTRUCTs and SEGs: what planning reads of each, and how a worker paints them on the image's grid."""
+
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom.dataset import Dataset
+
+from scanshard.formats.dicom_header import parse_dicom, text
+from scanshard.formats.volumes import rtstruct, seg
+from scanshard.formats.volumes.files import open_volume
+from scanshard.formats.volumes.grid import Box, Grid, filled_box
+from scanshard.formats.volumes.resampling import needed_box, resample_labels
+from scanshard.support import storage
+from scanshard.support.errors import MissingFileError, RejectedInput, rejecting
+from scanshard.support.hashing import pseudonym
+
+_REFERENCES_KEPT = 64
+Ranks = Mapping[Any, int]  # of a file's structures, by their keys in it
+
+_VALUES = 2**16
+
+
+def probe_label_image(path: str) -> dict[str, Any]:
+    """Counts the voxels of each value in each layer, and finds the middle of all that is drawn."""
+    file, counts, middles = open_volume(path), Counter[tuple[int, int]](), []
+    for channels, first, block in file.blocks(file.grid.whole[0]):
+        for layer, values in enumerate(file.rescaled(block), start=channels.start):
+            if box := filled_box(values):
+                middles.append([(own.start + own.stop - 1) / 2 for own in box] + np.array([first, 0, 0]))
+                counts.update({(layer, value): count for value, count in _counted(values[box]).items()})
+    return {
+        "grid": file.grid.as_plain(),
+        "layers": file.channels,
+        "placed": file.is_placed,
+        "values": [[*key, count, file.names.get(key, "")] for key, count in sorted(counts.items())],
+        "middle": file.grid.places(np.mean(middles, axis=0)).tolist() if middles else None,
+    }
+
+
+def _counted(values: Any) -> dict[int, int]:
+    drawn = values[values != 0]
+    whole = np.rint(drawn) if drawn.dtype.kind == "f" else drawn
+    if not (whole.min() >= 0 and whole.max() < _VALUES and np.abs(whole - drawn).max() < 1e-2):
+        raise RejectedInput("its values are not whole numbers from 0 up, as a mask's are; threshold or round it")
+    counts = np.bincount(whole.astype(np.intp))
+    return {int(value): int(counts[value]) for value in np.flatnonzero(counts) if value}
+
+
+def _read_object(path: str) -> Dataset:
+    """Any DICOM file, whole."""
+    return parse_dicom(io.BytesIO(storage.read_bytes(path)), path, pixels=True)
+
+
+def _references(items: Any, keyword: str) -> list[str]:
+    found = sorted({str(each.value) for item in items for each in item.iterall() if each.keyword == keyword})
+    return found[:: len(found) // _REFERENCES_KEPT + 1]
+
+
+def _instances(items: Any) -> list[str]:
+    return [pseudonym("instance", uid) for uid in _references(items, "ReferencedSOPInstanceUID")]
+
+
+def probe_structure_set(dataset: Dataset) -> dict[str, Any]:
+    regions, frames = rtstruct.regions_of(dataset), dataset.get("ReferencedFrameOfReferenceSequence", ())
+    drawn_on = [
+        image
+        for item in dataset.get("ROIContourSequence", ())
+        for contour in item.get("ContourSequence", ())[:4]
+        for image in contour.get("ContourImageSequence", ())
+    ]
+    return {
+        "drawing": "RTSTRUCT",
+        "structures": [[each.number, each.name, each.area] for each in regions],
+        "instances": _instances(drawn_on),
+        "of_series": _references(frames, "SeriesInstanceUID"),
+        "frames": _references(dataset.get("StructureSetROISequence", ()), "ReferencedFrameOfReferenceUID"),
+        "points": [
+            points[at].tolist() for each in regions[:8] for points in each.contours[:4] for at in (0, len(points) // 2)
+        ],
+    }
+
+
+def probe_segmentation(path: str) -> dict[str, Any]:
+    dataset = _read_object(path)
+    positions, areas = seg.frame_positions(dataset), seg.segment_areas(dataset)
+    series = dataset.get("ReferencedSeriesSequence", ())
+    return {
+        "drawing": "SEG",
+        "structures": [[number, name, areas[number]] for number, name in seg.segment_names(dataset).items()],
+        "instances": _instances(series),
+        "of_series": _references(series, "SeriesInstanceUID"),
+        "frames": [text(dataset, "FrameOfReferenceUID")],
+        "points": positions[:: len(positions) // _REFERENCES_KEPT + 1].tolist(),
+    }
+
+
+def painted(root: str, drawings: Sequence[Mapping[str, Any]], image: Grid, box: Box) -> NDArray[np.uint8]:
+    """Paints a box of the mask.
+
+    Each drawing lists the key, class and size of its structures. Where structures overlap, the smaller one shows.
+    """
+    by_size = sorted({(-size, index) for drawing in drawings for _, index, size in drawing["structures"]})
+    rank_of = {own: rank for rank, own in enumerate(by_size, start=1)}
+    found = np.zeros(image.crop(box).shape, np.min_scalar_type(len(by_size)))
+    for drawing in (drawing for drawing in drawings if drawing["structures"]):
+        ranks = {str(key): rank_of[-size, index] for key, index, size in drawing["structures"]}
+        path = drawing["file"][0]
+        try:
+            with rejecting("it cannot be read"):
+                _PAINTERS[drawing["form"]](found, storage.join(root, path), ranks, image, box, drawing["by_index"])
+        except (RejectedInput, MissingFileError) as error:
+            raise RejectedInput(f"its mask {path} cannot be used: {error}") from error
+    classes = np.array([0, *(index for _, index in by_size)], np.uint8)
+    if filled := filled_box(found):
+        for plane in found[filled]:
+            plane[:] = classes.take(plane)
+    return found.astype(np.uint8, copy=False)
+
+
+def _label_image(found: NDArray[Any], path: str, ranks: Ranks, image: Grid, box: Box, by_index: bool) -> None:
+    file = open_volume(path)
+    grid, target = image if by_index else file.grid, image.crop(box)
+    own = needed_box(grid, target)
+    for layer, values in enumerate(file.read(own)):
+        table = np.zeros(_VALUES, found.dtype)
+        for key, rank in ranks.items():
+            its_layer, value = map(int, key.split("/"))
+            table[value] = rank if its_layer == layer else table[value]
+        if filled := filled_box(values):
+            ranked = np.zeros(values.shape, found.dtype)
+            for plane, drawn in zip(ranked[filled], values[filled], strict=True):
+                plane[:] = table.take((np.rint(drawn) if drawn.dtype.kind == "f" else drawn).astype(np.intp))
+            np.maximum(found, resample_labels(ranked, grid.crop(own), target, clamp=False), out=found)
+
+
+def _contours(found: NDArray[Any], path: str, ranks: Ranks, image: Grid, box: Box, by_index: bool) -> None:
+    for region in (each for each in rtstruct.regions_of(_read_object(path)) if str(each.number) in ranks):
+        for number, inside in rtstruct.filled_slices(region, image, box):
+            np.maximum(found[number], found.dtype.type(ranks[str(region.number)]), out=found[number], where=inside)
+
+
+def _segments(found: NDArray[Any], path: str, ranks: Ranks, image: Grid, box: Box, by_index: bool) -> None:
+    dataset, target = _read_object(path), image.crop(box)
+    (grid, slices), table = seg.grid_of(dataset, image), np.zeros(_VALUES, found.dtype)
+    table[list(map(int, ranks))] = list(ranks.values())
+    own = needed_box(grid, target)
+    values = np.zeros(grid.crop(own).shape, found.dtype)
+    for number, labels in zip(slices, seg.labelled_frames(dataset), strict=True):
+        if own[0].start <= number < own[0].stop:
+            plane = values[number - own[0].start]
+            np.maximum(plane, table.take(labels[own[1:]]), out=plane)
+    np.maximum(found, resample_labels(values, grid.crop(own), target, clamp=False), out=found)
+
+
+_PAINTERS = {"label image": _label_image, "RTSTRUCT": _contours, "SEG": _segments}
