@@ -17,16 +17,16 @@ BATCH, PROCESSES = 20, 2
 
 def train(folder: str) -> Callable[[], int]:
     """As `train` reads, shuffle buffer included, but without augmentation."""
-    from scanshard.feeding.batches import Feed, training_examples
+    from scanshard.feeding.supply import Sampling
     from scanshard.shards.dataset import Dataset
     from scanshard.support.config.options import TrainOptions
     from scanshard.training.planning import make_plan
 
     reuse_freed_memory()
     plan = make_plan(Dataset.open(folder), TrainOptions())
-    feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
-    examples = training_examples(feed, per_epoch=feed.records, first=0, seed=0, copies=None, variation=None)
-    batches = examples.take(feed.records).batch(BATCH).prefetch(2)
+    supply = plan.preprocessing.supply(plan.dataset, ["train"], plan.stored)
+    examples = supply.training(Sampling(plan.records, may_keep=False))
+    batches = examples.take(plan.records).batch(BATCH).prefetch(2)
     return lambda: BATCH * sum(1 for _ in batches)
 
 

@@ -6,13 +6,13 @@ import tempfile
 
 import numpy as np
 
+from scanshard.prediction.decoders import small_picture
 from scanshard.prediction.inputs import DatasetInput
-from scanshard.prediction.parts import Parts
-from scanshard.prediction.tiles import small_picture
-from scanshard.results.base import Predicted, Request
+from scanshard.results.base import Predicted
 from scanshard.results.competitions.hubmap import HubmapExporter
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import PredictOptions
+from scanshard.training.chunk_store import Parts
 
 if __name__ == "__main__":
     dataset = Dataset.open(sys.argv[1])
@@ -27,5 +27,6 @@ if __name__ == "__main__":
             picture = np.frombuffer(small_picture(image, np.float32([0, 255]), 32), np.uint8)
             maps.append(parts.packed({"predicted": mask[None, ..., 0] * 255, "picture": picture}))
         parts.write("all", index, [], maps)
-        request = Request([], DatasetInput(dataset, ["train"]), PredictOptions(), out)
-        print(json.dumps(HubmapExporter().write(request, Predicted(*parts.collect(["all"]), parts, None)).metrics))
+        input = DatasetInput(dataset, ["train"])
+        predicted = Predicted([], input, PredictOptions(), out, *parts.collect(["all"]), parts, None)
+        print(json.dumps(HubmapExporter().write(predicted).metrics))

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 from scanshard.prediction.ensemble import open_ensemble, retire_other_models
-from scanshard.prediction.parts import PARTS_VERSION
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support import storage
@@ -18,10 +17,10 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 from scanshard.training import embeddings
-from scanshard.training.card import is_intact, read_card
+from scanshard.training.card import is_intact, read_card, read_exam_card, read_pooling_card
 from scanshard.training.checkpoints import Checkpoints
+from scanshard.training.chunk_store import PARTS_VERSION
 from scanshard.training.folders import Folders
-from scanshard.training.stage_cards import read_exam_card, read_pooling_card
 
 
 def job_is_needed(job: str) -> bool:

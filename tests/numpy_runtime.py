@@ -8,12 +8,12 @@ import numpy as np
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput
-from scanshard.prediction.parts import Parts
 from scanshard.results.base import Request
 from scanshard.results.competitions import exporter_for
 from scanshard.results.writing import write_results
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import PredictOptions
+from scanshard.training.chunk_store import Parts
 
 
 class Brightness:

@@ -70,7 +70,7 @@ if __name__ == "__main__":
     serve(folder, scratch)
     import_tensorflow()
     from scanshard.feeding import reading
-    from scanshard.feeding.batches import untuned
+    from scanshard.feeding.reading import untuned
 
     local = Dataset.open(folder)
 

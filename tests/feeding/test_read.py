@@ -40,7 +40,7 @@ def ids(examples):
 def test_numpy_preprocesses_as_tensorflow_does(seed):
     import tensorflow as tf
 
-    from scanshard.feeding.presentation import present
+    from scanshard.feeding.arrays import present
 
     random = np.random.default_rng(seed)
     dtype, planes = str(random.choice(["uint8", "int16", "uint16", "int32", "float64"])), int(random.choice([1, 3]))

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 from scanshard.feeding import reading
-from scanshard.feeding.batches import Feed, untuned
+from scanshard.feeding.batches import Feed
+from scanshard.feeding.reading import untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
 from scanshard.training.planning import make_plan

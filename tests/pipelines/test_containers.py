@@ -127,7 +127,7 @@ def test_the_tpu_images_import_their_stacks(registry, target, backend):
         "training.fitting",
         "commands.predict",
         "results.competitions",
-        "training.exams",
+        "training.pooling",
         "cli",
     )
     modules = ", ".join(["libtpu", *(f"scanshard.{name}" for name in names)])

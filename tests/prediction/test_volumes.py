@@ -18,12 +18,13 @@ from scanshard.feeding import volumes
 from scanshard.feeding.patches import Patches
 from scanshard.feeding.preprocessing import Choice
 from scanshard.feeding.volumes import VolumePreprocessing
-from scanshard.results.segmentations import write_seg
+from scanshard.results.masks import write_seg
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import source_grid, stored_cases
 from scanshard.sources.volumes import slabs
 from scanshard.support.config.options import TrainOptions
-from scanshard.tasks.mask_scores import mask_metrics, score_structures
+from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.mask_scores import measure_structures, score_structures
 from scanshard.training import planning
 from tests.support import assert_read_equals_load, cli, convert, index, read_csv, weights, write_csv
 from tests.volume_support import (
@@ -236,7 +237,8 @@ def test_scores_equal_simpleitks_and_empty_pairs_do_not_flatter():
     distances = np.concatenate([maps[1 - at][SimpleITK.GetArrayFromImage(rims[at]) > 0] for at in (0, 1)])
     assert (own.surface_distance, own.hausdorff95) == pytest.approx((distances.mean(), np.percentile(distances, 95)))
     missed = score_structures(0 * found, truth, 3, np.diag(spacing))
-    metrics = mask_metrics([[own, absent], missed], ["a", "b"], ["p", "q"])
+    measure = measure_structures({"p": [own, absent], "q": missed}, ["a", "b"])
+    metrics = Evaluation.of(measure, np.array(["p", "q"])).as_metrics()
     assert metrics["dice"] == pytest.approx(dice(found > 0, truth > 0) / 2)
     assert (metrics["dice_by_class"]["b"], metrics["missed_by_class"]) == (None, {"a": 1, "b": 0})
 

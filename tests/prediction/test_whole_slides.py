@@ -13,7 +13,7 @@ from scipy import ndimage
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.feeding.stains import restained
+from scanshard.feeding.augmentation import restained
 from scanshard.fields.image import SlideForm
 from scanshard.formats.runs import Objects, Runs
 from tests.slide_support import square, write_geojson, write_slide

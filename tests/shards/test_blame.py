@@ -11,7 +11,7 @@ import tensorflow as tf
 import scanshard
 from scanshard import ScanshardError
 from scanshard.feeding import reading
-from scanshard.feeding.batches import untuned
+from scanshard.feeding.reading import untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.sources.images import ImagesSource
 from scanshard.support import limits, storage

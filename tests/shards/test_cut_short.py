@@ -8,8 +8,8 @@ import pytest
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.feeding import reading, rounds
-from scanshard.feeding.batches import untuned
+from scanshard.feeding import reading
+from scanshard.feeding.reading import untuned
 from scanshard.formats.records.example import decode_example
 from scanshard.shards import upgrade
 from scanshard.shards.dataset import Dataset
@@ -61,8 +61,7 @@ def test_load_gives_every_record():
 
 
 def test_a_split_of_many_shards_is_read_whole_in_rounds(monkeypatch):
-    for module in (reading, rounds):
-        monkeypatch.setattr(module, "OPEN_SHARDS", 1)
+    monkeypatch.setattr(reading, "OPEN_SHARDS", 1)
     shuffled = scanshard.load(STORED, ["train", "validation"], shuffle=True).as_numpy_iterator()
     assert sorted(each["id"].decode() for each in shuffled) == sorted(row["id"] for row in index(STORED))
 

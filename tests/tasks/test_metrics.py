@@ -12,8 +12,7 @@ from scanshard.fields.labels import Labels
 from scanshard.fields.numbers import Numbers
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Decision
-from scanshard.tasks.evaluation import evaluate
-from scanshard.tasks.intervals import resampled_weights
+from scanshard.tasks.evaluation import evaluate, resampled_weights
 from scanshard.tasks.metrics import best_threshold
 
 SEEDS = st.integers(0, 999)
@@ -101,7 +100,7 @@ def test_the_threshold_has_the_highest_youden_index(seed):
 
 def test_a_perfect_score_on_few_patients_has_a_wide_interval():
     task, truth = task_for(Class(names=["0", "1"]), {"shares": [0.5, 0.5]}), np.arange(400) // 200
-    found = evaluate(task, "record", truth, truth[:, None] * 0.8 + 0.1, np.arange(400) // 50, Decision(), {})
+    found = evaluate(task, truth, truth[:, None] * 0.8 + 0.1, np.arange(400) // 50, Decision(), {})
     assert (found.values["sensitivity"], found.groups) == (1, 8)
     assert found.intervals["sensitivity"] == pytest.approx(tuple(binomtest(4, 4).proportion_ci(method="wilson")))
     assert found.intervals["auc"] == found.intervals["macro_f1"] == found.intervals["sensitivity"]

@@ -41,7 +41,7 @@ def test_an_own_metric_gets_an_interval_and_a_baseline():
     random = np.random.default_rng(0)
     truth = random.integers(0, 3, 60)
     outputs = np.eye(3)[truth] * 0.4 + random.dirichlet([1, 1, 1], 60) * 0.6
-    found = evaluate(with_own(THREE, GRADES), "record", truth, outputs, np.arange(60) // 3, Decision(), {}).as_metrics()
+    found = evaluate(with_own(THREE, GRADES), truth, outputs, np.arange(60) // 3, Decision(), {}).as_metrics()
     assert found["quadratic_kappa"] == pytest.approx(cohen_kappa_score(truth, outputs.argmax(1), weights="quadratic"))
     low, high = found["intervals"]["quadratic_kappa"]
     assert low < found["quadratic_kappa"] < high

@@ -11,12 +11,12 @@ import pytest
 import tensorflow as tf
 
 from scanshard.feeding.reading import naming_damage
-from scanshard.prediction.parts import Parts
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
-from scanshard.training.jax_loop import _sent_ahead
-from scanshard.training.loops import choose_loop, steps_per_call
+from scanshard.training.chunk_store import Parts
+from scanshard.training.loops import _sent_ahead, choose_loop
+from scanshard.training.monitor import steps_per_call
 from tests.support import ROOT
 
 

@@ -7,14 +7,14 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.feeding.mixup import mixed
+from scanshard.feeding.augmentation import mixed
 from scanshard.fields.schema import TARGETS
+from scanshard.support.config.options import TrainOptions
 from scanshard.tasks import task_for
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.objectives import training_losses
-from scanshard.training.optimizer import Optimizer
+from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import EMBEDS_ONCE
-from scanshard.training.schedules import Schedule
 from tests.support import cli, convert, weights, write_comments
 from tests.tiny_transformers import write_vit
 
@@ -32,7 +32,8 @@ def test_the_optimiser_is_adamw_without_decay_of_biases_and_averages_what_it_rea
         [keras.Sequential([keras.Input([3]), keras.layers.Dense(2)]) for _ in "ab"],
     )
     start = [random.normal(size=each.shape) for each in models[0].weights]
-    ours, theirs = Optimizer(models[0], 0.1, decay=0.3, ema=0.5), keras.optimizers.AdamW(0.1, 0.3)
+    ours = Optimizer(models[0], 0.1, TrainOptions(weight_decay=0.3, ema=0.5))
+    theirs = keras.optimizers.AdamW(0.1, 0.3)
     theirs.exclude_from_weight_decay(var_names=["bias"])
     for model in models:
         model.set_weights(start)

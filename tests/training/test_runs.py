@@ -11,9 +11,8 @@ import tensorflow as tf
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.feeding import batches as feeding
 from scanshard.training.checkpoints import Checkpoints
-from scanshard.training.schedules import Schedule
+from scanshard.training.optimizer import Schedule
 from tests.support import (
     convert,
     dicom,
@@ -148,7 +147,7 @@ def test_slow_input_is_measured_and_warned_of(rsna_dataset, tmp_path, monkeypatc
         with tf.control_dependencies([tf.numpy_function(lambda: time.sleep(0.05) or 0, [], tf.int64)]):
             return example | {"label": tf.identity(example["label"])}
 
-    monkeypatch.setattr(feeding, "augment", slowed)
+    monkeypatch.setattr("scanshard.feeding.supply.augment", slowed)
     monkeypatch.setattr("scanshard.training.monitor._INPUT_BOUND_SECONDS", 0)
     scanshard.train(rsna_dataset, tmp_path, model=BLIND, epochs=2)
     assert float(read_csv(tmp_path / "history.csv")[-1]["input_wait"]) > 0.3

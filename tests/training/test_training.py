@@ -10,8 +10,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 import scanshard
 from scanshard import ScanshardError
-from scanshard.feeding.augmentation import Variation
-from scanshard.feeding.batches import Feed, training_examples
+from scanshard.feeding.supply import Sampling
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
 from scanshard.training.planning import make_plan
@@ -20,15 +19,8 @@ from tests.support import convert, index, probabilities, read_csv, write_scans
 
 def stream(folder, *, keep, first=0, per_epoch=72, balance=False, augmented=False):
     plan = make_plan(Dataset.open(folder), TrainOptions(balance=balance))
-    feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=keep)
-    return training_examples(
-        feed,
-        per_epoch=per_epoch,
-        first=first,
-        seed=0,
-        copies=plan.copies,
-        variation=Variation("none", plan.task.target) if augmented else None,
-    )
+    supply = plan.preprocessing.supply(plan.dataset, ["train"], plan.stored)
+    return supply.training(Sampling(per_epoch, first, copies=plan.copies, augments=augmented, may_keep=keep))
 
 
 def pictures(examples, count):

@@ -25,9 +25,14 @@ from scanshard.support.host import process_settings
 from scanshard.support.messages import counted, log
 from scanshard.training import devices
 from scanshard.training.card import CARD
-from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
 from scanshard.training.embeddings import is_embeddings_file
-from scanshard.training.pretrained import checked_transformer, with_own_tokens
+from scanshard.training.encoders import (
+    Embedder,
+    checked_transformer,
+    pretrained_embedder,
+    trained_embedder,
+    with_own_tokens,
+)
 
 _CARDS = (CARD, f"fold0/{CARD}", f"fold1/{CARD}")  # a user's own folds may count from 1
 _OF_RAW_INPUT = (*RAW_OPTIONS, *CUTTING_OPTIONS)

@@ -2,7 +2,7 @@
 
 from scanshard.feeding.adapters import adapter_for
 from scanshard.formats.tables import write_table
-from scanshard.results.names import file_stems
+from scanshard.results.files import file_stems
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError

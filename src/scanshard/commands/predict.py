@@ -10,7 +10,6 @@ from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit
 from scanshard.prediction.explaining import require_explainable
 from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
-from scanshard.prediction.parts import Parts
 from scanshard.prediction.raw_input import RawInput
 from scanshard.results.base import Request
 from scanshard.results.competitions import exporter_for
@@ -28,7 +27,8 @@ from scanshard.support.host import process_settings
 from scanshard.support.messages import log
 from scanshard.tasks.own import with_own
 from scanshard.training import devices
-from scanshard.training.card import CARD, require_intact, was_trained_from
+from scanshard.training.card import CARD, require_intact
+from scanshard.training.chunk_store import Parts
 
 
 @process_settings()
@@ -112,6 +112,6 @@ def _splits(dataset: Dataset, members: Sequence[Member], split: str | None) -> l
     present = list(dataset.manifest.splits)
     held_out = [name for name in present if name in {member.card.validated_on for member in members}]
     if split is None:
-        is_training_data = any(was_trained_from(member.card, dataset.manifest.fingerprints) for member in members)
+        is_training_data = any(member.was_trained_from(dataset.manifest.fingerprints) for member in members)
         return ["test"] if "test" in present else held_out if held_out and is_training_data else present
     return present if split == "all" else held_out if split == "validation" and held_out else [split]

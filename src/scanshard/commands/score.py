@@ -1,9 +1,11 @@
-"""`score`: the metrics of a submission, from a table of truth."""
+"""`score` and `read_metrics`: the metrics of a submission, and those of a prediction that was made earlier."""
 
+import json
 from typing import Any, Unpack
 
 from scanshard.results.competitions import scorer_for
-from scanshard.results.reports.summaries import describe_metrics
+from scanshard.results.files import METRICS, REPORT
+from scanshard.results.reports.summaries import describe_metrics, displayed_prediction
 from scanshard.sources import KINDS, is_custom_kind, source_class
 from scanshard.support import storage
 from scanshard.support.config.keywords import ScoreKeywords
@@ -35,3 +37,12 @@ def score(
         return dict(own(*paths))
     metrics = scorer_for(kind).score(*paths, checked)
     return Result(metrics, "\n".join(describe_metrics(metrics)))
+
+
+def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:
+    """Returns the metrics of a finished prediction. They are empty if its records had no labels."""
+    folder = storage.absolute(predictions)
+    if not storage.exists(storage.join(folder, REPORT)):  # written last
+        raise ScanshardError(f"{folder} holds no finished prediction. Run `scanshard predict` again.")
+    path = storage.join(folder, METRICS)
+    return displayed_prediction(json.loads(storage.read_bytes(path)) if storage.exists(path) else {}, folder)

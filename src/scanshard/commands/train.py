@@ -1,36 +1,51 @@
-"""`train`: from a dataset to a model's folder."""
+"""`train` and `train_exams`: from a dataset to a model's folder, and to the second stage in it."""
 
 import dataclasses
 from contextlib import nullcontext
 from typing import Any, Unpack, cast
 
-from scanshard.commands.train_exams import add_exam_stage
+import numpy as np
+
+from scanshard.prediction.decoders import embedding_key
 from scanshard.prediction.embedding import embed_into
-from scanshard.prediction.inputs import DatasetInput
-from scanshard.results.reports.summaries import displayed_model
+from scanshard.prediction.ensemble import Member
+from scanshard.prediction.inference import infer
+from scanshard.prediction.inputs import DatasetInput, require_fit
+from scanshard.results.reports.summaries import displayed_model, spelled_scores
 from scanshard.shards.dataset import Dataset
+from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.support import storage
-from scanshard.support.config.keywords import TrainKeywords
-from scanshard.support.config.options import TrainOptions
+from scanshard.support.config.keywords import ExamKeywords, TrainKeywords
+from scanshard.support.config.options import ExamOptions, TrainOptions, affecting
 from scanshard.support.config.validation import parse_options
 from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
 from scanshard.support.host import process_settings
 from scanshard.support.messages import log
 from scanshard.support.storage.documents import write_document
 from scanshard.training import devices
-from scanshard.training.backends import Backend, wait_for_hosts
-from scanshard.training.backends.single_device import SingleDevice
-from scanshard.training.card import CARD, REPORT, ModelCard, read_card
+from scanshard.training.backends import Backend, SingleDevice
+from scanshard.training.card import (
+    CARD,
+    EXAMS,
+    POOLING,
+    REPORT,
+    STAGE_VERSION,
+    ExamCard,
+    ModelCard,
+    read_card,
+    read_exam_card,
+)
 from scanshard.training.checkpoints import Checkpoints
-from scanshard.training.embedder import Embedder, pretrained_embedder, trained_embedder
+from scanshard.training.chunk_store import MAP_COLUMNS, Parts
 from scanshard.training.embeddings import IN_MODEL, Embeddings
-from scanshard.training.exam_plan import exam_options_of, pools_exams, require_whole_exams
+from scanshard.training.encoders import Embedder, pretrained_embedder, trained_embedder
+from scanshard.training.exam_plan import exam_options_of, exam_splits, pools_exams, require_whole_exams
 from scanshard.training.folders import Folders
 from scanshard.training.plan import EMBEDS_ONCE, Plan
 from scanshard.training.planning import for_accelerator, make_plan
 from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
-from scanshard.training.stage_cards import POOLING
 
 
 @process_settings()
@@ -61,7 +76,7 @@ def train(
     ):
         card = _fit_stages(for_accelerator(plan, backend.accelerator), pooling, backend, folders)
         if has_exams:
-            add_exam_stage(plan.dataset, folders.model, exam_options_of(checked), backend)
+            _add_exam_stage(plan.dataset, folders.model, exam_options_of(checked), backend)
     return displayed_model(card, folders.model)
 
 
@@ -78,8 +93,7 @@ def _continuing(plan: Plan, asked: TrainOptions, folders: Folders) -> Plan:
 def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folders: Folders) -> ModelCard:
     """Fits the model of single records, and then the pooling on its embeddings. A head trains on the first host."""
     from scanshard.results.reports.training import write_training_report
-    from scanshard.training.fitting import fit
-    from scanshard.training.frozen import Embedded
+    from scanshard.training.fitting import Embedded, fit
     from scanshard.training.pooling import fit_pooling
 
     is_first, embeddings = backend.host == 0, None
@@ -92,8 +106,8 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
         )
         embeddings = _embeddings(plan, frozen, backend, folders)
         if is_first:
-            progress, is_new = fit(plan, cast(Backend, SingleDevice(backend)), folders, Embedded(plan, embeddings))
-        wait_for_hosts(backend)
+            progress, is_new = fit(plan, SingleDevice(backend), folders, Embedded(plan, embeddings))
+        backend.wait_for_hosts()
     else:
         progress, is_new = fit(plan, backend, folders)
     card, pooled = read_card(folders.model), None
@@ -110,7 +124,7 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
         write_training_report(storage.join(folders.model, REPORT), card, plan.dataset, progress.history, pooled)
         outcome = f"Wrote the model to {folders.model}." if is_new or pooled else f"{folders.model} is up to date."
         log.info("%s Its curves are in %s.", outcome, REPORT)
-    wait_for_hosts(backend)  # a job ends when its first host does
+    backend.wait_for_hosts()  # a job ends when its first host does
     return card
 
 
@@ -134,3 +148,66 @@ def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folde
         found = embed_into(out, embedder, input, KerasRuntime(backend, on_devices), may_replace=True)
     rows = plan.dataset.examples(["id", "digest"], plan.splits)
     return found.of_records(rows, plan.dataset.folder) if backend.host == 0 else None
+
+
+@process_settings()
+def train_exams(
+    dataset: storage.AnyPath, model_dir: storage.AnyPath, **options: Unpack[ExamKeywords]
+) -> ExamCard | None:
+    """Train RSNA's second stage on the embeddings of the slice model in `model_dir`, and store it there.
+
+    `predict` then uses it. `options` are the command's flags. Hosts other than the first return None.
+    """
+    checked = parse_options(ExamOptions, options)
+    folder = storage.absolute(model_dir)
+    card = _add_exam_stage(Dataset.open(dataset), folder, checked)
+    return card and card.displayed_as(f"The exam stage in {folder}\n  {spelled_scores(card.metrics)}")
+
+
+def _add_exam_stage(
+    data: Dataset, folder: str, checked: ExamOptions, backend: Backend | None = None
+) -> ExamCard | None:
+    """Starts the devices itself, unless it is given a `backend`."""
+    member, out = Member(folder, read_card(folder)), storage.join(folder, EXAMS)
+    splits = exam_splits(data, folder, member.card)
+    settings = affecting(checked, "run")
+    existing = read_exam_card(folder, member.card, warn=False)
+    if existing and existing.options == settings and existing.dataset_fingerprint in data.manifest.fingerprints:
+        log.info("%s is up to date.", out)
+        return existing
+
+    input = DatasetInput(data, splits)
+    require_fit(member, input)
+    devices.require_reachable(data.folder, checked)
+    backend = backend or devices.start(checked)
+    from scanshard.prediction.keras_runtime import KerasRuntime
+    from scanshard.training.networks import save_network
+    from scanshard.training.pooling import fit_exams
+
+    key = fingerprint([member.card.network_crc32c, input.key, checked.precision])
+    parts = Parts(out, key)
+    infer([member], input, parts, KerasRuntime(backend, checked), "exam")
+    backend.wait_for_hosts()
+    card = None
+    if backend.host == 0:
+        rows = parts.collect([chunk.name for chunk in input.chunks])[0]
+        features = np.stack([parts.read_map(row)[embedding_key(0)] for row in rows.select(MAP_COLUMNS).to_pylist()])
+        storage.delete([storage.join(out, CARD)])
+        folders = Folders(out, storage.join(out, PARTS_FOLDER, "checkpoints"), storage.join(out, "logs"))
+        identity = {"embeddings": key, **settings}
+        network, progress = fit_exams(rows, features, member.card.validated_on, checked, backend, folders, identity)
+        card = ExamCard(
+            format_version=STAGE_VERSION,
+            slice_network_crc32c=member.card.network_crc32c,
+            dataset_fingerprint=data.manifest.training_fingerprint or data.manifest.fingerprint,
+            length=network.input_shape[0][1],
+            features=features.shape[1],
+            options=settings,
+            metrics=progress.scores(),
+            network_crc32c=save_network(network, out),
+        )
+        write_document(storage.join(out, CARD), card)
+        parts.delete_all()
+        log.info("Wrote the exam stage to %s.", out)
+    backend.wait_for_hosts()
+    return card

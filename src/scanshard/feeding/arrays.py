@@ -1,11 +1,11 @@
-"""Preprocessing in NumPy alone. It follows `decoding` and `presentation` step by step, and gives the same numbers."""
+"""Preprocesses images in NumPy alone. It follows `decoding` step by step, and gives the same numbers."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.feeding.area import Floats, resized_by_area
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.image import Image
@@ -17,31 +17,32 @@ if TYPE_CHECKING:
 LUMINANCE = [[0.299], [0.587], [0.114]]
 
 _IMAGE = Image()
+Floats = NDArray[np.float32]
 
 
-def image_arrays(record: Parsed, target: "ImagePreprocessing", stored: Stored) -> dict[str, NDArray[Any]]:
+def image_arrays(record: Parsed, form: "ImagePreprocessing", stored: Stored) -> dict[str, NDArray[Any]]:
     """The record's `pixels` at the model's size, and the `window` of each channel that the network sees."""
     dtype = record["dtype"][0].decode()
     pixels = _IMAGE.decode(record).astype(stored.device_dtype, copy=False)
     if dtype.startswith("float") and not (finite := np.isfinite(pixels)).all():
         pixels = np.where(finite, pixels, pixels[finite].min() if finite.any() else np.float32(0))
     is_hounsfield, is_inverted = (record.get(name) == [1] for name in ("hounsfield", "inverted"))
-    is_ct, is_whole = is_hounsfield and bool(target.windows), not dtype.startswith("float")
-    is_sized = pixels.shape == (target.height, target.width, target.planes)
+    is_ct, is_whole = is_hounsfield and bool(form.windows), not dtype.startswith("float")
+    is_sized = pixels.shape == (form.height, form.width, form.planes)
     pixels = _without_padding(pixels, record.get("padding"), is_hounsfield, is_inverted)
-    hides_air = is_ct and is_sized and target.ct_window.min() >= AIR
+    hides_air = is_ct and is_sized and form.ct_window.min() >= AIR
     if is_hounsfield and pixels.dtype in (np.int16, np.float32) and not hides_air:
         pixels = np.maximum(pixels, AIR)
 
-    window = target.ct_window if is_ct else _own_window(pixels, record)
+    window = form.ct_window if is_ct else _own_window(pixels, record)
     if record.get("window_curve"):
         pixels = _along_curve(pixels, window, np.array(record["window_curve"], np.float32))
         window, is_whole = np.array([0, 1], np.float32), False
     if not is_sized:
-        values = _with_planes(resized_by_area(pixels, target.shape[:2]), target.planes)
+        values = _with_planes(resized_by_area(pixels, form.shape[:2]), form.planes)
         pixels = np.rint(values) if is_whole else values
 
-    window = np.broadcast_to(window, (target.channels, 2))[:, :: -1 if is_inverted else 1]
+    window = np.broadcast_to(window, (form.channels, 2))[:, :: -1 if is_inverted else 1]
     return {"pixels": pixels.astype(stored.device_dtype, copy=False), "window": window}
 
 
@@ -54,6 +55,17 @@ def windowed(pixels: NDArray[Any], window: Floats) -> Floats:
         plane /= high - low
         shown.append(np.clip(plane, 0, 1, out=plane))
     return np.stack(shown, axis=2) if shown[1:] else shown[0][..., None]
+
+
+def present(inputs: dict[str, Any], ops: Any) -> Any:
+    """As `windowed`, for a batch of any input. `ops` is `keras.ops` on a device, and `tf` inside `tf.data`."""
+    for name in inputs.keys() & {"tokens", "seen"}:  # the host has done all that these need
+        return inputs[name]
+    values, window = ops.cast(inputs["pixels"], "float32"), inputs["window"]
+    if (copies := window.shape[-2] // values.shape[-1]) > 1:
+        values = ops.repeat(values, copies, axis=-1)
+    low, high = window[..., None, None, :, 0], window[..., None, None, :, 1]
+    return ops.minimum(ops.maximum((values - low) / (high - low), 0.0), 1.0)
 
 
 def _without_padding(pixels: NDArray[Any], padding: list[float] | None, is_ct: bool, is_inverted: bool) -> NDArray[Any]:
@@ -84,3 +96,25 @@ def _with_planes(values: Floats, planes: int) -> Floats:
     if planes == 1:
         return values @ np.array(LUMINANCE, np.float32) if values.shape[2] == 3 else values
     return np.tile(values, planes // values.shape[2])
+
+
+def resized_by_area(pixels: NDArray[Any], size: Sequence[int]) -> Floats:
+    """Resizes as TensorFlow does. It adds in float32 and in its order, or a mean near a half would round otherwise."""
+    down, across = (np.float32(old) / np.float32(new) for old, new in zip(pixels.shape, size, strict=False))
+    sums = _area_sums(pixels.astype(np.float32, copy=False).swapaxes(0, 1), size[1], across)
+    return _area_sums(sums.swapaxes(0, 1), size[0], down) * (np.float32(1) / (down * across))
+
+
+def _area_sums(values: Floats, size: int, scale: np.float32) -> Floats:
+    """Along the first axis, the sum of what each new pixel covers."""
+    edges = np.arange(size + 1, dtype=np.float32) * scale
+    starts, ends = edges[:-1], edges[1:]
+    firsts, values = np.floor(starts), np.ascontiguousarray(values)
+    sums = np.zeros((size, *values.shape[1:]), np.float32)
+    for step in range(int((np.ceil(ends) - firsts).max())):
+        old = firsts + step
+        overhangs = old + 1 > ends
+        of_first = np.where(overhangs, scale, old + 1 - starts)
+        shares = np.where(old < starts, of_first, np.where(overhangs, ends - old, 1))
+        sums += values[np.minimum(old.astype(int), len(values) - 1)] * np.maximum(shares, 0)[:, None, None]
+    return sums

@@ -11,13 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from scanshard.feeding import reading
-from scanshard.feeding.augmentation import Variation, augment
 from scanshard.feeding.decoding import Tensors, class_of
 from scanshard.feeding.preprocessing import Preprocessing
-from scanshard.feeding.rounds import in_rounds
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.targets import target_adapter
-from scanshard.fields.base import Target
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
 
@@ -25,7 +22,6 @@ _MEMORY_BYTES = 2**30  # for a shuffle buffer, or for keeping a small split deco
 _LARGEST_BUFFER = 50_000
 _OPEN_ROUNDS = 3  # each has a buffer
 _EXPANSION = 3  # roughly, of a record when it is inflated
-_SEEDS_PER_RUN = 1_000_003  # keeps the seeds of different runs' epochs apart
 
 
 @dataclass
@@ -45,10 +41,6 @@ class Feed:
     @property
     def records(self) -> int:
         return len(range(self.share[0], sum(shard.records for shard in self.shards), self.share[1]))
-
-    @property
-    def target(self) -> Target:
-        return self.dataset.schema.target
 
     def decode(self, record: tf.Tensor) -> Tensors:
         return self.preprocessing.tensors(record, self.stored)
@@ -79,13 +71,14 @@ class Feed:
         if self._is_small or self.share[1] > 1 or len(self.shards) <= reading.OPEN_SHARDS:
             stream = tf.data.Dataset.counter().flat_map(one_pass).take(stop).skip(start)
         else:
-            stream = in_rounds(self._examples_by_shard(copies), one_round, seed, start, stop)
+            stream = reading.in_rounds(self._examples_by_shard(copies), one_round, seed, start, stop)
         return stream if self._is_small else stream.map(self.decode, tf.data.AUTOTUNE)
 
     def _examples_by_shard(self, copies: Sequence[float] | None) -> list[float]:
         if not copies:
             return [shard.records for shard in self.shards]
-        index = self.dataset.index(["shard"]).append_column("label", target_adapter(self.target).classes(self.dataset))
+        classes = target_adapter(self.dataset.schema.target).classes(self.dataset)
+        index = self.dataset.index(["shard"]).append_column("label", classes)
         counts = index.group_by(["shard", "label"]).aggregate([([], "count_all")])
         drawn: dict[str, float] = defaultdict(float)
         for row in counts.drop_null().to_pylist():
@@ -102,7 +95,7 @@ class Feed:
     @property
     def _is_small(self) -> bool:
         shape = self.preprocessing.shape
-        values = math.prod(shape) + math.prod(self.target.array_for(shape)[0])
+        values = math.prod(shape) + math.prod(self.dataset.schema.target.array_for(shape)[0])
         example_bytes = values * np.dtype(self.stored.device_dtype).itemsize + 1000
         return self.may_keep and self.records * example_bytes <= _MEMORY_BYTES
 
@@ -110,7 +103,9 @@ class Feed:
     def _decoded_once(self) -> tf.data.Dataset:
         with tf.init_scope():
             examples = self._decoded().cache()
-            untuned(examples).reduce(0, lambda count, _: count + 1)  # a cache that is read only in part is thrown away
+            reading.untuned(examples).reduce(
+                0, lambda count, _: count + 1
+            )  # a cache that is read only in part is thrown away
         return examples
 
 
@@ -120,36 +115,6 @@ def _resampled(stream: tf.data.Dataset, copies: Sequence[float], seed: tf.Tensor
         return tf.data.Dataset.from_tensors(element).repeat(tf.cast(count, tf.int64))
 
     return stream.enumerate().flat_map(repeated)
-
-
-def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
-    """Turns off the autotuner of `tf.data`, so that parallel stages simply use every core.
-
-    Closing an iterator waits for the autotuner's thread to wake, which can stall a finished run for a minute.
-    """
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return stream.with_options(options)
-
-
-def training_examples(
-    feed: Feed, *, per_epoch: int, first: int, seed: int, copies: Sequence[float] | None, variation: Variation | None
-) -> tf.data.Dataset:
-    """Endless `(inputs, target)` pairs, from number `first` on. Each is decided by its number and the seed."""
-    first_epoch, skipped = divmod(first, per_epoch)
-    feed.in_order()  # fills the cache, if there is one, before it is needed inside a graph
-
-    def epoch_examples(epoch: tf.Tensor) -> tf.data.Dataset:
-        start = tf.where(epoch == first_epoch, tf.constant(skipped, tf.int64), 0)
-        return feed.shuffled(seed * _SEEDS_PER_RUN + epoch + 1, copies, start, per_epoch)
-
-    def finish(number: tf.Tensor, example: Tensors) -> tuple[Tensors, Any]:
-        if variation:
-            example = augment(example, tf.stack([tf.constant(seed, tf.int64), number]), variation)
-        return example["inputs"], example[feed.target.feature]
-
-    examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
-    return untuned(examples.enumerate(first).map(finish, tf.data.AUTOTUNE))
 
 
 class WaitClock:

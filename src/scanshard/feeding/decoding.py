@@ -1,6 +1,6 @@
 """Decodes a serialised record into tensors of a fixed shape.
 
-This part of preprocessing runs on the host, in `tf.data`. The rest runs on the device, and is in `presentation`.
+This part of preprocessing runs on the host, in `tf.data`. The rest runs on the device, and is `arrays.present`.
 """
 
 from functools import partial
@@ -12,9 +12,9 @@ import tensorflow as tf
 from scanshard.feeding.arrays import LUMINANCE
 from scanshard.feeding.images import ImagePreprocessing
 from scanshard.feeding.stored import Stored
-from scanshard.feeding.stored_pixels import stored_pixels
 from scanshard.feeding.targets import target_adapter
 from scanshard.feeding.texts import TextPreprocessing
+from scanshard.formats.packing import ROWS_AT_ONCE
 from scanshard.formats.windows import AIR
 
 Tensors = dict[str, Any]
@@ -75,9 +75,9 @@ def _image_features() -> dict[str, Any]:
     }
 
 
-def _image_inputs(features: Tensors, target: ImagePreprocessing, stored: Stored) -> Tensors:
-    is_ct = tf.logical_and(features["hounsfield"] == 1, bool(target.windows))
-    pixels = _without_padding(stored_pixels(features, stored), features)
+def _image_inputs(features: Tensors, form: ImagePreprocessing, stored: Stored) -> Tensors:
+    is_ct = tf.logical_and(features["hounsfield"] == 1, bool(form.windows))
+    pixels = _without_padding(_stored_pixels(features, stored), features)
     own_window = tf.cond(is_ct, lambda: tf.constant([0.0, 1.0]), lambda: _own_window(pixels, features))
     is_whole = ~tf.strings.regex_full_match(features["dtype"], "float.*")
     if stored.curves:
@@ -86,16 +86,16 @@ def _image_inputs(features: Tensors, target: ImagePreprocessing, stored: Stored)
         own_window = tf.where(has_curve, [0.0, 1.0], own_window)
         is_whole &= ~has_curve
 
-    shape = (target.height, target.width, target.planes)
+    shape = (form.height, form.width, form.planes)
     if not stored.are_all(shape):
         values = tf.image.resize(tf.ensure_shape(tf.cast(pixels, tf.float32), [None] * 3), shape[:2], "area")
-        values = _with_planes(values, target.planes)
+        values = _with_planes(values, form.planes)
         # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.
         pixels = tf.cast(tf.where(is_whole, tf.round(values), values), pixels.dtype)
 
-    window = tf.where(is_ct, target.ct_window, own_window)
+    window = tf.where(is_ct, form.ct_window, own_window)
     window = tf.where(features["inverted"] == 1, window[:, ::-1], window)  # swapping its ends inverts it
-    return {"pixels": tf.ensure_shape(pixels, shape), "window": tf.ensure_shape(window, (target.channels, 2))}
+    return {"pixels": tf.ensure_shape(pixels, shape), "window": tf.ensure_shape(window, (form.channels, 2))}
 
 
 def _without_padding(pixels: tf.Tensor, features: Tensors) -> tf.Tensor:
@@ -148,3 +148,60 @@ def _with_planes(values: tf.Tensor, planes: int) -> tf.Tensor:
     if planes == 1 and values.shape[2] != 1:
         return tf.cond(present == 3, lambda: tf.tensordot(values, LUMINANCE, 1), lambda: values)
     return tf.tile(values, [1, 1, planes // present])
+
+
+def _stored_pixels(features: dict[str, Any], stored: Stored) -> tf.Tensor:
+    """The image of a parsed record, as `Image.decode` gives it, in the type that goes to the device."""
+    forms = sorted(stored.forms)
+
+    def read(encoding: str, dtype: str) -> tf.Tensor:
+        if encoding == "jpeg":
+            return tf.cast(tf.io.decode_jpeg(features["image"], dct_method="INTEGER_ACCURATE"), stored.device_dtype)
+        shape = stored.only_shape or (features["height"], features["width"], features["channels"])
+        if encoding == "packed" and dtype.startswith("float"):
+            slope, intercept = tf.unstack(tf.io.decode_raw(features["rescale"], tf.float64), 2)
+            whole = _unpacked(features["image"], "int16", shape)
+            return tf.cast(tf.cast(whole, tf.float64) * slope + intercept, stored.device_dtype)
+        # TensorFlow has few operations for unsigned types, so those are read as signed and reinterpreted.
+        signed = dtype.removeprefix("u")
+        if encoding == "packed":
+            values = _unpacked(features["image"], signed, shape)
+        else:
+            values = tf.reshape(tf.io.decode_raw(features["image"], signed), shape)
+        values = tf.cast(values if signed == dtype else tf.bitcast(values, dtype), stored.device_dtype)
+        return _finite(values) if dtype.startswith("float") else values
+
+    if len(forms) == 1:
+        return read(*forms[0])
+    encodings, dtypes = zip(*forms, strict=True)
+    fits = tf.equal(features["encoding"], encodings) & tf.equal(features["dtype"], dtypes)
+    return tf.switch_case(tf.argmax(fits, output_type=tf.int32), [partial(read, *form) for form in forms])
+
+
+def _unpacked(content: tf.Tensor, dtype: str, shape: tuple[Any, ...]) -> tf.Tensor:
+    size = np.dtype(dtype).itemsize
+    planes = tf.reshape(tf.io.decode_raw(content, tf.int8), [size, *shape])
+    *lower, values = tf.unstack(tf.cast(planes, dtype), size)
+    for plane in reversed(lower):
+        values = values * 256 + plane
+    return _summed_down(values, *shape)
+
+
+def _summed_down(values: tf.Tensor, height: Any, width: Any, channels: Any) -> tf.Tensor:
+    """As `tf.cumsum`, which adds one number at a time. Adding whole rows is several times quicker."""
+    missing = -height % ROWS_AT_ONCE
+    is_padded = tf.is_tensor(missing) or missing
+    values = tf.pad(values, [(0, missing), (0, 0), (0, 0)]) if is_padded else values
+    rows = tf.unstack(tf.reshape(values, [-1, ROWS_AT_ONCE, width * channels]), ROWS_AT_ONCE, axis=1)
+    sums = [tf.cumsum(tf.add_n(rows), exclusive=True)]
+    for row in rows:
+        sums.append(sums[-1] + row)
+    values = tf.reshape(tf.stack(sums[1:], axis=1), [-1, width, channels])
+    return values[:height] if is_padded else values
+
+
+def _finite(values: tf.Tensor) -> tf.Tensor:
+    """Parametric maps mark what was not measured with NaN; it becomes the darkest value."""
+    finite = tf.math.is_finite(values)
+    darkest = tf.reduce_min(tf.where(finite, values, np.inf))
+    return tf.where(finite, values, tf.where(tf.math.is_finite(darkest), darkest, 0.0))

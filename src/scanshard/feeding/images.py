@@ -4,7 +4,7 @@ import io
 import statistics
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 import imagecodecs
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from scanshard.feeding.arrays import image_arrays, windowed
-from scanshard.feeding.preprocessing import Choice, Files, Origin, Preprocessing, Row
+from scanshard.feeding.preprocessing import Choice, Files, Origin, Preprocessing
 from scanshard.feeding.stored import PICTURE, Stored
 from scanshard.feeding.targets import target_adapter
 from scanshard.fields.base import Parsed
@@ -22,13 +22,10 @@ from scanshard.fields.mask import stored_mask
 from scanshard.fields.schema import Schema
 from scanshard.formats.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.volumes import StoredCase
+from scanshard.shards.volumes import Row, StoredCase
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-
-if TYPE_CHECKING:
-    from scanshard.feeding.augmentation import Variation
 
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
@@ -92,14 +89,8 @@ class ImagePreprocessing(Preprocessing):
             height = width = min(int(statistics.median_low(index["height"].to_pylist())), _MIXED_DEFAULT_SIDE)
             log.info("Images are resized to %d x %d. Choose another side with --size.", height, width)
         planes = 3 if colour else max(form["channels"] for form in forms)
-        return cls(
-            height=height,
-            width=width,
-            planes=planes,
-            colour=colour,
-            windows=windows,
-            channels=3 if colour else planes * max(len(windows), 1),
-        )
+        channels = 3 if colour else planes * max(len(windows), 1)
+        return cls(height=height, width=width, planes=planes, colour=colour, windows=windows, channels=channels)
 
     @classmethod
     def for_anything(cls, schema: Schema, side: int, window: str | None) -> Self:
@@ -129,12 +120,6 @@ class ImagePreprocessing(Preprocessing):
         image = windowed(**image_arrays(record, self, stored))
         return {"image": image} | target_adapter(stored.target).arrays(record, self.shape[:2])
 
-    def variation(self, schema: Schema, moves: bool) -> "Variation":
-        from scanshard.feeding.augmentation import Variation
-
-        field = cast(Image, schema.input)
-        return Variation(field.flips, schema.target, moves, field.slide)
-
     def check_training(self, options: TrainOptions, *, is_remote: bool) -> None:
         pass
 
@@ -150,9 +135,8 @@ class ImagePreprocessing(Preprocessing):
 
     def doubts(self, trained: Origin, given: Origin, rows: pa.Table) -> Iterator[str]:
         if trained.modalities:
-            yield from given.strange_modalities(
-                some_of(trained.modalities), {*given.modalities} - {*trained.modalities}
-            )
+            strange = {*given.modalities} - {*trained.modalities}
+            yield from given.strange_modalities(some_of(trained.modalities), strange)
         elif self.windows:  # the first release kept only whether it had seen CT
             yield from given.strange_modalities("CT", {*given.modalities} & {PICTURE})
         else:

@@ -1,6 +1,7 @@
-"""Cuts training examples from volumes, in NumPy.
+"""Cuts training examples from volumes and changes them at random, in NumPy.
 
 Each example depends only on its number and the seed, so a resumed run sees exactly the same examples.
+Nothing is mirrored. A body is not symmetric, and classes that are called 1 and 2 may be the left and the right kidney.
 """
 
 import math
@@ -15,7 +16,6 @@ import numpy as np
 from numpy.random import Generator, default_rng
 from numpy.typing import NDArray
 
-from scanshard.feeding.volume_augmentation import random_warp, vary_intensities, warped
 from scanshard.feeding.volumes import VolumePreprocessing
 from scanshard.fields.base import Truth
 from scanshard.shards.dataset import FIRST_SLICE
@@ -27,6 +27,11 @@ T = TypeVar("T")
 _POOL_BYTES = 2**31  # of the cases that patches are drawn from at one time
 _PATCHES_A_VISIT = 16  # taken from a case before it leaves the pool, which repays reading it
 _MEMORY_SHARE = 0.25
+_WARPED_SHARE = 0.3
+_MOST_DEGREES = 15
+_MOST_ZOOM = 1.15
+_THICK = 2.5  # slices that are so many times thicker than their pixels are only turned within their plane
+_VARIED_SHARE = 0.15  # of the patches get each change of intensity
 
 
 class _Cache:
@@ -136,3 +141,46 @@ class Patches:
         if warp is None:
             return values, mask
         return warped(values, warp, self.form.patch, 1), warped(mask, warp, self.form.patch, 0)
+
+
+def random_warp(random: Generator, spacing: Sequence[float], may_zoom: bool) -> NDArray[np.float64] | None:
+    """A matrix from a patch's voxels to the case's, which turns and zooms in millimetres. Often there is none."""
+    from scipy.spatial.transform import Rotation
+
+    if random.random() >= _WARPED_SHARE:
+        return None
+    sides = np.array(spacing)
+    is_thick = sides > _THICK * sides.min()
+    turns = (is_thick if is_thick.any() else 1) * (is_thick.sum() < 2)  # whether it may turn about each axis
+    angles = random.uniform(-_MOST_DEGREES, _MOST_DEGREES, 3) * turns
+    zoom = np.where(is_thick, 1, _MOST_ZOOM ** random.uniform(-1, 1) if may_zoom else 1)
+    return Rotation.from_rotvec(angles, degrees=True).as_matrix() * zoom * sides / sides[:, None]
+
+
+def warped(values: NDArray[Any], warp: NDArray[Any], shape: Sequence[int], order: int) -> NDArray[Any]:
+    """A patch of this shape from the middle of `values`, whose channels are last. Masks take order 0."""
+    from scipy.ndimage import affine_transform
+
+    offset = (np.array(values.shape[:3]) - 1) / 2 - warp @ (np.array(shape) - 1) / 2
+    channels = np.moveaxis(values, 3, 0)
+    return np.stack([affine_transform(own, warp, offset, shape, order=order, mode="nearest") for own in channels], 3)
+
+
+def vary_intensities(values: NDArray[np.float32], random: Generator) -> None:
+    """Changes normalised values in place, as another scanner might: noise, blur, contrast, brightness and gamma."""
+    from scipy.ndimage import gaussian_filter
+
+    for own in np.moveaxis(values, 3, 0):
+        noisy, blurred, scaled, shifted, bent = random.random(5) < _VARIED_SHARE
+        if blurred:
+            own[:] = gaussian_filter(own, random.uniform(0.4, 0.9))
+        if noisy:
+            own += random.standard_normal(own.shape, np.float32) * random.uniform(0, 0.15)
+        if scaled:
+            own *= random.uniform(0.75, 1.25)
+        if shifted:
+            own += random.uniform(-0.2, 0.2)
+        if bent and (reach := np.ptp(own)):
+            mean, deviation = own.mean(), own.std()
+            curved = ((own - own.min()) / reach) ** np.float32(1.4 ** random.uniform(-1, 1))
+            own[:] = (curved - curved.mean()) / curved.std() * deviation + mean

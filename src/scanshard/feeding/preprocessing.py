@@ -16,21 +16,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scanshard.feeding.readers import Reader, RecordReader, cases_in_shard
+from scanshard.feeding.readers import Chunk, Reader, RecordReader, cases_in_shard
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.schema import Schema, unknown_input
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.volumes import StoredCase
+from scanshard.shards.volumes import Row, StoredCase
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import counted
 
 if TYPE_CHECKING:
-    from scanshard.feeding.augmentation import Variation
     from scanshard.feeding.supply import Supply
 
-Row = dict[str, Any]  # of an index
 Files = dict[str, tuple[str, bytes]]  # the ending and the content of a case's image, and of its mask if it has one
 
 
@@ -48,14 +46,6 @@ class Choice:
     def refuse_volume_options(self, folder: str) -> None:
         if self.patch or self.normalize:
             raise ScanshardError(f"--patch and --normalize are for volumes, and {folder} has none. Leave them out.")
-
-
-class Portion(NamedTuple):
-    """Examples that are read together."""
-
-    name: str
-    rows: pa.Table  # one for each
-    cases: Callable[[], Iterator[StoredCase]]
 
 
 class Origin(NamedTuple):
@@ -89,6 +79,7 @@ class Preprocessing(BaseModel):
     input: str  # the field's type
 
     examples_are: ClassVar[str] = "images"  # what the pace of training counts
+    is_augmented: ClassVar[bool] = True
     batch_size: ClassVar[int] = 16  # on each replica, in prediction
     shown_as: ClassVar[Literal["gallery", "wide", "table"]] = "gallery"  # in a report
 
@@ -103,22 +94,17 @@ class Preprocessing(BaseModel):
         raise NotImplementedError
 
     @classmethod
-    def count(cls, dataset: Dataset, splits: Sequence[str]) -> int:
-        """The number of examples."""
-        return sum(dataset.manifest.splits[name].records for name in splits)
-
-    @classmethod
     def reader(cls, dataset: Dataset, splits: Sequence[str], chosen: Self | None) -> Reader:
         """Reads examples in any order. Unless a preprocessing is `chosen`, they hold the stored values."""
         return RecordReader(dataset, splits, chosen)
 
     @classmethod
-    def portions(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Portion]:
+    def chunks(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Chunk]:
         """Divides a split for reading it in order. `index` has its rows."""
         start = 0
         for shard in dataset.shards([split]):
             rows, start = index.slice(start, shard.records), start + shard.records
-            yield Portion(shard.path, rows, partial(cases_in_shard, dataset, shard, rows))
+            yield Chunk(shard.path, split, len(rows), partial(cases_in_shard, dataset, shard, rows), rows)
 
     @classmethod
     def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:
@@ -147,10 +133,6 @@ class Preprocessing(BaseModel):
         from scanshard.feeding.supply import Supply
 
         return Supply(dataset, splits, self, stored)
-
-    def variation(self, schema: Schema, moves: bool) -> "Variation | None":
-        """How a record is changed at random in training. With `moves`, its label survives a zoom and a shift."""
-        return None
 
     def read_tokenizer(self, folder: str) -> bytes | None:
         """The tokenizer in a model's folder, if the model needs one."""

@@ -1,9 +1,9 @@
 """Reads a dataset's examples in NumPy: in any order for `scanshard.read`, and shard by shard for prediction."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from scanshard.shards.manifest import Shard
 from scanshard.shards.places import Places
 from scanshard.shards.verification import explain_mismatch
 from scanshard.shards.volumes import StoredCase
+from scanshard.sources.base import Reject
 from scanshard.support import storage
 from scanshard.support.threads import map_ahead
 
@@ -28,6 +29,17 @@ Example = dict[str, Any]  # `id`, `label`, each input under its name, and `mask`
 _RUN_BYTES = 8 * 2**20  # of one request
 _RUN_RECORDS = 4096
 _REQUESTS_AHEAD = 8
+
+
+class Chunk(NamedTuple):
+    """Examples that are read in order and whose outputs are stored together, such as a shard's."""
+
+    name: str
+    split: str
+    records: int  # expected
+    cases: Callable[[], Iterator[StoredCase]]  # yields each text, image or whole volume
+    rows: pa.Table | None = None  # of the index, one for each case, if there is an index
+    rejects: Sequence[Reject] = ()  # of raw input, which `cases` adds to
 
 
 class Reader(Protocol):

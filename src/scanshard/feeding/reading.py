@@ -1,9 +1,11 @@
 """Streams of serialised records from a dataset's shards."""
 
 import io
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,6 +19,7 @@ from scanshard.support.errors import ScanshardError, one_line
 OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine
 _READ_BYTES = 2**20
 _REMOTE_READ_BYTES = 8 * 2**20
+Round = Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]  # from the shards' numbers and a seed to an endless stream
 
 
 class ShardReader:
@@ -108,3 +111,37 @@ def naming_faults() -> Iterator[None]:
             if f"{name}: " in error.message:
                 raise ScanshardError(error.message.partition(f"{name}: ")[2].partition("\n")[0]) from error
         raise
+
+
+def in_rounds(examples: Sequence[float], read: Round, seed: tf.Tensor, start: Any, stop: int) -> tf.data.Dataset:
+    """Examples `start` to `stop` of an endless stream. `examples` says how many each shard gives in one pass.
+
+    The shards are shuffled in rounds of a few, so that a resumed run passes over whole rounds without reading them.
+    """
+    rounds = math.ceil(len(examples) / OPEN_SHARDS)
+
+    def planned(begin: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        order = tf.argsort(tf.random.stateless_uniform([len(examples)], tf.stack([seed, number // rounds])))
+        shards = order[tf.cast(number % rounds, tf.int32) :: rounds]
+        count = tf.cast(tf.round(tf.reduce_sum(tf.gather(tf.constant(examples, tf.float64), shards))), tf.int64)
+        return begin + count, (number, shards, begin, begin + count)
+
+    def wanted(number: tf.Tensor, shards: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> tf.data.Dataset:
+        stream = read(shards, seed * 1009 + number)
+        return stream.take(tf.minimum(end, stop) - begin).skip(tf.maximum(start - begin, 0))
+
+    plan = tf.data.Dataset.counter().scan(tf.constant(0, tf.int64), planned)
+    plan = plan.take_while(lambda number, shards, begin, end: begin < stop)
+    plan = plan.filter(lambda number, shards, begin, end: end > start)
+    # A parallel interleave opens the next rounds early, so the device does not wait while their buffers fill.
+    return plan.interleave(wanted, cycle_length=1, num_parallel_calls=1, deterministic=True)
+
+
+def untuned(stream: tf.data.Dataset) -> tf.data.Dataset:
+    """Turns off the autotuner of `tf.data`, so that parallel stages simply use every core.
+
+    Closing an iterator waits for the autotuner's thread to wake, which can stall a finished run for a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return stream.with_options(options)

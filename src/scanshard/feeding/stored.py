@@ -40,9 +40,8 @@ class Stored:
     def anything(cls) -> Self:
         """For raw input, whose forms are not known until it is read."""
         wide = {"uint32", "int32", "uint64", "int64", "float32", "float64"}
-        return cls(
-            frozenset([("jpeg", "uint8"), *(("raw", dtype) for dtype in _SMALL_TYPES | wide)]), None, curves=True
-        )
+        forms = [("jpeg", "uint8"), *(("raw", dtype) for dtype in _SMALL_TYPES | wide)]
+        return cls(frozenset(forms), None, curves=True)
 
     @property
     def only_shape(self) -> tuple[int, int, int] | None:

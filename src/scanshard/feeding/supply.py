@@ -1,19 +1,23 @@
-"""Supplies examples through `tf.data`: records that stream from their shards, or patches that are cut from volumes."""
+"""Supplies examples through `tf.data`: records that stream from their shards, or arrays that NumPy makes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from scanshard.feeding.batches import Feed, training_examples, untuned
+from scanshard.feeding.arrays import present
+from scanshard.feeding.augmentation import augment
+from scanshard.feeding.batches import Feed
 from scanshard.feeding.decoding import Tensors
 from scanshard.feeding.patches import Patches
 from scanshard.feeding.preprocessing import Preprocessing
-from scanshard.feeding.presentation import present
 from scanshard.feeding.readers import Example
+from scanshard.feeding.reading import untuned
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.volumes import VolumePreprocessing
 from scanshard.shards.dataset import Dataset
@@ -22,21 +26,23 @@ from scanshard.support.errors import some_of
 from scanshard.support.messages import log
 
 _HELD_OUT_PATCHES = 24  # at least, so that a few validation cases still give a steady curve
+_SEEDS_PER_RUN = 1_000_003  # keeps the seeds of different runs' epochs apart
+RowNumbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Sampling:
     """How one host draws its training examples."""
 
-    host: int
-    hosts: int
-    seed: int
     per_epoch: int
-    first: int  # the number of the example to begin with
-    copies: Sequence[float] | None  # how often an example of each class is drawn
-    augments: bool
-    moves: bool  # whether a label survives a zoom and a shift
-    may_keep: bool  # in memory, if the examples are few
+    first: int = 0  # the number of the example to begin with
+    seed: int = 0
+    host: int = 0
+    hosts: int = 1
+    copies: Sequence[float] | None = None  # how often an example of each class is drawn
+    augments: bool = False
+    moves: bool = True  # whether a label survives a zoom and a shift
+    may_keep: bool = True  # in memory, if the examples are few
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,29 @@ class Supply:
     preprocessing: Preprocessing
     stored: Stored
 
-    def training(self, how: Drawing) -> tf.data.Dataset:
-        """This host's endless `(inputs, target)` pairs."""
+    def training(self, how: Sampling) -> tf.data.Dataset:
+        """This host's endless `(inputs, target)` pairs. Each is decided by its number and the seed."""
         shards = self.dataset.shards(self.splits)
         are_few = len(shards) < how.hosts  # then every host reads them all, and keeps its share of the records
         own, share = (shards, (how.host, how.hosts)) if are_few else (shards[how.host :: how.hosts], (0, 1))
         if how.hosts > 1:
             log.info("Host %d reads its shards: %s.", how.host, some_of([shard.path for shard in own]))
         feed = Feed(self.dataset, own, self.preprocessing, self.stored, how.may_keep, share)
-        variation = self.preprocessing.variation(self.dataset.schema, how.moves) if how.augments else None
-        return training_examples(
-            feed, per_epoch=how.per_epoch, first=how.first, seed=how.seed, copies=how.copies, variation=variation
-        )
+        first_epoch, skipped = divmod(how.first, how.per_epoch)
+        feed.in_order()  # fills the cache, if there is one, before it is needed inside a graph
+
+        def epoch_examples(epoch: tf.Tensor) -> tf.data.Dataset:
+            start = tf.where(epoch == first_epoch, tf.constant(skipped, tf.int64), 0)
+            return feed.shuffled(how.seed * _SEEDS_PER_RUN + epoch + 1, how.copies, start, how.per_epoch)
+
+        def finish(number: tf.Tensor, example: Tensors) -> tuple[Tensors, Any]:
+            if how.augments and self.preprocessing.is_augmented:
+                seed = tf.stack([tf.constant(how.seed, tf.int64), number])
+                example = augment(example, seed, self.dataset.schema, how.moves)
+            return example["inputs"], example[self.dataset.schema.target.feature]
+
+        examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
+        return untuned(examples.enumerate(how.first).map(finish, tf.data.AUTOTUNE))
 
     def validation(self, own: slice) -> tuple[tf.data.Dataset | None, int]:
         """A host's `own` share of the examples, and how often each id comes in it."""
@@ -89,25 +106,25 @@ class VolumeSupply(Supply):
 
     preprocessing: VolumePreprocessing
 
-    def training(self, how: Drawing) -> tf.data.Dataset:
+    def training(self, how: Sampling) -> tf.data.Dataset:
         patches = self._patches(slice(None), seed=how.seed, varies=how.augments, scales=how.moves, copies=how.copies)
-        return self._made(tf.data.Dataset.counter(how.first), patches.example)
+        return from_numpy(patches.example, how.first, in_parallel=True)
 
     def validation(self, own: slice) -> tuple[tf.data.Dataset | None, int]:
         """The patches are the same in every epoch."""
-        count = self.preprocessing.count(self.dataset, self.splits)
+        count = len(self.dataset.examples(["id"], self.splits))
         repeats = 1 if self.preprocessing.is_whole else math.ceil(_HELD_OUT_PATCHES / count)
         if not range(count)[own]:
             return None, repeats
-        patches, key = self._patches(own), self.dataset.schema.target.feature
+        patches, target = self._patches(own), self.dataset.schema.target
         ids = [case.id for case in patches.cases for _ in range(repeats)]
 
         def make(number: int) -> Any:
             return patches.of_case(number // repeats, np.random.default_rng(number), on_structure=True)
 
-        made = self._made(tf.data.Dataset.range(len(ids)), make)
+        made = from_numpy(make, 0, len(ids), in_parallel=True)
         pairs = tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(ids), made)
-        return pairs.map(lambda id, pair: {"id": id, "inputs": pair[0], key: pair[1]}), repeats
+        return pairs.map(lambda id, pair: {"id": id, "inputs": pair[0], target.feature: pair[1]}), repeats
 
     def one_pass(self, shuffle: bool) -> tf.data.Dataset:
         """Each case is whole, at its own size."""
@@ -125,19 +142,45 @@ class VolumeSupply(Supply):
 
     def _patches(self, own: slice, **how: Any) -> Patches:
         cases, truth = stored_cases(self.dataset, self.splits), self.dataset.truth(self.splits)
-        return Patches(cases[own], self.preprocessing, truth[own], **how)
+        labels = truth[own].astype(self.dataset.schema.target.label_dtype)
+        return Patches(cases[own], self.preprocessing, labels, **how)
 
-    def _made(self, numbers: tf.data.Dataset, make: Callable[[int], Any]) -> tf.data.Dataset:
-        shape = self.preprocessing.shape
-        specs = tf.TensorSpec(shape, tf.float32), tf.TensorSpec(*self.dataset.schema.target.array_for(shape))
 
-        def arrays(number: Any) -> list[Any]:
-            pairs = zip(make(int(number)), specs, strict=True)
-            return [np.asarray(own, spec.dtype.as_numpy_dtype) for own, spec in pairs]
+def row_drawer(count: int, size: int, seed: int, weights: NDArray[Any] | None = None) -> Callable[[int], RowNumbers]:
+    """Returns a function from a step to the rows of its batch.
 
-        def example(number: tf.Tensor) -> tuple[Any, tf.Tensor]:
-            found = tf.numpy_function(arrays, [number], [spec.dtype for spec in specs], stateful=False)
-            seen, truth = (tf.ensure_shape(own, spec.shape) for own, spec in zip(found, specs, strict=True))
-            return {"seen": seen}, truth
+    Each pass holds every row once, or draws the rows in proportion to `weights`.
+    """
 
-        return untuned(numbers.map(example, tf.data.AUTOTUNE))
+    @lru_cache(maxsize=2)
+    def one_pass(number: int) -> RowNumbers:
+        random = np.random.default_rng([seed, number])
+        return random.permutation(count) if weights is None else random.choice(count, count, p=weights / weights.sum())
+
+    def rows_at(step: int) -> RowNumbers:
+        return np.array([one_pass(at // count)[at % count] for at in range(step * size, (step + 1) * size)])
+
+    return rows_at
+
+
+def from_numpy(
+    make: Callable[[int], Any], first: int, count: int = -1, *, free_axis: int | None = None, in_parallel: bool = False
+) -> tf.data.Dataset:
+    """The `(inputs, target)` of each number from `first` on, by default without end.
+
+    `make` gives what the network sees, whose length may vary along `free_axis`, and the target.
+    """
+    example = make(first)
+    parts = tf.nest.flatten(example)
+
+    # `from_generator` would complain on the console whenever Python freed it before its iterator.
+    def made(number: tf.Tensor) -> Any:
+        types = [tf.as_dtype(each.dtype) for each in parts]
+        found = tf.numpy_function(lambda at: tf.nest.flatten(make(int(at))), [number], types, stateful=not in_parallel)
+        for tensor, own in zip(found, parts, strict=True):
+            is_input = own is not parts[-1]
+            tensor.set_shape([None if is_input and axis == free_axis else side for axis, side in enumerate(own.shape)])
+        seen, target = tf.nest.pack_sequence_as(example, found)
+        return {"seen": seen}, target
+
+    return untuned(tf.data.Dataset.counter(first).take(count).map(made, tf.data.AUTOTUNE if in_parallel else None))

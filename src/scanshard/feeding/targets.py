@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from scanshard.feeding.area import resized_by_area
+from scanshard.feeding.arrays import resized_by_area
 from scanshard.fields.base import Parsed, Target
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.mask import Mask, stored_mask

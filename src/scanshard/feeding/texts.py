@@ -9,13 +9,13 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.feeding.preprocessing import Choice, Preprocessing, Row, Spread
+from scanshard.feeding.preprocessing import Choice, Preprocessing, Spread
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.volumes import StoredCase
+from scanshard.shards.volumes import Row, StoredCase
 from scanshard.sources.tokenizer import Encoder
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
@@ -35,6 +35,7 @@ class TextPreprocessing(Preprocessing):
     tokenizer_crc32c: int
 
     examples_are: ClassVar[str] = "texts"
+    is_augmented: ClassVar[bool] = False
     shown_as: ClassVar[Literal["table"]] = "table"
 
     @property

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, cast
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from scanshard.feeding.preprocessing import Choice, Files, Origin, Portion, Preprocessing, Row
-from scanshard.feeding.readers import Example, Reader
+from scanshard.feeding.preprocessing import Choice, Files, Origin, Preprocessing
+from scanshard.feeding.readers import Chunk, Example, Reader
 from scanshard.feeding.stored import PICTURE, Stored
 from scanshard.feeding.targets import target_adapter
-from scanshard.feeding.volume_scales import Scale, is_ct, scale_of_case, scale_of_dataset
 from scanshard.fields.base import Target
 from scanshard.fields.mask import PerPixel
-from scanshard.fields.volume import Volume
+from scanshard.fields.volume import QUANTILES, Volume
 from scanshard.formats.drawing import volume_view
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.resampling import resample_image
 from scanshard.shards.dataset import Dataset
-from scanshard.shards.volumes import StoredCase, stored_cases, stored_grid
+from scanshard.shards.volumes import Row, StoredCase, stored_cases, stored_grid
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError, some_of
@@ -30,15 +30,63 @@ from scanshard.support.messages import counted
 if TYPE_CHECKING:
     from scanshard.feeding.supply import Supply
 
+_KEPT_SHARE = 0.005, 0.995  # of the foreground's values, when the dataset sets the scale
+_AIR = -4000, -800  # Hounsfield units, with the padding around a CT's field of view
 VOLUMES_A_CHUNK = 8
 
-_VOXELS = {"cpu": 2**17}  # in a patch; any other device takes the next
-_VOXELS_ON_AN_ACCELERATOR = 128**3
+_VOXELS = {"cpu": 2**17, "other": 128**3}  # in a patch
 _LARGEST_SIDE = 1024
 _WIDTHS = {"cpu": 12, "other": 32}  # a 3-D network's filters at full size
 _PATCHES_AN_EPOCH = {"cpu": (2, 100, 280), "other": (100, 2000, 20_000)}  # for each case, at least, and at most
 _DELICATE_RATE = 1e-3  # for a 3-D network that is wide, or has only one label to learn from in each example
 _SHOWN = 8
+
+
+class Scale(BaseModel):
+    """How one channel is normalised: it is clipped to a range, and then standardised by a mean and a deviation."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
+    is_ct: bool = False
+
+
+def scale_of_case(case: StoredCase, channel: int) -> Scale:
+    means, variances = (np.array([row[name][channel] for row in case.rows]) for name in ("mean", "variance"))
+    depths = [row["depth"] for row in case.rows]
+    mean = np.average(means, weights=depths)
+    deviation = math.sqrt(np.average(variances + (means - mean) ** 2, weights=depths))
+    return Scale(low=-math.inf, high=math.inf, mean=mean, deviation=deviation or 1)
+
+
+def scale_of_dataset(field: Volume, cases: Sequence[StoredCase], channel: int) -> Scale:
+    """Computes a scale from the voxels inside the masks. Each case counts the same, whatever its size."""
+    values, weights = [], []
+    for case in cases:
+        rows = [row for row in case.rows if row["quantiles"]]
+        sizes = [row.get("mask_pixels") or row["depth"] for row in rows]
+        for row, size in zip(rows, sizes, strict=True):
+            own = np.reshape(row["quantiles"], (len(QUANTILES), -1))[:, channel]
+            values.append((own[1:] + own[:-1]) / 2)
+            weights.append(np.diff(QUANTILES) * size / sum(sizes))
+    if not values:
+        raise ScanshardError("Every training mask is empty, so there is nothing to learn. Check the masks.")
+    pooled, shares = np.concatenate(values), np.concatenate(weights)
+    low, high = np.quantile(pooled, _KEPT_SHARE, weights=shares, method="inverted_cdf")
+    mean = np.average(pooled.clip(low, high), weights=shares)
+    deviation = math.sqrt(np.average((pooled.clip(low, high) - mean) ** 2, weights=shares)) or 1
+    # The margin keeps a structure of one density from merging with all that is darker or brighter.
+    has_units = is_ct(field, cases, channel)
+    return Scale(low=low - deviation, high=high + deviation, mean=mean, deviation=deviation, is_ct=has_units)
+
+
+def is_ct(field: Volume, cases: Sequence[StoredCase], channel: int) -> bool:
+    """A NIfTI file does not name its modality, but only CT has air at about -1,000."""
+    if modality := field.modalities[channel]:
+        return modality.upper() == "CT"
+    lowest = [min(row["lowest"][channel] for row in case.rows) for case in cases]
+    return bool(np.mean([_AIR[0] <= each <= _AIR[1] for each in lowest]) > 0.8)
 
 
 class VolumePreprocessing(Preprocessing):
@@ -72,9 +120,8 @@ class VolumePreprocessing(Preprocessing):
     def whole_view(self, case: StoredCase) -> NDArray[np.float32]:
         """Returns the whole case, centred in one patch. A case that is too large is shrunk to fit."""
         extent = case.grid.spacing * case.grid.shape
-        grid = case.grid.upright(
-            (np.multiply(self.spacing, max((extent / self.spacing / self.patch).max(), 1))).tolist()
-        )
+        shrink = max((extent / self.spacing / self.patch).max(), 1)
+        grid = case.grid.upright(np.multiply(self.spacing, shrink).tolist())
         found, starts = np.zeros(self.shape, np.float32), np.subtract(self.patch, grid.shape) // 2
         box = tuple(slice(start, start + side) for start, side in zip(starts, grid.shape, strict=True))
         found[box] = self.normalised(resampled(case.whole().values, case.grid, grid), case)
@@ -93,7 +140,7 @@ class VolumePreprocessing(Preprocessing):
         known = [name for name in dataset.manifest.splits if name != "test"] or splits
         grids = list(map(stored_grid, dataset.examples(["case_depth", "height", "width", "affine"], known).to_pylist()))
         spacing = np.array(field.spacing or np.median([grid.spacing for grid in grids], axis=0))
-        voxels = _VOXELS.get(choice.accelerator, _VOXELS_ON_AN_ACCELERATOR)
+        voxels = _VOXELS.get(choice.accelerator, _VOXELS["other"])
         extent = np.max([grid.spacing * grid.shape for grid in grids], axis=0)
         if choice.patch:
             sides = _given_patch(choice.patch)
@@ -101,10 +148,8 @@ class VolumePreprocessing(Preprocessing):
             sides = fitted_patch((extent / spacing).tolist(), spacing.tolist(), voxels)
         else:
             sides = fitted_patch(np.median([grid.shape for grid in grids], axis=0).tolist(), spacing.tolist(), voxels)
-        normalize = choice.normalize
-        by_dataset = [
-            normalize == "dataset" if normalize else is_ct(field, cases, at) for at in range(len(field.channels))
-        ]
+        normalize, channels = choice.normalize, range(len(field.channels))
+        by_dataset = [normalize == "dataset" if normalize else is_ct(field, cases, at) for at in channels]
         return cls(
             patch=sides,
             spacing=tuple((extent / sides if is_whole else spacing).round(6).tolist()),
@@ -114,20 +159,16 @@ class VolumePreprocessing(Preprocessing):
         )
 
     @classmethod
-    def count(cls, dataset: Dataset, splits: Sequence[str]) -> int:
-        return len(dataset.examples(["id"], splits))
-
-    @classmethod
     def reader(cls, dataset: Dataset, splits: Sequence[str], chosen: Self | None) -> Reader:
         return _CaseReader(stored_cases(dataset, splits), dataset.schema.target, chosen)
 
     @classmethod
-    def portions(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Portion]:
-        """A case's slabs lie in several shards, so a portion is a few cases."""
+    def chunks(cls, dataset: Dataset, split: str, index: pa.Table) -> Iterator[Chunk]:
+        """A case's slabs lie in several shards, so a chunk is a few cases."""
         cases, rows = stored_cases(dataset, [split]), dataset.schema.input.leading(index)
         for start in range(0, len(cases), VOLUMES_A_CHUNK):
             own = slice(start, start + VOLUMES_A_CHUNK)
-            yield Portion(f"{split}-{start:05d}", rows[own], cases[own].__iter__)
+            yield Chunk(f"{split}-{start:05d}", split, len(cases[own]), cases[own].__iter__, rows[own])
 
     @classmethod
     def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from scanshard.fields.cells import Column
 from scanshard.formats.drawing import encoded
 from scanshard.formats.records.example import Feature
-from scanshard.support.errors import ScanshardError
+from scanshard.support.errors import ScanshardError, some_of
 
 Features: TypeAlias = dict[str, Feature]
 Parsed: TypeAlias = Mapping[str, list[Any]]  # a record as `decode_example` returns it
@@ -76,6 +76,8 @@ class Target(Field):
     feature: ClassVar[str] = "label"  # the key in an example of what a model's output is compared with
     noun: ClassVar[str] = "class"  # what one of `names` is
     label_dtype: ClassVar[str] = "int32"
+    counts_are: ClassVar[str] = "classes"  # what `counts` counts
+    lacking: ClassVar[str] = "example of class"  # what a split has none of when a count is zero
 
     @property
     def option(self) -> str:
@@ -164,11 +166,8 @@ class Target(Field):
         raise NotImplementedError
 
     def describe_counts(self, counts: Sequence[int]) -> str:
-        raise NotImplementedError
-
-    def describe_absent(self, names: str) -> str:
-        """Names what a split lacks when its count is zero."""
-        raise NotImplementedError
+        each = [f"{name}: {count:,}" for name, count in zip(self.names, counts, strict=True)]
+        return f"{self.counts_are} {some_of(each, 6)}"
 
     def spell(self, label: Any) -> str:
         """One record's label in words."""

@@ -44,12 +44,6 @@ class Indexed(Target):
     def counts(self, truth: Truth) -> list[int]:
         return np.bincount(truth[truth >= 0], minlength=len(self.names))[: len(self.names)].tolist()
 
-    def describe_counts(self, counts: Sequence[int]) -> str:
-        return "classes " + some_of([f"{name}: {count:,}" for name, count in zip(self.names, counts, strict=True)], 6)
-
-    def describe_absent(self, names: str) -> str:
-        return f"example of class {names}"
-
     def spell(self, label: Any) -> str:
         return self.names[label]
 

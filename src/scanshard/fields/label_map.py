@@ -26,6 +26,8 @@ class LabelMap(PerPixel, Labels):
 
     task: Literal["labelmap"] = "labelmap"  # type: ignore[assignment]
 
+    lacking = "mask of"
+
     @property
     def option(self) -> str:
         return "mask"
@@ -67,9 +69,9 @@ class LabelMap(PerPixel, Labels):
         return colour_key(self.names)
 
     def drawn(self, picture: NDArray[np.uint8], value: Any, aspect: float) -> bytes:
-        return (
-            super().drawn(picture, value, aspect) if value is None else image_view(picture / 255, value, None, aspect)
-        )
+        if value is None:
+            return super().drawn(picture, value, aspect)
+        return image_view(picture / 255, value, None, aspect)
 
     def describe(self) -> str:
         return f"a mask of {some_of(self.names[1:], 8)}" if self.names[1:] else "none"
@@ -77,9 +79,6 @@ class LabelMap(PerPixel, Labels):
     def describe_counts(self, counts: Sequence[int]) -> str:
         found = [f"'{name}' in {count:,}" for name, count in zip(self.names[1:], counts[1:], strict=True)]
         return f"{counts[0]:,} with masks: {some_of(found, 6)}"
-
-    def describe_absent(self, names: str) -> str:
-        return f"mask of {names}"
 
     def spell(self, label: Any) -> str:
         return some_of([name for name, value in zip(self.names[1:], label[1:], strict=True) if value], 3) or "none"

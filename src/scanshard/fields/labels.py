@@ -17,6 +17,9 @@ class Labels(Vector):
 
     task: Literal["multilabel"] = "multilabel"
 
+    counts_are = "positives"
+    lacking = "positive example of"
+
     @classmethod
     def read_column(cls, column: Column) -> dict[str, float]:
         values = {}
@@ -49,12 +52,6 @@ class Labels(Vector):
 
     def describe(self) -> str:
         return f"{counted(len(self.names), 'label')}, each present or absent ({some_of(self.names, 6)})"
-
-    def describe_counts(self, counts: Sequence[int]) -> str:
-        return "positives " + some_of([f"{name}: {count:,}" for name, count in zip(self.names, counts, strict=True)], 6)
-
-    def describe_absent(self, names: str) -> str:
-        return f"positive example of {names}"
 
     def spell(self, label: Any) -> str:
         return some_of([name for name, value in zip(self.names, label, strict=True) if value == 1], 3) or "none"

@@ -24,6 +24,9 @@ class Numbers(Vector):
 
     task: Literal["regression"] = "regression"
 
+    counts_are = "values"
+    lacking = "value of"
+
     @classmethod
     def read_column(cls, column: Column) -> dict[str, float]:
         """The column as a whole decides whether a comma or a point marks the decimals.
@@ -84,19 +87,10 @@ class Numbers(Vector):
     def describe(self) -> str:
         return f"regression of {some_of(self.names, 6)}"
 
-    def describe_counts(self, counts: Sequence[int]) -> str:
-        return "values " + some_of([f"{name}: {count:,}" for name, count in zip(self.names, counts, strict=True)], 6)
-
-    def describe_absent(self, names: str) -> str:
-        return f"value of {names}"
-
     def spell(self, label: Any) -> str:
         values = ["unknown" if np.isnan(value) else figure(value) for value in label]
-        return (
-            some_of([f"{name} {value}" for name, value in zip(self.names, values, strict=True)], 3)
-            if values[1:]
-            else values[0]
-        )
+        named = [f"{name} {value}" for name, value in zip(self.names, values, strict=True)]
+        return some_of(named, 3) if len(values) > 1 else values[0]
 
 
 def _number(cell: str) -> float | None:

@@ -3,12 +3,26 @@
 A user's own model is instead one function from a `ModelSpec` to a whole Keras model that gives logits.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from scanshard.fields.base import InputField
-from scanshard.models.features import FeatureName
 from scanshard.models.transformers.files import HUB_PREFIX, find_transformer, is_folder
 from scanshard.support.errors import ScanshardError, did_you_mean
+
+FeatureName = Literal["pooled", "pyramid"]
+
+
+@dataclass(frozen=True)
+class Features:
+    """The symbolic tensors of an encoder that has no head yet. It need give only the feature that was asked for."""
+
+    name: str
+    inputs: Any
+    pooled: Any = None  # one vector for each example
+    pyramid: Sequence[Any] = ()  # feature maps, from the image's own size down
+    head_initializer: str = "zeros"  # for the weights of a dense head
 
 
 @dataclass(frozen=True)
@@ -68,11 +82,11 @@ APPLICATIONS = {
     "resnet50v2": ("ResNet50V2", "symmetric"),
 }
 RECIPES = {
-    "cnn": Recipe(f"{_HERE}.classifiers:cnn", learning_rate=2e-3),
+    "cnn": Recipe(f"{_HERE}.convnets:cnn", learning_rate=2e-3),
     "rsna-cnn": Recipe(
-        f"{_HERE}.classifiers:rsna_cnn", learning_rate=5e-5, schedule="constant", batch_size=128, beta_1=0.1
+        f"{_HERE}.convnets:rsna_cnn", learning_rate=5e-5, schedule="constant", batch_size=128, beta_1=0.1
     ),
-    "unet": Recipe(f"{_HERE}.unet:unet", gives=("pyramid",), learning_rate=2e-3),
+    "unet": Recipe(f"{_HERE}.convnets:unet", gives=("pyramid",), learning_rate=2e-3),
     "unet3d": Recipe(f"{_HERE}.unet3d:unet3d", "volume", _BOTH, learning_rate=5e-3, batch_size=2),
     "bilstm": Recipe(f"{_HERE}.text:bilstm", "text", learning_rate=1e-4, schedule="constant"),
     "bilstm-small": Recipe(f"{_HERE}.text:bilstm_small", "text", learning_rate=5e-3, batch_size=32),

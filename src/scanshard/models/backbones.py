@@ -1,4 +1,4 @@
-"""Pretrained backbones as encoders."""
+"""Pretrained convolutional backbones as encoders: from Keras's applications, or from the Hub through keras-hub."""
 
 import math
 from typing import Any
@@ -7,14 +7,14 @@ import keras
 import numpy as np
 from keras import layers
 
-from scanshard.models import APPLICATIONS, ModelSpec
-from scanshard.models.decoder import DECODER_FILTERS
-from scanshard.models.features import FeatureName, Features
-from scanshard.models.hub import Scaling, hub_encoder
+from scanshard.models import APPLICATIONS, FeatureName, Features, ModelSpec
+from scanshard.models.convnets import DECODER_FILTERS
 from scanshard.models.transformers.files import HUB_PREFIX
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.quiet import quietly
 
+Scaling = tuple[Any, Any]  # a factor and an offset, each one number or one for each channel
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SCALINGS: dict[str, Scaling] = {  # from 0..1
     "caffe": (255.0, [-103.939, -116.779, -123.68]),  # after swapping to blue, green, red
@@ -39,7 +39,7 @@ def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
     image = keras.Input(spec.input_shape, name="image")
     x, shape = in_colour(image), (*spec.input_shape[:2], 3)
     if spec.name.startswith(HUB_PREFIX):
-        encoder, scaling = hub_encoder(spec, shape)
+        encoder, scaling = _hub_encoder(spec, shape)
     else:
         name, mode = APPLICATIONS[spec.name.lower().replace("-", "")]
         encoder, scaling = _application(name, spec, shape), _SCALINGS[mode]
@@ -54,6 +54,38 @@ def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
     x = layers.GlobalAveragePooling2D()(encoder(x))
     x = layers.Dropout(spec.dropout_or(0.2))(x)
     return Features("backbone", image, pooled=x)
+
+
+def import_hub() -> Any:
+    try:
+        with quietly():
+            import keras_hub
+    except ImportError as error:
+        raise ScanshardError(
+            'A convolutional hf:// model needs keras-hub. Install it with: pip install ".[hub]"'
+        ) from error
+    return keras_hub
+
+
+def _hub_encoder(spec: ModelSpec, shape: tuple[int, ...]) -> tuple[Any, Scaling]:
+    hub = import_hub()
+    if spec.weights not in (None, "imagenet", "none"):
+        raise ScanshardError(f"{spec.name} brings its own weights. Leave out --weights.")
+    try:
+        with quietly():
+            encoder = hub.models.Backbone.from_preset(spec.name, load_weights=spec.weights != "none", image_shape=shape)
+            converter = hub.layers.ImageConverter.from_preset(spec.name)
+    except Exception as error:
+        raise ScanshardError(
+            f"Cannot load {spec.name} ({one_line(error)}). Check the name and the network, "
+            "and that keras-hub has this architecture."
+        ) from error
+    if len(encoder.output_shape) != 4:
+        raise ScanshardError(
+            f"{spec.name} gives no feature map. Choose a convolutional backbone, or a transformer in the format of "
+            "the `transformers` library."
+        )
+    return encoder, ([255.0 * float(each) for each in converter.scale], [float(each) for each in converter.offset])
 
 
 def _application(name: str, spec: ModelSpec, shape: tuple[int, ...]) -> keras.Model:

@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers, ops
 from numpy.typing import NDArray
 
-from scanshard.models.features import Features
+from scanshard.models import Features
 from scanshard.models.text import masked_max_and_mean
 
 ATTENTION = "attention"  # the layer whose output says how much each record counts

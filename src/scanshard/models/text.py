@@ -5,8 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from scanshard.models import ModelSpec
-from scanshard.models.features import FeatureName, Features
+from scanshard.models import FeatureName, Features, ModelSpec
 
 
 def bilstm(spec: ModelSpec, feature: FeatureName) -> Features:

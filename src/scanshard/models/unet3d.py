@@ -10,8 +10,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from scanshard.models import ModelSpec
-from scanshard.models.features import FeatureName, Features
+from scanshard.models import FeatureName, Features, ModelSpec
 
 Sides = tuple[int, ...]
 

@@ -4,12 +4,15 @@ There is one decoder for each way in which an answer relates to its input. A mas
 `truth` in the model's classes if that is known, and with an encoded `picture` for the report.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from scanshard.feeding.arrays import windowed
 from scanshard.feeding.volumes import VolumePreprocessing, resampled
@@ -18,17 +21,51 @@ from scanshard.fields.mask import stored_mask
 from scanshard.fields.schema import Schema
 from scanshard.formats.drawing import image_view, volume_view
 from scanshard.formats.resize import resize_labels, resize_smoothly
+from scanshard.formats.slides.sampling import scaled_size
 from scanshard.formats.volumes.grid import Box
 from scanshard.formats.volumes.resampling import resample_labels
 from scanshard.models.running import Arrays, Forward, batched, run_model, together
 from scanshard.prediction.blending import blended_labels, likeliest, overlap
-from scanshard.prediction.ensemble import Member, candidates, voters
+from scanshard.prediction.ensemble import Member
+from scanshard.prediction.exposure import candidates, voters
 from scanshard.prediction.inputs import Input
-from scanshard.prediction.tiles import TilePlace, small_picture
 from scanshard.shards.encoding import as_columns
 from scanshard.shards.volumes import StoredCase
 from scanshard.support.errors import ScanshardError
 from scanshard.training.chunk_store import Kept
+
+_OVERLAY_SIDE = 2048
+
+
+class TilePlace(NamedTuple):
+    """A tile's corner and side, and its slide's size, in the pixels that masks are drawn in."""
+
+    left: int
+    top: int
+    side: int
+    slide_size: tuple[int, int]
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> Self:
+        """The kind `slides` draws at the scale of its tiles, and `hubmap` at the slide's own."""
+        size = row["slide_width"], row["slide_height"]
+        if row.get("scale"):
+            return cls(row["left"], row["top"], row["width"], scaled_size(*size, row["scale"]))
+        return cls(row["x"], row["y"], row["width"] * row["downscale"], size)
+
+    @property
+    def shrink(self) -> int:
+        """By how much the slide is shrunk for its overlay."""
+        return math.ceil(max(self.slide_size) / _OVERLAY_SIDE)
+
+
+def small_picture(pixels: NDArray[Any], window: NDArray[Any], side: int) -> bytes:
+    """A JPEG of a tile of any depth. Its first three channels are red, green and blue."""
+    step = max(len(pixels) // (2 * side), 1)
+    shades = np.clip((pixels[::step, ::step, :3] - window[0]) * (255 / (window[1] - window[0])), 0, 255)
+    colours = np.pad(shades, ((0, 0), (0, 0), (0, 3 - shades.shape[2])), "edge").astype(np.uint8)
+    picture = Image.fromarray(colours).resize((min(side, len(colours)),) * 2, Image.Resampling.BOX)
+    return bytes(imagecodecs.jpeg8_encode(np.asarray(picture), 90))
 
 
 class Votes(NamedTuple):
@@ -68,13 +105,10 @@ class Records:
 
         for some in batched(run_model(forward, cases, inputs_of, self.batch_size, ahead=True), self.batch_size):
             for (case, (inputs, outputs)), own in zip(some, self._voters([case for case, _ in some]), strict=True):
-                embeddings = {
-                    embedding_key(at): each["embedding"] for at, each in outputs.items() if "embedding" in each
-                }
-                yield (
-                    case,
-                    self.decode(case, Votes([outputs[at]["output"] for at in own], inputs[keys[own[0]]], embeddings)),
-                )
+                embedding = (at for at in running if "embedding" in outputs[at])
+                embeddings = {embedding_key(at): outputs[at]["embedding"] for at in embedding}
+                votes = Votes([outputs[at]["output"] for at in own], inputs[keys[own[0]]], embeddings)
+                yield case, self.decode(case, votes)
 
     def decode(self, case: StoredCase, votes: Votes) -> Kept:
         return {"output": np.add.reduce(votes.outputs) / len(votes.outputs)} | votes.embeddings
@@ -83,11 +117,9 @@ class Records:
         """The members that vote on each case."""
         if len(self.members) == 1:
             return [[0]] * len(cases)
-        rows, ends = (
-            as_columns([row for case in cases for row in case.rows]),
-            np.cumsum([len(case.rows) for case in cases]),
-        )
-        votes = voters(self.members, self.input.fingerprints, rows, np.split(np.arange(ends[-1]), ends[:-1]))
+        rows = as_columns([row for case in cases for row in case.rows])
+        ends = np.cumsum([len(case.rows) for case in cases])
+        votes = voters(self.members, self.input, rows, np.split(np.arange(ends[-1]), ends[:-1]))
         return [np.flatnonzero(own).tolist() for own in votes.T]
 
     def _in_model(self, mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -114,9 +146,8 @@ class TileMasks(Records):
         side, record = case.rows[0]["width"], case.record(case.rows[0])
         planes = [[resize_smoothly(plane, side, side) for plane in np.moveaxis(own, 2, 0)] for own in votes.outputs]
         truth = {"truth": self._in_model(stored_mask(record)[..., 0])} if "mask" in record else {}
-        return (
-            {"predicted": np.rint(np.mean(planes, axis=0) * 255).astype(np.uint8)} | truth | _tile_picture(case, votes)
-        )
+        predicted = np.rint(np.mean(planes, axis=0) * 255).astype(np.uint8)
+        return {"predicted": predicted} | truth | _tile_picture(case, votes)
 
 
 class ImageMasks(Records):

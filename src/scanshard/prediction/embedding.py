@@ -6,13 +6,11 @@ from functools import partial
 from typing import cast
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.models.running import run_model
 from scanshard.prediction.inference import Run, fill, finite
 from scanshard.prediction.inputs import Input
-from scanshard.prediction.raw_input import RawInput
 from scanshard.prediction.runtime import Runtime
 from scanshard.shards.receipts import Receipt
 from scanshard.shards.summary import report_rejects
@@ -22,8 +20,9 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.documents import write_document
-from scanshard.training.embedder import Embedder
+from scanshard.training.chunk_store import without_rejected
 from scanshard.training.embeddings import CARD, FORMAT_VERSION, LOCK, REJECTS, EmbeddingCard, Embeddings
+from scanshard.training.encoders import Embedder
 
 
 def embed_into(
@@ -68,7 +67,7 @@ def _finish(folder: Embeddings, input: Input) -> None:
     found = Embeddings.find(folder.folder)
     if found and found.card.records is not None:
         return
-    if isinstance(input, RawInput):
+    if not input.dataset:
         _account_for_inputs(folder, input)
     # A file of an earlier run or of another host is read to count it, which also finds any damage to it.
     every = [folder.shapes.get(name) or folder.shape_of(folder.read(name).rows) for name in folder.card.files]
@@ -78,7 +77,7 @@ def _finish(folder: Embeddings, input: Input) -> None:
     write_document(folder.path(CARD), folder.card.model_copy(update={"records": records, "width": width}))
 
 
-def _account_for_inputs(folder: Embeddings, input: RawInput) -> None:
+def _account_for_inputs(folder: Embeddings, input: Input) -> None:
     """Lists the rejects, drops the rows of inputs that failed part of the way, and gives all files the same columns."""
     rejects, schemas, inputs = dict[str, Reject](), [], set[str]()
     for content in map(folder.read, folder.card.files):
@@ -90,9 +89,5 @@ def _account_for_inputs(folder: Embeddings, input: RawInput) -> None:
         for name in folder.card.files:
             content = folder.read(name)
             rows = pa.concat_tables([columns, content.rows], promote_options="permissive")
-            rows = rows.filter(~pc.field("input").isin(list(rejects))) if rejects else rows
-            folder.write_file(name, Receipt([], content.rejects, rows))
-    empty = input.without_records(pa.table({"input": list(inputs)}), list(rejects.values()))
-    report_rejects(
-        folder.path(REJECTS), sorted([*input.rejects, *rejects.values(), *empty], key=lambda each: each.path)
-    )
+            folder.write_file(name, Receipt([], content.rejects, without_rejected(rows, rejects.values())))
+    report_rejects(folder.path(REJECTS), input.all_rejects(pa.table({"input": list(inputs)}), list(rejects.values())))

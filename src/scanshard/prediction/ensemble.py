@@ -2,37 +2,31 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from scanshard.fields.schema import Schema
+from scanshard.shards.upgrade import schema_of_model
 from scanshard.support import storage
 from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import log
+from scanshard.tasks import task_for
 from scanshard.tasks.base import Task
 from scanshard.training.card import (
     CARD,
     PREVIOUS,
+    ExamCard,
     ModelCard,
+    PoolingCard,
     is_intact,
     read_card,
-    schema_of,
-    task_of,
-    was_trained_from,
+    read_exam_card,
+    read_pooling_card,
 )
 from scanshard.training.folders import Folders
-from scanshard.training.seen import COLUMNS, GROUP_COLUMNS, RECORD_COLUMNS, Seen, among
-from scanshard.training.stage_cards import ExamCard, PoolingCard, read_exam_card, read_pooling_card
-
-_STRAY_COPIES = 0.02  # a share of the records too small to have moved a threshold
+from scanshard.training.seen import Seen
 
 
 @dataclass(frozen=True)
@@ -46,11 +40,11 @@ class Member:
 
     @cached_property
     def schema(self) -> Schema:
-        return schema_of(self.card)
+        return self.card.record_schema or schema_of_model(self.card.model_dump())
 
     @property
     def task(self) -> Task:
-        return task_of(self.card)
+        return task_for(self.schema.target, self.card.statistics or {"shares": self.card.class_shares})
 
     @property
     def embedding_width(self) -> int:
@@ -60,6 +54,10 @@ class Member:
     @cached_property
     def seen(self) -> Seen | None:
         return Seen.read(self.folder, self.card.seen_crc32c)
+
+    def was_trained_from(self, fingerprints: Collection[str]) -> bool:
+        """Whether a dataset that has these fingerprints is the one that the model's splits were taken from."""
+        return self.card.dataset_fingerprint in fingerprints or self.card.training_fingerprint in fingerprints
 
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
@@ -137,60 +135,3 @@ def _folders(name: str) -> list[str]:
     folds = folds_among(paths)
     retired = {fold for fold in folds if f"{fold}/{CARD}" not in paths and f"{fold}/{PREVIOUS}/{CARD}" in paths}
     return [storage.join(folder, fold) for fold in sorted(folds - retired)] or [folder]
-
-
-class Exposure(IntEnum):
-    """How well a model knows a record from its training. Those with the lowest exposure vote on it."""
-
-    NONE = 0
-    GROUP = 1  # it trained on the same patient, study or group
-    RECORD = 2  # it trained on the same image or text
-    SPLIT = 3  # it trained on this very split of this very dataset
-
-
-def candidates(members: Sequence[Member], fingerprints: Collection[str], split: str) -> list[int]:
-    """The positions of the models that may get a vote on some record of a split."""
-    everyone = list(range(len(members)))
-    return [at for at in everyone if not _trained_on(members[at], fingerprints, split)] or everyone
-
-
-def exposures(
-    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]]
-) -> NDArray[np.int64]:
-    """A row for each model, and a column for each record. `rows` need a `split`."""
-    found = np.zeros((len(members), len(rows["split"])), np.int64)
-    for own, member in zip(found, members, strict=True):
-        if member.seen:
-            own[among(member.seen.trained, rows, GROUP_COLUMNS)] = Exposure.GROUP
-            own[among(member.seen.trained, rows, RECORD_COLUMNS)] = Exposure.RECORD
-        own[[_trained_on(member, fingerprints, split) for split in rows["split"]]] = Exposure.SPLIT
-    return found
-
-
-def voters(
-    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]], cases: Iterable[Any]
-) -> NDArray[np.bool_]:
-    """Whether each model votes on each case, given as some of the rows. Prefer models that were not trained on it."""
-    of_rows = exposures(members, fingerprints, rows)
-    known = np.stack([of_rows[:, own].max(axis=1) for own in cases], axis=1)
-    return np.asarray(known == known.min(axis=0))
-
-
-def were_validated_on(
-    members: Sequence[Member], fingerprints: Collection[str], rows: Mapping[str, Sequence[Any]]
-) -> bool:
-    """Whether these records helped to choose a model's thresholds or its best epoch."""
-    return any(
-        (was_trained_from(member.card, fingerprints) and member.card.validated_on in set(rows["split"]))
-        or (member.seen is not None and among(member.seen.validated, rows, RECORD_COLUMNS).mean() > _STRAY_COPIES)
-        for member in members
-    )
-
-
-def telling_columns(rows: pa.Table) -> Mapping[str, Sequence[Any]]:
-    """Returns the columns by which a model can recognise the records that it was trained on."""
-    return rows.select([name for name in ("split", *COLUMNS) if name in rows.column_names]).to_pydict()
-
-
-def _trained_on(member: Member, fingerprints: Collection[str], split: str) -> bool:
-    return was_trained_from(member.card, fingerprints) and split in member.card.trained_on

@@ -17,7 +17,8 @@ from scanshard.feeding.images import ImagePreprocessing
 from scanshard.formats.volumes.grid import Box
 from scanshard.models.running import Forward, run_model
 from scanshard.prediction.blending import box_at
-from scanshard.prediction.ensemble import Member, telling_columns, voters
+from scanshard.prediction.ensemble import Member
+from scanshard.prediction.exposure import telling_columns, voters
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.runtime import Runtime
 from scanshard.support.errors import ScanshardError
@@ -47,7 +48,7 @@ def require_explainable(member: Member) -> tuple[RecordTask, ImagePreprocessing]
 
 def explain(members: Sequence[Member], runtime: Runtime, input: Input, rows: pa.Table) -> list[Explanation]:
     """Each record is explained by the models that voted on it."""
-    votes = voters(members, input.fingerprints, telling_columns(rows), np.arange(len(rows))[:, None])
+    votes = voters(members, input, telling_columns(rows), np.arange(len(rows))[:, None])
     records, heats, pictures = list(map(input.record, rows.to_pylist())), [0.0] * len(rows), {}
     with progress("Explaining", int(votes.sum()), "images") as show:
         done = itertools.count(1)

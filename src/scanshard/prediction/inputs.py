@@ -1,20 +1,20 @@
 """Defines `Input`, which hands records to a model in named chunks, and implements it for a dataset."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scanshard.feeding.adapters import adapter_for
+from scanshard.feeding.readers import Chunk
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
 from scanshard.fields.schema import Schema
 from scanshard.prediction.ensemble import Member
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST, WORK_FOLDER
-from scanshard.shards.volumes import StoredCase
+from scanshard.shards.volumes import Row
 from scanshard.sources.base import Reject
 from scanshard.support import storage
 from scanshard.support.config import validation
@@ -24,16 +24,7 @@ from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Records whose outputs are stored together, such as a shard's."""
-
-    name: str
-    split: str
-    records: int  # expected
-
-
-class Input(Protocol):
+class Input:
     """A dataset, or raw input."""
 
     name: str
@@ -43,21 +34,16 @@ class Input(Protocol):
     schema: Schema
     options: dict[str, Any]  # that it is converted with
     facts: dict[str, Any]
-    rejects: list[Reject]
+    rejects: list[Reject]  # that are known before any chunk is read
     stored: Stored
     chunks: list[Chunk]
-    dataset: Dataset | None
+    record: Callable[[Row], Parsed]  # reads the one record of a row again
+    attachment: Callable[[str], bytes]
+    dataset: Dataset | None = None
 
-    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
-        """Yields each text, image or whole volume, and adds to `rejects` those that cannot be read."""
-
-    def table(self, chunk: Chunk, rows: Sequence[dict[str, Any]]) -> pa.Table:
-        """The columns of a chunk whose cases began with these rows."""
-
-    def record(self, row: dict[str, Any]) -> Parsed:
-        """Reads the one record of a row again."""
-
-    def attachment(self, name: str) -> bytes: ...
+    def all_rejects(self, rows: pa.Table, failures: Sequence[Reject]) -> list[Reject]:
+        """Every input that gave no record, once the others' `rows` and the `failures` of reading are known."""
+        return sorted([*self.rejects, *failures], key=lambda reject: reject.path)
 
 
 def is_dataset(path: str) -> bool:
@@ -84,33 +70,19 @@ def require_fit(member: Member, input: Input) -> None:
         )
 
 
-class DatasetInput:
+class DatasetInput(Input):
     """Some splits of a dataset, with a chunk for each shard, or for every few volumes."""
 
     def __init__(self, dataset: Dataset, splits: Sequence[str]) -> None:
         dataset.require_whole(splits)
-        manifest = dataset.manifest
-        self._dataset, self.name, self.kind = dataset, dataset.folder, manifest.kind
-        self.dataset: Dataset | None = dataset
+        manifest, index = dataset.manifest, dataset.index(None, splits)
+        self.dataset, self.name, self.kind = dataset, dataset.folder, manifest.kind
         self.fingerprints, self.schema, self.facts = manifest.fingerprints, dataset.schema, manifest.facts
         self.rejects, self.stored, self.options = dataset.rejects(), Stored.of(dataset), manifest.options
+        self.record, self.attachment = dataset.record, dataset.attachment
         self.key = fingerprint([manifest.fingerprint, [shard.model_dump() for shard in dataset.shards(splits)]])
-        index = dataset.index(None, splits)
-        self._portions = {
-            Chunk(portion.name, split, len(portion.rows)): portion
+        self.chunks = [
+            chunk
             for split in splits
-            for portion in adapter_for(self.schema).portions(dataset, split, index.filter(pc.field("split") == split))
-        }
-        self.chunks = list(self._portions)
-
-    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
-        return self._portions[chunk].cases()
-
-    def table(self, chunk: Chunk, rows: Sequence[dict[str, Any]]) -> pa.Table:
-        return self._portions[chunk].rows
-
-    def record(self, row: dict[str, Any]) -> Parsed:
-        return self._dataset.record(row)
-
-    def attachment(self, name: str) -> bytes:
-        return self._dataset.attachment(name)
+            for chunk in adapter_for(self.schema).chunks(dataset, split, index.filter(pc.field("split") == split))
+        ]

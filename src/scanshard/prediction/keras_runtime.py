@@ -7,23 +7,17 @@ import keras
 from scanshard.models.pooling import ATTENTION
 from scanshard.models.running import Forward
 from scanshard.prediction.ensemble import Member
-from scanshard.support import storage
+from scanshard.support import plugins, storage
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.messages import log
 from scanshard.tasks import task_for
 from scanshard.tasks.base import LOGITS
-from scanshard.training.backends import Backend, wait_for_hosts
-from scanshard.training.embedder import Embedder
-from scanshard.training.networks import (
-    load_model,
-    load_network,
-    precision_policy,
-    register_custom_layers,
-    set_precision,
-)
+from scanshard.training.backends import Backend
+from scanshard.training.card import EXAMS, POOLING, Embed
+from scanshard.training.encoders import Embedder
+from scanshard.training.networks import load_model, load_network, precision_policy, set_precision
 from scanshard.training.objectives import Plain, Predictor, with_embedding
 from scanshard.training.plan import fitted_batch_size
-from scanshard.training.stage_cards import EXAMS, POOLING, Embed
 
 
 class KerasRuntime:
@@ -32,11 +26,10 @@ class KerasRuntime:
     def __init__(self, backend: Backend, options: DeviceOptions, *, flips: bool = False) -> None:
         self._backend, self._options, self._flips = backend, options, flips
         self.host, self.hosts = backend.host, backend.hosts
+        self.wait_for_hosts = backend.wait_for_hosts
         self.precision = precision_policy(options, backend.accelerator)
-        register_custom_layers(options)
-
-    def wait_for_hosts(self) -> None:
-        wait_for_hosts(self._backend)
+        if options.import_module:  # so that Keras can load the layers that it defines
+            plugins.resolve(f"{options.import_module}:__name__")
 
     def batch_size(self, for_each_replica: int) -> int:
         replicas = self._backend.replicas
@@ -61,9 +54,8 @@ class KerasRuntime:
     def second_stage(self, member: Member) -> Forward:
         if pooling := member.pooling:
             network = load_network(storage.join(member.folder, POOLING), pooling.network_crc32c)
-            named = keras.Model(
-                network.input, {LOGITS: network.output, "attention": network.get_layer(ATTENTION).output}
-            )
+            outputs = {LOGITS: network.output, "attention": network.get_layer(ATTENTION).output}
+            named = keras.Model(network.input, outputs)
             return Predictor(named, task_for(member.schema.target, pooling.statistics)).predict_on_batch
         assert member.exams
         return Plain(load_network(storage.join(member.folder, EXAMS), member.exams.network_crc32c)).predict_on_batch

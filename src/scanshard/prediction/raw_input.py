@@ -2,13 +2,16 @@
 
 import dataclasses
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from scanshard.cases.catalog import with_pseudonyms
+from scanshard.feeding.readers import Chunk
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.volumes import VOLUMES_A_CHUNK
 from scanshard.fields.base import Parsed
@@ -16,18 +19,17 @@ from scanshard.fields.tokens import TOKENIZER
 from scanshard.fields.volume import Volume
 from scanshard.formats.records.example import decode_example
 from scanshard.prediction.ensemble import Member
-from scanshard.prediction.inputs import Chunk
-from scanshard.shards.dataset import Dataset
-from scanshard.shards.encoding import Encoded, as_columns, encoded_items, probed, require_unique_ids
+from scanshard.prediction.inputs import Input
+from scanshard.shards.encoding import Encoded, encoded_items, probed
 from scanshard.shards.identity import Loader, side_files
 from scanshard.shards.inputs import Listing, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.item_batch import digest
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.summary import describe_reading
-from scanshard.shards.volumes import StoredCase
+from scanshard.shards.volumes import Row, StoredCase
 from scanshard.sources import KINDS, check_kind, open_source, options_of_other_kinds
-from scanshard.sources.base import Item, Reject, SettlesAfterSplit, UsesAttachments
-from scanshard.sources.items import each_item, items_of
+from scanshard.sources.base import Reject, SettlesAfterSplit, UsesAttachments
+from scanshard.sources.items import Item, each_item, items_of
 from scanshard.support import storage
 from scanshard.support.config.options import (
     RAW_OPTIONS,
@@ -43,14 +45,13 @@ from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.support.pseudonyms import users_key
 from scanshard.support.threads import map_ahead, usable_cores
-from scanshard.training.card import schema_of
 
 _RAW_CHUNK_RECORDS = 2000
 
 
 def _convert_options(kind: str, member: Member, options: PredictOptions | EmbedOptions) -> ConvertOptions:
     """Returns the options that the model remembers from its training data, overridden by the user's."""
-    declared, before, schema = options_of_kind(kind), member.card.dataset_options, schema_of(member.card)
+    declared, before, schema = options_of_kind(kind), member.card.dataset_options, member.schema
     given = {name: value for name in RAW_OPTIONS if (value := getattr(options, name, None))}
     check_kind(kind, ConvertOptions(**{name: value for name, value in given.items() if value != "all"}))
     values = {}
@@ -75,19 +76,13 @@ def _convert_options(kind: str, member: Member, options: PredictOptions | EmbedO
     return declared(**values, hints=hints)
 
 
-def _by_case(items: Sequence[Item]) -> Iterator[list[Item]]:
-    return (list(own) for _, own in itertools.groupby(items, lambda item: item.path))
-
-
 def _in_memory(records: Sequence[Encoded]) -> StoredCase:
     payloads = {row["id"]: payload for row, payload in records}
     return StoredCase([row for row, _ in records], lambda row: decode_example(payloads[row["id"]]))
 
 
-class RawInput:
+class RawInput(Input):
     """Reads with the same code as `convert`, in this process, and keeps nothing on disk."""
-
-    dataset: Dataset | None = None
 
     @classmethod
     def for_model(
@@ -128,16 +123,12 @@ class RawInput:
         )
         self.fingerprints = frozenset([source_fingerprint(self.kind, listing, options)])
         self.options, self.facts, self.rejects = shaping_options(options), catalog.facts, catalog.rejects
-        self._attachments = catalog.attachments
+        self.attachment, self.record = catalog.attachments.__getitem__, self._record
         self.schema = completed_schema(
             catalog.schema, catalog.classes, self.options, catalog.facts, catalog.attachments, None
         )
-        if (
-            options.cases
-            or options.labels
-            or options.where
-            or catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}
-        ):
+        is_guessed = catalog.reading.keys() & {"Labels", "Masks", "Cases", "Scale"}
+        if options.cases or options.labels or options.where or is_guessed:
             catalog.reading.pop("Splits", None)
             log.info("%s", describe_reading(self.kind, path, catalog))
         self._source = open_source(self.kind, listing.root, options)
@@ -146,13 +137,8 @@ class RawInput:
         if isinstance(self._source, UsesAttachments):
             self._source.use(catalog.attachments)
         self.stored = Stored(frozenset(), None) if TOKENIZER in catalog.attachments else Stored.anything()
-        self._items = self._chunked(
-            list(each_item(with_pseudonyms(kind, catalog.columns, users_key()))),
-            split or ("all" if options.labels or catalog.predicts_all else None),
-        )
-        self.chunks = [
-            Chunk(name, name.partition("-")[0], self._examples_in(items)) for name, items in self._items.items()
-        ]
+        every = list(each_item(with_pseudonyms(kind, catalog.columns, users_key())))
+        self._divide(self._wanted(every, split or ("all" if options.labels or catalog.predicts_all else None)))
         sides = list(listing.files.take(side_files(self.kind, catalog, listing.files)))
         self._why_empty = catalog.why_empty
         # Without the pseudonyms, since another machine may write the results under another key.
@@ -161,25 +147,21 @@ class RawInput:
         )
         load = Loader(self.kind, options, chosen, listing.files, [sides, digests(catalog.attachments)])
         rows = np.split(np.arange(len(chosen)), np.cumsum([len(items) for items in self._items.values()]))
-        self.key = fingerprint(
-            {name: digest(load(own).as_json()) for name, own in zip(self._items, rows, strict=False)}
-        )
+        each = zip(self._items, rows, strict=False)
+        self.key = fingerprint({name: digest(load(own).as_json()) for name, own in each})
 
-    def without_records(self, rows: pa.Table, rejects: Sequence[Reject]) -> list[Reject]:
-        """The inputs that were read without a fault and gave nothing, as a slide of bare glass does."""
-        known = {*(rows["input"].unique().to_pylist() if len(rows) else ()), *(each.path for each in rejects)}
+    def all_rejects(self, rows: pa.Table, failures: Sequence[Reject]) -> list[Reject]:
+        """Adds the inputs that were read without a fault and gave nothing, as a slide of bare glass does."""
+        known = {*(rows["input"].unique().to_pylist() if len(rows) else ()), *(each.path for each in failures)}
         paths = {item.path for items in self._items.values() for item in items} - known
-        return [Reject(path, "skipped", self._why_empty) for path in paths]
+        return super().all_rejects(rows, [*failures, *(Reject(path, "skipped", self._why_empty) for path in paths)])
 
-    def record(self, row: dict[str, Any]) -> Parsed:
+    def _record(self, row: Row) -> Parsed:
         items = [item for own in self._items.values() for item in own if item.path == row["input"]]
         records = (record for _, own in encoded_items(self._source, items, self._options, 1) for record in own)
         return decode_example(next(payload for found, payload in records if found["id"] == row["id"]))
 
-    def attachment(self, name: str) -> bytes:
-        return self._attachments[name]
-
-    def _chunked(self, items: Sequence[Item], split: str | None) -> dict[str, list[Item]]:
+    def _wanted(self, items: Sequence[Item], split: str | None) -> list[Item]:
         present = {item.split or "train" for item in items}
         wanted = present if split == "all" or (split is None and "test" not in present) else {split or "test"}
         if not wanted & present:
@@ -191,35 +173,36 @@ class RawInput:
                 "Only test and unlabelled inputs are predicted, which leaves out %s. Add --split all for those.",
                 counted(len(left_out), "input"),
             )
-        chunks: dict[str, list[Item]] = {}
-        records, are_volumes = 0, isinstance(self.schema.input, Volume)
-        for own in _by_case(items) if are_volumes else ([item] for item in items):
-            if (name := own[0].split or "train") in wanted:
-                number = records // (VOLUMES_A_CHUNK if are_volumes else _RAW_CHUNK_RECORDS)
-                chunks.setdefault(f"{name}-{number:05d}", []).extend(own)
-                records += self._examples_in(own)
-        return chunks
+        return [item for item in items if (item.split or "train") in wanted]
 
-    def _examples_in(self, items: Sequence[Item]) -> int:
-        if isinstance(self.schema.input, Volume):
-            return len({item.path for item in items})
-        return sum(item.records for item in items)
+    def _divide(self, items: Sequence[Item]) -> None:
+        """Makes the chunks."""
+        if isinstance(self.schema.input, Volume):  # its slabs are one example, and stay together
+            by_case = itertools.groupby(items, lambda item: item.path)
+            most, pieces = VOLUMES_A_CHUNK, [(list(own), 1) for _, own in by_case]
+        else:
+            most, pieces = _RAW_CHUNK_RECORDS, [([item], item.records) for item in items]
+        self._items, counts, done = defaultdict[str, list[Item]](list), Counter[str](), 0
+        for own, count in pieces:
+            name = f"{own[0].split or 'train'}-{done // most:05d}"
+            self._items[name] += own
+            counts[name] += count
+            done += count
+        self.chunks = []
+        for name, own in self._items.items():
+            split, rejects = name.partition("-")[0], list[Reject]()
+            cases = partial(self._cases, own, split, rejects)
+            self.chunks.append(Chunk(name, split, counts[name], cases, rejects=rejects))
 
-    def cases(self, chunk: Chunk, rejects: list[Reject]) -> Iterator[StoredCase]:
-        encoded = encoded_items(self._source, self._items[chunk.name], self._options, self._ahead)
+    def _cases(self, items: Sequence[Item], split: str, rejects: list[Reject]) -> Iterator[StoredCase]:
+        encoded = encoded_items(self._source, items, self._options, self._ahead)
         for path, parts in itertools.groupby(encoded, lambda pair: pair[0].path):
             held: list[Encoded] = []
             try:
                 for row, payload in (record for _, own in parts for record in own):
-                    held.append((row | {"split": chunk.split}, payload))
+                    held.append((row | {"split": split}, payload))
                     if self.schema.input.is_whole([own for own, _ in held]):
                         yield _in_memory(held)
                         held = []
             except (RejectedInput, SkippedInput) as error:
                 rejects.append(Reject.of(path, error))
-
-    def table(self, chunk: Chunk, rows: Sequence[dict[str, Any]]) -> pa.Table:
-        found = pa.table(as_columns(rows))
-        if rows:
-            require_unique_ids(found)
-        return found

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from scanshard.models.running import Forward
 from scanshard.prediction.ensemble import Member
-from scanshard.training.embedder import Embedder
-from scanshard.training.stage_cards import Embed
+from scanshard.training.card import Embed
+from scanshard.training.encoders import Embedder
 
 
 class Runtime(Protocol):

@@ -1,16 +1,17 @@
 """What an exporter is given, and what it must offer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 
 from scanshard.fields.base import InputField, Target
 from scanshard.fields.schema import Schema
 from scanshard.prediction.ensemble import Member
+from scanshard.prediction.inference import pool
 from scanshard.prediction.inputs import Input
-from scanshard.prediction.parts import Parts
 from scanshard.prediction.runtime import Runtime
 from scanshard.results.reports.page import Section
 from scanshard.sources.base import Reject
@@ -18,7 +19,10 @@ from scanshard.support import storage
 from scanshard.support.config.options import PredictOptions, ScoreOptions
 from scanshard.support.config.validation import flag
 from scanshard.support.errors import ScanshardError
-from scanshard.training.stage_cards import Embed
+from scanshard.tasks.base import Outputs
+from scanshard.training.card import Embed, ModelCard
+from scanshard.training.chunk_store import Parts
+from scanshard.training.heads import Answer
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Request:
     input: Input
     options: PredictOptions
     out: str
+
+    @property
+    def card(self) -> ModelCard:
+        """The first model's, which speaks for all."""
+        return self.members[0].card
 
     def path(self, name: str) -> str:
         return storage.join(self.out, name)
@@ -41,13 +50,20 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Predicted:
-    """What the models have stored."""
+class Predicted(Request):
+    """A request, with what its models have stored."""
 
     rows: pa.Table  # the index's columns and the outputs of each record, in the order of their ids
     rejects: Sequence[Reject]
     parts: Parts
     runtime: Runtime  # for a second stage, and for explanations
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.parts.vectors(self.rows).astype(np.float64)
+
+    def pooled(self, bags: Sequence[Any]) -> Iterator[Answer]:
+        return pool(self.members, self.input, self.parts, self.runtime, self.rows, bags)
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,7 @@ class Exporter:
         """The embeddings that the models must store beside their outputs."""
         return None
 
-    def write(self, request: Request, predicted: Predicted) -> Results:
+    def write(self, predicted: Predicted) -> Results:
         raise NotImplementedError
 
     def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""The files in a prediction's folder, and how those that Scanshard wrote are told from a user's own."""
+"""The names of the files in a prediction's folder, and how those that Scanshard wrote are told from a user's own."""
 
+import itertools
 import json
-from typing import Any
+import re
+from collections.abc import Sequence
 
 from scanshard.shards.drawings import DRAWINGS, PARTS_FOLDER, is_drawing
 from scanshard.shards.manifest import REJECTS
@@ -19,6 +21,8 @@ ATTENTION = "attention.csv"
 EXPLANATIONS = "explanations.npz"
 FILES = (PREDICTIONS, PROBABILITIES, UNITS, ATTENTION, EXPLANATIONS, STRUCTURES, SUBMISSION, METRICS, REPORT)
 _WRITTEN = f"{PARTS_FOLDER}/written.json"  # the checksum of each result, by which it is known as ours
+_EXTENSION = re.compile(r"\.(nii(\.gz)?|nrrd|dcm|dicom|ima|png|jpe?g|bmp|gif|tiff?|webp)(?=(#\d+)?$)", re.IGNORECASE)
+_LONGEST_NAME = 200  # bytes, which leaves room for an ending
 
 
 def is_result(path: str) -> bool:
@@ -57,10 +61,19 @@ def note_results(out: str) -> None:
     storage.write_text(storage.join(out, _WRITTEN), json.dumps(written))
 
 
-def read_metrics(predictions: storage.AnyPath) -> dict[str, Any]:
-    """Returns the metrics of a finished prediction. They are empty if its records had no labels."""
-    folder = storage.absolute(predictions)
-    if not storage.exists(storage.join(folder, REPORT)):  # written last
-        raise ScanshardError(f"{folder} holds no finished prediction. Run `scanshard predict` again.")
-    path = storage.join(folder, METRICS)
-    return json.loads(storage.read_bytes(path)) if storage.exists(path) else {}
+def file_stems(ids: Sequence[str]) -> dict[str, str]:
+    """A path for each id that keeps its folders, stays below the output's own, and is unique in any case of letters.
+
+    >>> list(file_stems(["a/b.nii.gz", "a/B.nrrd", "ct#1", ".", "../x"]).values())
+    ['a/b', 'a/B-2', 'ct_1', 'volume', '_/x']
+    """
+    found, taken = {}, set[str]()
+    for id in ids:
+        parts = re.sub(r'[#:*?"<>|\\\x00-\x1f]', "_", _EXTENSION.sub("", id)).split("/") if id != "." else ["volume"]
+        short = (part.encode()[-_LONGEST_NAME:].decode(errors="ignore") for part in parts)
+        first = "/".join(part if part.strip(".") else "_" for part in short)
+        choices = (f"{first}-{number}" if number > 1 else first for number in itertools.count(1))
+        stem = next(each for each in choices if each.casefold() not in taken)
+        taken.add(stem.casefold())
+        found[id] = stem
+    return found

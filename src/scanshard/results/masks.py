@@ -1,7 +1,7 @@
 """Writes each predicted mask as a file on its source's own grid, and scores it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -9,109 +9,161 @@ from numpy.typing import NDArray
 
 from scanshard.fields.label_map import LabelMap
 from scanshard.fields.volume import Volume
+from scanshard.formats.dicom_header import open_header, text
 from scanshard.formats.drawing import colour_key
 from scanshard.formats.tables import write_table
 from scanshard.formats.volumes.files import as_nifti
+from scanshard.formats.volumes.planes import planes_of
+from scanshard.formats.volumes.seg import as_seg
 from scanshard.results.base import Exporter, Predicted, Request, Results
-from scanshard.results.files import PREDICTIONS, STRUCTURES
-from scanshard.results.names import file_stems
-from scanshard.results.reports.masks import Gallery, class_table
-from scanshard.results.segmentations import write_seg
+from scanshard.results.files import PREDICTIONS, STRUCTURES, file_stems
+from scanshard.results.reports.metric_tables import class_table
+from scanshard.results.reports.page import Gallery, Section
+from scanshard.results.reports.summaries import group_noun
 from scanshard.shards.drawings import MASKS_FOLDER
-from scanshard.shards.volumes import source_grid
+from scanshard.shards.volumes import Row, source_grid
+from scanshard.sources.volumes.scans import origin_of_stack
 from scanshard.support import storage
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, StorageError, one_line, some_of
+from scanshard.support.hashing import pseudonym
 from scanshard.support.messages import counted
 from scanshard.support.progress import progress
-from scanshard.tasks.mask_scores import MEASURES, StructureScore, mask_metrics, score_structures
+from scanshard.support.threads import map_ahead
+from scanshard.tasks.base import Measure
+from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.mask_scores import MEASURES, measure_structures, score_structures
 from scanshard.tasks.metrics import mean_of_known
 
-_NOTE = (
-    ", on the source's own grid. Each mean stands over its 95% interval. A structure that was missed has a Dice of 0 "
-    f"and no distance, and one that neither mask has is left out. {STRUCTURES} has every case, with its sizes."
-)
+_REMEDY = "predict on the DICOM folder itself"
+
+
+class WrittenMask(NamedTuple):
+    """A mask whose files are written."""
+
+    id: str
+    path: str
+    group: str
+    scores: Sequence[Any]  # of each class
+    cells: Iterable[Sequence[Any]]  # of each class, for its row in `structures.csv`
+    picture: bytes
 
 
 class MaskExporter(Exporter):
-    """A PNG for each image, and a row for each structure."""
+    """Writes masks of several classes, lists and scores them, and shows the worst."""
 
-    targets, noun = (LabelMap,), "case"
-    ending, size_unit, length_unit = ".png", "pixels", "pixels"
-    planes, truth_is = "", "left of"  # in a case's picture
+    targets = (LabelMap,)
+    case: ClassVar[str]  # what one mask covers
+    columns: tuple[str, ...]  # of `structures.csv`, after the id and the class
+    titles: Mapping[str, str]  # of the metrics in the report
+    note: ClassVar[str]
 
     def check(self, request: Request) -> None:
-        super().check(request)
-        request.refuse(("by", "threshold", "positive"), "masks, where each voxel takes its likeliest class")
-        require_known_classes(request)
+        own, theirs = request.members[0].schema.target, request.input.schema.target
+        if (names := own.names_for(theirs, in_order=False)) and all(own.position_of(name) < 0 for name in names[1:]):
+            raise ScanshardError(
+                f"{request.input.name} has {theirs.describe()}, and the model draws {own.describe()}. "
+                "Give its classes the model's names, by converting with --classes MODEL_NAME=THEIR_NAME."
+            )
 
-    def encoded(self, mask: NDArray[np.uint8], row: dict[str, Any]) -> tuple[bytes, NDArray[Any], float]:
+    def masks(self, predicted: Predicted, warnings: list[str]) -> Iterator[WrittenMask]:
+        """Writes each mask's own files, and adds to the `warnings`."""
+        raise NotImplementedError
+
+    def measure(self, scores: Mapping[str, Sequence[Any]], names: Sequence[str]) -> Measure:
+        raise NotImplementedError
+
+    def key(self, names: Sequence[str], is_scored: bool) -> str:
+        """Says what a picture shows."""
+        raise NotImplementedError
+
+    def write(self, predicted: Predicted) -> Results:
+        names, warnings = predicted.members[0].schema.target.names, list(_class_warnings(predicted))
+        gallery, paths, table, scores, groups = Gallery(), {}, [], {}, []
+        for mask in self.masks(predicted, warnings):
+            paths[mask.id] = mask.path
+            table += [[mask.id, name, *map(_spelled, own)] for name, own in zip(names[1:], mask.cells, strict=True)]
+            gallery.add_scored(mask.picture, mask.id, mean_of_known(own.dice for own in mask.scores))
+            if mask.scores and mask.scores[0].true is not None:
+                scores[mask.id] = mask.scores
+                groups.append(mask.group)
+        write_table(predicted.path(PREDICTIONS), ("id", "mask"), paths.items())
+        write_table(predicted.path(STRUCTURES), ("id", "class", *self.columns), table)
+        pictures = gallery.section(f"{self.case.capitalize()}s", self.key(names, bool(scores)), bool(scores))
+        if not scores:
+            return Results({}, warnings, [pictures])
+        evaluation = Evaluation.of(self.measure(scores, names[1:]), np.array(groups))
+        scored = f"{counted(len(scores), self.case)} of {counted(evaluation.groups, group_noun(predicted.rows))}"
+        by_class = Section("Metrics", scored + self.note, class_table(evaluation, names[1:], self.titles))
+        return Results(evaluation.as_metrics(), warnings, [by_class, pictures])
+
+
+class ImageMaskExporter(MaskExporter):
+    """A PNG for each image, and a row for each structure."""
+
+    noun = case = "case"
+    ending, size_unit, length_unit = ".png", "pixels", "pixels"
+    planes, truth_is = "", "left of"  # in a case's picture
+    note = (
+        ", on the source's own grid. Each mean stands over its 95% interval. A structure that was missed has a Dice of "
+        f"0 and no distance, and one that neither mask has is left out. {STRUCTURES} has every case, with its sizes."
+    )
+    measure = staticmethod(measure_structures)
+
+    def __init__(self) -> None:
+        self.columns = f"predicted_{self.size_unit}", f"true_{self.size_unit}", *MEASURES
+        titles = "Dice", f"Mean surface distance, {self.length_unit}", f"95% Hausdorff distance, {self.length_unit}"
+        self.titles = dict(zip(MEASURES, titles, strict=True)) | {"missed": "Missed"}
+
+    def check(self, request: Request) -> None:
+        Exporter.check(self, request)
+        request.refuse(("by", "threshold", "positive"), "masks, where each voxel takes its likeliest class")
+        super().check(request)
+
+    def encoded(self, mask: NDArray[np.uint8], row: Row) -> tuple[bytes, NDArray[Any], float]:
         """Returns a mask's file, the steps along its axes, and the size of one of its pixels."""
         return bytes(imagecodecs.png_encode(mask, 3)), np.eye(2), 1
 
-    def write(self, request: Request, predicted: Predicted) -> Results:
-        names, rows, gallery = request.members[0].schema.target.names, predicted.rows, Gallery()
-        stems, paths, table = file_stems(rows["id"].to_pylist()), {}, list[list[str]]()
-        scored, groups, without_seg = [], [], dict[str, str]()
-        with progress("Writing masks", len(rows), "cases") as show:
-            for row in rows.to_pylist():
+    def masks(self, predicted: Predicted, warnings: list[str]) -> Iterator[WrittenMask]:
+        names, stems = predicted.members[0].schema.target.names, file_stems(predicted.rows["id"].to_pylist())
+        without_seg = []
+        with progress("Writing masks", len(stems), "cases") as show:
+            for done, row in enumerate(predicted.rows.to_pylist(), start=1):
                 id, kept, stem = row["id"], predicted.parts.read_map(row), f"{MASKS_FOLDER}/{stems[row['id']]}"
-                paths[id], mask = stem + self.ending, kept["predicted"]
-                content, steps, size = self.encoded(mask, row)
-                storage.write_bytes(request.path(paths[id]), content)
+                content, steps, size = self.encoded(kept["predicted"], row)
+                storage.write_bytes(predicted.path(stem + self.ending), content)
                 if row.get("source_files"):
-                    problem = write_seg(
-                        request.path(f"{stem}.seg.dcm"), mask, names, row, request.input.facts["source"]
-                    )
-                    without_seg |= {id: problem} if problem else {}
-                scores = score_structures(mask, kept.get("truth"), len(names), steps)
-                table += _rows(id, names[1:], scores, size)
-                gallery.add_scored(kept["picture"].tobytes(), id, mean_of_known(own.dice for own in scores))
-                if "truth" in kept:
-                    scored.append(scores)
-                    groups.append(row["group"])
-                show(len(paths))
-        write_table(request.path(PREDICTIONS), ("id", "mask"), paths.items())
-        header = ("id", "class", f"predicted_{self.size_unit}", f"true_{self.size_unit}", *MEASURES)
-        write_table(request.path(STRUCTURES), header, table)
-        metrics, unit = mask_metrics(scored, names[1:], groups), self.length_unit
-        titles = "Dice", f"Mean surface distance, {unit}", f"95% Hausdorff distance, {unit}"
-        by_class = class_table(
-            metrics, rows, "case", _NOTE, dict(zip(MEASURES, titles, strict=True)), {"missed": "Missed"}
-        )
-        key = self.planes + (f"The truth is {self.truth_is} the prediction. " if metrics else "") + colour_key(names)
-        warnings = [*class_warnings(request), *_seg_warnings(without_seg)]
-        return Results(metrics, warnings, [*by_class, gallery.section("Cases", key, metrics)])
+                    path, source = predicted.path(f"{stem}.seg.dcm"), predicted.input.facts["source"]
+                    if problem := write_seg(path, kept["predicted"], names, row, source):
+                        without_seg.append(f"{id}: {problem}")
+                scores = score_structures(kept["predicted"], kept.get("truth"), len(names), steps)
+                cells = [own.cells(size) for own in scores]
+                yield WrittenMask(id, stem + self.ending, row["group"], scores, cells, kept["picture"].tobytes())
+                show(done)
+        if without_seg:
+            cases = counted(len(without_seg), "case")
+            warnings.append(f"No DICOM SEG was written for {cases}. For example, {without_seg[0]}.")
+
+    def key(self, names: Sequence[str], is_scored: bool) -> str:
+        return self.planes + (f"The truth is {self.truth_is} the prediction. " if is_scored else "") + colour_key(names)
 
 
-class VolumeMaskExporter(MaskExporter):
+class VolumeMaskExporter(ImageMaskExporter):
     """NIfTI for each volume, and a DICOM SEG for one that came from DICOM."""
 
     inputs = Volume
     ending, size_unit, length_unit = ".nii.gz", "ml", "mm"
     planes, truth_is = "Axial, coronal and sagittal planes. ", "above"
 
-    def encoded(self, mask: NDArray[np.uint8], row: dict[str, Any]) -> tuple[bytes, NDArray[Any], float]:
+    def encoded(self, mask: NDArray[np.uint8], row: Row) -> tuple[bytes, NDArray[Any], float]:
         grid = source_grid(row)
         return as_nifti(mask, grid), grid.steps, grid.voxel_ml
 
 
-def _rows(id: str, names: Sequence[str], scores: Sequence[StructureScore], size: float) -> Iterator[list[str]]:
-    for name, own in zip(names, scores, strict=True):
-        true = np.nan if own.true is None else own.true * size
-        values = own.predicted * size, true, *(getattr(own, measure) for measure in MEASURES)
-        yield [id, name, *("" if np.isnan(value) else f"{value:.7g}" for value in values)]
+def _spelled(value: str | float) -> str:
+    return value if isinstance(value, str) else "" if np.isnan(value) else f"{value:.7g}"
 
 
-def require_known_classes(request: Request) -> None:
-    own, theirs = request.members[0].schema.target, request.input.schema.target
-    if (names := own.names_for(theirs, in_order=False)) and all(own.position_of(name) < 0 for name in names[1:]):
-        raise ScanshardError(
-            f"{request.input.name} has {theirs.describe()}, and the model draws {own.describe()}. "
-            "Give its classes the model's names, by converting with --classes MODEL_NAME=THEIR_NAME."
-        )
-
-
-def class_warnings(request: Request) -> Iterator[str]:
+def _class_warnings(request: Request) -> Iterator[str]:
     own = request.members[0].schema.target
     names = own.names_for(request.input.schema.target, in_order=False)
     if unknown := [name for name in names if own.position_of(name) < 0]:
@@ -120,7 +172,26 @@ def class_warnings(request: Request) -> Iterator[str]:
         yield f"The data has no class {some_of(absent)}, so wherever the model draws that, it counts as wrong."
 
 
-def _seg_warnings(without_seg: dict[str, str]) -> Iterator[str]:
-    if without_seg:
-        id, problem = next(iter(without_seg.items()))
-        yield f"No DICOM SEG was written for {counted(len(without_seg), 'case')}. For example, {id}: {problem}."
+def write_seg(path: str, labels: NDArray[np.uint8], names: Sequence[str], row: dict[str, Any], root: str) -> str:
+    """Writes a DICOM SEG, or returns the reason why it cannot. A dataset has no real ids, so this reads the source."""
+    files, grid = [storage.join(root, name) for name in row["source_files"]], source_grid(row)
+    try:
+        headers = list(map_ahead(lambda file: open_header(file, whole=True), files, storage.requests_ahead(root)))
+        places = [grid.indices([plane.position for plane in planes_of(header)]) for header in headers]
+    except (StorageError, RejectedInput, SkippedInput):
+        return f"its files can no longer be read in {root}; {_REMEDY}"
+    are_in_order = len(places) < len(labels) or np.allclose([own[0, 0] for own in places], range(len(labels)), atol=0.5)
+    series = {text(each, "SeriesInstanceUID") for each in headers}
+    origins = (
+        origin_of_stack(min(series), pseudonym("instance", text(each, "SOPInstanceUID")), plane.frame)
+        for each in headers
+        for plane in planes_of(each)
+    )
+    if not are_in_order or len(series) > 1 or row["origin"] not in origins:
+        return f"its files in {root} have changed, or have no Series Instance UID; {_REMEDY}"
+    try:
+        content = as_seg(labels, grid, names, headers, row["source_frames"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return f"its headers lack what a SEG must copy ({one_line(error)}); use the NIfTI file"
+    storage.write_bytes(path, content)
+    return ""

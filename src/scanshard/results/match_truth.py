@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 
 from scanshard.fields.base import Truth
-from scanshard.prediction.ensemble import telling_columns, were_validated_on
-from scanshard.results.base import Request
+from scanshard.prediction.exposure import telling_columns, were_validated_on
+from scanshard.results.base import Predicted, Request
+from scanshard.results.scored import Scored
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.tasks.base import Decision, RecordTask
-from scanshard.tasks.evaluation import Evaluation
 from scanshard.tasks.own import with_own
 
 
@@ -63,15 +62,15 @@ def require_truth(request: Request) -> None:
         )
 
 
-def truth_of(request: Request, rows: pa.Table) -> Truth:
+def truth_of(request: Predicted) -> Truth:
     """Another dataset may order the same classes or labels differently, so they are matched by name."""
     own, names = record_task(request).target, names_in_model(request)
     if not names:
-        return own.stacked([None] * len(rows))
-    return own.renamed(request.input.schema.target.stacked(rows["label"].to_pylist()), names)
+        return own.stacked([None] * len(request.rows))
+    return own.renamed(request.input.schema.target.stacked(request.rows["label"].to_pylist()), names)
 
 
-def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | None) -> Iterator[str]:
+def warnings_about(request: Predicted, records: Scored) -> Iterator[str]:
     own, schema, names = record_task(request).target, request.input.schema, names_in_model(request)
     if schema.target.names and not names:
         yield f"The data has labels for {schema.target.task}, and the model for {own.task}, so there are no metrics."
@@ -85,7 +84,7 @@ def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | No
             f"The model learnt to pool the records of a {pooling.unit}, and here it pools those of a "
             f"{request.options.by}. Check its answers against labels before you trust them."
         )
-    if evaluation is None:
+    if not records.evaluation:
         return
     if absent := own.lacking_in(names):
         yield f"The data has no truth for {some_of(absent)}, so that is left out of the metrics."
@@ -94,9 +93,8 @@ def warnings_about(request: Request, rows: pa.Table, evaluation: Evaluation | No
             f"Each label belongs to a whole {schema.label_unit}, and these metrics count single records, so a "
             f"{schema.label_unit} with many weighs more. Add --by {schema.label_unit} for metrics of each."
         )
-    if evaluation.decision.source == "validation" and were_validated_on(
-        request.members, request.input.fingerprints, telling_columns(rows)
-    ):
+    rows = telling_columns(records.rows)
+    if records.decision.source == "validation" and were_validated_on(request.members, request.input, rows):
         yield (
             "The threshold was chosen on these same records, which flatters sensitivity, specificity and predictive "
             "values. Report those from a test split or from other data, or fix one with --threshold."

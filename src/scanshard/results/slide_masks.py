@@ -6,84 +6,76 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scanshard.fields.label_map import UNANNOTATED, LabelMap
-from scanshard.formats.drawing import TRUE, colour_key, colour_of, outlined
+from scanshard.fields.label_map import UNANNOTATED
+from scanshard.formats.drawing import TRUE, colour_key, colour_of
 from scanshard.formats.polygons import feature_collection
 from scanshard.formats.runs import Objects, Runs, runs_by_value
-from scanshard.formats.slides.painting import Drawing, Layer
-from scanshard.formats.tables import write_table
 from scanshard.prediction.blending import blended, box_at, likeliest, ramp
-from scanshard.results.base import Exporter, Predicted, Request, Results
-from scanshard.results.files import PREDICTIONS, STRUCTURES
-from scanshard.results.masks import class_warnings, require_known_classes
-from scanshard.results.reports.masks import Gallery, class_table
-from scanshard.results.slide_pictures import PredictedSlide, predicted_slides
-from scanshard.support import limits, storage
+from scanshard.results.base import Predicted, Request
+from scanshard.results.files import STRUCTURES
+from scanshard.results.masks import MaskExporter, WrittenMask
+from scanshard.results.slides import PredictedSlide, predicted_slides
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.tasks.metrics import mean_of_known
-from scanshard.tasks.object_scores import ObjectScore, object_metrics, score_objects
+from scanshard.tasks.mask_scores import measure_objects, score_objects
 
 ByClass = dict[int, Runs]
 
 _NOTHING = Runs.union([])
-_COLUMNS = ("predicted_area", "true_area", "objects", "true_objects", "dice", "precision", "recall")
 _MEASURES = {"dice": "Dice", "object_precision": "Precision", "object_recall": "Recall"}
 _COUNTS = {"objects": "Objects", "true_objects": "True objects"}
-_NOTE = (
-    ". Each value stands over its 95% interval. An object is found if it shares over half of its union with a true "
-    f"one. {STRUCTURES} has every slide, with its areas."
-)
 
 
-class SlideMaskExporter(Exporter):
+class SlideMaskExporter(MaskExporter):
     """GeoJSON and an overlay for each slide, and a row for each of its classes."""
 
-    targets = (LabelMap,)
+    case = "slide"
+    columns = "unit", "predicted_area", "true_area", "objects", "true_objects", "dice", "precision", "recall"
+    titles = _MEASURES | _COUNTS
+    note = (
+        ". Each value stands over its 95% interval. An object is found if it shares over half of its union with a true "
+        f"one. {STRUCTURES} has every slide, with its areas."
+    )
+    measure = staticmethod(measure_objects)
 
     def check(self, request: Request) -> None:
         if request.options.positive or request.options.by not in (None, "slide"):
             raise ScanshardError("--by and --positive are not for masks, which are scored by slide. Leave them out.")
-        require_known_classes(request)
+        super().check(request)
 
-    def write(self, request: Request, predicted: Predicted) -> Results:
-        options, names = request.options, request.members[0].schema.target.names
-        gallery, paths, table, unscaled = Gallery(), {}, list[list[Any]](), []
-        scores, groups = dict[str, list[ObjectScore]](), []
+    def masks(self, predicted: Predicted, warnings: list[str]) -> Iterator[WrittenMask]:
+        options, names = predicted.options, predicted.members[0].schema.target.names
+        unscaled, is_scored = [], False
         for slide in predicted_slides(predicted):
             first, (width, height) = slide.tiles[0], slide.size
-            has_truth, pixel = first.get("mask_pixels") is not None, first["pixel_area"] or np.prod(first["scale"])
+            has_truth = first.get("mask_pixels") is not None
+            pixel = float(first["pixel_area"] or np.prod(first["scale"]))
             unscaled += [] if first["pixel_area"] else [slide.name]
+            is_scored |= has_truth
             masks, truth = _whole_masks(slide, options.threshold)
-            objects, own = {}, []
+            objects, scores, picture = {}, [], slide.picture()
             for index in range(1, len(names)):
                 found = Objects.of(masks.get(index, _NOTHING), height, width)
                 objects[index] = found.only(found.areas * pixel >= (options.min_size or 0))
                 true = truth.get(index, _NOTHING) if has_truth else None
-                own.append(score_objects(objects[index], true, truth.get(UNANNOTATED), width))
-            paths[slide.name] = f"{slide.stem}.geojson"
-            features = _features(objects, names, first, pixel)
-            storage.write_text(request.path(paths[slide.name]), feature_collection(features))
-            table += _rows(slide, names[1:], own, pixel)
-            picture = slide.write_overlay(request, _overlay(slide.picture(request), slide, objects, truth))
-            gallery.add_scored(picture, slide.name, mean_of_known(each.dice for each in own))
-            if has_truth:
-                scores[slide.name] = own
-                groups.append(first["group"])
-        write_table(request.path(PREDICTIONS), ("id", "mask"), paths.items())
-        write_table(request.path(STRUCTURES), ("id", "class", "unit", *_COLUMNS), table)
-        warnings = list(class_warnings(request))
+                scores.append(score_objects(objects[index], true, truth.get(UNANNOTATED), width))
+                picture = slide.outlined(picture, objects[index].runs, colour_of(index), 0.3)
+            for runs in (runs for index, runs in truth.items() if index != UNANNOTATED):
+                picture = slide.outlined(picture, runs, TRUE)
+            path, unit = f"{slide.stem}.geojson", "um2" if first["pixel_area"] else "pixels"
+            storage.write_text(predicted.path(path), feature_collection(_features(objects, names, first, pixel)))
+            cells = [(unit, *own.cells(pixel)) for own in scores]
+            yield WrittenMask(slide.name, path, first["group"], scores, cells, slide.write_overlay(picture))
         if unscaled:
             warnings.append(
                 f"These slides state no scale, so their areas and --min-size are in pixels: {some_of(unscaled)}."
             )
-        if scores and (tiles := request.input.facts["tiles"]) in ("positive", "negative"):
+        if is_scored and (tiles := predicted.input.facts["tiles"]) in ("positive", "negative"):
             warnings.append(f"The dataset has only {tiles} tiles, so these scores are not those of whole slides.")
-        key = colour_key(names) + (" The truth is outlined in blue." if scores else "")
-        metrics = object_metrics(scores, names[1:], groups)
-        by_class = class_table(metrics, predicted.rows, "slide", _NOTE, _MEASURES, _COUNTS)
-        return Results(metrics, warnings, [*by_class, gallery.section("Slides", key, metrics)])
+
+    def key(self, names: Sequence[str], is_scored: bool) -> str:
+        return colour_key(names) + (" The truth is outlined in blue." if is_scored else "")
 
 
 def _whole_masks(slide: PredictedSlide, threshold: float | None) -> tuple[ByClass, ByClass]:
@@ -102,11 +94,7 @@ def _whole_masks(slide: PredictedSlide, threshold: float | None) -> tuple[ByClas
             for index, runs in runs_by_value(labels, across.start, down.start, height):
                 parts[index].append(runs)
                 count += len(runs)
-        if count > limits.MAX_RLE_RUNS:
-            raise ScanshardError(
-                f"The mask predicted for slide {slide.name} has over {limits.MAX_RLE_RUNS:,} runs, which is noise. "
-                "Train for longer."
-            )
+        slide.require_few(count)
     predicted, true = ({index: Runs.union(own) for index, own in parts.items()} for parts in masks)
     return predicted, true
 
@@ -125,29 +113,3 @@ def _features(
             area = float(f"{pixels * pixel:.7g}")
             placed = shapely.transform(shape, lambda points: np.minimum(points * tile["scale"], corner).round(3))
             yield shapely.to_geojson(placed), json.dumps(of_class | {key: area, "measurements": {title: area}})
-
-
-def _rows(
-    slide: PredictedSlide, names: Sequence[str], scores: Sequence[ObjectScore], pixel: float
-) -> Iterator[list[Any]]:
-    for name, own in zip(names, scores, strict=True):
-        true = (np.nan, np.nan) if own.true is None else (own.true * pixel, own.true_objects)
-        values = own.predicted * pixel, true[0], own.objects, true[1], own.dice, own.precision, own.recall
-        unit = "um2" if slide.tiles[0]["pixel_area"] else "pixels"
-        yield [slide.name, name, unit, *("" if np.isnan(value) else f"{value:.7g}" for value in values)]
-
-
-def _overlay(
-    picture: NDArray[np.uint8], slide: PredictedSlide, objects: Mapping[int, Objects], truth: ByClass
-) -> NDArray[np.uint8]:
-    width, height = slide.size
-
-    def small(runs: Runs) -> NDArray[np.uint8]:
-        box = 0, 0, picture.shape[1], len(picture)
-        return Drawing([(1, Layer(runs, height, width))], width, height).painted(box, (slide.shrink, slide.shrink))
-
-    for index, own in objects.items():
-        picture = outlined(picture, small(own.runs), colour_of(index), 0.3) if len(own.starts) else picture
-    for runs in (runs for index, runs in truth.items() if index != UNANNOTATED):
-        picture = outlined(picture, small(runs), TRUE)
-    return picture

@@ -10,8 +10,14 @@ from scanshard.fields.cells import number_in
 from scanshard.fields.classes import BINARY_CLASSES, Class
 from scanshard.formats.tables import Table, read_table
 from scanshard.results.files import PROBABILITIES
-from scanshard.results.submissions import ANSWER_COLUMNS, ID_COLUMNS, answers_in, numbers_in, open_submission
-from scanshard.results.truth_tables import TruthTable
+from scanshard.results.submissions import (
+    ANSWER_COLUMNS,
+    ID_COLUMNS,
+    TruthTable,
+    answers_in,
+    numbers_in,
+    open_submission,
+)
 from scanshard.support import storage
 from scanshard.support.config.options import ScoreOptions
 from scanshard.support.errors import ScanshardError, some_of
@@ -27,10 +33,8 @@ def score_table(
 ) -> dict[str, Any]:
     """Returns a table's metrics. With `probabilities`, answers of 0 or 1 about two classes count as probabilities."""
     table = open_submission(submission)
-    true, in_truth = (
-        TruthTable(truth, table, options, shares),
-        read_table(truth, (*ID_COLUMNS, *table.columns), options.table_encoding),
-    )
+    true = TruthTable(truth, table, options, shares)
+    in_truth = read_table(truth, (*ID_COLUMNS, *table.columns), options.table_encoding)
     columns = [at for at, name in enumerate(table.columns) if name and at != table.require(*ID_COLUMNS)]
     has_several = len(columns) > 1 and all(in_truth.find(table.columns[at]) is not None for at in columns)
     if options.task == "class" or (options.task is None and not has_several and _answers_classes(table)):
@@ -64,9 +68,8 @@ def _classes(
                 "Use the model's names."
             )
         if table.columns[2:] == names:
-            return _measured(
-                own, truth, _outputs(table, range(3 if len(names) == 2 else 2, len(table.columns)), True), options
-            )
+            columns = range(3 if len(names) == 2 else 2, len(table.columns))
+            return _measured(own, truth, _outputs(table, columns, True), options)
         target = own
 
     answers, given_at = _answers(table), table.find("probability")
@@ -88,12 +91,10 @@ def _classes_of_model(table: Table) -> list[str]:
     """A submission has only indices, and the file that `predict` wrote beside it says which class each one is."""
     path = storage.join(storage.parent(table.path), PROBABILITIES)
     beside = table if table.columns[:2] == ["id", "class"] else open_submission(path) if storage.exists(path) else None
-    is_its_own = (
-        beside
-        and beside.columns[:2] == ["id", "class"]
-        and answers_in(beside, []).keys() >= answers_in(table, []).keys()
-    )
-    return beside.columns[2:] if beside and is_its_own and len(beside.columns) > 3 else []
+    if not beside or beside.columns[:2] != ["id", "class"]:
+        return []
+    is_its_own = answers_in(beside, []).keys() >= answers_in(table, []).keys()
+    return beside.columns[2:] if is_its_own and len(beside.columns) > 3 else []
 
 
 def _chosen(target: Target, answers: Sequence[str], path: str, are_indices: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""Writes a row for each record, and for each unit of `--by`, whatever the task."""
+"""Writes a row for each record, and for each unit of `--by`: its records' mean, or what attention pooling says."""
 
 import io
 import itertools
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from scanshard.fields.base import Truth
 from scanshard.fields.classes import Class
 from scanshard.fields.labels import Labels
 from scanshard.fields.numbers import Numbers
@@ -15,17 +17,17 @@ from scanshard.formats.tables import write_columns
 from scanshard.prediction.explaining import explain
 from scanshard.results import match_truth
 from scanshard.results.base import Exporter, Predicted, Request, Results
-from scanshard.results.files import EXPLANATIONS, PREDICTIONS, PROBABILITIES, SUBMISSION
-from scanshard.results.reports.attention_sections import attention_sections, heat_sections
+from scanshard.results.files import ATTENTION, EXPLANATIONS, PREDICTIONS, PROBABILITIES, SUBMISSION, UNITS
 from scanshard.results.reports.page import Section
-from scanshard.results.reports.predictions import record_sections
+from scanshard.results.reports.predictions import attention_sections, heat_sections, record_sections
 from scanshard.results.scored import Scored, ScoredUnits
 from scanshard.results.table_scores import score_table
-from scanshard.results.units import unit_metrics, unit_warnings, write_units
 from scanshard.support import storage
 from scanshard.support.config.options import ScoreOptions
-from scanshard.tasks.units import require_unit
-from scanshard.training.stage_cards import Embed
+from scanshard.support.messages import counted
+from scanshard.tasks.base import Outputs, spelled
+from scanshard.tasks.units import Units, bags_of, require_unit
+from scanshard.training.card import Embed
 
 
 @dataclass(frozen=True)
@@ -47,44 +49,110 @@ class TableExporter(Exporter):
     def embed(self, request: Request) -> Embed:
         return "whole" if request.members[0].pooling else None
 
-    def write(self, request: Request, predicted: Predicted) -> Results:
-        records, _, results = write_tables(request, predicted, predicted.parts.vectors(predicted.rows))
+    def write(self, predicted: Predicted) -> Results:
+        records, _, results = write_tables(predicted, predicted.outputs)
         answers = records.task.submitted(records.outputs, records.decision, self.probability_column)
-        write_columns(request.path(SUBMISSION), ("id", records.rows["id"].to_pylist()), *answers.items())
+        write_columns(predicted.path(SUBMISSION), ("id", records.rows["id"].to_pylist()), *answers.items())
         return results
 
     def score(self, truth: str, submission: str, options: ScoreOptions) -> dict[str, Any]:
         return score_table(truth, submission, options, probabilities=bool(self.probability_column), shares=self.shares)
 
 
-def write_tables(request: Request, predicted: Predicted, outputs: Any) -> tuple[Scored, ScoredUnits | None, Results]:
+def write_tables(predicted: Predicted, outputs: Outputs) -> tuple[Scored, ScoredUnits | None, Results]:
     """Writes all but the submission."""
-    task, decision, rows = match_truth.record_task(request), match_truth.decision_for(request, "record"), predicted.rows
-    truth, subgroups = match_truth.truth_of(request, rows), request.input.schema.subgroups
-    records, ids = (
-        Scored("record", task, decision, rows, truth, outputs.astype(np.float64), subgroups),
-        rows["id"].to_pylist(),
-    )
-    write_columns(request.path(PREDICTIONS), ("id", ids), *task.columns(records.outputs, decision).items())
-    if more := task.more_columns(records.outputs, decision):
-        write_columns(request.path(PROBABILITIES), ("id", ids), *more)
-    metrics, warnings = records.metrics, list(match_truth.warnings_about(request, rows, records.evaluation))
-    if units := write_units(request, predicted, records) if request.options.by else None:
-        metrics |= {"units": unit_metrics(records, units)} if units.scored.evaluation else {}
-        warnings += unit_warnings(request, records, units)
+    task, decision = match_truth.record_task(predicted), match_truth.decision_for(predicted, "record")
+    truth, ids = match_truth.truth_of(predicted), ("id", predicted.rows["id"].to_pylist())
+    records = Scored("record", task, decision, predicted.rows, truth, outputs, predicted.input.schema.subgroups)
+    write_columns(predicted.path(PREDICTIONS), ids, *task.columns(outputs, decision).items())
+    if more := task.more_columns(outputs, decision):
+        write_columns(predicted.path(PROBABILITIES), ids, *more)
+    metrics, warnings = records.metrics, list(match_truth.warnings_about(predicted, records))
+    if units := _write_units(predicted, records) if predicted.options.by else None:
+        metrics |= {"units": _unit_metrics(records, units)} if units.scored.evaluation else {}
+        warnings += _unit_warnings(predicted, records, units)
     sections = itertools.chain(
-        record_sections(request, records, units),
-        attention_sections(request, records, units),
-        _explained(request, predicted, records) if request.options.explain else (),
+        record_sections(predicted, records, units),
+        attention_sections(predicted, records, units),
+        _explained(predicted, records) if predicted.options.explain else (),
     )
     return records, units, Results(metrics, warnings, sections)
 
 
-def _explained(request: Request, predicted: Predicted, records: Scored) -> Iterator[Section]:
+def _explained(predicted: Predicted, records: Scored) -> Iterator[Section]:
     """Explains the records that the report shows, and also writes their heat maps as numbers."""
-    selections, names = records.selections(), records.task.target.names
+    selections, names = list(records.extreme_examples()), records.task.target.names
     rows, content = records.rows.take(np.concatenate([each.rows for each in selections])), io.BytesIO()
-    ids, found = rows["id"].to_pylist(), explain(request.members, predicted.runtime, request.input, rows)
+    ids, found = rows["id"].to_pylist(), explain(predicted.members, predicted.runtime, predicted.input, rows)
     np.savez(content, ids=ids, names=names, heat=np.array([each.heat for each in found], np.float32))
-    storage.write_bytes(request.path(EXPLANATIONS), content.getvalue())
+    storage.write_bytes(predicted.path(EXPLANATIONS), content.getvalue())
     return heat_sections(names, selections, zip(ids, found, strict=True))
+
+
+def _write_units(predicted: Predicted, records: Scored) -> ScoredUnits:
+    unit, task, rows = str(predicted.options.by), match_truth.unit_task(predicted), predicted.rows
+    units, decision = Units.of(rows, predicted.input.schema, unit), match_truth.decision_for(predicted, unit)
+    truth, firsts = task.target.of_units(records.truth, units.numbers, decision.positive), rows.take(units.first_rows)
+    outputs, attention = units.mean(records.outputs), None
+    if cards := [member.pooling for member in predicted.members if member.pooling]:
+        bags, attention = bags_of(rows, units, any(card.ordered for card in cards)), np.zeros_like(records.outputs)
+        for number, answer in enumerate(predicted.pooled(bags)):
+            outputs[number], attention[bags[number]] = answer
+    scored = Scored(unit, task, decision, firsts, truth, outputs)
+    write_columns(
+        predicted.path(UNITS),
+        ("first_id", firsts["id"].to_pylist()),
+        ("records", units.sizes.tolist()),
+        ("truth", list(_as_cells(truth, scored.known))),
+        *task.columns(outputs, decision).items(),
+        *task.more_columns(outputs, decision),
+    )
+    shown = None if attention is None else _write_attention(predicted, records, scored, units, attention)
+    return ScoredUnits(scored, units, shown)
+
+
+def _unit_metrics(records: Scored, units: ScoredUnits) -> dict[str, Any]:
+    scored = units.scored
+    found = scored.metrics | {"by": scored.unit}
+    if units.attention is not None:
+        found["mean_of_records"] = scored.task.validation_metrics(scored.truth, units.members.mean(records.outputs))
+    return found
+
+
+def _unit_warnings(predicted: Predicted, records: Scored, units: ScoredUnits) -> Iterator[str]:
+    unit, is_known, numbers = units.scored.unit, units.scored.known, units.members.numbers
+    if mixed := ((np.bincount(numbers, records.known) > 0) & ~is_known).sum():
+        yield f"The records of a {unit} differ in their class {mixed:,} times, so those have no truth."
+    if strays := (~records.known & is_known[numbers]).sum():
+        yield (
+            f"The answers that are scored by {unit} include {counted(strays, 'record')} without a label. "
+            "If those are scouts or other series, leave them out with --where."
+        )
+    if match_truth.asks_another_question(predicted, unit) and units.scored.decision.source == "default":
+        yield (
+            f"The model's threshold for a {unit} was chosen with the other class as the positive one, so 0.5 is used. "
+            "Give your own with --threshold."
+        )
+
+
+def _write_attention(
+    predicted: Predicted, records: Scored, scored: Scored, units: Units, attention: NDArray[Any]
+) -> Any:
+    """Returns each record's attention for its unit's leading output."""
+    task, ids = scored.task, records.rows["id"]
+    shown = attention[np.arange(len(ids)), task.leading_outputs(scored.outputs)[units.numbers]]
+    each = zip(task.target.names, attention.T, strict=True) if task.outputs > 1 else ()
+    write_columns(
+        predicted.path(ATTENTION),
+        ("id", ids.to_pylist()),
+        ("first_id", ids.take(units.first_rows[units.numbers]).to_pylist()),
+        ("attention", spelled(shown)),
+        *((f"attention_{name}", spelled(values)) for name, values in each),
+    )
+    return shown
+
+
+def _as_cells(truth: Truth, known: Any) -> Iterator[str]:
+    """Several values share one cell, joined by bars in the order of their columns. An unknown one is blank."""
+    for values, is_known in zip(truth.reshape(len(truth), -1), known, strict=True):
+        yield "|".join("" if np.isnan(value) else f"{value:.10g}" for value in values) if is_known else ""

@@ -3,35 +3,32 @@
 import json
 from typing import Any
 
-from scanshard.prediction.cautions import cautions
-from scanshard.prediction.parts import Parts
-from scanshard.prediction.raw_input import RawInput
+from scanshard.prediction.exposure import cautions
 from scanshard.prediction.runtime import Runtime
 from scanshard.results.base import Exporter, Predicted, Request
 from scanshard.results.files import METRICS, REPORT, delete_results, note_results
-from scanshard.results.reports.headcount import headcount
 from scanshard.results.reports.page import Page
-from scanshard.results.reports.summaries import describe_metrics, displayed_prediction
+from scanshard.results.reports.summaries import describe_metrics, displayed_prediction, headcount
 from scanshard.results.reports.training import provenance
 from scanshard.shards.manifest import REJECTS
 from scanshard.shards.summary import report_rejects
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
+from scanshard.training.chunk_store import Parts
 
 
 def write_results(request: Request, exporter: Exporter, parts: Parts, runtime: Runtime) -> dict[str, Any]:
     """Returns the metrics."""
-    members, input, card = request.members, request.input, request.members[0].card
+    members, input, card = request.members, request.input, request.card
     rows, rejects = parts.collect([chunk.name for chunk in input.chunks])
-    rejects += input.without_records(rows, rejects) if isinstance(input, RawInput) else []
-    rejects = sorted([*input.rejects, *rejects], key=lambda reject: reject.path)
+    rejects = input.all_rejects(rows, rejects)
     delete_results(request.out)  # only now that their successors are at hand
     if not input.dataset:
         report_rejects(request.path(REJECTS), rejects)
     if not len(rows):
         raise ScanshardError(f"Nothing in {input.name} could be read. {request.path(REJECTS)} gives each reason.")
-    found = exporter.write(request, Predicted(rows, rejects, parts, runtime))
+    found = exporter.write(Predicted(members, input, request.options, request.out, rows, rejects, parts, runtime))
     warnings = [*cautions(members, input, rows), *found.warnings]
     if found.metrics:
         storage.write_text(request.path(METRICS), json.dumps(found.metrics, indent=1) + "\n")

@@ -1,7 +1,4 @@
-"""What is learnt. Each task is one module behind `Task`, and is called what its target field is.
-
-Plans are made before Keras is loaded, so these modules import it only inside the methods that build a graph.
-"""
+"""What is learnt. Each task is a class behind `Task`, and is called what its target field is."""
 
 from scanshard.fields.base import Target
 from scanshard.fields.classes import Class
@@ -11,10 +8,9 @@ from scanshard.fields.mask import Mask
 from scanshard.fields.numbers import Numbers
 from scanshard.tasks.base import Statistics, Task
 from scanshard.tasks.classification import Classification
-from scanshard.tasks.label_maps import LabelMaps
 from scanshard.tasks.multilabel import MultiLabel
 from scanshard.tasks.regression import Regression
-from scanshard.tasks.segmentation import Segmentation
+from scanshard.tasks.segmentation import LabelMaps, Segmentation
 
 TASKS: dict[type[Target], type[Task]] = {
     Class: Classification,

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import InputField, Target, Truth
-from scanshard.models import ModelSpec, Recipe, choose_model, is_custom, recipe_for
-from scanshard.models.features import FeatureName, Features
+from scanshard.models import FeatureName, Features, ModelSpec, Recipe, choose_model, is_custom, recipe_for
 from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError
@@ -24,6 +24,20 @@ LOGITS = "logits"  # the name of a network's output, if it has only one
 
 # A task is called what its target is. Only `ModelSpec.task` and `model.json`, which users' code reads, say these.
 _PUBLISHED_NAMES = {"class": "classify", "mask": "segment", "labelmap": "segment"}
+
+
+class _Lazy:
+    """A module that is imported on first use. Plans are made and results are written without Keras, by these tasks."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self._module), name)
+
+
+keras: Any = _Lazy("keras")
+ops: Any = _Lazy("keras.ops")
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class Measure:
     """
 
     of: Callable[[NDArray[Any]], dict[str, float]]
-    denominators: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)  # the records behind each proportion
+    denominators: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each record's part in each proportion
     details: Mapping[str, Any] = field(default_factory=dict)  # results that have no interval
 
 
@@ -91,9 +105,8 @@ class Task:
         return name, recipe_for(name, field, self.feature, weights)
 
     def spec(self, model: str, input_shape: tuple[int, ...], **more: Any) -> ModelSpec:
-        return ModelSpec(
-            model, _PUBLISHED_NAMES.get(self.target.task, self.target.task), input_shape, self.outputs, **more
-        )
+        name = _PUBLISHED_NAMES.get(self.target.task, self.target.task)
+        return ModelSpec(model, name, input_shape, self.outputs, **more)
 
     def check(self, truth: Truth, dataset: str) -> None:
         """Refuses training labels from which nothing can be learnt, and warns of what they lack."""
@@ -104,8 +117,6 @@ class Task:
 
     def network(self, recipe: Recipe, spec: ModelSpec) -> Any:
         """A Keras model that gives logits: a built-in encoder under this task's head, or the user's own."""
-        import keras
-
         builder = plugins.resolve(recipe.builder)
         if is_custom(spec.name):
             network = builder(spec)
@@ -128,11 +139,8 @@ class Task:
         return network
 
     def head(self, features: Features) -> Any:
-        import keras
-
-        return keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name="logits")(
-            features.pooled
-        )
+        dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name=LOGITS)
+        return dense(features.pooled)
 
     def output_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         return (self.outputs,)
@@ -166,6 +174,13 @@ class Task:
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
         raise NotImplementedError
+
+    def validation_scores(self, truth: Truth, losses: NDArray[Any], values: Outputs) -> dict[str, float]:
+        """An epoch's entries in the history."""
+        if not np.isfinite(values).all():
+            return {"val_loss": np.nan}
+        found = {"loss": float(losses.mean(dtype=np.float64)), **self.validation_metrics(truth, values)}
+        return {f"val_{name}": value for name, value in found.items()}
 
     def thresholds_by_unit(self, truth: Truth, values: Outputs, units: Mapping[str, Units]) -> dict[str, list[float]]:
         """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
@@ -272,8 +287,6 @@ def spelled(values: NDArray[Any]) -> list[str]:
 
 def known_part(target: Any) -> tuple[Any, Any]:
     """Returns a vector target with 0 in place of NaN, and a mask of what is known. A NaN would spoil every gradient."""
-    from keras import ops
-
     values = ops.cast(target, "float32")
     is_unknown = ops.isnan(values)
     return ops.where(is_unknown, 0.0, values), 1 - ops.cast(is_unknown, "float32")

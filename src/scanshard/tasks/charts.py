@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.tasks.metrics import Finding
+
 MOST_CHARTS = 24  # of one sort, such as a curve for each label
 _MOST_BARS = 20
 
@@ -67,9 +69,27 @@ def share_bars(noun: str, names: Sequence[str], shares: Mapping[str, NDArray[Any
     """Each split's share of the commonest classes or labels."""
     shown = np.sort(np.argsort(-np.sum(list(shares.values()), axis=0))[:_MOST_BARS])
     title = f"{noun.capitalize()} in each split" if len(shown) == len(names) else f"The {_MOST_BARS} commonest {noun}"
-    return Bars(
-        title,
-        "% of the split",
-        [names[at] for at in shown],
-        {split: 100 * each[shown] for split, each in shares.items()},
+    percentages = {split: 100 * each[shown] for split, each in shares.items()}
+    return Bars(title, "% of the split", [names[at] for at in shown], percentages)
+
+
+def roc(title: str, finding: Finding) -> Plot:
+    """The ROC curve, with a mark where the threshold puts the model."""
+    from sklearn.metrics import roc_curve
+
+    found = finding.metrics(np.ones(len(finding.scores)))
+    fpr, tpr, _ = roc_curve(finding.positive[finding.known], finding.scores[finding.known])
+    curve = Series(fpr, tpr, label=f"AUC {found['auc']:.3f}")
+    mark = Series([1 - found["specificity"]], [found["sensitivity"]], "mark", "where it decides")
+    return Plot(title, "1 - specificity", "sensitivity", [DIAGONAL, curve, mark])
+
+
+def calibration(finding: Finding) -> Plot:
+    from sklearn.calibration import calibration_curve
+
+    bins = min(max(finding.known.sum() // 10, 3), 10)
+    observed, predicted = calibration_curve(
+        finding.positive[finding.known], finding.scores[finding.known], n_bins=bins, strategy="quantile"
     )
+    points = Series(predicted, observed, "joined points")
+    return Plot("Calibration", "predicted probability", "share that is positive", [DIAGONAL, points])

@@ -12,9 +12,9 @@ from scanshard.fields.base import InputField, Target, Truth
 from scanshard.fields.classes import BINARY_CLASSES
 from scanshard.support.errors import ScanshardError, did_you_mean, some_of
 from scanshard.support.messages import log
-from scanshard.tasks import curves, metrics
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, spelled
-from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, share_bars
+from scanshard.tasks import metrics
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, ops, spelled
+from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, calibration, roc, share_bars
 from scanshard.tasks.metrics import Finding
 
 _MEANS_NO_FINDING = re.compile(
@@ -66,23 +66,17 @@ class Classification(RecordTask):
         return odds[1:] - odds[0] if self.has_thresholds else odds
 
     def losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         target = ops.reshape(target, (-1,))
         if self.has_thresholds:
             return ops.binary_crossentropy(ops.cast(target, "float32"), logits[:, 0], from_logits=True)
         return ops.sparse_categorical_crossentropy(ops.cast(target, "int32"), logits, from_logits=True)
 
     def even_losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         if self.has_thresholds:
             return ops.softplus(logits[:, 0]) - logits[:, 0] / 2
         return -ops.mean(ops.log_softmax(logits), axis=1)
 
     def activate(self, logits: Any) -> Any:
-        from keras import ops
-
         return ops.sigmoid(logits) if self.has_thresholds else ops.softmax(logits)
 
     def constant(self) -> Outputs:
@@ -105,18 +99,14 @@ class Classification(RecordTask):
 
     def measure(self, truth: Truth, outputs: Outputs, decision: Decision) -> Measure:
         probabilities, chosen = self._probabilities(outputs), self._chosen(outputs, decision)
-        findings, losses = (
-            self._findings(truth, outputs, decision),
-            metrics.log_loss(probabilities[np.arange(len(truth)), truth]),
-        )
+        findings = self._findings(truth, outputs, decision)
+        losses = metrics.log_loss(probabilities[np.arange(len(truth)), truth])
 
         def of(weights: NDArray[Any]) -> dict[str, float]:
             each = {name: finding.metrics(weights) for name, finding in findings.items()}
             found = next(iter(each.values())) if self.has_thresholds else metrics.by_label(each)
-            overall = metrics.choice_metrics(truth, chosen, weights) | {
-                "log_loss": metrics.ratio(weights @ losses, weights.sum())
-            }
-            return {"auc": found["auc"]} | overall | found
+            overall = metrics.choice_metrics(truth, chosen, weights)
+            return {"auc": found["auc"], **overall, "log_loss": metrics.ratio(weights @ losses, weights.sum()), **found}
 
         details: dict[str, Any] = {"confusion_matrix": self._confusion(truth, chosen).tolist()}
         if not self.has_thresholds:
@@ -146,9 +136,8 @@ class Classification(RecordTask):
         """Each class's log-odds against all others."""
         if self.has_thresholds:
             return np.hstack([-logits, logits])
-        return logits - np.logaddexp.reduce(
-            np.where(np.eye(self.outputs, dtype=bool), -np.inf, logits[:, None]), axis=2
-        )
+        others = np.where(np.eye(self.outputs, dtype=bool), -np.inf, logits[:, None])
+        return logits - np.logaddexp.reduce(others, axis=2)
 
     def heats(self, outputs: Outputs, decision: Decision) -> tuple[Sequence[str], Outputs]:
         names = self.target.names
@@ -167,10 +156,10 @@ class Classification(RecordTask):
     def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
         findings = self._findings(truth, outputs, decision)
         for name, finding in findings.items():
-            if len(findings) <= MOST_CHARTS and curves.has_both_answers(finding):
-                yield curves.roc("ROC" if self.target.names == BINARY_CLASSES else f"ROC of {name}", finding)
+            if len(findings) <= MOST_CHARTS and finding.has_both_answers:
+                yield roc("ROC" if self.target.names == BINARY_CLASSES else f"ROC of {name}", finding)
                 if self.has_thresholds:
-                    yield curves.calibration(finding)
+                    yield calibration(finding)
         yield Confusion(self._confusion(truth, self._chosen(outputs, decision)), self.target.names)
 
     def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
@@ -178,9 +167,8 @@ class Classification(RecordTask):
         yield Histogram("Confidence of the predictions", "probability of the chosen class", confidence, (0, 1))
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
-        yield share_bars(
-            "classes", self.target.names, {name: class_shares(self.target, own) for name, own in splits.items()}
-        )
+        shares = {name: class_shares(self.target, own) for name, own in splits.items()}
+        yield share_bars("classes", self.target.names, shares)
 
     def _probabilities(self, outputs: Outputs) -> Outputs:
         return np.hstack([1 - outputs, outputs]) if self.has_thresholds else outputs
@@ -190,18 +178,15 @@ class Classification(RecordTask):
         probabilities = self._probabilities(outputs)
         if decision.source != "given":
             return probabilities.argmax(axis=1)
-        return np.where(
-            probabilities[:, decision.positive] >= decision.threshold(0), decision.positive, 1 - decision.positive
-        )
+        is_found = probabilities[:, decision.positive] >= decision.threshold(0)
+        return np.where(is_found, decision.positive, 1 - decision.positive)
 
     def _findings(self, truth: Truth, outputs: Outputs, decision: Decision) -> dict[str, Finding]:
         """The positive class of two, or else each class against the rest."""
         names, probabilities = self.target.names, self._probabilities(outputs)
         if self.has_thresholds:
-            scores = probabilities[:, decision.positive]
-            return {
-                names[decision.positive]: Finding(truth == decision.positive, scores, scores >= decision.threshold(0))
-            }
+            name, scores = names[decision.positive], probabilities[:, decision.positive]
+            return {name: Finding(truth == decision.positive, scores, scores >= decision.threshold(0))}
         chosen = probabilities.argmax(axis=1)
         return {name: Finding(truth == at, probabilities[:, at], chosen == at) for at, name in enumerate(names)}
 

@@ -1,48 +1,55 @@
-"""A task's metrics on some records or units, each with its interval and its constant baseline."""
+"""Metrics with their 95% intervals. These resample whole groups, since one patient's records are not independent."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Truth
-from scanshard.tasks.base import Decision, Outputs, RecordTask
-from scanshard.tasks.intervals import Interval, middle, resampled_weights, widened
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask
 
 _MEANS_OF_CLASSES = {"macro_f1", "macro_precision", "macro_recall"}
+Interval: TypeAlias = tuple[float, float]
+
+_RESAMPLES = 200
+_LEAST_GROUPS = 5
+_Z = 1.959964
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The metrics of a prediction, with the truth and outputs of the records or units whose truth is known."""
+    """The metrics of the records, units or masks whose truth is known."""
 
-    unit: str
-    truth: Truth
-    outputs: Outputs
-    decision: Decision
+    records: int
     groups: int
     values: dict[str, float]  # named as in `Measure`
     intervals: dict[str, Interval]
-    baseline: dict[str, float]
     details: Mapping[str, Any]
+    baseline: dict[str, float] = field(default_factory=dict)  # of a model that ignores its input
+
+    @classmethod
+    def of(cls, measure: Measure, groups: NDArray[Any]) -> Self:
+        values, resampled = measure.of(np.ones(len(groups))), list(map(measure.of, resampled_weights(groups)))
+        intervals = {}
+        for name in values:
+            if finite := [each[name] for each in resampled if np.isfinite(each[name])]:
+                intervals[name] = float(np.percentile(finite, 2.5)), float(np.percentile(finite, 97.5))
+        for name in intervals.keys() & measure.denominators.keys():
+            counted = np.repeat(groups, measure.denominators[name].astype(int))
+            intervals[name] = _widened(intervals[name], values[name], counted)
+        return cls(len(groups), len(np.unique(groups)), values, intervals, measure.details)
 
     def as_metrics(self) -> dict[str, Any]:
         """The form that `metrics.json` has."""
-        return {
-            **nested(self.values),
-            "records": len(self.truth),
-            "groups": self.groups,
-            **self.details,
-            "intervals": nested({name: list(ends) for name, ends in self.intervals.items()}),
-            "baseline": nested(self.baseline),
-        }
+        found = {**nested(self.values), "records": self.records, "groups": self.groups, **self.details}
+        found["intervals"] = nested({name: list(ends) for name, ends in self.intervals.items()})
+        return found | ({"baseline": nested(self.baseline)} if self.baseline else {})
 
 
 def evaluate(
     task: RecordTask,
-    unit: str,
     truth: Truth,
     outputs: Outputs,
     groups: NDArray[Any],
@@ -54,7 +61,7 @@ def evaluate(
     if not known.any():
         return None
     truth, outputs, groups = truth[known], outputs[known], np.unique(groups[known], return_inverse=True)[1]
-    measure, ones = task.measure(truth, outputs, decision), np.ones(len(truth))
+    measure = task.measure(truth, outputs, decision)
     members = {
         f"auc_by_{column}/{value}": values[known] == value
         for column, values in subgroups.items()
@@ -65,10 +72,8 @@ def evaluate(
         found = measure.of(weights)
         return found | {name: measure.of(weights * own)["auc"] for name, own in members.items() if "auc" in found}
 
-    values, resampled = metrics(ones), [metrics(weights) for weights in resampled_weights(groups)]
-    intervals = {name: ends for name in values if (ends := middle(each[name] for each in resampled))}
-    for name in intervals.keys() & measure.denominators.keys():
-        intervals[name] = widened(intervals[name], values[name], groups[measure.denominators[name]])
+    evaluation = Evaluation.of(replace(measure, of=metrics), groups)
+    intervals = evaluation.intervals
     for name, (low, high) in intervals.items():
         parts = [ends for part, ends in intervals.items() if part.startswith(f"{name}_by_label/")]
         if parts and low == high:  # every label is perfect in every resample
@@ -76,12 +81,10 @@ def evaluate(
     for name in intervals.keys() & _MEANS_OF_CLASSES:
         if intervals[name] == (1, 1):  # no resample has a mistake, so the rarest class says how sure that is
             rarest = min((groups[truth == each] for each in np.unique(truth)), key=lambda own: len(set(own)))
-            intervals[name] = widened(intervals[name], 1, rarest)
+            intervals[name] = _widened(intervals[name], 1, rarest)
     constant = np.tile(task.constant(), (len(truth), 1))
-    baseline = task.measure(truth, constant, Decision(positive=decision.positive)).of(ones)
-    return Evaluation(
-        unit, truth, outputs, decision, int(groups.max()) + 1, values, intervals, baseline, measure.details
-    )
+    baseline = task.measure(truth, constant, Decision(positive=decision.positive)).of(np.ones(len(truth)))
+    return replace(evaluation, baseline=baseline)
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,3 +102,23 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
         elif known is not None:
             found[name] = known
     return found
+
+
+def resampled_weights(groups: NDArray[Any]) -> Iterator[NDArray[np.int64]]:
+    """Yields how often each record is drawn, for each resample. Yields nothing if there are too few groups."""
+    names, members = np.unique(groups, return_inverse=True)
+    random = np.random.default_rng(0)
+    for _ in range(_RESAMPLES if len(names) >= _LEAST_GROUPS else 0):
+        yield np.bincount(random.integers(0, len(names), len(names)), minlength=len(names))[members]
+
+
+def _widened(interval: Interval, share: float, groups: NDArray[Any]) -> Interval:
+    """Widens a proportion's interval to at least Wilson's. `groups` has the group of each record in its denominator.
+
+    Resampling alone is too sure near 0 and 1: three hits out of three would give 1.0 to 1.0.
+    """
+    count = len(set(groups)) if share in (0, 1) else len(groups)
+    centre = share + _Z**2 / (2 * count)
+    reach = _Z * (share * (1 - share) / count + _Z**2 / (4 * count**2)) ** 0.5
+    low, high = ((centre + sign * reach) / (1 + _Z**2 / count) for sign in (-1, 1))
+    return max(min(interval[0], low), 0.0), min(max(interval[1], high), 1.0)

@@ -1,7 +1,7 @@
 """What RSNA's exam stage learns: the competition's labels, their weighted loss, and the rules that they obey."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scanshard.tasks.metrics import log_loss
+from scanshard.tasks.base import Measure
+from scanshard.tasks.metrics import log_loss, ratio
 
 EXAM_WEIGHTS = {
     "negative_exam_for_pe": 0.0736196319,
@@ -78,18 +79,21 @@ def make_consistent(exam: Exam) -> Exam:
     return Exam(labels[best], none_on if best < 2 else some_on)
 
 
-def rsna_loss(truths: list[Exam], predictions: list[Exam]) -> float:
-    """The weighted log loss."""
-    loss, weight = np.sum([loss_and_weight(*pair) for pair in zip(truths, predictions, strict=True)], axis=0)
-    return float(loss / weight)
+def measure_exams(pairs: Iterable[tuple[Exam, Exam]]) -> Measure:
+    """The weighted log loss of some exams, each given as its truth and its prediction."""
+    sums = np.array([_loss_and_weight(*pair) for pair in pairs])
+    return Measure(lambda weights: {"rsna_loss": ratio(*(weights @ sums))})
 
 
-def loss_and_weight(truth: Exam, predicted: Exam) -> tuple[float, float]:
+def rsna_loss(pairs: Sequence[tuple[Exam, Exam]]) -> float:
+    return measure_exams(pairs).of(np.ones(len(pairs)))["rsna_loss"]
+
+
+def _loss_and_weight(truth: Exam, predicted: Exam) -> tuple[float, float]:
     """One exam's summed terms. A slice weighs in proportion to its exam's share of positive slices."""
     weights, slice_weight = np.array(list(EXAM_WEIGHTS.values())), SLICE_WEIGHT * truth.slices.mean()
-    loss = (
-        weights @ _losses(truth.labels, predicted.labels) + slice_weight * _losses(truth.slices, predicted.slices).sum()
-    )
+    loss = weights @ _losses(truth.labels, predicted.labels)
+    loss += slice_weight * _losses(truth.slices, predicted.slices).sum()
     return loss, weights.sum() + slice_weight * len(truth.slices)
 
 

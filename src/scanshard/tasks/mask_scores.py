@@ -1,17 +1,18 @@
-"""Scores masks of several classes, structure by structure."""
+"""Scores masks of several classes: a case's structure by structure, and a slide's by its pixels and its objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scanshard.formats.runs import Objects, Runs
 from scanshard.formats.surfaces import surface_distances
 from scanshard.formats.volumes.grid import spanning
+from scanshard.tasks.base import Measure
 from scanshard.tasks.evaluation import nested
-from scanshard.tasks.intervals import middle, resampled_weights
-from scanshard.tasks.metrics import dice, mean_of_known
+from scanshard.tasks.metrics import dice, mean_of_known, ratio
 
 MEASURES = ("dice", "surface_distance", "hausdorff95")
 
@@ -25,6 +26,11 @@ class StructureScore:
     dice: float = np.nan
     surface_distance: float = np.nan
     hausdorff95: float = np.nan
+
+    def cells(self, voxel: float) -> tuple[float, ...]:
+        """Both sizes, given that of one voxel, and then the `MEASURES`."""
+        true = np.nan if self.true is None else self.true * voxel
+        return self.predicted * voxel, true, self.dice, self.surface_distance, self.hausdorff95
 
 
 def score_structures(
@@ -46,38 +52,89 @@ def score_structures(
             found.append(StructureScore(sizes[0]))
             continue
         distances = surface_distances(own[0], own[1], steps) if all(sizes) else (np.nan, np.nan)
-        found.append(
-            StructureScore(sizes[0], sizes[1], dice(int(np.count_nonzero(own[0] & own[1])), sum(sizes)), *distances)
-        )
+        overlap = int(np.count_nonzero(own[0] & own[1]))
+        found.append(StructureScore(sizes[0], sizes[1], dice(overlap, sum(sizes)), *distances))
     return found
 
 
-def class_means(measure: str, table: NDArray[Any], weights: NDArray[Any], names: Sequence[str]) -> dict[str, float]:
-    """`table` has a row for each case and a column for each class. Returns each class's mean, and the mean of those."""
-    counts = weights @ np.isfinite(table)
-    by_class = weights @ np.nan_to_num(table) / np.where(counts, counts, np.nan)
-    each = {f"{measure}_by_class/{name}": float(own) for name, own in zip(names, by_class, strict=True)}
-    return {measure: mean_of_known(by_class), **each}
+def measure_structures(scores: Mapping[str, Sequence[StructureScore]], names: Sequence[str]) -> Measure:
+    """`scores` has each case that has a truth."""
+    tables = {name: _table(scores.values(), name) for name in MEASURES}
 
-
-def mask_metrics(
-    scores: Sequence[Sequence[StructureScore]], names: Sequence[str], groups: Sequence[str]
-) -> dict[str, Any]:
-    """`scores` has a row for each case that has a truth. Each class counts the same in a mean, however rare it is."""
-    if not scores:
-        return {}
-    tables = {name: np.array([[getattr(own, name) for own in case] for case in scores]) for name in MEASURES}
-
-    def means(weights: NDArray[Any]) -> dict[str, float]:
-        each = (class_means(measure, table, weights, names) for measure, table in tables.items())
+    def of(weights: NDArray[Any]) -> dict[str, float]:
+        each = (_means(metric, table, weights, names) for metric, table in tables.items())
         return {name: value for own in each for name, value in own.items()}
 
-    values, resampled = means(np.ones(len(scores))), list(map(means, resampled_weights(np.array(groups))))
+    is_missed = (_table(scores.values(), "true") > 0) & (_table(scores.values(), "predicted") == 0)
+    details: dict[str, Any] = {"missed_by_class": _totals(is_missed, names)}
     if np.isnan(tables["dice"]).any():
-        values["dice_counting_empty"] = float(np.nan_to_num(tables["dice"], nan=1).mean())
-    intervals = {name: list(ends) for name in values if (ends := middle(each.get(name, np.nan) for each in resampled))}
-    missed = {
-        name: sum(bool(case[at].true) and not case[at].predicted for case in scores) for at, name in enumerate(names)
-    }
-    counts = {"missed_by_class": missed, "records": len(scores), "groups": len(set(groups))}
-    return {**nested(values), **counts, "intervals": nested(intervals)}
+        details["dice_counting_empty"] = float(np.nan_to_num(tables["dice"], nan=1).mean())
+    return Measure(of, details=details)
+
+
+@dataclass(frozen=True)
+class ObjectScore:
+    """The scores of one class on one slide. A value that cannot be measured is NaN."""
+
+    predicted: int  # pixels
+    objects: int
+    true: int | None = None
+    true_objects: int = 0
+    scored: int = 0  # the predicted objects, within what was annotated
+    matched: int = 0
+    dice: float = np.nan
+
+    def cells(self, pixel: float) -> tuple[float, ...]:
+        """Both areas, given that of one pixel; both counts of objects; and Dice, precision and recall."""
+        area, objects = (np.nan, np.nan) if self.true is None else (self.true * pixel, self.true_objects)
+        precision, recall = ratio(self.matched, self.scored), ratio(self.matched, self.true_objects)
+        return self.predicted * pixel, area, self.objects, objects, self.dice, precision, recall
+
+
+def score_objects(found: Objects, truth: Runs | None, unannotated: Runs | None, width: int) -> ObjectScore:
+    sizes = int(found.areas.sum()), len(found.areas)
+    if truth is None:
+        return ObjectScore(*sizes)
+    scored = Objects.of(found.runs.without(unannotated), found.height, width) if unannotated else found
+    true, overlap = Objects.of(truth, found.height, width), truth.overlap(scored.runs)
+    counts = len(true.areas), len(scored.areas), scored.matches(true)
+    return ObjectScore(*sizes, truth.area, *counts, ratio(2 * overlap, truth.area + scored.runs.area))
+
+
+def measure_objects(scores: Mapping[str, Sequence[ObjectScore]], names: Sequence[str]) -> Measure:
+    """`scores` has each slide that has a truth. Dice is their mean, and objects are counted over all of them."""
+    dices, matched, found, true = (
+        _table(scores.values(), name) for name in ("dice", "matched", "scored", "true_objects")
+    )
+
+    def of(weights: NDArray[Any]) -> dict[str, float]:
+        precision = _by_class("object_precision", weights @ matched, weights @ found, names)
+        recall = _by_class("object_recall", weights @ matched, weights @ true, names)
+        return _means("dice", dices, weights, names) | precision | recall
+
+    denominators = {}
+    for metric, counts in (("object_precision", found), ("object_recall", true)):
+        denominators[metric] = counts.sum(axis=1)
+        denominators |= {f"{metric}_by_class/{name}": own for name, own in zip(names, counts.T, strict=True)}
+    details = nested({f"dice_per_slide/{slide}": mean_of_known(own) for slide, own in zip(scores, dices, strict=True)})
+    details |= {"objects_by_class": _totals(found, names), "true_objects_by_class": _totals(true, names)}
+    return Measure(of, denominators, details)
+
+
+def _by_class(metric: str, sums: NDArray[Any], counts: NDArray[Any], names: Sequence[str]) -> dict[str, float]:
+    """Each class's ratio, and the mean of those. Each class counts the same in it, however rare it is."""
+    each = {f"{metric}_by_class/{name}": ratio(*own) for name, *own in zip(names, sums, counts, strict=True)}
+    return {metric: mean_of_known(each.values()), **each}
+
+
+def _means(metric: str, table: NDArray[Any], weights: NDArray[Any], names: Sequence[str]) -> dict[str, float]:
+    return _by_class(metric, weights @ np.nan_to_num(table), weights @ np.isfinite(table), names)
+
+
+def _table(scores: Iterable[Sequence[Any]], name: str) -> NDArray[np.float64]:
+    """One attribute of the scores, with a row for each case and a column for each class."""
+    return np.array([[getattr(own, name) for own in case] for case in scores], float)
+
+
+def _totals(table: NDArray[Any], names: Sequence[str]) -> dict[str, int]:
+    return dict(zip(names, table.sum(axis=0).astype(int).tolist(), strict=True))

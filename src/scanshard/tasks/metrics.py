@@ -21,6 +21,7 @@ class Finding:
         self.scores, self.said = scores, said
         self.positive, self.negative = truth == 1, truth == 0
         self.known = self.positive | self.negative
+        self.has_both_answers = bool(self.positive.any() and self.negative.any())
         self._ranks = np.unique(scores, return_inverse=True)[1]
 
     @property

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Truth
-from scanshard.models.features import Features
+from scanshard.models import Features
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-from scanshard.tasks import curves, metrics
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
-from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, share_bars
+from scanshard.tasks import metrics
+from scanshard.tasks.base import LOGITS, Decision, Measure, Outputs, RecordTask, Statistics, keras, known_part, ops
+from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, roc, share_bars
 from scanshard.tasks.metrics import Finding
 
 _RAREST = 1e-3  # a label's first logit is no further out than this share puts it
@@ -41,27 +41,19 @@ class MultiLabel(RecordTask):
 
     def head(self, features: Features) -> Any:
         """Findings are rare, and starting at their prevalence saves the first epochs."""
-        import keras
-
-        dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name="logits")
+        dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name=LOGITS)
         logits, shares = dense(features.pooled), np.clip(self.statistics["shares"], _RAREST, 1 - _RAREST)
         dense.bias.assign(np.log(shares / (1 - shares)).astype(np.float32))
         return logits
 
     def losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         truth, known = known_part(target)
         return ops.mean(known * ops.binary_crossentropy(truth, logits, from_logits=True), axis=1)
 
     def even_losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         return ops.mean(known_part(target)[1] * (ops.softplus(logits) - logits / 2), axis=1)
 
     def activate(self, logits: Any) -> Any:
-        from keras import ops
-
         return ops.sigmoid(logits)
 
     def constant(self) -> Outputs:
@@ -96,16 +88,12 @@ class MultiLabel(RecordTask):
 
     def say(self, output: Outputs, decision: Decision) -> str:
         said = np.flatnonzero(self._said(output, decision))
-        return (
-            some_of([f"{self.target.names[at]} ({output[at]:.0%})" for at in said[np.argsort(-output[said])]], 3)
-            or "none"
-        )
+        likeliest = said[np.argsort(-output[said])]
+        return some_of([f"{self.target.names[at]} ({output[at]:.0%})" for at in likeliest], 3) or "none"
 
     def charts(self, truth: Truth, outputs: Outputs, decision: Decision) -> Iterator[Chart]:
-        findings = [
-            pair for pair in self._findings(truth, outputs, decision).items() if curves.has_both_answers(pair[1])
-        ]
-        return (curves.roc(f"ROC of {name}", finding) for name, finding in findings[:MOST_CHARTS])
+        findings = [pair for pair in self._findings(truth, outputs, decision).items() if pair[1].has_both_answers]
+        return (roc(f"ROC of {name}", finding) for name, finding in findings[:MOST_CHARTS])
 
     def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
         for name, values in list(zip(self.target.names, outputs.T, strict=True))[:MOST_CHARTS]:

@@ -74,9 +74,8 @@ class _OwnMetrics(RecordTask):
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
         known = self.target.is_known(truth)
         own = self._own_metrics(truth[known], values[known])
-        return super().validation_metrics(truth, values) | {
-            name: each for name, each in own.items() if np.isfinite(each)
-        }
+        finite = {name: each for name, each in own.items() if np.isfinite(each)}
+        return super().validation_metrics(truth, values) | finite
 
     def _own_metrics(self, truth: Truth, outputs: Outputs) -> dict[str, float]:
         return {name: float(value) for name, value in self.own.metrics(truth, outputs).items()} if len(truth) else {}

@@ -14,7 +14,7 @@ from scanshard.fields.base import Truth
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import figure
 from scanshard.tasks import metrics
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part, ops
 from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, Plot, Series
 
 _AGREEMENT = 1.96  # deviations of the error that hold 95% of it
@@ -35,17 +35,14 @@ class Regression(RecordTask):
         }
 
     def check(self, truth: Truth, dataset: str) -> None:
-        if flat := [
-            name for name, spread in zip(self.target.names, self.statistics["deviation"], strict=True) if not spread
-        ]:
+        deviations = zip(self.target.names, self.statistics["deviation"], strict=True)
+        if flat := [name for name, deviation in deviations if not deviation]:
             raise ScanshardError(
                 f"The training data of {dataset} has fewer than two different values of {some_of(flat)}, so there is "
                 "nothing to learn. Check the column, or leave it out of --label-column."
             )
 
     def losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         truth, known = known_part(target)
         mean, deviation = self._scale
         error = ops.abs(known * ((truth - mean) / deviation - logits))
@@ -93,9 +90,8 @@ class Regression(RecordTask):
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         for at, name in enumerate(self.target.names[:MOST_CHARTS]):
-            yield Histogram(
-                f"Values of {name}", name, {split: own[~np.isnan(own[:, at]), at] for split, own in splits.items()}
-            )
+            known = {split: own[~np.isnan(own[:, at]), at] for split, own in splits.items()}
+            yield Histogram(f"Values of {name}", name, known)
 
     @property
     def _scale(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

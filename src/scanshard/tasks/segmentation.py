@@ -1,26 +1,38 @@
-"""A mask for each record, with a logit for each pixel."""
+"""The tasks with an answer for each pixel or voxel: on or off, or one of several classes."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from scanshard.fields.base import InputField, Truth
-from scanshard.models import ModelSpec
-from scanshard.models.features import Features
-from scanshard.tasks.base import Outputs, Statistics, Task
+from scanshard.models import Features, ModelSpec
+from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
+from scanshard.tasks.base import LOGITS, Outputs, Statistics, Task, keras, ops
 from scanshard.tasks.charts import Chart, share_bars
 from scanshard.tasks.classification import class_shares
-from scanshard.tasks.metrics import dice
+from scanshard.tasks.metrics import dice, mean_of_known, ratio
 
 _FIRST_LOGIT = -2.0  # masks are sparse, and starting near that saves the first epochs
 _DICE_SMOOTHING = 0.01  # of a tile's pixels: makes an empty tile's Dice defined, and its gradient gentle
 _PIXELS = (1, 2, 3)
+_BACKGROUND_LOGIT = 3.0  # masks are sparse, and starting near that saves the first epochs
+_SMOOTHING_PIXELS = 1.0  # makes the Dice of an absent class defined
 
 
-class Segmentation(Task):
-    """Dice plus cross-entropy. Tiles with and without mask are drawn equally often."""
+class _PerPixel(Task):
+    """A task whose head stands on a decoder, and gives logits for each pixel."""
 
     feature = "pyramid"
     frozen_rate = 2e-3
+
+    def output_shape(self, spec: ModelSpec) -> tuple[int, ...]:
+        return *spec.input_shape[:-1], self.outputs
+
+
+class Segmentation(_PerPixel):
+    """Dice plus cross-entropy. Tiles with and without mask are drawn equally often."""
 
     def statistics_of(self, truth: Truth) -> Statistics:
         return {"shares": class_shares(self.target, truth).tolist()}
@@ -33,27 +45,18 @@ class Segmentation(Task):
         return 1
 
     def head(self, features: Features) -> Any:
-        import keras
-
-        from scanshard.models.decoder import decoded
+        from scanshard.models.convnets import decoded
 
         merged, start = decoded(features.pyramid), keras.initializers.Constant(_FIRST_LOGIT)
-        return keras.layers.Conv2D(self.outputs, 1, bias_initializer=start, name="logits")(merged)
-
-    def output_shape(self, spec: ModelSpec) -> tuple[int, ...]:
-        return *spec.input_shape[:2], self.outputs
+        return keras.layers.Conv2D(self.outputs, 1, bias_initializer=start, name=LOGITS)(merged)
 
     def losses(self, target: Any, logits: Any) -> Any:
-        from keras import ops
-
         truth, found = ops.cast(target, "float32"), ops.sigmoid(logits)
         overlap, sizes = ops.mean(found * truth, _PIXELS), ops.mean(found + truth, _PIXELS)
         soft_dice = (2 * overlap + _DICE_SMOOTHING) / (sizes + _DICE_SMOOTHING)
         return 1 - soft_dice + ops.mean(ops.binary_crossentropy(truth, logits, from_logits=True), _PIXELS)
 
     def activate(self, logits: Any) -> Any:
-        from keras import ops
-
         return ops.sigmoid(logits)
 
     @property
@@ -62,8 +65,6 @@ class Segmentation(Task):
 
     def validation_values(self, target: Any, logits: Any) -> Any:
         """The pixels in both masks, and the sum of their sizes."""
-        from keras import ops
-
         truth, found = ops.cast(target, "float32"), ops.cast(logits > 0, "float32")
         return ops.stack([ops.sum(truth * found, _PIXELS), ops.sum(truth + found, _PIXELS)], axis=1)
 
@@ -73,3 +74,66 @@ class Segmentation(Task):
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         shares = {name: class_shares(self.target, truth) for name, truth in splits.items()}
         yield share_bars("tiles", ["without mask", "with mask"], shares)
+
+
+class LabelMaps(_PerPixel):
+    """A softmax over the classes and the background, trained on Dice plus cross-entropy."""
+
+    def statistics_of(self, truth: Truth) -> Statistics:
+        return {"shares": np.nan_to_num(truth).mean(axis=0).tolist()}
+
+    def balances(self, field: InputField) -> bool | None:
+        """Most tiles of a slide are empty, so they are drawn as often as the others together."""
+        return True if field.layout == "slide" else None
+
+    def check(self, truth: Truth, dataset: str) -> None:
+        absent = [name for name, own in zip(self.target.names[1:], truth.T[1:], strict=True) if not (own == 1).any()]
+        if len(absent) == self.outputs - 1:
+            raise ScanshardError(f"Every training mask in {dataset} is empty. Check the masks, and --classes.")
+        if absent:
+            log.warning("No training mask in %s holds %s, so that is not learnt.", dataset, some_of(absent))
+
+    def head(self, features: Features) -> Any:
+        from scanshard.models.convnets import decoded
+
+        start = keras.initializers.Constant([_BACKGROUND_LOGIT] + [0.0] * (self.outputs - 1))
+        return keras.layers.Dense(self.outputs, bias_initializer=start, name=LOGITS)(decoded(features.pyramid))
+
+    def _flat(self, target: Any, logits: Any) -> tuple[Any, Any]:
+        """Both as examples x pixels x classes."""
+        pixels = int(np.prod(logits.shape[1:-1]))
+        truth = ops.one_hot(ops.cast(ops.reshape(target, (-1, pixels)), "int32"), self.outputs, dtype="float32")
+        return truth, ops.reshape(logits, (-1, pixels, self.outputs))
+
+    def losses(self, target: Any, logits: Any) -> Any:
+        truth, logits = self._flat(target, logits)
+        logarithms = ops.log_softmax(logits)
+        known = ops.sum(truth, 2, keepdims=True)  # an unannotated pixel has no class
+        found = ops.exp(logarithms) * known
+        soft_dice = (2 * ops.sum(found * truth, 1) + _SMOOTHING_PIXELS) / (
+            ops.sum(found + truth, 1) + _SMOOTHING_PIXELS
+        )
+        cross_entropy = -ops.sum(truth * logarithms, (1, 2)) / ops.maximum(ops.sum(known, (1, 2)), 1)
+        return 1 - ops.mean(soft_dice[:, 1:], 1) + cross_entropy
+
+    def activate(self, logits: Any) -> Any:
+        return ops.softmax(logits)
+
+    @property
+    def validation_width(self) -> int:
+        return 2 * self.outputs
+
+    def validation_values(self, target: Any, logits: Any) -> Any:
+        """For each class the pixels in both masks, and then for each the sum of their sizes."""
+        truth, logits = self._flat(target, logits)
+        found = ops.one_hot(ops.argmax(logits, 2), self.outputs, dtype="float32") * ops.sum(truth, 2, keepdims=True)
+        return ops.concatenate([ops.sum(truth * found, 1), ops.sum(truth + found, 1)], axis=1)
+
+    def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
+        overlaps, sizes = values.sum(axis=0).reshape(2, -1)[:, 1:]
+        return {"dice": mean_of_known(map(ratio, 2 * overlaps, sizes))} if sizes.any() else {}
+
+    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
+        shares = {name: np.nanmean(truth, axis=0)[1:] for name, truth in splits.items()}
+        if any((own < 1).any() for own in shares.values()):  # else every bar would stand at 100%
+            yield share_bars("structures", self.target.names[1:], shares)

@@ -1,20 +1,20 @@
-"""A model's folder, and `model.json`: all that is needed to use the network beside it."""
+"""A model's folder, and each `model.json` in it: all that is needed to use the network beside it."""
 
-from collections.abc import Collection
+from contextlib import suppress
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.fields.schema import Schema
-from scanshard.shards.upgrade import schema_of_model
 from scanshard.support import storage
+from scanshard.support.config.options import UnitName
 from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError
+from scanshard.support.messages import log
 from scanshard.support.storage.documents import read_document
-from scanshard.tasks import task_for
-from scanshard.tasks.base import Statistics, Task
+from scanshard.tasks.base import Statistics
 
 FORMAT_VERSION = 3
 CARD = "model.json"
@@ -22,6 +22,11 @@ NETWORK = "model.keras"
 HISTORY = "history.csv"
 REPORT = "report.html"
 PREVIOUS = "previous"  # the folder that keeps the model before
+STAGE_VERSION = 1  # of a second stage's card
+POOLING, EXAMS = "pooling", "exams"  # the folders of the second stages, inside the model's
+
+Embed = Literal["whole", "exam"] | None  # which embedding a second stage reads
+Card = TypeVar("Card", bound=BaseModel)
 
 
 class ModelCard(Document):
@@ -56,19 +61,6 @@ class ModelCard(Document):
     transformer: str | None = None  # the family of a pretrained one
 
 
-def was_trained_from(card: ModelCard, fingerprints: Collection[str]) -> bool:
-    """Whether a dataset that has these fingerprints is the one that the model's splits were taken from."""
-    return card.dataset_fingerprint in fingerprints or card.training_fingerprint in fingerprints
-
-
-def schema_of(card: ModelCard) -> Schema:
-    return card.record_schema or schema_of_model(card.model_dump())
-
-
-def task_of(card: ModelCard) -> Task:
-    return task_for(schema_of(card).target, card.statistics or {"shares": card.class_shares})
-
-
 def read_card(folder: str) -> ModelCard:
     path = storage.join(folder, CARD)
     if not storage.exists(path):
@@ -98,8 +90,59 @@ def library_versions() -> dict[str, str]:
     names = {"scanshard", "keras", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "jax", "numpy"}
     versions = {}
     for name in sorted(names):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
+
+
+class PoolingCard(BaseModel):
+    """The content of `pooling/model.json`."""
+
+    format_version: int
+    record_network_crc32c: int  # of the model whose embeddings it reads
+    unit: UnitName
+    ordered: bool
+    folder_depth: int = 0  # if each unit was one folder: how many levels above its files
+    width: int  # of an embedding
+    statistics: Statistics  # of the training units' labels
+    thresholds: list[float]
+    options: dict[str, Any]
+    steps: int
+    metrics: dict[str, float]
+    network_crc32c: int
+
+
+class ExamCard(Document):
+    """The content of `exams/model.json`."""
+
+    format_version: int
+    slice_network_crc32c: int  # of the model whose embeddings it reads
+    dataset_fingerprint: str
+    length: int  # steps of its input
+    features: int  # for each slice: the logit, then the embedding
+    options: dict[str, Any]
+    metrics: dict[str, float]
+    network_crc32c: int
+
+
+def read_pooling_card(model_folder: str, card: ModelCard) -> PoolingCard | None:
+    """The pooling that belongs to this model, if it was trained with `--by`."""
+    found = _read_stage(storage.join(model_folder, POOLING, CARD), PoolingCard, "train")
+    return found if found and found.record_network_crc32c == card.network_crc32c else None
+
+
+def read_exam_card(model_folder: str, card: ModelCard, *, warn: bool = True) -> ExamCard | None:
+    """RSNA's exam stage that belongs to this slice model, if there is one."""
+    found = _read_stage(path := storage.join(model_folder, EXAMS, CARD), ExamCard, "train-exams")
+    if found is None or found.slice_network_crc32c == card.network_crc32c:
+        return found
+    if warn:
+        log.warning(
+            "%s was trained on an earlier slice model, and is not used. Run `scanshard train-exams` again.", path
+        )
+    return None
+
+
+def _read_stage(path: str, card: type[Card], command: str) -> Card | None:
+    remedy = f"Run `scanshard {command}` again."
+    return read_document(path, card, STAGE_VERSION, remedy) if storage.exists(path) else None

@@ -33,9 +33,9 @@ class Progress:
     def best_epoch(self) -> int:
         return min(range(len(self.history)), key=lambda epoch: self.history[epoch].get("val_loss", -epoch)) + 1
 
-    def scores(self, epoch: int) -> dict[str, float]:
-        """An epoch's losses and validation metrics."""
-        row = self.history[epoch - 1]
+    def scores(self, of_best: bool = False) -> dict[str, float]:
+        """The losses and the validation metrics of the last epoch, or of the best."""
+        row = self.history[self.best_epoch - 1 if of_best else -1]
         return {name: value for name, value in row.items() if name in ("epoch", "loss") or name.startswith("val_")}
 
 
@@ -92,7 +92,6 @@ def _read(path: str) -> Checkpoint:
                 f"{path} has format version {version}, and this Scanshard reads up to {FORMAT_VERSION}. "
                 "Upgrade Scanshard."
             )
-        values, best = (
-            [arrays[name] for name in sorted(arrays) if name.startswith(group)] for group in ("value", "best")
-        )
+        values = [arrays[name] for name in sorted(arrays) if name.startswith("value")]
+        best = [arrays[name] for name in sorted(arrays) if name.startswith("best")]
     return Checkpoint(Progress(**header), values, best)

@@ -2,15 +2,17 @@
 
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import safetensors.numpy
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.shards.receipts import Receipt, read_receipt, write_receipt
 from scanshard.sources.base import Reject
 from scanshard.support import storage
@@ -20,6 +22,7 @@ Kept = dict[str, NDArray[Any]]  # what is stored for one record, by name
 
 _MAP = "map"
 MAP_COLUMNS = ("map_file", "map_offset", "map_length")  # all that `read_map` needs of a row
+PARTS_VERSION = 2  # is part of every key, so that outputs in another layout are made again
 
 
 class ChunkStore:
@@ -99,3 +102,41 @@ class ChunkStore:
             if not storage.exists(path):
                 storage.write_bytes(path, storage.read_bytes(self.path(name)))
         return path
+
+
+class Parts(ChunkStore):
+    """The outputs of one prediction, from which it resumes if it was stopped, and from which its results are written.
+
+    `key` is a fingerprint of the models, the input and the options, so nothing stale is ever found. `how` names the
+    backend and the precision. Without it, the outputs are taken however they were computed.
+    """
+
+    column = "output"
+
+    def __init__(self, out: str, key: str, how: str | None = "") -> None:
+        self._root, key = storage.join(out, PARTS_FOLDER), f"{key}-{PARTS_VERSION}"
+        if how is None:
+            names = (file.path.partition("/")[0] for file in storage.list_files(self._root))
+            how = next((name.removeprefix(key) for name in names if name.startswith(key)), "")
+        self._key = key + how
+        super().__init__(storage.join(self._root, self._key))
+
+    def claim(self) -> None:
+        """Marks the folder as Scanshard's, and deletes the outputs of other predictions."""
+        storage.write_text(storage.join(self._root, "README"), "This folder lets `scanshard predict` resume.\n")
+        stale = [file.path for file in storage.list_files(self._root) if "/" in file.path]
+        storage.delete(storage.join(self._root, name) for name in stale if not name.startswith(f"{self._key}/"))
+
+    def delete_all(self) -> None:
+        storage.delete_folder(self._root)
+
+    def collect(self, chunks: Sequence[str]) -> tuple[pa.Table, list[Reject]]:
+        """All rows in the order of their ids, less those of inputs that were rejected part of the way through."""
+        receipts = [self.read(self.file_of(chunk)) for chunk in chunks]
+        rejects = list({reject.path: reject for receipt in receipts for reject in receipt.rejects}.values())
+        rows = pa.concat_tables([receipt.rows for receipt in receipts], promote_options="permissive")
+        return without_rejected(rows, rejects).sort_by("id") if len(rows) else rows, rejects
+
+
+def without_rejected(rows: pa.Table, rejects: Collection[Reject]) -> pa.Table:
+    return rows.filter(~pc.field("input").isin([reject.path for reject in rejects])) if rejects else rows

@@ -53,11 +53,8 @@ def choose_accelerator(options: DeviceOptions) -> str:
 def remote_tpu(options: DeviceOptions) -> str | None:
     """The name of a TPU whose workers are other machines."""
     name = options.tpu or os.environ.get("TPU_NAME")
-    return (
-        name
-        if name not in (None, "", "local") and options.backend != "jax" and options.accelerator in ("auto", "tpu")
-        else None
-    )
+    may_drive_it = options.backend != "jax" and options.accelerator in ("auto", "tpu")
+    return name if may_drive_it and name not in (None, "", "local") else None
 
 
 def require_reachable(folder: str, options: DeviceOptions) -> None:

@@ -1,43 +1,143 @@
-"""Builds the model on the devices, takes it through the planned steps, and saves it."""
+"""Builds a model on the devices, takes it through the planned steps, validates it and saves it."""
 
 import dataclasses
 import math
 import secrets
+from collections.abc import Iterator
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from scanshard.feeding.adapters import AnyPreprocessing
+from scanshard.feeding.augmentation import mixed
 from scanshard.feeding.batches import WaitClock
-from scanshard.feeding.mixup import mixed
+from scanshard.feeding.reading import untuned
 from scanshard.feeding.stored import modalities_in
-from scanshard.feeding.supply import Drawing
+from scanshard.feeding.supply import Sampling, from_numpy, row_drawer
 from scanshard.fields.tokens import TOKENIZER
+from scanshard.models.pooling import Centring, of_one_record
+from scanshard.models.running import run_batches
+from scanshard.shards.verification import explain_mismatch
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.documents import write_document
+from scanshard.tasks.base import Outputs
+from scanshard.tasks.units import Units
 from scanshard.training import loops
-from scanshard.training.backends import Backend, wait_for_hosts
+from scanshard.training.backends import Backend
 from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.folders import Folders
-from scanshard.training.frozen import Embedded
-from scanshard.training.logs import write_history
-from scanshard.training.monitor import Monitor
-from scanshard.training.networks import precision_policy, save_network, set_precision
-from scanshard.training.objectives import Learner, training_losses
-from scanshard.training.optimizer import Optimizer, take_averages
+from scanshard.training.monitor import Monitor, write_history
+from scanshard.training.networks import precision_policy, save_network, seed_generators, set_precision
+from scanshard.training.objectives import Learner, Scorer, training_losses
+from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan
-from scanshard.training.schedules import Schedule
-from scanshard.training.seeding import seed_generators
 from scanshard.training.seen import Seen
-from scanshard.training.steps import restore, take_steps
-from scanshard.training.validation import Validator
+
+_SCORED_AT_ONCE = 1024
+
+
+class Embedded:
+    """Trains only the head of a model, whose frozen encoder has already embedded every record.
+
+    The embeddings have a row for each example of the plan's splits, training first.
+    """
+
+    def __init__(self, plan: Plan, embeddings: NDArray[np.float32]) -> None:
+        self._plan, self._embeddings, self._count = plan, embeddings, plan.records
+        self._truth = plan.dataset.truth(plan.splits).astype(plan.task.target.label_dtype)
+        self._centring = Centring.of(embeddings, np.arange(self._count))
+
+    def head(self) -> keras.Model:
+        features = of_one_record(self._centring, self._plan.spec.dropout_or(0.2))
+        return keras.Model(features.inputs, self._plan.task.head(features), name=features.name)
+
+    def batches(self, first_step: int, size: int) -> tf.data.Dataset:
+        copies = self._plan.copies
+        weights = np.take(copies, self._truth[: self._count]) if copies else None
+        rows_at = row_drawer(self._count, size, self._plan.options.seed, weights)
+
+        def batch_at(step: int) -> Any:
+            rows = rows_at(step)
+            return self._embeddings[rows], self._truth[rows]
+
+        return from_numpy(batch_at, first_step)
+
+    def held_out(self, ids: list[str]) -> Iterator[tuple[list[str], dict[str, Any]]]:
+        for start in range(0, len(ids), _SCORED_AT_ONCE):
+            own = slice(self._count + start, self._count + start + _SCORED_AT_ONCE)
+            batch = {"inputs": {"seen": np.array(self._embeddings[own])}, "label": self._truth[own]}
+            yield ids[start : start + _SCORED_AT_ONCE], batch
+
+    def whole(self, head: keras.Model) -> keras.Model:
+        """Returns the whole network: the frozen encoder with the trained head on top."""
+        plan = self._plan
+        seed_generators(plan.options.seed)
+        network = plan.task.network(plan.recipe, plan.spec)
+        network.layers[-1].set_weights(self._centring.folded_into(*head.layers[-1].get_weights()))
+        return network
+
+
+class Validator:
+    """Scores the held-out split after each epoch, on every host. Every record counts once, and padding not at all."""
+
+    def __init__(
+        self, plan: Plan, backend: Backend, network: keras.Model, batch_size: int, embedded: Embedded | None = None
+    ) -> None:
+        assert plan.validation
+        self._plan, self._backend, self._shards = plan, backend, plan.dataset.shards([plan.validation])
+        columns = ["id", *dict.fromkeys(plan.dataset.schema.units.values())]
+        self._index = plan.dataset.examples(columns, [plan.validation])
+        self._row_of = {id: row for row, id in enumerate(self._index["id"].to_pylist())}
+        self._truth = plan.dataset.truth([plan.validation])
+        self._values: Outputs | None = None  # from the latest call
+        if embedded:
+            self._batches: Any = partial(embedded.held_out, list(self._row_of))
+            self._repeats, self._size = 1, min(len(self._row_of), _SCORED_AT_ONCE)
+        else:
+            supply = plan.preprocessing.supply(plan.dataset, [plan.validation], plan.stored)
+            examples, self._repeats = supply.validation(slice(backend.host, None, backend.hosts))
+            self._size = batch_size // backend.hosts
+            self._batches = list if examples is None else partial(_batches_of, examples, self._size)
+        self._score = backend.forward(Scorer(network, plan.task))
+
+    def __call__(self) -> dict[str, float]:
+        task = self._plan.task
+        table = np.zeros((len(self._truth), 2 + task.validation_width), np.float32)
+        for id, found in run_batches(self._score, self._batches(), self._size):
+            if id not in self._row_of:
+                explain_mismatch(self._plan.dataset, self._shards)
+            table[self._row_of[id]] += np.concatenate([(1, found["loss"]), found["values"]], dtype=np.float32)
+        table = self._backend.sum_over_hosts(table) / self._repeats
+        if not np.allclose(table[:, 0], 1):
+            explain_mismatch(self._plan.dataset, self._shards)
+
+        self._values = table[:, 2:].astype(np.float64)
+        return task.validation_scores(self._truth, table[:, 1], self._values)
+
+    def thresholds(self, *, weights_changed: bool) -> dict[str, list[float]]:
+        """Chooses thresholds for single records and for each unit."""
+        task, schema = self._plan.task, self._plan.dataset.schema
+        if not task.has_thresholds:
+            return {}
+        if weights_changed or self._values is None:
+            self()
+        assert self._values is not None
+        units = {name: Units.of(self._index, schema, name) for name in schema.units}
+        return task.thresholds_by_unit(self._truth, self._values, units)
+
+
+def _batches_of(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """The ids stay on the host, since a TPU takes no strings."""
+    for batch in untuned(examples).batch(size).prefetch(2).as_numpy_iterator():
+        yield [id.decode() for id in batch.pop("id")], batch
 
 
 def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | None = None) -> tuple[Progress, bool]:
@@ -54,20 +154,18 @@ def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | Non
     schedule = Schedule(plan.schedule, plan.learning_rate(backend.replicas), per_epoch, options.epochs, options.warm_up)
     identity = plan.identity(batch_size)
     checkpoint = folders.checkpoint_to_resume(identity, options, plan.dataset.manifest.fingerprints)
-    wait_clock = None if embedded or remote_tpu(options) else WaitClock()
+    clock = None if embedded or remote_tpu(options) else WaitClock()
 
     with backend.scope():
         model = _build(plan, backend, schedule, embedded)
-        if checkpoint:
-            restore(model, checkpoint, folders.checkpoints)
         validate = Validator(plan, backend, model.network, batch_size, embedded) if plan.validation else None
-    wait_for_hosts(backend)  # every host has looked, before host 0 changes anything
-    progress = checkpoint.progress if checkpoint else Progress(identity | {"run": secrets.token_hex(8)})
-    best = checkpoint.best if checkpoint else []
+    identity |= {"run": secrets.token_hex(8)}
     noun = plan.preprocessing.examples_are
     monitor = Monitor(
-        options, backend, model, folders, progress, best, schedule, batch_size, validate, wait_clock, noun
+        options, backend, model, folders, schedule, batch_size, identity, checkpoint, validate, noun, clock
     )
+    progress = monitor.progress
+    backend.wait_for_hosts()  # every host has looked, before host 0 changes anything
     if backend.host == 0:
         if monitor.steps_left:
             folders.keep_finished_model()
@@ -85,30 +183,20 @@ def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | Non
             batch_size,
         )
         if (share := plan.encoder_share(schedule.peak)) != 1:
-            log.info(
-                "The pretrained layers learn at up to %.2g, and the new ones at %.2g.",
-                share * schedule.peak,
-                schedule.peak,
-            )
-        batches = (
-            partial(embedded.batches, first_step=progress.step)
-            if embedded
-            else partial(_batches, plan, backend, monitor)
-        )
-        take_steps(monitor, batches, loop)
+            rates = share * schedule.peak, schedule.peak
+            log.info("The pretrained layers learn at up to %.2g, and the new ones at %.2g.", *rates)
+        batches = partial(embedded.batches, progress.step) if embedded else partial(_batches, plan, monitor)
+        loops.take_steps(monitor, batches, loop)
     # Saving a finished model again would change its file, and so all that depends on it.
     card = read_card(folders.model) if backend.host == 0 and is_intact(folders.model) else None
     is_saved = card is not None and (card.run, card.steps) == (progress.identity.get("run"), progress.step)
     if not backend.sum_over_hosts(np.array([is_saved], np.float32))[0]:
-        take_averages(model, backend)
-        if options.keeps_best:
-            with backend.scope():
-                model.network.set_weights(monitor.best)
+        monitor.finish()
         thresholds = validate.thresholds(weights_changed=options.keeps_best) if validate else {}
         network = embedded.whole(model.network) if embedded else model.network
         if backend.host == 0:
             _save(plan, monitor, network, thresholds)
-    wait_for_hosts(backend)  # a job ends when its first host does
+    backend.wait_for_hosts()  # a job ends when its first host does
     return progress, not is_saved
 
 
@@ -120,29 +208,29 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded 
     else:
         network = plan.task.network(plan.recipe, plan.spec)
         set_precision(network, precision_policy(options, backend.accelerator))
-    optimizer = Optimizer(
-        network,
-        schedule,
-        beta_1=plan.recipe.beta_1,
-        decay=options.weight_decay,
-        encoder_share=plan.encoder_share(schedule.peak),
-        ema=options.ema,
-    )
+    optimizer = Optimizer(network, schedule, options, plan.recipe.beta_1, plan.encoder_share(schedule.peak))
     model = Learner(network, plan.task.logit_shift(plan.drawn))
     losses = training_losses(plan.task, options.label_smoothing, bool(options.mixup))
     model.compile(optimizer, losses, auto_scale_loss=False)
     return model
 
 
-def _batches(plan: Plan, backend: Backend, monitor: Monitor, size: int) -> tf.data.Dataset:
-    per_step = monitor.batch_size // backend.hosts
+def _batches(plan: Plan, monitor: Monitor, size: int) -> tf.data.Dataset:
+    backend, per_step = monitor.backend, monitor.batch_size // monitor.backend.hosts
     per_epoch, first = monitor.schedule.steps_per_epoch * per_step, monitor.progress.step * per_step
     options, seed = plan.options, plan.options.seed + backend.host
-    varied = bool(options.augment), plan.task.moves_image
-    drawing = Drawing(
-        backend.host, backend.hosts, seed, per_epoch, first, plan.copies, *varied, not remote_tpu(options)
+    how = Sampling(
+        per_epoch,
+        first,
+        seed,
+        backend.host,
+        backend.hosts,
+        plan.copies,
+        augments=bool(options.augment),
+        moves=plan.task.moves_image,
+        may_keep=not remote_tpu(options),
     )
-    examples = plan.preprocessing.supply(plan.dataset, plan.training, plan.stored).training(drawing)
+    examples = plan.preprocessing.supply(plan.dataset, plan.training, plan.stored).training(how)
     if options.mixup:
         examples = mixed(examples, options.mixup, per_step, first, seed)
     # `repeat` never happens, but tells TensorFlow that no batch can be short, which keeps shapes static.
@@ -173,7 +261,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, thresholds: dict[s
         exam_shares=plan.study_shares,
         options=dataclasses.asdict(plan.options) | {"batch_size": monitor.batch_size, "backend": monitor.backend.name},
         steps=progress.step,
-        metrics=progress.scores(progress.best_epoch if plan.options.keeps_best else len(progress.history)),
+        metrics=progress.scores(plan.options.keeps_best),
         network_crc32c=checksum,
         versions=library_versions(),
         schema=schema,

@@ -10,10 +10,9 @@ from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-from scanshard.training.card import CARD, HISTORY, NETWORK, PREVIOUS, REPORT, is_intact, read_card
+from scanshard.training.card import CARD, EXAMS, HISTORY, NETWORK, POOLING, PREVIOUS, REPORT, is_intact, read_card
 from scanshard.training.checkpoints import Checkpoint, Checkpoints
 from scanshard.training.seen import SEEN
-from scanshard.training.stage_cards import EXAMS, POOLING
 
 OUR_EVENTS = ".scanshard"  # ends the names of the TensorBoard files that a new run may delete
 
@@ -119,12 +118,9 @@ class Folders:
         """Deletes what an earlier run left, except for a finished model."""
         if not storage.exists(storage.join(self.model, CARD)):
             storage.delete(storage.join(self.model, name) for name in (NETWORK, HISTORY, SEEN, TOKENIZER))
-        Checkpoints(self.checkpoints).clear()
-        self.clear_logs()
+        self.clear_progress()
 
-    def clear_logs(self) -> None:
-        storage.delete(
-            storage.join(self.logs, file.path)
-            for file in storage.list_files(self.logs)
-            if file.path.endswith(OUR_EVENTS)
-        )
+    def clear_progress(self) -> None:
+        Checkpoints(self.checkpoints).clear()
+        events = [file.path for file in storage.list_files(self.logs) if file.path.endswith(OUR_EVENTS)]
+        storage.delete(storage.join(self.logs, name) for name in events)

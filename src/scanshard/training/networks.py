@@ -1,17 +1,22 @@
-"""Saving, loading and setting the precision of a Keras network."""
+"""Seeding, saving, loading and setting the precision of a Keras network."""
 
 import os
 import tempfile
 
 import google_crc32c
 import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
 
-from scanshard.models.hub import import_hub
+from scanshard.models.backbones import import_hub
 from scanshard.models.transformers.files import HUB_PREFIX
-from scanshard.support import plugins, storage
+from scanshard.support import storage
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.host import on_leaving
 from scanshard.training.card import NETWORK, ModelCard, require_intact
+
+_KERAS_STATE = ("global_random_seed", "global_seed_generator")
 
 
 def precision_policy(options: DeviceOptions, accelerator: str) -> str:
@@ -42,12 +47,6 @@ def save_network(network: keras.Model, folder: str) -> int:
     return google_crc32c.value(content)
 
 
-def register_custom_layers(options: DeviceOptions) -> None:
-    """Imports the module of `--import-module`, so that Keras can load the layers that it defines."""
-    if options.import_module:
-        plugins.resolve(f"{options.import_module}:__name__")
-
-
 def load_model(folder: str, card: ModelCard) -> keras.Model:
     if card.model.startswith(HUB_PREFIX) and not card.transformer:
         import_hub()  # registers its layers
@@ -66,3 +65,11 @@ def load_network(folder: str, crc32c: int) -> keras.Model:
                 "keras.saving.register_keras_serializable, name their module with --import-module, "
                 "and use no Lambda layer."
             ) from error
+
+
+def seed_generators(seed: int) -> None:
+    """Seeds the global generators, from which Keras's layers draw, and restores them for the calling program later."""
+    on_leaving(tf.random.set_seed, tf.compat.v1.random.get_seed(None)[0])
+    for name in _KERAS_STATE:
+        on_leaving(global_state.set_global_attribute, name, global_state.get_global_attribute(name))
+    keras.utils.set_random_seed(seed)

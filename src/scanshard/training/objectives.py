@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from scanshard.feeding.presentation import present
+from scanshard.feeding.arrays import present
 from scanshard.fields.base import Move
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks.base import LOGITS, Task
-from scanshard.training.stage_cards import Embed
+from scanshard.training.card import Embed
 
 _EMBEDDING_WIDTH = 256
 

@@ -15,7 +15,7 @@ from scanshard.support import plugins
 from scanshard.support.config.options import TrainOptions, affecting
 from scanshard.support.messages import log
 from scanshard.tasks.base import Task
-from scanshard.training.pretrained import checksum_of_weights, starting_weights
+from scanshard.training.encoders import checksum_of_weights, starting_weights
 
 EMBEDS_ONCE = "way of freezing"  # in a run's identity
 
@@ -37,9 +37,9 @@ class Plan:
     task: Task
     recipe: Recipe
     spec: ModelSpec
-    accelerator: str = "cpu"  # for which a volume's patch and the length of its training were chosen
     transformer: Transformer | None = None
     embeds_once: bool = False  # whether the frozen encoder runs before training, and not at every step
+    accelerator: str = "cpu"  # for which a volume's patch and the length of its training were chosen
 
     @property
     def splits(self) -> list[str]:
@@ -53,7 +53,7 @@ class Plan:
     @cached_property
     def records(self) -> int:
         """The number of training examples. A volume counts once, however many records it takes."""
-        return self.preprocessing.count(self.dataset, self.training)
+        return len(self.dataset.examples(["id"], self.training))
 
     @property
     def epoch_length(self) -> int:

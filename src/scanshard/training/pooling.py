@@ -1,50 +1,98 @@
-"""Trains attention pooling over the embeddings of each unit."""
+"""Trains a second stage, which pools a model's embeddings of each unit: by attention, or as RSNA's exams need.
+
+One device is enough, since the embedding was the costly part.
+"""
 
 import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
+import pyarrow as pa
+from keras import ops
 from numpy.typing import NDArray
+from scipy.special import logit
 
-from scanshard.feeding.drawn import RowNumbers
-from scanshard.models.pooling import Centring, of_each_record, pooled_by_attention
+from scanshard.feeding.supply import RowNumbers, from_numpy, row_drawer
+from scanshard.models.pooling import Centring, exam_network, of_each_record, pooled_by_attention
 from scanshard.models.running import run_model, stacked
 from scanshard.support import storage
-from scanshard.support.config.options import TrainOptions
+from scanshard.support.config.options import ExamOptions, TrainOptions
 from scanshard.support.messages import counted, log, plural
 from scanshard.support.storage.documents import write_document
 from scanshard.tasks.base import Outputs
-from scanshard.training.backends import Backend
-from scanshard.training.bags import Bag
-from scanshard.training.card import CARD, HISTORY, ModelCard
-from scanshard.training.checkpoints import Progress
+from scanshard.tasks.exams import EXAM_WEIGHTS, SLICE_WEIGHT, Exam, exam_truths, rsna_loss
+from scanshard.tasks.units import Bag, ordered_exams
+from scanshard.training.backends import Backend, SingleDevice
+from scanshard.training.card import CARD, HISTORY, POOLING, STAGE_VERSION, ModelCard, PoolingCard
+from scanshard.training.checkpoints import Checkpoints, Progress
 from scanshard.training.folders import Folders
-from scanshard.training.heads import AttentionHead
-from scanshard.training.logs import write_history
-from scanshard.training.networks import save_network
-from scanshard.training.objectives import Learner, Scorer, training_losses
+from scanshard.training.heads import AttentionHead, ExamHead, answers
+from scanshard.training.loops import take_steps
+from scanshard.training.monitor import Monitor, write_history
+from scanshard.training.networks import save_network, seed_generators
+from scanshard.training.objectives import Learner, Plain, Scorer, training_losses
+from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan, equal_copies
 from scanshard.training.pooling_plan import PoolingPlan
-from scanshard.training.second_stage import TrainingUnits, fit_second_stage
-from scanshard.training.seeding import seed_generators
-from scanshard.training.stage_cards import FORMAT_VERSION, POOLING, PoolingCard
 
+_BATCH = 8  # units
 _RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.5, 32
 _MOST_RECORDS = 4096  # of a unit in one step of training; validation and prediction take them all
 # The options of `train` that also apply to the pooling.
-_SHARED = (
-    "by",
-    "epochs",
-    "seed",
-    "dropout",
-    "balance",
-    "warm_up",
-    "weight_decay",
-    "label_smoothing",
-    "ema",
-    "keep",
-    "patience",
-)
+_RECIPE = ("dropout", "balance", "warm_up", "weight_decay", "label_smoothing", "ema")
+_SHARED = ("by", "epochs", "seed", *_RECIPE, "keep", "patience")
+_LEAST_EXAM_STEPS = 8
+# The metric ignores the slices of negative exams, but one left above a half makes the whole exam positive.
+_LEAST_POSITIVE_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class TrainingUnits:
+    """The units that a second stage learns from."""
+
+    name: str  # in the plural
+    count: int
+    batch_of: Callable[[RowNumbers, int], Any]  # the inputs and the targets of some units, at a step
+    least_steps: int  # in an epoch, so that a handful of units still trains
+    validate: Callable[[], dict[str, float]] | None
+    weights: Any = None  # how often each is drawn, if not equally
+    free_axis: int | None = None  # of the inputs, whose length differs from batch to batch
+
+
+def _fit_units(
+    model: Learner,
+    losses: Callable[[Any, Any], Any],
+    units: TrainingUnits,
+    options: TrainOptions,
+    backend: Backend,
+    folders: Folders,
+    identity: dict[str, Any],
+) -> Progress:
+    """Goes on from a checkpoint in `folders` if it has the same `identity`. Leaves the weights to keep in the model."""
+    assert options.learning_rate
+    per_epoch = max(units.count // _BATCH, units.least_steps)
+    schedule = Schedule("cosine", options.learning_rate, per_epoch, options.epochs, options.warm_up)
+    model.compile(Optimizer(model.network, schedule, options), losses, auto_scale_loss=False)
+    checkpoint = None if options.overwrite else Checkpoints(folders.checkpoints).latest()
+    if not checkpoint or checkpoint.progress.identity != identity or checkpoint.progress.step > schedule.steps:
+        checkpoint = None
+        folders.clear_progress()
+    device, rows_at = SingleDevice(backend), row_drawer(units.count, _BATCH, options.seed, units.weights)
+    monitor = Monitor(
+        options, device, model, folders, schedule, _BATCH, identity, checkpoint, units.validate, units.name
+    )
+
+    def batches(_: int) -> Any:
+        first = monitor.progress.step
+        return from_numpy(lambda step: units.batch_of(rows_at(step), step), first, free_axis=units.free_axis)
+
+    if monitor.steps_left:
+        take_steps(monitor, batches)
+    monitor.finish()
+    return monitor.progress
 
 
 def fit_pooling(
@@ -66,56 +114,43 @@ def fit_pooling(
         random = np.random.default_rng([options.seed, step])
         bags = [_at_most(training.bags[at], random) for at in units]
         inputs = stacked([head.inputs_of(embeddings[bag], max(map(len, bags))) for bag in bags])
-        return inputs, training.truth[units].astype(task.target.label_dtype)
+        return inputs["seen"], training.truth[units].astype(task.target.label_dtype)
 
     def held_out_example(at: int) -> Any:
         label = held_out.truth[at].astype(task.target.label_dtype)
         return {"inputs": head.inputs_of(embeddings[held_out.bags[at]]), "label": label}
 
-    def held_out_outputs() -> tuple[float, Outputs]:
+    def held_out_scores() -> tuple[NDArray[Any], Outputs]:
         found = stacked([own for _, own in run_model(score, range(len(held_out.bags)), held_out_example, 1)])
-        return float(found["loss"].mean()), found["values"].astype(np.float64)
+        return found["loss"], found["values"].astype(np.float64)
 
     def validate() -> dict[str, float]:
-        loss, outputs = held_out_outputs()
-        found = task.validation_metrics(held_out.truth, outputs) if np.isfinite(loss) else {}
-        return {"val_loss": loss} | {f"val_{name}": value for name, value in found.items()}
+        return task.validation_scores(held_out.truth, *held_out_scores())
 
-    units = counted(len(training.bags), pooling.unit)
-    log.info("Training attention pooling on %s%s.", units, ", with their slices in order" if pooling.ordered else "")
+    amount = counted(len(training.bags), pooling.unit)
+    log.info("Training attention pooling on %s%s.", amount, ", with their slices in order" if pooling.ordered else "")
     weights = np.take(copies, training.truth) if plan.balanced else None
     own = Folders(*(storage.join(each, POOLING) for each in (folders.model, folders.checkpoints, folders.logs)))
     identity = {name: value for name, value in settings.items() if name not in ("epochs", "patience")}
-    progress = fit_second_stage(
-        Learner(network, task.logit_shift(np.multiply(counts, copies).tolist())),
-        training_losses(task, options.label_smoothing),
-        TrainingUnits(
-            plural(pooling.unit),
-            len(training.bags),
-            batch_of,
-            _LEAST_STEPS,
-            validate if held_out.bags else None,
-            weights,
-        ),
-        options,
-        backend,
-        own,
-        identity | {"keep": options.keeps_best, "network": card.network_crc32c, "run": card.run},
-    )
+    identity |= {"keep": options.keeps_best, "network": card.network_crc32c, "run": card.run}
+    name, count = plural(pooling.unit), len(training.bags)
+    units = TrainingUnits(name, count, batch_of, _LEAST_STEPS, validate if held_out.bags else None, weights, 1)
+    model = Learner(network, task.logit_shift(np.multiply(counts, copies).tolist()))
+    progress = _fit_units(model, training_losses(task, options.label_smoothing), units, options, backend, own, identity)
     storage.delete([storage.join(own.model, CARD)])
     write_history(storage.join(own.model, HISTORY), progress.history)
     found = PoolingCard(
-        format_version=FORMAT_VERSION,
+        format_version=STAGE_VERSION,
         record_network_crc32c=card.network_crc32c,
         unit=pooling.unit,
         ordered=pooling.ordered,
         folder_depth=pooling.folder_depth,
         width=embeddings.shape[1],
         statistics=task.statistics,
-        thresholds=task.thresholds(held_out.truth, held_out_outputs()[1]) if held_out.bags else [],
+        thresholds=task.thresholds(held_out.truth, held_out_scores()[1]) if held_out.bags else [],
         options=settings,
         steps=progress.step,
-        metrics=progress.scores(progress.best_epoch if options.keeps_best else len(progress.history)),
+        metrics=progress.scores(options.keeps_best),
         network_crc32c=save_network(network, own.model),
     )
     write_document(storage.join(own.model, CARD), found)
@@ -124,3 +159,55 @@ def fit_pooling(
 
 def _at_most(bag: Bag, random: np.random.Generator) -> Bag:
     return bag if len(bag) <= _MOST_RECORDS else bag[np.sort(random.choice(len(bag), _MOST_RECORDS, replace=False))]
+
+
+def _exam_losses(target: Any, outputs: Any) -> Any:
+    truth, weights, known_logits = target[:, 0], target[:, 1], target[:, 2]
+    return ops.sum(weights * ops.binary_crossentropy(truth, outputs + known_logits, from_logits=True), axis=1)
+
+
+def _exam_example(head: ExamHead, features: NDArray[Any], truth: Exam) -> list[NDArray[Any]]:
+    """An exam's steps, their counts of slices, and the target that `_exam_losses` takes."""
+    slices, counts = head.in_steps(features)
+    slice_weight = SLICE_WEIGHT * max(truth.slices.mean(), _LEAST_POSITIVE_SHARE)
+    target = [
+        [*truth.labels, *head.in_steps(truth.slices[:, None].astype(np.float32))[0][:, 0]],
+        [*EXAM_WEIGHTS.values(), *(slice_weight * counts)],
+        [*np.zeros(len(EXAM_WEIGHTS)), *slices[:, 0]],
+    ]
+    return [slices, counts, np.array(target, np.float32)]
+
+
+def fit_exams(
+    rows: pa.Table,
+    features: NDArray[Any],
+    held_out: str | None,
+    options: ExamOptions,
+    backend: Backend,
+    folders: Folders,
+    identity: dict[str, Any],
+) -> tuple[keras.Model, Progress]:
+    """RSNA's head and loss. `features` has a row for each slice. The exams of the split `held_out` only validate."""
+    exams, split_of = list(ordered_exams(rows).values()), rows["split"].to_pylist()
+    labelled = [(own, truth) for own, truth in zip(exams, exam_truths(rows, exams), strict=True) if truth]
+    training = [exam for exam in labelled if split_of[exam[0][0]] != held_out]
+    validation = [exam for exam in labelled if split_of[exam[0][0]] == held_out]
+    log.info("Training the exam stage on %s.", counted(len(training), "exam"))
+    seed_generators(options.seed)
+    head = ExamHead(min(options.length, max(len(own) for own, _ in training)))
+    shares = np.clip(np.mean([truth.labels for _, truth in training], axis=0), 0.002, 0.998)
+    network = exam_network(head.length, features.shape[1], logit(shares).tolist())
+    forward = Plain(network).predict_on_batch
+
+    def batch_of(chosen: RowNumbers, step: int) -> Any:
+        *inputs, targets = stacked([_exam_example(head, features[training[at][0]], training[at][1]) for at in chosen])
+        return tuple(inputs), targets
+
+    def validate() -> dict[str, float]:
+        found = answers([head], [forward], ([features[own]] for own, _ in validation))
+        pairs = [(truth, Exam(*answer)) for (_, truth), (answer,) in zip(validation, found, strict=True)]
+        return {"val_rsna_loss": rsna_loss(pairs)}
+
+    units = TrainingUnits("exams", len(training), batch_of, _LEAST_EXAM_STEPS, validate if validation else None)
+    plain = TrainOptions(epochs=options.epochs, learning_rate=options.learning_rate, seed=options.seed)
+    return network, _fit_units(Learner(network), _exam_losses, units, plain, backend, folders, identity)

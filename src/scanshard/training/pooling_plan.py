@@ -10,8 +10,7 @@ from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
 from scanshard.tasks.base import RecordTask
-from scanshard.tasks.units import Units, require_unit
-from scanshard.training.bags import PLACE_COLUMNS, Bag, are_slices, bags_of
+from scanshard.tasks.units import PLACE_COLUMNS, Bag, Units, are_slices, bags_of, require_unit
 from scanshard.training.plan import Plan
 
 
@@ -57,11 +56,8 @@ def plan_pooling(plan: Plan, unit: UnitName) -> PoolingPlan:
     bags, truth = bags_of(rows, units, ordered), task.truth_of_units(dataset.truth(plan.splits), units)
     is_known = task.target.is_known(truth)
     if not is_known.all():
-        log.warning(
-            "The records of a %s differ in their class %s. Those are left out.",
-            unit,
-            counted(int((~is_known).sum()), "time"),
-        )
+        times = counted(int((~is_known).sum()), "time")
+        log.warning("The records of a %s differ in their class %s. Those are left out.", unit, times)
     training, validation = (
         Labelled([bags[at] for at in np.flatnonzero(own)], truth[own])
         for own in (is_known & (held_out == 0), is_known & (held_out > 0))

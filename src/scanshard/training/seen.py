@@ -22,10 +22,8 @@ from scanshard.support.pseudonyms import short_hash
 
 SEEN = "seen.npz"
 _DIGESTS = ("digest", "plain_digest")
-RECORD_COLUMNS = (
-    *_DIGESTS,
-    "origin",
-)  # the content as stored and whatever its size or encoding, and the file that it came from
+# The content as stored and whatever its size or encoding, and the file that it came from.
+RECORD_COLUMNS = (*_DIGESTS, "origin")
 GROUP_COLUMNS = ("group", "patient", "person", "study")
 COLUMNS = (*RECORD_COLUMNS, *GROUP_COLUMNS, "blank")
 
@@ -63,9 +61,8 @@ class Seen:
             return None
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             trained = arrays["trained"]
-            return cls(
-                trained if arrays.get("is_keyed") else np.union1d(trained, as_keyed(trained)), arrays["validated"]
-            )
+            trained = trained if arrays.get("is_keyed") else np.union1d(trained, as_keyed(trained))
+            return cls(trained, arrays["validated"])
 
     def write(self, folder: str) -> int:
         """Returns the file's checksum."""

@@ -55,7 +55,7 @@ def needed_bytes(
     from jax.experimental import topologies
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    from scanshard.training.jax_loop import training_step, variables_of
+    from scanshard.training.loops import training_step, variables_of
     from scanshard.training.networks import set_precision
     from scanshard.training.objectives import Learner, Predictor
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import scanshard
 from scanshard.commands.synthetic.slides import write_hubmap
-from scanshard.feeding.augmentation import Variation, augment
+from scanshard.feeding.augmentation import augment
 from scanshard.fields.mask import Mask
 from scanshard.formats.polygons import rasterise, read_outlines
 from scanshard.models import ModelSpec
@@ -46,7 +46,7 @@ def test_stitching_the_true_masks_gives_them_back(source, tmp_path, overlap):
             for tile in tiles
             if tile["slide"] == id.encode()
         ]
-        assert stitch(own, 64, 1, 330, 410).text() == truth.text()
+        assert stitch(own, 64, 1, 330, 410, lambda runs: None).text() == truth.text()
 
 
 @given(
@@ -72,7 +72,7 @@ def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(seed, scale,
     whole = tf.image.resize(blended, (small[0] * scale, small[1] * scale)).numpy()[:height, :width, 0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("scanshard.results.competitions.hubmap_stitching._PIXELS_AT_ONCE", at_once)
-        found = naive_mask(stitch(tiles, 8, scale, height, width).text(), height, width)
+        found = naive_mask(stitch(tiles, 8, scale, height, width, lambda runs: None).text(), height, width)
     clear = np.abs(whole - 127.5) > 0.01
     np.testing.assert_array_equal(found[clear], (whole > 127.5)[clear])
 
@@ -80,7 +80,8 @@ def test_stitching_in_bands_equals_blending_and_enlarging_the_whole(seed, scale,
 def test_image_and_mask_are_turned_alike_in_all_eight_ways():
     mask = np.arange(16, dtype=np.uint8).reshape(4, 4, 1)
     example = {"inputs": {"pixels": tf.constant(np.repeat(mask, 3, 2))}, "mask": tf.constant(mask)}
-    changed = [augment(example, tf.constant([0, seed], tf.int64), Variation("any", Mask())) for seed in range(60)]
+    schema = scanshard.Schema(input={"type": "image", "flips": "any"}, target=Mask())
+    changed = [augment(example, tf.constant([0, seed], tf.int64), schema) for seed in range(60)]
     assert all((each["inputs"]["pixels"].numpy() == each["mask"].numpy()).all() for each in changed)
     assert len({each["mask"].numpy().tobytes() for each in changed}) == 8
 

@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 import scanshard
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.ct import ct_file, write_rsna
+from scanshard.feeding.readers import Chunk
 from scanshard.formats.stacks import order_stacks
 from scanshard.models.pooling import exam_network
 from scanshard.prediction.ensemble import open_ensemble
-from scanshard.prediction.inputs import Chunk
-from scanshard.prediction.parts import Parts
-from scanshard.results.base import Predicted, Request
+from scanshard.results.base import Predicted
 from scanshard.results.competitions.rsna import RsnaExporter
 from scanshard.sources.rsna import read_place
 from scanshard.sources.rsna_tables import EXAM_LABELS, ID_COLUMNS, rsna_schema
 from scanshard.support.config.options import PredictOptions
 from scanshard.tasks.exams import SCORED_LABELS, Exam, make_consistent
+from scanshard.training.chunk_store import Parts
 from tests.support import convert, index, manifest, probabilities, read_csv, records, write_csv
 
 AXIAL, CORONAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1]
@@ -94,10 +94,9 @@ def test_a_submission_for_the_true_test_table_has_the_samples_ids(real, rsna_mod
     )
     outputs = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(len(table), np.float32) ** 300, 1)
     rows = rows.append_column("output", outputs).append_column("label", pa.nulls(len(table), pa.int64()))
-    input = type("Input", (), {"schema": rsna_schema(0), "chunks": [Chunk("", "test", 0)]})
-    request = Request(open_ensemble(rsna_model), input, PredictOptions(), str(tmp_path))
-    predicted = Predicted(rows.append_column("group", rows["study"]), [], Parts(str(tmp_path), "key"), None)
-    RsnaExporter().write(request, predicted)
+    input = type("Input", (), {"schema": rsna_schema(0), "chunks": [Chunk("", "test", 0, list)]})
+    stored = rows.append_column("group", rows["study"]), [], Parts(str(tmp_path), "key"), None
+    RsnaExporter().write(Predicted(open_ensemble(rsna_model), input, PredictOptions(), str(tmp_path), *stored))
     ids = [row["id"] for row in read_csv(tmp_path / "submission.csv")]
     assert len(ids) == 152_703
     assert set(ids) == {row["id"] for row in read_csv(real / "rsna-str-tables/sample_submission.csv")}

@@ -1,4 +1,4 @@
-"""The layers of a transformer, each given its pretrained weights as it is made."""
+"""A transformer's weights, and its layers, each of which is given its pretrained weights as it is made."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,51 @@ from typing import Any
 
 import numpy as np
 from keras import layers, ops
+from numpy.typing import NDArray
 
 from scanshard.models.transformers.architectures import Architecture
-from scanshard.models.transformers.weights import Array, Weights
+from scanshard.models.transformers.files import CONFIG, Transformer
+from scanshard.support.errors import ScanshardError, one_line
 
+Array = NDArray[np.float32]
+
+_FIRST_WEIGHTS = ("embeddings.cls_token", "embeddings.word_embeddings.weight")
 _RANDOM_SCALE = 0.1  # of each half of a block, where there are no weights to give it
+
+
+class Weights:
+    """A checkpoint's arrays, named as if the encoder had no head on it."""
+
+    def __init__(self, transformer: Transformer) -> None:
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+
+        self._place, found = transformer.place, dict[str, NDArray[Any]]()
+        for name in transformer.weight_files:
+            with transformer.local_weights(name) as path:
+                try:
+                    found |= load_file(path)
+                except SafetensorError as error:
+                    raise ScanshardError(
+                        f"{self._place}/{name} is damaged ({one_line(error)}). Copy or download it again."
+                    ) from error
+        prefix = next((key.removesuffix(end) for key in found for end in _FIRST_WEIGHTS if key.endswith(end)), "")
+        self._arrays = {
+            key.removeprefix(prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): array
+            for key, array in found.items()
+        }
+
+    def take(self, name: str, *shape: int) -> Array:
+        """Returns an array and forgets it, so that a large model is not held in memory twice."""
+        array = self._arrays.pop(name, None)
+        if array is None or array.shape != shape:
+            found = "lack it" if array is None else f"have the shape {array.shape}"
+            raise ScanshardError(
+                f"The {CONFIG} of {self._place} needs {name} of shape {shape}, and the weights {found}. "
+                "Take both files from one model."
+            )
+        return array.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,18 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers, ops
+from numpy.typing import NDArray
+from PIL import Image
 
-from scanshard.models import ModelSpec
+from scanshard.models import FeatureName, Features, ModelSpec
 from scanshard.models.backbones import in_colour
-from scanshard.models.features import FeatureName, Features
-from scanshard.models.transformers.blocks import Blocks
+from scanshard.models.transformers.blocks import Array, Blocks, Weights
 from scanshard.models.transformers.files import Transformer, find_transformer
-from scanshard.models.transformers.weights import Array, Weights, resampled_positions
 
 _TAPS = 4  # depths at which a mask's decoder reads the tokens
 _DETAIL_FILTERS = (16, 32)  # at a half and a quarter of the image, where the tokens are too coarse
 _TOKEN_FILTERS = 128
+_SHARPNESS = -0.75  # of PyTorch's cubic kernel; Pillow and TensorFlow use -0.5
 
 
 def _opened(spec: ModelSpec) -> tuple[Transformer, Blocks]:
@@ -112,3 +113,26 @@ def _text_encoder(blocks: Blocks, length: int) -> keras.Model:
     counted = ops.expand_dims(ops.cast(is_token, "float32"), -1)
     mean = ops.sum(ops.cast(x, "float32") * counted, axis=1) / ops.maximum(ops.sum(counted, axis=1), 1.0)
     return keras.Model(tokens, mean, name="encoder")
+
+
+def resampled_positions(grid: Array, rows: int, columns: int, smooth: bool) -> Array:
+    """Resizes a square grid of vectors with the cubic kernel that `transformers` uses."""
+    down, across = (_cubic_matrix(len(grid), side, smooth) for side in (rows, columns))
+    return np.einsum("ry,cx,yxw->rcw", down, across, grid, optimize=True).astype(np.float32)
+
+
+def _cubic_matrix(old: int, new: int, smooth: bool) -> NDArray[Any]:
+    """
+    >>> _cubic_matrix(2, 2, False).tolist(), _cubic_matrix(4, 1, False).tolist()
+    ([[1.0, 0.0], [0.0, 1.0]], [[-0.09375, 0.59375, 0.59375, -0.09375]])
+    """
+    if smooth:
+        return np.asarray(Image.fromarray(np.eye(old, dtype=np.float32)).resize((old, new), Image.Resampling.BICUBIC))
+    centres, matrix = (np.arange(new) + 0.5) * old / new - 0.5, np.zeros((new, old))
+    for offset in (-1, 0, 1, 2):
+        taps = np.floor(centres) + offset
+        away = np.abs(centres - taps)
+        near = ((_SHARPNESS + 2) * away - (_SHARPNESS + 3)) * away**2 + 1
+        far = (((away - 5) * away + 8) * away - 4) * _SHARPNESS
+        np.add.at(matrix, (np.arange(new), taps.clip(0, old - 1).astype(int)), np.where(away <= 1, near, far))
+    return matrix

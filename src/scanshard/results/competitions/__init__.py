@@ -4,9 +4,9 @@ from scanshard.fields.schema import Schema
 from scanshard.results.base import Exporter
 from scanshard.results.competitions.hubmap import HubmapExporter
 from scanshard.results.competitions.rsna import RsnaExporter
-from scanshard.results.heat_maps import HeatMapExporter
-from scanshard.results.masks import MaskExporter, VolumeMaskExporter
+from scanshard.results.masks import ImageMaskExporter, VolumeMaskExporter
 from scanshard.results.slide_masks import SlideMaskExporter
+from scanshard.results.slides import HeatMapExporter
 from scanshard.results.tables import TableExporter
 
 _OF_KIND: dict[str, tuple[Exporter, ...]] = {
@@ -16,7 +16,7 @@ _OF_KIND: dict[str, tuple[Exporter, ...]] = {
     "dicom": (TableExporter(probability_column="label"),),
     "text": (TableExporter(probability_column="toxic", shares=True),),
 }
-_PLAIN: tuple[Exporter, ...] = (TableExporter(), HubmapExporter(), VolumeMaskExporter(), MaskExporter())
+_PLAIN: tuple[Exporter, ...] = (TableExporter(), HubmapExporter(), VolumeMaskExporter(), ImageMaskExporter())
 
 
 def exporter_for(kind: str, schema: Schema) -> Exporter:

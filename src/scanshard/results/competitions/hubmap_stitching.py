@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from scanshard.formats.runs import Runs
 from scanshard.prediction.blending import blended, box_at, ramp
-from scanshard.support import limits
 
 _PIXELS_AT_ONCE = 2**22
 _HALF = 127.5  # probabilities are stored in 256 steps
@@ -28,18 +27,20 @@ class Tile:
     read: Callable[[], NDArray[np.uint8]]
 
 
-def stitch(tiles: Sequence[Tile], side: int, downscale: int, height: int, width: int) -> Runs:
-    """The full-resolution mask of probability over a half. Where there is no tile there is no mask.
+def stitch(
+    tiles: Sequence[Tile], side: int, downscale: int, height: int, width: int, check: Callable[[int], None]
+) -> Runs:
+    """The full-resolution mask of probability over a half, which is empty where there is no tile.
 
-    Raises `OverflowError` past the limit on runs.
+    `check` is told the count of runs as it grows.
     """
     small_height, small_width = -(-height // downscale), -(-width // downscale)
     columns = _blended_columns(tiles, side, small_height, small_width, max(_PIXELS_AT_ONCE // (height * downscale), 1))
     parts, count = [], 0
     for first, values in _enlarged(columns, downscale, height, width):
         parts.append(Runs.of_columns(values > _HALF, first * height))
-        if (count := count + len(parts[-1])) > limits.MAX_RLE_RUNS:
-            raise OverflowError(f"over {limits.MAX_RLE_RUNS:,} runs")
+        count += len(parts[-1])
+        check(count)
     return Runs.union(parts)
 
 

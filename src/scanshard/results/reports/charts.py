@@ -1,6 +1,7 @@
 """Charts in one style, drawn without pyplot's global state."""
 
 import io
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,9 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from scanshard.results.reports.examples import short
-from scanshard.results.reports.legibility import make_legible
-from scanshard.results.reports.page import Picture
+from scanshard.results.reports.page import Picture, short
 from scanshard.tasks.charts import Bars, Chart, Confusion, Histogram, Plot
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
@@ -40,6 +39,9 @@ _MARKS: dict[str, dict[str, Any]] = {
     "guide": {"linestyle": "--", "color": GREY},
 }
 _TITLE_LENGTH, _NAMED_CLASSES = 40, 12
+_GAP = 4  # pixels between two labels
+_SMALLEST_FONT = 5
+_TITLE_WIDTH = 0.93  # of the chart's
 
 
 @dataclass
@@ -61,7 +63,7 @@ def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Itera
         canvas = Canvas(figure.add_subplot(xlabel=x, ylabel=y))
         yield canvas
         warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
-        make_legible(figure, canvas.axes)
+        _make_legible(figure, canvas.axes)
         content = io.BytesIO()
         if _has_glyphs_for(figure):
             figure.savefig(content, format="png")
@@ -105,9 +107,8 @@ def _draw_confusion(axes: Any, confusion: Confusion) -> None:
         axes.set_xticks(range(len(names)), names)
         axes.set_yticks(range(len(names)), names)
         for (row, column), count in np.ndenumerate(confusion.counts):
-            axes.text(
-                column, row, count, ha="center", va="center", color="white" if shares[row, column] > 0.55 else "black"
-            )
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, count, ha="center", va="center", color=colour)
 
 
 def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[str, str]) -> list[Picture]:
@@ -117,11 +118,49 @@ def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[
         return []
     with chart(title, "epoch") as canvas:
         for column, name in present.items():
-            rows = [row for row in history if column in row]
-            marker = "o" if len(rows) < 15 else None
-            canvas.axes.plot(
-                [row["epoch"] for row in rows], [row[column] for row in rows], label=name, marker=marker, ms=3
-            )
+            epochs, values = zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True)
+            canvas.axes.plot(epochs, values, label=name, marker="o" if len(epochs) < 15 else None, ms=3)
         canvas.axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         canvas.axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
     return [canvas.picture]
+
+
+def _make_legible(figure: Any, axes: Any) -> None:
+    """Keeps labels from running into each other or off the edge, whatever names the user's data has."""
+    if len(axes.get_legend_handles_labels()[0]) > 1:
+        _add_legend(figure)
+    for title in figure.texts:
+        room = _TITLE_WIDTH * figure.bbox.width / title.get_window_extent().width
+        title.set_fontsize(title.get_fontsize() * min(1, room))
+    layout = figure.get_layout_engine()
+    layout.execute(figure)
+    if _collide(_shown_labels(axes.xaxis)):
+        if isinstance(locator := axes.xaxis.get_major_locator(), MaxNLocator):
+            locator.set_params(nbins=3)
+        else:
+            axes.tick_params("x", rotation=90)
+        layout.execute(figure)
+    figure.set_layout_engine(None)  # or saving would draw and arrange everything twice more
+    for texts in (_shown_labels(axes.xaxis), _shown_labels(axes.yaxis), list(axes.texts)):
+        while _collide(texts) and texts[0].get_fontsize() > _SMALLEST_FONT:
+            for text in texts:
+                text.set_fontsize(text.get_fontsize() - 1)
+
+
+def _add_legend(figure: Any) -> None:
+    for columns in (3, 2, 1):
+        legend = figure.legend(loc="outside lower center", ncols=columns)  # inside, it would cover what it explains
+        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+            return
+        legend.remove()
+
+
+def _shown_labels(axis: Any) -> list[Any]:
+    low, high = sorted(axis.get_view_interval())
+    placed = zip(axis.get_majorticklocs(), axis.get_majorticklabels(), strict=False)
+    return [label for place, label in placed if low <= place <= high and label.get_text()]
+
+
+def _collide(texts: list[Any]) -> bool:
+    boxes = [text.get_window_extent().padded(_GAP / 2) for text in texts]
+    return any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))

@@ -1,6 +1,6 @@
 """A dataset's report: what is in the shards, and what is wrong with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,10 +15,10 @@ from scanshard.feeding.adapters import choose_preprocessing
 from scanshard.feeding.preprocessing import Choice, Spread
 from scanshard.fields.schema import UnknownInput
 from scanshard.results.reports.charts import COLOURS, GREY, chart, drawn
-from scanshard.results.reports.examples import example_section, short
 from scanshard.results.reports.findings import COLUMNS, find_problems
-from scanshard.results.reports.headcount import headcount
-from scanshard.results.reports.page import Page, Picture, Section, settings
+from scanshard.results.reports.page import Page, Picture, Section, example_section, settings, short
+from scanshard.results.reports.summaries import headcount
+from scanshard.results.scored import in_turn
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.shards.summary import describe_series, describe_structures, group_rejects
@@ -27,7 +27,6 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import process_settings
 from scanshard.support.messages import byte_size, counted
 from scanshard.tasks import task_for
-from scanshard.tasks.extreme_examples import in_turn
 
 _EXAMPLES, _SLIDES = 18, 12
 
@@ -43,75 +42,55 @@ def page_to_display(folder: str) -> str | None:
 
 def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
     manifest, index, inputs = dataset.manifest, dataset.index(), dataset.manifest.inputs
-    splits = [
-        (
-            name,
-            f"{own.records:,}",
-            headcount(index.filter(pc.field("split") == name)),
-            len(own.shards),
-            byte_size(own.bytes),
-        )
-        for name, own in manifest.splits.items()
-    ]
+    splits = []
+    for name, own in manifest.splits.items():
+        people = headcount(index.filter(pc.field("split") == name))
+        splits.append((name, f"{own.records:,}", people, len(own.shards), byte_size(own.bytes)))
     rejects = [
-        (g[0].status, f"{len(g):,}", g[0].reason, some_of([each.path for each in g], 3))
-        for g in group_rejects(dataset.rejects())
+        (own[0].status, f"{len(own):,}", own[0].reason, some_of([each.path for each in own], 3))
+        for own in group_rejects(dataset.rejects())
     ]
-    examples, histograms = _examples(dataset, _sample(dataset, dataset.examples()))
-    charts, has_masks = (
-        [*_label_charts(dataset), *_shard_sizes(manifest), *histograms],
-        "mask_pixels" in index.column_names,
+    examples, histograms = _examples(dataset)
+    charts = [*_label_charts(dataset), *_shard_sizes(manifest), *histograms]
+    tile_key = "White is what was dropped." + (
+        " Orange tiles have mask." if "mask_pixels" in index.column_names else ""
     )
+    options = settings(manifest.options, options_of_other_kinds(manifest.kind))
+    making = ("Options", options), ("Fingerprint", manifest.fingerprint)
     return Page(
         f"A dataset of {counted(len(index), 'record')} ({manifest.kind})",
         f"They come from {headcount(index, manifest.reading.get('Groups'))}. "
         f"The source had {counted(inputs.found, 'input')}: "
         f"{inputs.written:,} written, {inputs.skipped:,} skipped, {inputs.rejected:,} rejected.",
         [
-            Section("Splits", table=[("Split", "Records", "From", "Shards", "Size"), *splits], pictures=charts),
-            Section(
-                "How the source was read",
-                table=[("What", "Reading"), *manifest.reading.items()] if manifest.reading else (),
-            ),
+            Section("Splits", table=_headed(("Split", "Records", "From", "Shards", "Size"), splits), pictures=charts),
+            Section("How the source was read", table=_headed(("What", "Reading"), manifest.reading.items())),
             Section("Series in the source", table=describe_series(manifest)),
             Section("Structures in the source", table=describe_structures(manifest)),
             *examples,
-            Section(
-                "Kept tiles",
-                "White is what was dropped." + (" Orange tiles have mask." if has_masks else ""),
-                pictures=list(_tile_maps(dataset, index)),
-            ),
-            Section("Not written", table=[("Status", "Inputs", "Reason", "Such as"), *rejects] if rejects else ()),
-            Section(
-                "How it was made",
-                table=[
-                    ("What", "Value"),
-                    ("Options", settings(manifest.options, options_of_other_kinds(manifest.kind))),
-                    ("Fingerprint", manifest.fingerprint),
-                ],
-            ),
+            Section("Kept tiles", tile_key, pictures=list(_tile_maps(dataset, index))),
+            Section("Not written", table=_headed(("Status", "Inputs", "Reason", "Such as"), rejects)),
+            Section("How it was made", table=[("What", "Value"), *making]),
         ],
         problems,
     )
 
 
-def _sample(dataset: Dataset, index: pa.Table) -> list[dict[str, Any]]:
-    """Takes from each class in turn, so that rare ones show."""
-    shuffled = np.random.default_rng(0).permutation(len(index))
-    return index.take(
-        in_turn(shuffled, dataset.schema.target.stacked(index["label"].to_pylist()))[:_EXAMPLES]
-    ).to_pylist()
+def _headed(header: Sequence[str], rows: Collection[Sequence[Any]]) -> list[Sequence[Any]]:
+    return [header, *rows] if rows else []
 
 
-def _examples(dataset: Dataset, rows: Sequence[dict[str, Any]]) -> tuple[list[Section], list[Picture]]:
-    """Shows some examples, and draws histograms of their values."""
+def _examples(dataset: Dataset) -> tuple[list[Section], list[Picture]]:
+    """Shows some examples, from each class in turn so that rare ones show, and draws histograms of their values."""
     try:
         target, form = dataset.schema.target, choose_preprocessing(dataset, Choice())
     except UnknownInput:
         return [], []
-    facts = [
-        {"split": row["split"], "label": "none" if row["label"] is None else target.spell(row["label"])} for row in rows
-    ]
+    index = dataset.examples()
+    shuffled = np.random.default_rng(0).permutation(len(index))
+    rows = index.take(in_turn(shuffled, target.stacked(index["label"].to_pylist()))[:_EXAMPLES]).to_pylist()
+    labels = ("none" if row["label"] is None else target.spell(row["label"]) for row in rows)
+    facts = [{"split": row["split"], "label": label} for row, label in zip(rows, labels, strict=True)]
     note = f"{form.describe_views()} {target.legend}".strip()
     section = example_section("What the model sees", note, dataset, form, rows, facts)
     return [section], list(map(_histogram, form.spreads(dataset, rows)))
@@ -130,13 +109,8 @@ def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
     with chart("Shard sizes", "shard", "MB") as canvas:
         first, target = 0, manifest.options["shard_mb"]
         for name, split in manifest.splits.items():
-            canvas.axes.plot(
-                np.arange(len(split.shards)) + first,
-                [shard.bytes / 1e6 for shard in split.shards],
-                "o",
-                ms=4,
-                label=name,
-            )
+            sizes = [shard.bytes / 1e6 for shard in split.shards]
+            canvas.axes.plot(np.arange(len(sizes)) + first, sizes, "o", ms=4, label=name)
             first += len(split.shards)
         canvas.axes.axhline(target, color=GREY, linestyle="--", label="target")
         canvas.axes.xaxis.get_major_locator().set_params(integer=True)

@@ -12,6 +12,7 @@ from scanshard.fields.base import Target
 from scanshard.shards.manifest import Manifest
 from scanshard.support.errors import some_of
 from scanshard.support.messages import counted
+from scanshard.tasks.metrics import Finding, mean_of_known
 
 _SHORTCUTS = {"manufacturer": "The scanner's make", "slice_thickness": "The slice thickness"}
 _SHORTCUT_AUC, _SHORTCUT_CHANCE = 0.7, 0.01
@@ -28,16 +29,10 @@ def _copies(index: pa.Table) -> Iterator[str]:
         return
     if "blank" in index.column_names:  # blanks are alike by nature, and have their own warning
         index = index.filter(~pc.field("blank") & pc.field("digest").is_valid())
-    spread = (
-        index.group_by("digest").aggregate([("split", "count_distinct")]).filter(pc.field("split_count_distinct") > 1)
-    )
-    copies = index.filter(pc.is_in(index["digest"], spread["digest"])).sort_by(
-        [("digest", "ascending"), ("id", "ascending")]
-    )
-    if len(copies):
-        names = [
-            f"{id} ({split})" for id, split in zip(copies["id"].to_pylist(), copies["split"].to_pylist(), strict=True)
-        ]
+    counts = index.group_by("digest").aggregate([("split", "count_distinct")])
+    shared = counts.filter(pc.field("split_count_distinct") > 1)["digest"]
+    copies = index.filter(pc.is_in(index["digest"], shared)).sort_by([("digest", "ascending"), ("id", "ascending")])
+    if names := [f"{row['id']} ({row['split']})" for row in copies.select(["id", "split"]).to_pylist()]:
         yield f"Identical records are in two splits, which flatters metrics: {some_of(names, 4)}. Remove the copies."
 
 
@@ -45,7 +40,7 @@ def _missing_classes(manifest: Manifest) -> Iterator[str]:
     for name, split in manifest.splits.items():
         absent = [label for label, count in zip(manifest.classes, split.class_counts, strict=True) if not count]
         if absent and name != "test":
-            lacking = manifest.target.describe_absent(some_of(absent))
+            lacking = f"{manifest.target.lacking} {some_of(absent)}"
             yield f"The split {name} has no {lacking}, so it is not learnt or measured there."
 
 
@@ -87,8 +82,6 @@ def _predictiveness(values: NDArray[Any], labels: NDArray[Any]) -> float | None:
     if not len(values) or not values.max() or not labels.max():
         return None
     from scipy.stats import chi2_contingency
-
-    from scanshard.tasks.metrics import Finding, mean_of_known
 
     table = np.zeros((values.max() + 1, labels.max() + 1))
     np.add.at(table, (values, labels), 1)

@@ -7,8 +7,13 @@ from importlib import resources
 from typing import Any, Literal
 
 import jinja2
+import numpy as np
 
+from scanshard.feeding.preprocessing import Preprocessing
+from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
+
+_MOST_PICTURES = 24
 
 
 @dataclass(frozen=True)
@@ -61,3 +66,50 @@ def settings(values: Mapping[str, Any], hidden: Container[str] = ()) -> str:
     """
     shown = {name: value for name, value in values.items() if value is not None and value is not False}
     return ", ".join(f"{name} {value}" for name, value in shown.items() if name not in hidden)
+
+
+class Gallery:
+    """Keeps the pictures of the lowest rank."""
+
+    def __init__(self) -> None:
+        self._ranked: list[tuple[float, Picture]] = []
+
+    def add(self, content: bytes, caption: str, rank: float) -> None:
+        self._ranked = sorted([*self._ranked, (rank, Picture(content, caption, caption))], key=lambda own: own[0])
+        del self._ranked[_MOST_PICTURES:]
+
+    def add_scored(self, content: bytes, name: str, dice: float) -> None:
+        """A case whose Dice is NaN has no truth, and comes last."""
+        self.add(content, name if np.isnan(dice) else f"{name}: Dice {dice:.3f}", np.nan_to_num(dice, nan=2))
+
+    def section(self, heading: str, note: str, is_scored: bool) -> Section:
+        pictures = [picture for _, picture in self._ranked]
+        return Section(f"{heading}, the worst first" if is_scored else heading, note, pictures=pictures, layout="wide")
+
+
+def example_section(
+    heading: str,
+    note: str,
+    dataset: Dataset,
+    preprocessing: Preprocessing,
+    rows: Sequence[dict[str, Any]],
+    facts: Sequence[Mapping[str, str]],
+) -> Section:
+    """Shows images in a gallery and texts in a table, each with the `facts` about it."""
+    shown, layout = zip(rows, facts, preprocessing.views(dataset, rows), strict=False), preprocessing.shown_as
+    if layout == "table":
+        header = ("Id", *map(str.capitalize, facts[0]), "Text")
+        return Section(heading, note, [header, *((row["id"], *own.values(), text) for row, own, text in shown)])
+    pictures = []
+    for row, own, content in shown:
+        lines = [short(row["id"], 90), *(f"{name}: {value}" for name, value in own.items())]
+        pictures.append(Picture(content, row["id"], ("; " if layout == "wide" else "\n").join(lines)))
+    return Section(heading, note, pictures=pictures, layout=layout)
+
+
+def short(id: str, length: int = 18) -> str:
+    """
+    >>> short("patient-0042/slice-0007.dcm", 14)
+    'patient…07.dcm'
+    """
+    return id if len(id) <= length else f"{id[: length // 2]}…{id[1 - length // 2 :]}"

@@ -1,17 +1,22 @@
-"""The sections of a prediction's report that show the metrics of its records and units, and some examples."""
+"""The sections of a prediction's report on its records and units: metrics, examples, and where the model looked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from scanshard.results.base import Request
-from scanshard.results.reports.examples import example_section
-from scanshard.results.reports.headcount import group_noun
+from scanshard.formats.drawing import encoded
+from scanshard.formats.resize import resize_smoothly
+from scanshard.prediction.explaining import Explanation
+from scanshard.results.base import Predicted
 from scanshard.results.reports.metric_tables import label_table, overall_table
-from scanshard.results.reports.page import Section
-from scanshard.results.scored import Scored, ScoredUnits
+from scanshard.results.reports.page import Picture, Section, example_section, short
+from scanshard.results.reports.summaries import group_noun
+from scanshard.results.scored import Scored, ScoredUnits, Selection
 from scanshard.support.messages import counted
-from scanshard.tasks.base import RecordTask
+from scanshard.tasks.base import Decision, RecordTask
 from scanshard.tasks.evaluation import Evaluation
 
 _FIRST_STAGE = "These are the scores before pooling. They are low wherever few of a unit's records show its label. "
@@ -20,36 +25,49 @@ _THRESHOLD_SOURCES = {
     "validation": "where sensitivity plus specificity was highest on the model's validation data",
     "default": "since no validation data showed a better one",
 }
+_SIDE = 200
+_MOST_MAPS = 5  # of one image
+_FULL_HEAT = 2.0  # the least change of a logit that gets the full colour, so that a faint map looks faint
+_OPACITY = 0.7
+_FOR, _AGAINST = (255, 40, 0), (0, 110, 255)
+_UNITS_SHOWN, _RECORDS_SHOWN = 3, 5
+_HEAT_KEY = (
+    "Each part of the image was covered in turn. Red is where that lowered the score under the picture, and so is "
+    "evidence for it. Blue is evidence against it. The number is the largest fall of the logit; random weights "
+    "seldom give more than 1."
+)
 
 
-def record_sections(request: Request, records: Scored, units: ScoredUnits | None) -> Iterator[Section]:
+def record_sections(predicted: Predicted, records: Scored, units: ScoredUnits | None) -> Iterator[Section]:
     from scanshard.results.reports.charts import drawn  # here, since `score` needs no charts
 
-    task, is_pooled = records.task, bool(request.members[0].pooling)
+    task, is_pooled = records.task, bool(predicted.members[0].pooling)
     if not records.evaluation:
         yield Section("Predictions", pictures=list(map(drawn, task.unlabelled_charts(records.outputs))))
         return
-    of_units = units.scored.evaluation if units else None
-    for evaluation in filter(None, [of_units, records.evaluation]):  # units first, since they were asked for
-        by, labels = f" by {evaluation.unit}" if of_units else "", label_table(evaluation)
-        charts = list(map(drawn, task.charts(evaluation.truth, evaluation.outputs, evaluation.decision)))
-        note = (_FIRST_STAGE if is_pooled and evaluation is not of_units else "") + _note(
-            task, evaluation, records.rows
+    levels = [units.scored, records] if units and units.scored.evaluation else [records]
+    for scored in levels:  # units first, since they were asked for
+        assert scored.evaluation
+        by, labels = f" by {scored.unit}" if levels[1:] else "", label_table(scored.evaluation)
+        charts = list(
+            map(drawn, task.charts(scored.truth[scored.known], scored.outputs[scored.known], scored.decision))
         )
-        yield Section(f"Metrics{by}", note, overall_table(evaluation), () if labels else charts)
+        note = _FIRST_STAGE if is_pooled and scored is records else ""
+        note += _note(task, scored.evaluation, scored.decision, records.rows)
+        yield Section(f"Metrics{by}", note, overall_table(scored.evaluation), () if labels else charts)
         if labels:
             note = "Each value stands over its 95% interval. The metrics above are their means."
             yield Section(f"Each label{by}", note, labels, charts)
-    if (dataset := request.input.dataset) and not request.options.explain and not is_pooled:
-        for own in records.selections():
+    if (dataset := predicted.input.dataset) and not predicted.options.explain and not is_pooled:
+        for own in records.extreme_examples():
             rows = records.rows.take(own.rows).to_pylist()
-            yield example_section(own.heading, "", dataset, request.members[0].card.preprocessing, rows, own.facts)
+            yield example_section(own.heading, "", dataset, predicted.card.preprocessing, rows, own.facts)
 
 
-def _note(task: RecordTask, evaluation: Evaluation, rows: pa.Table) -> str:
-    details, decision = evaluation.details, evaluation.decision
+def _note(task: RecordTask, evaluation: Evaluation, decision: Decision, rows: pa.Table) -> str:
+    details = evaluation.details
     sentences = [
-        f"{len(evaluation.truth):,} with labels, from {counted(evaluation.groups, group_noun(rows))}, "
+        f"{evaluation.records:,} with labels, from {counted(evaluation.groups, group_noun(rows))}, "
         "which the intervals resample whole.",
         task.baseline_note,
     ]
@@ -63,3 +81,50 @@ def _note(task: RecordTask, evaluation: Evaluation, rows: pa.Table) -> str:
     elif "threshold_source" in details:
         sentences.append(f"Each label counts from its threshold, {_THRESHOLD_SOURCES[decision.source]}.")
     return " ".join(sentences)
+
+
+def heat_sections(
+    names: Sequence[str], selections: Sequence[Selection], explained: Iterator[tuple[str, Explanation]]
+) -> Iterator[Section]:
+    """A section for each image: the image itself, and a map for each class, or for those that matter of many."""
+    note = _HEAT_KEY
+    for selection in selections:
+        for facts, (id, own) in zip(selection.facts, explained, strict=False):
+            said = " ".join(facts.values()).replace(",", " ")
+            shown = sorted(range(len(names)), key=lambda at: (f" {names[at]} " not in f" {said} ", -own.heat[at].max()))
+            caption = "\n".join(f"{name}: {value}" for name, value in facts.items())
+            pictures = [Picture(_heat_map(own, None), id, caption)]
+            for at in sorted(shown[:_MOST_MAPS]):
+                caption = f"for {names[at]}: {max(own.heat[at].max(), 0):.2f}"
+                pictures.append(Picture(_heat_map(own, own.heat[at]), f"{id}: {names[at]}", caption))
+            yield Section(f"{selection.heading}: {short(id, 60)}", note, pictures=pictures, layout="gallery")
+            note = ""
+
+
+def _heat_map(explanation: Explanation, heat: NDArray[Any] | None) -> bytes:
+    height, width = (max(round(side * _SIDE / max(explanation.picture.shape)), 1) for side in explanation.picture.shape)
+    picture = np.repeat(resize_smoothly(explanation.picture.astype(np.float32), height, width)[..., None] * 255, 3, 2)
+    if heat is not None:
+        scaled = heat / max(np.abs(explanation.heat).max(), _FULL_HEAT)
+        values = resize_smoothly(scaled.astype(np.float32), height, width)[..., None]
+        picture += _OPACITY * np.abs(values) * (np.where(values > 0, _FOR, _AGAINST) - picture)
+    return encoded(picture.clip(0, 255).astype(np.uint8))
+
+
+def attention_sections(predicted: Predicted, records: Scored, units: ScoredUnits | None) -> Iterator[Section]:
+    """For a few units, the records with the most attention. Those of raw input are only named."""
+    if units is None or (attention := units.attention) is None:
+        return
+    for selection in units.scored.extreme_examples():
+        for unit, facts in zip(selection.rows[:_UNITS_SHOWN], selection.facts, strict=False):
+            own = np.flatnonzero(units.members.numbers == unit)
+            most = own[np.argsort(-attention[own], kind="stable")[:_RECORDS_SHOWN]]
+            rows, shares = records.rows.take(most).to_pylist(), [{"attention": f"{attention[at]:.1%}"} for at in most]
+            first = short(records.rows["id"][own[0]].as_py(), 40)
+            heading = f"Where it looked, {selection.heading.lower()}: the {units.scored.unit} that holds {first}"
+            note = "; ".join([f"{len(own):,} records", *(f"{name}: {value}" for name, value in facts.items())]) + "."
+            if dataset := predicted.input.dataset:
+                yield example_section(heading, note, dataset, predicted.card.preprocessing, rows, shares)
+            else:
+                table = [(row["id"], share["attention"]) for row, share in zip(rows, shares, strict=True)]
+                yield Section(heading, note, [("Id", "Attention"), *table])

@@ -1,8 +1,11 @@
-"""Results in a few lines of text, for the console and for a notebook."""
+"""Results and their data in a few words, for the console, a notebook or a report."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from scanshard.results import files
 from scanshard.support import storage
@@ -60,3 +63,34 @@ def _of_one_level(unit: str, metrics: Mapping[str, Any]) -> Iterator[str]:
     if decided:
         where = f"a threshold of {metrics['threshold']:.3g}" if "threshold" in metrics else "each label's threshold"
         yield f"  at {where} ({metrics['threshold_source']}): {spelled_scores(decided)}"
+
+
+def _patients_in(rows: pa.Table) -> int | None:
+    """Returns None unless every row names its patient."""
+    if "person" not in rows.column_names or rows["person"].null_count or not len(rows):
+        return None
+    patients = pc.count_distinct(rows["person"]).as_py()
+    # An anonymiser may give every patient one id, and the groups are then the studies.
+    return patients if patients >= _groups_in(rows) else None
+
+
+def group_noun(rows: pa.Table) -> str:
+    return "patient" if _patients_in(rows) == _groups_in(rows) else "group"
+
+
+def headcount(rows: pa.Table, groups_are: str | None = None) -> str:
+    """Says how many patients lie behind some records, since they and not the records decide how sure a score is.
+
+    >>> headcount(pa.table({"group": ["a", "a", "b"], "person": ["x", "y", "z"]}))
+    '3 patients in 2 groups'
+    >>> headcount(pa.table({"group": ["a", "a", "b"]}), "exams")
+    '2 groups (exams)'
+    """
+    patients, groups = _patients_in(rows), _groups_in(rows)
+    if patients is None:
+        return counted(groups, "group") + (f" ({groups_are.partition(';')[0]})" if groups_are else "")
+    return counted(patients, "patient") + (f" in {counted(groups, 'group')}" if patients != groups else "")
+
+
+def _groups_in(rows: pa.Table) -> int:
+    return pc.count_distinct(rows["group"]).as_py()

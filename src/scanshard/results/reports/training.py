@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from scanshard.results.reports import headcount
 from scanshard.results.reports.charts import curves
 from scanshard.results.reports.page import Page, Section, settings
+from scanshard.results.reports.summaries import headcount
 from scanshard.shards.dataset import Dataset
 from scanshard.sources import options_of_other_kinds
 from scanshard.support.messages import counted
-from scanshard.training.card import ModelCard
+from scanshard.training.card import ModelCard, PoolingCard
 from scanshard.training.checkpoints import Progress
-from scanshard.training.stage_cards import PoolingCard
 
 _NOTABLE_WAIT = 0.05
 
@@ -53,10 +52,8 @@ def write_training_report(
 
 def _whom(card: ModelCard, dataset: Dataset) -> str:
     def count(splits: Sequence[str]) -> str:
-        rows = dataset.examples(headcount.COLUMNS, splits)
-        return (
-            f"{counted(len(rows), 'example')} from {headcount.headcount(rows, dataset.manifest.reading.get('Groups'))}"
-        )
+        rows = dataset.examples(["group", "person"], splits)
+        return f"{counted(len(rows), 'example')} from {headcount(rows, dataset.manifest.reading.get('Groups'))}"
 
     validation = f", and was validated on {count([card.validated_on])}" if card.validated_on else ""
     return f"It learnt from {count(card.trained_on)}{validation}."

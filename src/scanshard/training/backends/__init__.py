@@ -1,8 +1,8 @@
 """All that differs between TensorFlow and JAX. `tf.data` feeds both."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,51 +13,63 @@ from scanshard.support.errors import ScanshardError
 Batches = Callable[[int], Any]  # from a batch size to this host's endless `tf.data.Dataset` of batches
 
 
-class Backend(Protocol):
-    """The devices of a run, behind one of the two libraries."""
+class Backend:
+    """The devices of a run, behind one of the two libraries. The defaults suit one device of one host."""
 
     name: str
     accelerator: str
-    replicas: int  # over all hosts
-    hosts: int
-    host: int  # this one's number; host 0 writes the files
     xla: bool
+    tracing: Callable[[str], AbstractContextManager[Any]]  # profiles what runs inside it, into a folder
+    replicas = 1  # over all hosts
+    hosts = 1
+    host = 0  # this one's number; host 0 writes the files
 
     def scope(self) -> AbstractContextManager[Any]:
         """Variables made inside are replicated."""
+        return nullcontext()
 
     def of_this_host(self) -> "Backend":
         """This host's devices alone, for a model that never talks to the others."""
+        return self
 
     def distribute(self, batches: Batches, batch_size: int) -> Any:
-        """What `fit` or the custom loop iterates, for a global batch size."""
+        """What the training loop iterates, for a global batch size."""
+        return batches(batch_size // self.hosts)
 
     def iterating(self) -> AbstractContextManager[Any]:
         """The loop that iterates those batches runs inside this."""
+        return nullcontext()
 
     def forward(self, model: Any) -> Forward:
         """A compiled inference function over this host's devices."""
+        return model.predict_on_batch
 
     def refresh_variables(self, model: Any) -> None:
-        """Make the model's variables current, in the middle of `fit`."""
+        """Makes the model's variables current. In the middle of `fit`, JAX keeps their values elsewhere."""
+        if self.name == "jax":
+            model.jax_state_sync()
 
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
         """Returns once every host has called it."""
+        return values
 
-    def start_trace(self, folder: str) -> None: ...
+    def wait_for_hosts(self) -> None:
+        self.sum_over_hosts(np.zeros(1, np.float32))
 
-    def stop_trace(self) -> None: ...
 
+class SingleDevice(Backend):
+    """The default device of another backend, for a model that is too small to be worth spreading."""
 
-def wait_for_hosts(backend: Backend) -> None:
-    backend.sum_over_hosts(np.zeros(1, np.float32))
+    def __init__(self, backend: Backend) -> None:
+        self.name, self.accelerator, self.tracing = backend.name, backend.accelerator, backend.tracing
+        self.xla = backend.name == "jax"
 
 
 def first_devices(devices: list[Any], wanted: int | None, accelerator: str) -> list[Any]:
     if (wanted or 0) > len(devices):
-        advice = (
-            "set them before the library starts, or use the command line" if accelerator == "cpu" else "ask for fewer"
-        )
+        advice = "ask for fewer"
+        if accelerator == "cpu":
+            advice = "set them before the library starts, or use the command line"
         raise ScanshardError(
             f"--replicas {wanted} asks for more than the {len(devices)} {accelerator.upper()} devices here: {advice}."
         )

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scanshard.models.running import Forward
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
-from scanshard.training.backends import Batches, first_devices
+from scanshard.training.backends import Backend, first_devices
 from scanshard.training.devices import POD_VARIABLE
 
 
@@ -30,9 +30,8 @@ def start(accelerator: str, options: DeviceOptions) -> "JaxBackend":
             tf.config.set_visible_devices([], device_type)  # TensorFlow only feeds, and must not take the memory
     with suppress(RuntimeError):
         if accelerator == "cpu" and options.replicas:
-            jax.config.update(
-                "jax_num_cpu_devices", max(options.replicas // int(os.environ.get("JAX_NUM_PROCESSES", 1)), 1)
-            )
+            hosts = int(os.environ.get("JAX_NUM_PROCESSES", 1))
+            jax.config.update("jax_num_cpu_devices", max(options.replicas // hosts, 1))
     try:
         _join_hosts(accelerator)
         devices = jax.devices(accelerator)
@@ -60,11 +59,12 @@ def _join_hosts(accelerator: str) -> None:
         jax.distributed.initialize()  # finds the slice's other hosts by itself, and may raise where there are none
 
 
-class JaxBackend:
+class JaxBackend(Backend):
     """The `Backend` for JAX. Each batch is divided over a mesh of all the devices."""
 
     name = "jax"
     xla = True
+    tracing = staticmethod(jax.profiler.trace)
 
     def __init__(self, devices: list[Any], accelerator: str) -> None:
         self.accelerator, self.replicas = accelerator, len(devices)
@@ -72,10 +72,8 @@ class JaxBackend:
         self._distribution: Any = keras.distribution.DataParallel(devices=devices, auto_shard_dataset=False)
         self._local = Mesh(np.array([each for each in devices if each.process_index == self.host]), ("batch",))
         mesh = Mesh(np.array(devices), ("batch",))
-        self.everywhere, self._divided = (
-            NamedSharding(mesh, PartitionSpec()),
-            NamedSharding(mesh, PartitionSpec("batch")),
-        )
+        self.everywhere = NamedSharding(mesh, PartitionSpec())
+        self._divided = NamedSharding(mesh, PartitionSpec("batch"))
 
     def send(self, batch: Any) -> Any:
         """Starts to move this host's part of a batch to its devices."""
@@ -89,16 +87,10 @@ class JaxBackend:
     def scope(self) -> AbstractContextManager[Any]:
         return self._distribution.scope() if self._distribution else nullcontext()
 
-    def iterating(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def of_this_host(self) -> "JaxBackend":
         own = copy.copy(self)
         own._distribution = None  # `forward` copies the weights to this host's devices by itself
         return own
-
-    def distribute(self, batches: Batches, batch_size: int) -> Any:
-        return batches(batch_size // self.hosts)
 
     def forward(self, model: Any) -> Forward:
         everywhere, divided = (NamedSharding(self._local, spec) for spec in (PartitionSpec(), PartitionSpec("batch")))
@@ -116,14 +108,5 @@ class JaxBackend:
 
         return run
 
-    def refresh_variables(self, model: Any) -> None:
-        model.jax_state_sync()  # does nothing outside `fit`
-
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
         return values if self.hosts == 1 else np.asarray(multihost_utils.process_allgather(values)).sum(axis=0)
-
-    def start_trace(self, folder: str) -> None:
-        jax.profiler.start_trace(folder)
-
-    def stop_trace(self) -> None:
-        jax.profiler.stop_trace()

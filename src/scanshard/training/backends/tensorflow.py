@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from scanshard.feeding.batches import untuned
+from scanshard.feeding.reading import untuned
 from scanshard.models.running import Forward
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import replaced
 from scanshard.support.messages import log
-from scanshard.training.backends import Batches, first_devices
+from scanshard.training.backends import Backend, Batches, first_devices
 from scanshard.training.devices import remote_tpu
 
 
@@ -71,14 +71,15 @@ def _tpu_strategy(name: str, replicas: int | None) -> Any:
         ) from error
 
 
-class TensorFlowBackend:
+class TensorFlowBackend(Backend):
     """The `Backend` for TensorFlow, around one `tf.distribute` strategy."""
 
     name = "tensorflow"
+    tracing = tf.profiler.experimental.Profile
 
     def __init__(self, strategy: Any, accelerator: str, xla: bool) -> None:
         self.strategy, self.accelerator, self.xla = strategy, accelerator, xla
-        self.replicas, self.hosts, self.host = strategy.num_replicas_in_sync, 1, 0
+        self.replicas = strategy.num_replicas_in_sync
         if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
             resolver = strategy.cluster_resolver
             cluster = resolver.cluster_spec().as_dict()
@@ -141,18 +142,9 @@ class TensorFlowBackend:
 
         return run
 
-    def refresh_variables(self, model: Any) -> None:
-        pass
-
     def sum_over_hosts(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.hosts == 1:
             return values
         share = tf.constant(values / (self.replicas // self.hosts))
         total = self.strategy.reduce("SUM", self.strategy.run(lambda: tf.identity(share)), axis=None)
         return np.asarray(total, values.dtype)
-
-    def start_trace(self, folder: str) -> None:
-        tf.profiler.experimental.start(folder)
-
-    def stop_trace(self) -> None:
-        tf.profiler.experimental.stop()

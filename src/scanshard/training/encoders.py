@@ -1,17 +1,22 @@
-"""Checks what a pretrained model needs of its input, and identifies the weights that it starts from."""
+"""Encoders whose weights are given: what each needs of its input, how it is identified, and how it embeds."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
 
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.texts import TransformerText
+from scanshard.models import ModelSpec, Recipe
 from scanshard.models.transformers.files import Transformer, find_transformer, is_folder
 from scanshard.sources.tokenizer import Encoder, load_tokenizer
-from scanshard.support import storage
+from scanshard.support import plugins, storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
+from scanshard.training.card import ModelCard
+from scanshard.training.embeddings import COLUMN
 
 
 def checked_transformer(name: str, weights: str | None) -> Transformer | None:
@@ -55,3 +60,53 @@ def starting_weights(name: str, weights: str | None, transformer: Transformer | 
 
 def checksum_of_weights(weights: str | None) -> int | None:
     return storage.checksum(weights) if weights and is_folder(weights) and storage.exists(weights) else None
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """A network that embeds records. Two embedders have the same `key` only if they give the same vectors."""
+
+    model: str
+    preprocessing: Preprocessing
+    tokenizer: bytes | None
+    key: str
+    network: Callable[[], Any]  # builds a Keras model, from what the network sees to the vector
+    weights: str | None = None
+    is_trained: bool = False
+
+
+def pretrained_embedder(
+    recipe: Recipe,
+    spec: ModelSpec,
+    preprocessing: Preprocessing,
+    tokenizer: bytes | None,
+    transformer: Transformer | None,
+    seed: int = 0,
+) -> Embedder:
+    def network() -> Any:
+        import keras
+
+        from scanshard.training.networks import seed_generators
+
+        seed_generators(seed)  # random weights must be the same each time that they are made
+        features = plugins.resolve(recipe.builder)(spec, "pooled")
+        return keras.Model(features.inputs, {COLUMN: features.pooled})
+
+    start = starting_weights(spec.name, spec.weights, transformer)
+    key = fingerprint([start, seed if spec.weights == "none" else None, preprocessing.model_dump(mode="json")])
+    return Embedder(spec.name, preprocessing, tokenizer, key, network, spec.weights)
+
+
+def trained_embedder(folder: str, card: ModelCard) -> Embedder:
+    def network() -> Any:
+        import keras
+
+        from scanshard.training.networks import load_model
+        from scanshard.training.objectives import embedding_of
+
+        whole = load_model(folder, card)
+        return keras.Model(whole.inputs[0], {COLUMN: embedding_of(whole)})
+
+    key = fingerprint([card.network_crc32c, card.preprocessing.model_dump(mode="json")])
+    tokenizer = card.preprocessing.read_tokenizer(folder)
+    return Embedder(folder, card.preprocessing, tokenizer, key, network, is_trained=True)
