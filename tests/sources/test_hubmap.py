@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.slides import tissue_field
 from scanshard.formats.slides import tiff_pyramid
-from scanshard.formats.slides.sampling import Sampler
+from scanshard.formats.slides.pyramid import Sampler
 from scanshard.support import storage
 from tests.support import (
     SerialExecutor,

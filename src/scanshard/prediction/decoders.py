@@ -21,7 +21,7 @@ from scanshard.fields.mask import stored_mask
 from scanshard.fields.schema import Schema
 from scanshard.formats.drawing import image_view, volume_view
 from scanshard.formats.resize import resize_labels, resize_smoothly
-from scanshard.formats.slides.sampling import scaled_size
+from scanshard.formats.slides.pyramid import scaled_size
 from scanshard.formats.volumes.grid import Box
 from scanshard.formats.volumes.resampling import resample_labels
 from scanshard.models.running import Arrays, Forward, batched, run_model, together

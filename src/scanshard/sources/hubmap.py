@@ -26,9 +26,8 @@ from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tables import LONGEST_EXCEL_CELL, clean, read_table
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.rows import Case, Cases, Header, Probed
-from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, read_outline_file
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, read_outline_file, region_outlines
 from scanshard.sources.slides.blocks import Block, Choice, block_items, is_wanted
-from scanshard.sources.slides.drawings import region_outlines
 from scanshard.sources.slides.slides import ANATOMY, layout_of
 from scanshard.support import storage
 from scanshard.support.columns import ByPath

@@ -16,7 +16,7 @@ from PIL import Image
 import scanshard
 from scanshard import ScanshardError
 from scanshard.formats.slides.formats import open_pyramid, openslide_pyramid
-from scanshard.formats.slides.sampling import Sampler
+from scanshard.formats.slides.pyramid import Sampler
 from scanshard.support import storage
 from tests.slide_support import mosaic, tissue, write_dicom_level, write_slide
 from tests.support import convert, index, manifest, records, rejects, shard_bytes

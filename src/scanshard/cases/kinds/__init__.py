@@ -19,5 +19,5 @@ def layout_of(kind: str) -> Any:
 
 
 def suggestion_for(kind: str, root: str, files: Files) -> Suggestion:
-    suggest = getattr(layout_of("slide_suggestions" if kind == "slides" else kind), "suggest", None)
+    suggest = getattr(layout_of(kind), "suggest", None)
     return suggest(kind, root, files) if suggest else Suggestion()

@@ -1,8 +1,6 @@
 """Guesses the cases of the HuBMAP kidney folder, or of any folder of slides with one class of mask."""
 
-from contextlib import suppress
-
-from scanshard.cases.kinds.slides import pair_annotations
+from scanshard.cases.kinds.slides import pair_annotations, sampled
 from scanshard.cases.label_suggestions import Suggestion
 from scanshard.cases.labelling import orphans
 from scanshard.cases.table import CaseTable, Folder
@@ -14,7 +12,7 @@ from scanshard.sources.hubmap import ID_COLUMNS, HubmapSource, read_masks, slide
 from scanshard.sources.rows import Mask
 from scanshard.sources.slides.annotations import OUTLINES_SUFFIX
 from scanshard.support import storage
-from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.files import Files
 
@@ -90,8 +88,6 @@ def _warn(table: CaseTable, donors: dict[str, str]) -> None:
 def suggest(kind: str, root: str, files: Files) -> Suggestion:
     """Slides that the scanner has already compressed with loss are stored as JPEG."""
     masks = set(pair_annotations(files.paths, root, None).masks)
-    paths, are_lossy = [path for path in files.paths if SLIDE_SUFFIX.search(path) and path not in masks], []
-    for path in paths[:: max(len(paths) // _SLIDES_TRIED, 1)]:
-        with suppress(RejectedInput, SkippedInput):
-            are_lossy.append(tiff_pyramid(storage.join(root, path), only_rgb=True).is_lossy)
+    paths = [path for path in files.paths if SLIDE_SUFFIX.search(path) and path not in masks]
+    are_lossy = sampled(lambda path: tiff_pyramid(path, only_rgb=True).is_lossy, root, paths, _SLIDES_TRIED)
     return Suggestion({"encoding": "jpeg" if are_lossy and all(are_lossy) else "packed"})

@@ -1,27 +1,36 @@
 """Guesses the cases among slides, and the files of annotations that belong to each."""
 
 import itertools
+import math
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 from scanshard.cases.folders import hold_patients
+from scanshard.cases.label_suggestions import Suggestion, suggest_labels
 from scanshard.cases.labelling import add_labels, add_masks, looks_for_masks, orphans, unused
 from scanshard.cases.pairing import Pairing, pair
 from scanshard.cases.rle import open_rle_table
 from scanshard.cases.table import CaseTable, Folder
-from scanshard.formats.slides.formats import PHOTO_SUFFIX
-from scanshard.formats.slides.tiff_notes import NOT_TISSUE
+from scanshard.formats.polygons import ring_area
+from scanshard.formats.slides.formats import PHOTO_SUFFIX, open_pyramid
+from scanshard.formats.slides.tiff_layout import NOT_TISSUE
 from scanshard.formats.tables import TABLE_NAME
 from scanshard.sources.base import Reject
 from scanshard.sources.hubmap import read_masks
 from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import Header, Mask
-from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, misfit, named_structures
+from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, misfit, named_structures, read_outline_file
 from scanshard.sources.slides.slides import ANATOMY, KNOWN_ENDING, SLIDE_ENDINGS, SLIDE_NAME, stem_of
 from scanshard.sources.slides.source import SlidesSource
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support import storage
+from scanshard.support.config.options import ConvertOptions
+from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.messages import log
+from scanshard.support.storage.files import Files
 
 # The GDC adds a UUID to each name, and QuPath keeps the slide's own ending in front of that of its export.
 SUFFIX = re.compile(
@@ -39,6 +48,14 @@ _NORMAL_SAMPLE = re.compile(r"(^|/)TCGA-\w\w-\w{4}-1\d[^/]*$", re.IGNORECASE)
 _HEALTHY_FOLDER = re.compile(r"(^|/)(normal|negative|healthy)/", re.IGNORECASE)
 _MAY_BE_THE_LABEL = re.compile(r"[ ._-]label\.(png|bmp|tiff?)$", re.IGNORECASE)
 _NONE_DRAWN = " Those can only be predicted. To learn that a slide has none, give it a .geojson file that holds []."
+T = TypeVar("T")
+
+_TRIED = 8
+_OBJECT_SIDE, _MOST_DOWNSCALE = 20, 8  # a usual outline keeps so many pixels across
+_USUAL_DOWNSCALE, _LABEL_MPP = 4, 0.5
+_TILES_ACROSS = 4  # a slide, at least
+_LEAST_TILE, _MOST_TILE = 64, 256
+_TILES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 12_000, 10, 100
 
 
 def guess(source: SlidesSource, folder: Folder) -> CaseTable:
@@ -53,7 +70,7 @@ def guess(source: SlidesSource, folder: Folder) -> CaseTable:
         table.rejects += unused(pairing.masks)
     for path, case in table.cases:
         slide = source.found.slides[path]
-        case.header = header_of(slide.stem, case.header)
+        case.header = _header_of(stem_of(slide.place), case.header)
         case.regions = pairing.masks_of.get((slide.place,), []) if options.region and path not in masks else []
         if options.slide_mpp and not slide.layout["mpp"]:
             case.cells = {"mpp": repr(options.slide_mpp)}
@@ -70,15 +87,11 @@ def guess(source: SlidesSource, folder: Folder) -> CaseTable:
     return table
 
 
-def header_of(stem: str, own: Header) -> Header:
+def _header_of(stem: str, own: Header) -> Header:
     """Adds the ids that a table's cells are matched with. A TCGA name begins with its patient's and sample's."""
     if barcode := _BARCODE.match(stem):
-        return {
-            **own,
-            "slide": stem.partition(".")[0],
-            "sample": barcode[0],
-            "patient alias": barcode["patient"].upper(),
-        }
+        patient = barcode["patient"].upper()
+        return {**own, "slide": stem.partition(".")[0], "sample": barcode[0], "patient alias": patient}
     return {**own, "slide": stem}
 
 
@@ -149,9 +162,8 @@ def _from_files(table: CaseTable, pairing: Pairing, source: SlidesSource, folder
     slides, read = source.found.slides, source.annotations
     by_place = {slide.place: path for path, slide in slides.items()}
     owner = {mask: by_place.get(images[0]) for images, masks in pairing.masks_of.items() for mask in masks}
-    read.read(
-        [path for path in pairing.masks if owner.get(path) or OUTLINES_SUFFIX.search(path)], folder.files, folder.probe
-    )
+    wanted = [path for path in pairing.masks if owner.get(path) or OUTLINES_SUFFIX.search(path)]
+    read.read(wanted, folder.files, folder.probe)
     paths_of: dict[str, list[str]] = {}
     strays = []
     for path in sorted(pairing.masks):
@@ -167,18 +179,12 @@ def _from_files(table: CaseTable, pairing: Pairing, source: SlidesSource, folder
     table.rejects += orphans([path for path in strays if path not in owner])
     table.rejects += [Reject(path, "skipped", "its slide is not converted") for path in strays if path in owner]
     masks = pairing.titled(paths_of)
-    usable = {
-        mask: read.summaries[mask.source] for own in masks.values() for mask in own if mask.source in read.summaries
-    }
+    usable = {mask: found for own in masks.values() for mask in own if (found := read.summaries.get(mask.source))}
     drawn = {mask: {each.name for each in own.values()} for mask, own in named_structures(usable).items()}
-    region = folder.options.region
-    if (
-        region
-        and not wants_masks(folder.options)
-        and all(name.casefold() == region.casefold() for own in drawn.values() for name in own)
-    ):
+    region, names = folder.options.region, {name.casefold() for own in drawn.values() for name in own}
+    if region and not wants_masks(folder.options) and names <= {region.casefold()}:
         return {}
-    table.leave_out(list(_rivals(masks, drawn)))
+    table.leave_out(list(_drawn_twice(masks, drawn)))
     _warn_of_longer_names(masks, drawn, pairing, {path: slide.place for path, slide in slides.items()})
     # The slides in a folder such as CAMELYON's `normal` have no file, since there is nothing to draw.
     healthy = list(filter(_HEALTHY_FOLDER.search, table.cases.paths))
@@ -186,15 +192,14 @@ def _from_files(table: CaseTable, pairing: Pairing, source: SlidesSource, folder
     return {path: masks[path] for path in table.cases.paths if path in masks}
 
 
-def _rivals(masks: Mapping[str, Sequence[Mask]], drawn: Mapping[Mask, set[str]]) -> Iterator[Reject]:
+def _drawn_twice(masks: Mapping[str, Sequence[Mask]], drawn: Mapping[Mask, set[str]]) -> Iterator[Reject]:
     """Two files that draw the same class are two versions or two people's work, so merging them would be wrong."""
     for slide, own in masks.items():
         for first, second in itertools.combinations(own, 2):
             if shared := drawn.get(first, set()) & drawn.get(second, set()):
-                reason = f"both {first.source} and {second.source} draw '{min(shared)}' on it"
-                yield Reject(
-                    slide, "rejected", f"{reason}; keep one, or name the folder of the right ones with --masks"
-                )
+                remedy = "keep one, or name the folder of the right ones with --masks"
+                reason = f"both {first.source} and {second.source} draw '{min(shared)}' on it; {remedy}"
+                yield Reject(slide, "rejected", reason)
                 break
 
 
@@ -219,9 +224,8 @@ def _warn_of_longer_names(
 
 def _warn_of_normal_samples(table: CaseTable) -> None:
     """Warns of TCGA slides of normal tissue that have the label of their patient's tumour."""
-    labels = {
-        path: (case.header.get("patient alias"), case.label_cells) for path, case in table.cases if case.is_labelled
-    }
+    labelled = table.cases.where(lambda case: case.is_labelled)
+    labels = {path: (case.header.get("patient alias"), case.label_cells) for path, case in labelled}
     of_tumours = {own for path, own in labels.items() if not _NORMAL_SAMPLE.search(path)}
     if normal := [path for path, own in labels.items() if _NORMAL_SAMPLE.search(path) and own in of_tumours]:
         log.warning(
@@ -229,3 +233,56 @@ def _warn_of_normal_samples(table: CaseTable) -> None:
             "If that is not meant, move them out of the folder.",
             some_of(normal, 3),
         )
+
+
+def suggest(kind: str, root: str, files: Files) -> Suggestion:
+    """Guesses, for `init`, what is to be learnt from some slides, and at which scale."""
+    pairing = pair_annotations(files.paths, root, None)
+    images = [path for path, name in pairing.names.items() if name.role != "mask"]
+    slides = list(filter(SLIDE_NAME.search, images)) or list(filter(PHOTO_SUFFIX.search, images))
+    pyramids = sampled(lambda path: open_pyramid([path]), root, slides)
+    drawn = [path for masks in pairing.masks_of.values() for path in masks]
+    scales = [max(own.mpp) for own in pyramids if own.mpp]
+    mpp = max(scales) if scales and len(scales) == len(pyramids) else None
+    read = sampled(read_outline_file, root, list(filter(OUTLINES_SUFFIX.search, drawn if slides else pairing.masks)))
+    sides = [math.sqrt(ring_area(each.rings[0])) for outlines, _ in read for each in outlines if each.rings]
+    has_masks = bool(sides) or not all(map(OUTLINES_SUFFIX.search, drawn))
+    if has_masks:
+        fitting = statistics.median(sides) / _OBJECT_SIDE if sides else _USUAL_DOWNSCALE
+        found, downscale = Suggestion({"task": "mask"}), min(2 ** int(math.log2(max(fitting, 1))), _MOST_DOWNSCALE)
+    else:
+        found, downscale = _suggested_labels(root, files, set(slides)), max(round(_LABEL_MPP / mpp), 1) if mpp else 1
+    shortest = statistics.median([min(own.height, own.width) for own in pyramids] or [2**16])
+    downscale = min(downscale, max(int(shortest // (2 * _LEAST_TILE)), 1))
+    tile = min(max(2 ** round(math.log2(shortest / downscale / _TILES_ACROSS)), _LEAST_TILE), _MOST_TILE)
+    overlap = 32 if has_masks else 0
+    by_pixels = f"downscale: {downscale}  # 1 is full resolution"
+    found.more = [f"mpp: {mpp * downscale:.4g}  # microns a pixel" if mpp else by_pixels, f"tile: {tile}"]
+    if has_masks:
+        found.more.append(f"overlap: {overlap}")
+        found.more.append("# classes: Tumor,Stroma  # picks and merges; `scanshard inspect` lists them")
+    if pyramids and not any(own.is_lossy for own in pyramids):
+        found.more += ["encoding: packed  # lossless"]
+    tiles = len(slides) * statistics.mean([own.height * own.width for own in pyramids] or [0])
+    epochs = _TILES_SEEN * (downscale * (tile - overlap)) ** 2 / tiles if tiles else 0
+    epochs = min(max(round(epochs), _LEAST_EPOCHS), _MOST_EPOCHS)
+    found.train = [f"model: {'unet' if has_masks else 'cnn'}  # or a pretrained backbone", f"epochs: {epochs}"]
+    return found
+
+
+def sampled(read: Callable[[str], T], root: str, paths: Sequence[str], count: int = _TRIED) -> list[T]:
+    """Reads some of the files, and passes over those that cannot be read."""
+    found = []
+    for path in paths[:: len(paths) // count + 1]:
+        with suppress(RejectedInput, SkippedInput):
+            found.append(read(storage.join(root, path)))
+    return found
+
+
+def _suggested_labels(root: str, files: Files, slides: set[str]) -> Suggestion:
+    def header(path: str) -> Header | None:
+        return _header_of(stem_of(path), {"copies": [path]}) if path in slides else None
+
+    found = suggest_labels(root, files, header, hold_patients(ConvertOptions()))
+    found.predict["by"] = "slide"
+    return found

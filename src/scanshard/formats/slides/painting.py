@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.formats.polygons import Outline, filled, ring_area
+from scanshard.formats.polygons import Outline, filled
 from scanshard.formats.runs import Runs
 from scanshard.formats.slides.pyramid import Box, Scale
 
@@ -31,17 +31,6 @@ class Drawing:
     shapes: Sequence[tuple[int, Outline | Layer]]
     width: int  # of the slide
     height: int
-
-    @classmethod
-    def largest_first(cls, shapes: Sequence[tuple[int, Outline | Layer]], width: int, height: int) -> Self:
-        """Orders the shapes from large to small, so that the smaller one shows where two overlap."""
-
-        def area(shape: Outline | Layer) -> float:
-            if isinstance(shape, Layer):
-                return shape.runs.area * (width / shape.width) * (height / shape.height)
-            return ring_area(shape.rings[0])
-
-        return cls(sorted(shapes, key=lambda each: (-area(each[1]), each[0])), width, height)
 
     @cached_property
     def _bounds(self) -> NDArray[np.float64]:

@@ -1,14 +1,15 @@
-"""Finds the picture in a TIFF, BigTIFF, OME-TIFF, SVS or NDPI file: which pages hold it, at which scales."""
+"""Finds the picture in a TIFF, BigTIFF, OME-TIFF, SVS or NDPI file: its pages, its levels, and its scale."""
 
+import html
 import itertools
 import re
 from collections import defaultdict
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
 
-from scanshard.formats.slides.tiff_notes import NOT_TISSUE, is_stack, ome_images, own_description
+from scanshard.formats.slides.pyramid import Scale, plausible_mpp
 from scanshard.formats.tiff_photos import TIFF_MAGIC
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput, rejecting
@@ -21,6 +22,13 @@ _NOT_A_LEVEL = re.compile(
 )
 JPEG_COMPRESSIONS, APERIO_YCBCR = (6, 7, 33007, 34892), 33003
 GREY, RGB, PALETTE, YCBCR = 1, 2, 3, 6  # a page's photometric interpretation
+NOT_TISSUE = re.compile(r"(?<![a-z])(label|macro|overview|thumb(nail)?|preview|barcode)(?![a-z])", re.IGNORECASE)
+ARE_CHANNELS = re.compile(r'SizeC="\d+"|^channels=\d+$|"axes": "[^"]*[CS][^"]*"', re.MULTILINE)
+
+_MICRONS = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "\\u00B5m": 1, "micron": 1, "microns": 1, "mm": 1e3, "cm": 1e4}
+_MICRONS_IN_A_UNIT = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}  # by the tag ResolutionUnit
+_INCH, _FINEST_PRINT = 2, 2400  # dots an inch
+_NUMBER = r"\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 
 
 def segment_shape(page: Any) -> tuple[int, int]:
@@ -57,7 +65,7 @@ def read_levels(file: BinaryIO, name: str, *, only_rgb: bool) -> tuple[list[tupl
         top = [page.aspage() for page in itertools.islice(tiff.pages, _PAGES_READ)]
         nested = [child.aspage() for page in top for child in page.pages or ()]
         by_size = defaultdict(list)
-        listed = ome_images(top[0].description)
+        listed = _ome_images(top[0].description)
         others = {image.size for image in listed if NOT_TISSUE.search(image.name) and image.size != listed[0].size}
         for page in filter(_shows_tissue, (*top, *nested)):
             if (own := (page.imagelength, page.imagewidth)) not in others:
@@ -70,8 +78,9 @@ def read_levels(file: BinaryIO, name: str, *, only_rgb: bool) -> tuple[list[tupl
             if _may_be_a_level(pages, full, pages[0] in nested):
                 factor = _factor(pages[0], full[0]) if only_rgb else _any_factor(pages[0], full[0], levels[-1][0])
                 levels += [(factor, pages)] if factor else []
-        notes = own_description(top[0], full[0])
-        _require_one_scene([image.size for image in listed if image.size not in others], full[0])
+        full_size = full[0].imagelength, full[0].imagewidth
+        notes = next((image.text for image in listed if image.size == full_size), full[0].description)
+        _require_one_scene([image.size for image in listed if image.size not in others], full_size)
         for _, pages in levels:
             _require_one_plane(pages, notes if pages is full else "")
             if only_rgb:
@@ -131,16 +140,16 @@ def _any_factor(page: Any, base: Any, before: float) -> float | None:
     return whole or (ratio if _fits(page, base, ratio) else None)
 
 
-def _require_one_scene(listed: list[tuple[int, int]], full: Any) -> None:
+def _require_one_scene(listed: list[tuple[int, int]], full: tuple[int, int]) -> None:
     """Rejects an OME-TIFF of several scenes. `listed` are the sizes of its pictures, which may also be levels."""
-    scenes = [(tall, wide) for tall, wide in listed if abs(wide * full.imagelength / full.imagewidth - tall) > 2]
-    if scenes or listed.count((full.imagelength, full.imagewidth)) > 1:
+    scenes = [(tall, wide) for tall, wide in listed if abs(wide * full[0] / full[1] - tall) > 2]
+    if scenes or listed.count(full) > 1:
         raise RejectedInput("it holds several scenes, of which only one could be read; export each to its own file")
 
 
 def _require_one_plane(pages: list[Any], notes: str) -> None:
     page, planes = pages[0], sum(map(samples_in, pages)) * pages[0].imagedepth
-    if is_stack(notes) or page.imagedepth != 1 or (pages[1:] and planes > len(pages)):
+    if _is_stack(notes) or page.imagedepth != 1 or (pages[1:] and planes > len(pages)):
         raise RejectedInput(f"its {planes} full-size planes are focal planes or times, not colours; export one of them")
     stated = re.search(r'SizeC="(\d+)"', notes)
     if stated and int(stated[1]) > sum(own.samplesperpixel for own in pages):
@@ -178,3 +187,70 @@ def _require_readable(pages: list[Any], file_size: int) -> None:
         end = np.add(each.dataoffsets, each.databytecounts).max(initial=0)
         if len(each.dataoffsets) < np.prod(each.chunked) or end > file_size:
             raise RejectedInput("the file is cut short; download it again")
+
+
+class _OmeImage(NamedTuple):
+    """One of the pictures that an OME-TIFF lists."""
+
+    name: str
+    size: tuple[int, int]  # height and width
+    text: str
+
+
+def _attribute(text: str, name: str) -> str:
+    match = re.search(rf'\s{name}="([^"]*)"', text)
+    return html.unescape(match[1]) if match else ""
+
+
+def _ome_images(description: str) -> list[_OmeImage]:
+    """A few attributes are all that is needed, and writers' XML is often not well formed."""
+    texts = re.split(r"<(?:\w+:)?Image(?=[\s>])", description)[1:] if "OME" in description[:2000] else []
+    return [
+        _OmeImage(_attribute(text.partition(">")[0], "Name"), (int(height), int(width)), text)
+        for text in texts
+        if (height := _attribute(text, "SizeY")).isdecimal() and (width := _attribute(text, "SizeX")).isdecimal()
+    ]
+
+
+def _is_stack(description: str) -> bool:
+    """Whether OME, ImageJ or tifffile says that the pages are several depths or times."""
+    shape, axes = re.search(r'"shape": \[([^]]*)', description), re.search(r'"axes": "(\w+)"', description)
+    if shape and axes:
+        return any(axis in "ZT" and side != "1" for axis, side in zip(axes[1], shape[1].split(", "), strict=False))
+    return bool(re.search(r'Size[ZT]="(?!1")\d+"|^(slices|frames)=(?!1$)\d+$', description, re.MULTILINE))
+
+
+def channel_names(description: str, pages: list[Any]) -> tuple[str, ...]:
+    """From OME's channels, or from the page that Akoya's QPTIFF has for each."""
+    names = [_attribute(tag, "Name") for tag in re.findall(r"<(?:\w+:)?Channel\s[^>]*>", description)]
+    names = names or [match[1] for page in pages if (match := re.search(r"<Name>([^<]*)<", page.description))]
+    return tuple(names) if all(names) else ()
+
+
+def microns_a_pixel(description: str, page: Any) -> Scale | None:
+    """Returns the size of a pixel.
+
+    The scanner's description is preferred to the resolution tags, which many writers leave at a default.
+    """
+
+    def number(text: str) -> float:
+        return float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else 0
+
+    if aperio := re.search(rf"\|\s*MPP\s*=\s*({_NUMBER})", description):
+        return plausible_mpp(number(aperio[1]), number(aperio[1]))
+    if _attribute(description, "PhysicalSizeX"):
+        across, down = (
+            number(_attribute(description, name)) * _MICRONS.get(_attribute(description, f"{name}Unit") or "um", 0)
+            for name in ("PhysicalSizeX", "PhysicalSizeY")
+        )
+        return plausible_mpp(across, down or across)
+    # Philips lists the spacing of each level, in millimetres, with that of the rows first.
+    spacings = re.findall(rf'"DICOM_PIXEL_SPACING"[^>]*>\D*?({_NUMBER})\D+?({_NUMBER})', description)
+    if spacings:
+        down, across = min((number(rows), number(columns)) for rows, columns in spacings)
+        return plausible_mpp(across * 1000, down * 1000)
+    unit = re.search(r"^unit=(.*)$", description, re.MULTILINE) if description.startswith("ImageJ") else None
+    microns = _MICRONS.get(unit[1], 0) if unit else _MICRONS_IN_A_UNIT.get(page.resolutionunit, 0)
+    across, down = page.resolution
+    is_for_print = not unit and page.resolutionunit == _INCH and across <= _FINEST_PRINT
+    return plausible_mpp(microns / across, microns / down) if across and down and not is_for_print else None

@@ -10,19 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from scanshard.formats.slides import tiff_notes
-from scanshard.formats.slides.pyramid import Box, Level, Pyramid, fetch_ranges
-from scanshard.formats.slides.sampling import by_channel
-from scanshard.formats.slides.tiff_layout import (
-    APERIO_YCBCR,
-    JPEG_COMPRESSIONS,
-    PALETTE,
-    RGB,
-    is_plain,
-    read_levels,
-    samples_in,
-    segment_shape,
-)
+from scanshard.formats.slides import tiff_layout
+from scanshard.formats.slides.pyramid import Box, Level, Pyramid, by_channel, fetch_ranges
+from scanshard.formats.slides.tiff_layout import APERIO_YCBCR, JPEG_COMPRESSIONS, is_plain, samples_in, segment_shape
 from scanshard.formats.streams import jpeg_header
 from scanshard.support import storage
 from scanshard.support.errors import RejectedInput, rejecting
@@ -35,21 +25,21 @@ _HOLDS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"  # without thi
 def tiff_pyramid(path: str, *, is_mask: bool = False, only_rgb: bool = False) -> Pyramid:
     """With `only_rgb`, the picture must be 8-bit grey or RGB, and only levels of a whole factor are kept."""
     with storage.open_read(path) as file:
-        found, notes = read_levels(file, path, only_rgb=only_rgb)
+        found, notes = tiff_layout.read_levels(file, path, only_rgb=only_rgb)
     pages, page = found[0][1], found[0][1][0]
     # A microscope's software stores the colour of each channel as a palette, and the indices are the measurement.
-    if page.photometric == PALETTE and not (is_mask or "SizeC=" in notes or notes.startswith("ImageJ")):
+    if page.photometric == tiff_layout.PALETTE and not (is_mask or "SizeC=" in notes or notes.startswith("ImageJ")):
         raise RejectedInput("its colours are a palette; export it as RGB")
     levels: list[_TiffLevel] = []
     for factor, own in found:
         levels.append(_TiffLevel(path, own, factor, [each for each in levels if each.factor < factor]))
-    channels, names = sum(map(samples_in, pages)), tiff_notes.channel_names(notes, pages)
-    is_guessed = pages[1:] and not names and not tiff_notes.ARE_CHANNELS.search(notes)
+    channels, names = sum(map(samples_in, pages)), tiff_layout.channel_names(notes, pages)
+    is_guessed = pages[1:] and not names and not tiff_layout.ARE_CHANNELS.search(notes)
     return Pyramid(
         [Level(*own.size, own.factor, max(map(segment_shape, own.pages)), own.read, own.jpegs) for own in levels],
         channels,
         page.dtype,
-        tiff_notes.microns_a_pixel(notes, page),
+        tiff_layout.microns_a_pixel(notes, page),
         page.compression in JPEG_COMPRESSIONS if is_mask else _is_lossy_colour(path, page),
         names if len(names) == channels else (),
         "its pages are taken as channels; if they are focal planes, export one" if is_guessed else "",
@@ -167,7 +157,7 @@ def _whole_jpeg(page: Any, content: bytes) -> bytes | None:
     if not header or header.is_lossless:  # TensorFlow cannot decode a lossless JPEG
         return None
     tables = bytes(page.jpegtables or b"").removeprefix(_START).rpartition(_END)[0]
-    return b"".join([_START, _HOLDS_RGB if page.photometric == RGB else b"", tables, content[2:]])
+    return b"".join([_START, _HOLDS_RGB if page.photometric == tiff_layout.RGB else b"", tables, content[2:]])
 
 
 def _is_lossy_colour(path: str, page: Any) -> bool:

@@ -9,8 +9,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from scanshard.formats.slides.pyramid import Pyramid
-from scanshard.formats.slides.sampling import Sampler
+from scanshard.formats.slides.pyramid import Pyramid, Sampler
 
 _BLACK, _GLASS, _STAINED, _TEXTURED = 30, 205, 9, 5  # of 255: darker than, brighter than, more colour, more contrast
 _LIT, _LIT_SHARE = 110, 0.1  # light shines through a stained section, so some of it is bright in every channel
@@ -96,9 +95,8 @@ class TissueMap:
 
     @classmethod
     def of_plain(cls, text: str, height: int, width: int, factor: float) -> Self:
-        bits = np.unpackbits(
-            np.frombuffer(isal_zlib.decompress(base64.b64decode(text)), np.uint8), count=height * width
-        )
+        packed = np.frombuffer(isal_zlib.decompress(base64.b64decode(text)), np.uint8)
+        bits = np.unpackbits(packed, count=height * width)
         return cls(bits.reshape(height, width).astype(bool), factor)
 
     def near(self, lefts: NDArray[Any], tops: NDArray[Any], width: float, height: float) -> NDArray[np.bool_]:
@@ -118,11 +116,8 @@ def survey_tissue(pyramid: Pyramid) -> tuple[Lighting, TissueMap | None]:
     A slide without a small level gets no map. Its lighting comes from a few patches, and each tile is judged once it
     has been decoded.
     """
-    small = [
-        level
-        for level in pyramid.levels
-        if level.factor >= _LEAST_MAP_FACTOR and level.height * level.width <= _MOST_MAP_PIXELS
-    ]
+    reduced = [level for level in pyramid.levels if level.factor >= _LEAST_MAP_FACTOR]
+    small = [level for level in reduced if level.height * level.width <= _MOST_MAP_PIXELS]
     if not small:
         return Lighting.of(_patches(pyramid)), None
     level = next((level for level in reversed(small) if max(level.height, level.width) >= _MAP_SIDE), small[0])

@@ -1,4 +1,4 @@
-"""Reads each slide's annotations, checks that they fit it, and names the structures in them."""
+"""Reads each slide's annotations, checks that they fit it, and turns them into the shapes that its workers paint."""
 
 import json
 import math
@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from scanshard.formats.label_pictures import red_as_value
-from scanshard.formats.polygons import Outline, read_outlines
+from scanshard.formats.polygons import Outline, read_outlines, ring_area
 from scanshard.formats.runs import Runs
 from scanshard.formats.slides.mask_images import read_class_mask
-from scanshard.formats.slides.painting import Layer
+from scanshard.formats.slides.painting import Drawing, Layer
 from scanshard.formats.slides.xml_outlines import read_xml_outlines
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.masks.classes import Structure, structures_in
+from scanshard.sources.masks.classes import Classes, Structure, structures_in
 from scanshard.sources.masks.pictures import value_names
 from scanshard.sources.rows import Cases, Mask
 from scanshard.sources.slides.slides import FoundSlide, FoundSlides
 from scanshard.support import limits, storage
+from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, SkippedInput, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.spool import Spool, Spooled
@@ -34,6 +35,7 @@ UNCLASSIFIED = "unclassified"
 _OUTSIDE_SHARE = 0.1  # of a file's outlines. If more lie beyond the slide, they were drawn on another picture.
 _SAME_SHAPE = 0.02
 _FILES_A_TASK = 4
+_TRIED = 200  # outlines of a slide
 
 
 def read_outline_file(path: str) -> tuple[list[Outline], float | None]:
@@ -73,10 +75,7 @@ class AnnotationFiles:
                 if isinstance(probed, Reject):
                     self.rejects[path] = probed
                 else:
-                    self._put(path, probed)
-
-    def add_runs(self, key: str, runs: Runs, size: tuple[int, int]) -> None:
-        self._put(key, {"codes": [1], "runs": [runs.text()], "size": size, "blurred": False})
+                    self.put(path, probed)
 
     def __getitem__(self, path: str) -> dict[str, Any] | Reject:
         return self.rejects.get(path) or json.loads(str(self.contents[path]))
@@ -89,10 +88,10 @@ class AnnotationFiles:
                 layers = zip(own["codes"], own["runs"], strict=True)
                 found += [(names[str(code)], Layer(Runs.parse(text), *own["size"])) for code, text in layers]
             else:
-                found += [(names[each.name], each) for each in outlines_on(slide.layout, own) if each.rings]
+                found += [(names[each.name], each) for each in _outlines_on(slide.layout, own) if each.rings]
         return found
 
-    def _put(self, path: str, probed: Mapping[str, Any]) -> None:
+    def put(self, path: str, probed: Mapping[str, Any]) -> None:
         self.contents[path] = self._spool.put(json.dumps(probed))
         if "codes" in probed:
             self.summaries[path] = {"codes": probed["codes"], "blurred": probed["blurred"]}
@@ -101,7 +100,7 @@ class AnnotationFiles:
             self.summaries[path] = {"names": set(names), "without area": len(probed["outlines"]) - len(names)}
 
 
-def outlines_on(layout: Mapping[str, Any], probed: Mapping[str, Any]) -> Iterator[Outline]:
+def _outlines_on(layout: Mapping[str, Any], probed: Mapping[str, Any]) -> Iterator[Outline]:
     """Yields a file's outlines, measured from the corner of the scanned area.
 
     QuPath already measures from there, and the programs that write XML measure from the corner of the whole frame.
@@ -120,7 +119,8 @@ def annotations_of(found: FoundSlides, cases: Cases, read: AnnotationFiles) -> d
         for at, mask in enumerate(case.masks or ()):
             if mask.is_runs:
                 masks_of[path][at] = Mask(mask.title, f"{case.place} ({at})")
-                read.add_runs(masks_of[path][at].source, case.runs(mask, math.prod(size)), size)
+                runs = [case.runs(mask, math.prod(size)).text()]
+                read.put(masks_of[path][at].source, {"codes": [1], "runs": runs, "size": size, "blurred": False})
             elif problem := misfit(slide, mask.source, read[mask.source]):
                 found.reject(path, f"its annotations in {mask.source} cannot be used: {problem}")
     masks_of = {path: own for path, own in masks_of.items() if path in found.slides}
@@ -170,7 +170,7 @@ def misfit(slide: FoundSlide, path: str, probed: Mapping[str, Any] | Reject) -> 
                 f"they were drawn at {stated:.4g} microns a pixel, and the slide has {slide.layout['mpp'][0]:.4g}; "
                 "use the slide that they were drawn on"
             )
-    rings = [each.rings[0] for each in outlines_on(slide.layout, probed) if each.rings]
+    rings = [each.rings[0] for each in _outlines_on(slide.layout, probed) if each.rings]
     outside = sum((ring.min(axis=0) >= (width, height)).any() or (ring.max(axis=0) <= 0).any() for ring in rings)
     if outside > _OUTSIDE_SHARE * len(rings):
         return (
@@ -180,3 +180,56 @@ def misfit(slide: FoundSlide, path: str, probed: Mapping[str, Any] | Reject) -> 
     if outside:
         log.warning("%s has %s beyond its slide, which no mask holds.", path, counted(outside, "outline"))
     return ""
+
+
+def mask_drawing(slide: FoundSlide, shapes: Shapes, classes: Classes, options: ConvertOptions) -> Drawing:
+    """Returns the shapes to paint for a slide's mask.
+
+    A structure that is left out paints nothing. With `--unannotated ignore` it paints background, since its pixels are
+    known not to be a class.
+    """
+    width, height = slide.layout["width"], slide.layout["height"]
+
+    def area(shape: Outline | Layer) -> float:
+        if isinstance(shape, Layer):
+            return shape.runs.area * (width / shape.width) * (height / shape.height)
+        return ring_area(shape.rings[0])
+
+    kept = [(classes.index_of[own], shape) for own, shape in shapes if own in classes.index_of]
+    kept.sort(key=lambda each: (-area(each[1]), each[0]))  # so the smaller one shows where two overlap
+    below = [(0, shape) for own, shape in shapes if own not in classes.index_of and options.unannotated == "ignore"]
+    return Drawing([*below, *kept], width, height)
+
+
+def left_out_inside(shapes: Shapes, classes: Classes) -> set[tuple[str, str]]:
+    """Finds structures that are left out and lie inside a larger one that is kept. Returns the names of each pair."""
+    import shapely
+
+    outlines = [(own, each.rings[0]) for own, each in shapes if isinstance(each, Outline) and len(each.rings[0]) > 3]
+    left_out = [(own, ring) for own, ring in outlines if own not in classes.index_of]
+    kept = [(own, shapely.Polygon(ring)) for own, ring in outlines if left_out and classes.index_of.get(own)]
+    if not kept:
+        return set()
+    tried, tree = left_out[:: len(left_out) // _TRIED + 1], shapely.STRtree([shape for _, shape in kept])
+    inner, outer = tree.query(shapely.points([np.mean(ring, axis=0) for _, ring in tried]), "within")
+    return {
+        (tried[small][0].name, kept[large][0].name)
+        for small, large in zip(inner, outer, strict=True)
+        if ring_area(tried[small][1]) < kept[large][1].area
+    }
+
+
+def region_outlines(layout: Mapping[str, Any], paths: Iterable[str], root: str, region: str) -> list[Outline]:
+    """Returns the outlines of `--region` in some of a slide's files. Raises `RejectedInput` if it has none."""
+    outlines: list[Outline] = []
+    for path in filter(OUTLINES_SUFFIX.search, paths):
+        try:
+            outlines += _outlines_on(layout, probe_outlines(storage.join(root, path)))
+        except RejectedInput as error:
+            raise RejectedInput(f"its regions in {path} cannot be used: {error}") from error
+        except SkippedInput:
+            continue
+    if not (chosen := [own for own in outlines if own.rings and own.name.casefold() == region.casefold()]):
+        has = some_of(sorted({own.name for own in outlines})) or "no outlines"
+        raise RejectedInput(f"it has no region '{region}' (it has {has}); choose another --region")
+    return chosen

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from scanshard.fields.label_map import UNANNOTATED
 from scanshard.formats.slides.formats import open_pyramid
 from scanshard.formats.slides.painting import Drawing
-from scanshard.formats.slides.pyramid import Box, Pyramid
-from scanshard.formats.slides.sampling import Sampler, TileGrid, level_and_step, scaled_size
+from scanshard.formats.slides.pyramid import Box, Pyramid, Sampler, TileGrid, level_and_step, scaled_size
 from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.slides.tissue import TissueMap
 from scanshard.sources.base import Item

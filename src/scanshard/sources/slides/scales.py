@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from scanshard.fields.image import SlideForm
-from scanshard.formats.slides.pyramid import Scale
-from scanshard.formats.slides.sampling import SAME_SCALE, level_and_step
+from scanshard.formats.slides.pyramid import SAME_SCALE, Scale, level_and_step
 from scanshard.formats.slides.tissue import Lighting
 from scanshard.sources.slides.slides import FoundSlide, FoundSlides
 from scanshard.support.config.options import ConvertOptions

@@ -43,17 +43,7 @@ class FoundSlide:
     files: Sequence[FileInfo]  # several for DICOM, with the largest level first
     layout: dict[str, Any]
     tissue: Spooled
-    header: Mapping[str, Any]  # of DICOM
     place: str  # its file, or the folder that it has to itself
-    name: str = ""
-
-    @property
-    def path(self) -> str:
-        return self.files[0].path
-
-    @property
-    def stem(self) -> str:
-        return stem_of(self.place)
 
 
 @dataclass
@@ -96,14 +86,14 @@ class FoundSlides:
                 self.rejects.append(Reject(path, "rejected", reason))
             else:
                 own, tissue = list(map(files.named, members)), spool.put(json.dumps(layout.pop("tissue")))
-                self.slides[path] = FoundSlide(own, layout, tissue, self.levels.get(path, {}), place)
-        _name(self.slides.values())
+                self.slides[path] = FoundSlide(own, layout, tissue, place)
+        names = _names({path: slide.place for path, slide in self.slides.items()})
         if guesses := {path: own.layout["guess"] for path, own in self.slides.items() if own.layout["guess"]}:
             log.warning("In %s, %s.", some_of(list(guesses)), min(guesses.values()))
         located = as_series([(posixpath.dirname(path) or ".", self.levels[path].get("series", "")) for path in series])
-        images = {path: {"image": image} for path, image in zip(series, located, strict=True)}
+        dicom = {path: self.levels[path] | {"image": image} for path, image in zip(series, located, strict=True)}
         headers = (
-            (path, {**own.header, **images.get(path, {}), "id": own.name, "copies": [own.layout["origin"]]})
+            (path, {**dicom.get(path, {}), "id": names[path], "copies": [own.layout["origin"]]})
             for path, own in sorted(self.slides.items())
         )
         rejects, self.rejects = self.rejects, []
@@ -136,14 +126,15 @@ def _places(series: Collection[str]) -> dict[str, str]:
     return {path: folder if counts[folder := posixpath.dirname(path)] == 1 and folder else path for path in series}
 
 
-def _name(slides: Collection[FoundSlide]) -> None:
+def _names(places: Mapping[str, str]) -> dict[str, str]:
     """A slide is named by its stem, or by its path where two stems are the same."""
-    stems = Counter(slide.stem.casefold() for slide in slides)
-    longer = {slide.path: posixpath.join(posixpath.dirname(slide.place), slide.stem) for slide in slides}
-    repeats = Counter(longer.values())
-    for slide in slides:
-        own = longer[slide.path]
-        slide.name = slide.stem if stems[slide.stem.casefold()] == 1 else own if repeats[own] == 1 else slide.path
+    stems = {path: stem_of(place) for path, place in places.items()}
+    longer = {path: posixpath.join(posixpath.dirname(place), stems[path]) for path, place in places.items()}
+    alike, repeats = Counter(map(str.casefold, stems.values())), Counter(longer.values())
+    return {
+        path: stem if alike[stem.casefold()] == 1 else longer[path] if repeats[longer[path]] == 1 else path
+        for path, stem in stems.items()
+    }
 
 
 def probe_dicom_level(path: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from scanshard.formats.slides.tissue import Lighting, TissueMap
 from scanshard.sources.base import Catalog, Item, Probe, Record, Reject, Starter, image_record
 from scanshard.sources.masks.classes import Classes, choose_classes
 from scanshard.sources.rows import Case, Cases, Probed
-from scanshard.sources.slides import drawings
+from scanshard.sources.slides import annotations
 from scanshard.sources.slides.annotations import UNCLASSIFIED, AnnotationFiles, Named, annotations_of, structures_of
 from scanshard.sources.slides.blocks import Block, Choice, Tile, block_items, is_wanted
 from scanshard.sources.slides.scales import choose_slide_form, scale_of
@@ -68,8 +68,8 @@ class SlidesSource:
             slide, own = found.slides[path], dict[str, Drawing]()
             if classes and path in drawn:
                 shapes = self.annotations.shapes(slide, drawn[path])
-                own["mask"] = drawings.mask_drawing(slide, shapes, classes, options)
-                hidden = dict.fromkeys(drawings.left_out_inside(shapes, classes), path) | hidden
+                own["mask"] = annotations.mask_drawing(slide, shapes, classes, options)
+                hidden = dict.fromkeys(annotations.left_out_inside(shapes, classes), path) | hidden
             try:
                 if options.region:
                     own["region"] = self._region(slide, case, files, options.region)
@@ -81,7 +81,13 @@ class SlidesSource:
             catalog.items += blocks
             is_bare = options.unannotated == "ignore" and "mask" in own and not own["mask"].shapes
             found.rejects += [] if blocks else [Reject(path, "skipped", _NOTHING_DRAWN if is_bare else _NO_TILES)]
-        drawings.warn_of_hidden(hidden)
+        if hidden:
+            log.warning(
+                "Outlines that are left out count as the class around them: %s. "
+                "If they mark holes, add %s to --classes.",
+                some_of([f"{inner} in {outer} (in {path})" for (inner, outer), path in hidden.items()], 3),
+                f"'background={next(iter(hidden))[0]}'",
+            )
         catalog.schema = Schema(
             input=Image(flips="any", tiled=True, slide=form),
             target=classes.target if classes else target,
@@ -95,7 +101,7 @@ class SlidesSource:
         anatomy = SLIDE_NAME.sub("", slide.place) + ANATOMY
         paths = [*case.regions, *(mask.source for mask in case.masks or ())]
         paths += [anatomy] if files.row_of(anatomy) >= 0 else []
-        outlines = drawings.region_outlines(slide.layout, paths, self._root, region)
+        outlines = annotations.region_outlines(slide.layout, paths, self._root, region)
         return Drawing([(1, each) for each in outlines], slide.layout["width"], slide.layout["height"])
 
     def _item(self, slide: FoundSlide, case: Case, form: SlideForm, classes: Classes | None) -> Item:
@@ -114,7 +120,7 @@ class SlidesSource:
         # Slides of one dataset may be stored in different ways, so weight is in bytes.
         is_jpeg = self._encoding(layout["is_lossy"]) == "jpeg" and not is_deep
         weight = layout["channels"] * np.dtype(layout["dtype"]).itemsize * (0.15 if is_jpeg else 1)
-        return case.item(slide.path, details=details, weight=weight)
+        return case.item(slide.files[0].path, details=details, weight=weight)
 
     def _encoding(self, is_lossy: bool) -> str | None:
         return self._options.encoding or ("jpeg" if is_lossy else None)
