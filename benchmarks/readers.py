@@ -20,7 +20,7 @@ def train(folder: str) -> Callable[[], int]:
     from scanshard.feeding.supply import Sampling
     from scanshard.shards.dataset import Dataset
     from scanshard.support.config.options import TrainOptions
-    from scanshard.training.planning import make_plan
+    from scanshard.training.plan import make_plan
 
     reuse_freed_memory()
     plan = make_plan(Dataset.open(folder), TrainOptions())

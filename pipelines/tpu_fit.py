@@ -28,7 +28,7 @@ from scanshard.support.config.file import Config
 from scanshard.support.config.validation import sides_in
 from scanshard.support.errors import ScanshardError
 from scanshard.tasks import task_for
-from scanshard.training.planning import for_accelerator, make_plan
+from scanshard.training.plan import for_accelerator, make_plan
 from scanshard.training.tpu_compiler import CHIPS, ENVIRONMENT
 
 _USUAL_SIDE = 512

@@ -12,7 +12,7 @@ import yaml
 import scanshard
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
-from scanshard.training.planning import make_plan
+from scanshard.training.plan import make_plan
 from tests import public_interface
 from tests.support import ROOT, built_network, convert, index, manifest, probabilities, read_csv, records, shard_bytes
 from tests.vertex_player import Player

@@ -11,7 +11,7 @@ from scanshard.feeding.texts import TextPreprocessing
 from scanshard.fields.classes import Class
 from scanshard.fields.image import Image
 from scanshard.fields.labels import Labels
-from scanshard.fields.mask import Mask
+from scanshard.fields.mask import Mask, stored_mask
 from scanshard.fields.numbers import Numbers
 from scanshard.fields.tokens import Tokens
 from scanshard.formats.packing import Rescaled
@@ -57,7 +57,7 @@ def test_images_and_masks(seed, dtype, height, width, channels, has_mask, encodi
     ours = Image().decode(decode_example(record))
     np.testing.assert_array_equal(found["inputs"]["pixels"], ours.astype(found["inputs"]["pixels"].numpy().dtype))
     assert jpeg or image["encoding"] == "jpeg" or (ours == pixels).all()
-    np.testing.assert_array_equal(found["mask"], Mask().decode(decode_example(record)))
+    np.testing.assert_array_equal(found["mask"], stored_mask(decode_example(record)))
     np.testing.assert_array_equal(found["mask"][..., 0], mask * has_mask)
 
 
@@ -68,5 +68,5 @@ def test_tokens_and_labels(tokens, length, labelled):
     form = TextPreprocessing(max_tokens=length, vocabulary=120_001, tokenizer_crc32c=0)
     found = form.tensors(record, Stored(frozenset(), frozenset(), target=target))
     np.testing.assert_array_equal(found["inputs"]["tokens"], field.decode(decode_example(record)), strict=True)
-    np.testing.assert_array_equal(found["label"], target.decode(decode_example(record)), strict=True)
+    np.testing.assert_array_equal(found["label"], target.label_in(decode_example(record)), strict=True)
     np.testing.assert_allclose(found["label"], target.stacked([label])[0], rtol=1e-6, atol=1e-30)

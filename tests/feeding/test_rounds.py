@@ -7,11 +7,10 @@ import pytest
 import tensorflow as tf
 
 from scanshard.feeding import reading
-from scanshard.feeding.batches import Feed
-from scanshard.feeding.reading import untuned
+from scanshard.feeding.reading import Feed, untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
-from scanshard.training.planning import make_plan
+from scanshard.training.plan import make_plan
 from tests.support import convert, index, write_scans
 
 

@@ -4,13 +4,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.src.utils import naming
 
 import scanshard
 from scanshard import ScanshardError
 from scanshard.commands.synthetic.slides import write_hubmap
 from scanshard.models import APPLICATIONS, ModelSpec
 from scanshard.support.config.options import DeviceOptions
-from scanshard.training import devices, objectives
+from scanshard.training import devices, networks
 from scanshard.training.networks import set_precision
 from tests.support import built_network, convert, noise, write_comments
 
@@ -40,7 +41,7 @@ def cases():
 def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_once(
     datasets, tmp_path, monkeypatch, model, data, loop
 ):
-    traces, named_outputs = [], objectives.Plain.named_outputs
+    traces, named_outputs = [], networks.Plain.named_outputs
 
     def watched(self, seen, training=False):
         found = named_outputs(self, seen, training)
@@ -52,7 +53,7 @@ def test_steps_compile_under_xla_in_bfloat16_with_static_shapes_and_are_traced_o
             )
         return found
 
-    monkeypatch.setattr(objectives.Plain, "named_outputs", watched)
+    monkeypatch.setattr(networks.Plain, "named_outputs", watched)
     device = {"xla": True, "precision": "bfloat16", "batch_size": 16}
     options = {"weights": "none", "size": 72 if model == "xception" else 32} if model in APPLICATIONS else {}
     card = scanshard.train(datasets / data, tmp_path / "m", model=model, epochs=2, loop=loop, **options, **device)
@@ -135,3 +136,13 @@ def test_weights_that_cannot_be_had(datasets, tmp_path, monkeypatch):
     ):
         with pytest.raises(ScanshardError, match=message):
             scanshard.train(datasets / "classify", tmp_path / "m", **options)
+
+
+@pytest.mark.parametrize("model", ["cnn", "rsna-cnn"])
+def test_a_model_from_another_process_gives_its_embedding(model):
+    naming.reset_uids()
+    network = built_network(ModelSpec(model, "classify", (16, 16, 1), 1))
+    naming.reset_uids()
+    found = networks.with_embedding(network, "exam")(np.ones((2, 16, 16, 1)))
+    assert found["embedding"].shape == (2, 257)
+    np.testing.assert_array_equal(found["embedding"][:, :1], found["logits"])

@@ -25,7 +25,7 @@ from scanshard.sources.volumes import slabs
 from scanshard.support.config.options import TrainOptions
 from scanshard.tasks.evaluation import Evaluation
 from scanshard.tasks.mask_scores import measure_structures, score_structures
-from scanshard.training import planning
+from scanshard.training.plan import for_accelerator, make_plan
 from tests.support import assert_read_equals_load, cli, convert, index, read_csv, weights, write_csv
 from tests.volume_support import (
     affine_of,
@@ -136,14 +136,12 @@ def test_patches_favour_structures_and_keep_image_and_mask_together(tmp_path, mo
 
 
 def test_the_plan_follows_the_data_and_the_device(study, tmp_path):
-    for_cpu = planning.make_plan(Dataset.open(study / "data"), TrainOptions())
-    for_tpu = planning.for_accelerator(for_cpu, "tpu")
+    for_cpu = make_plan(Dataset.open(study / "data"), TrainOptions())
+    for_tpu = for_accelerator(for_cpu, "tpu")
     assert (for_cpu.spec.width, for_tpu.spec.width, for_cpu.epoch_length, for_tpu.epoch_length) == (12, 32, 100, 2000)
     (scale,) = for_cpu.preprocessing.scales
     assert (scale.is_ct, 90 < scale.mean < 115) == (True, True)
-    assert planning.make_plan(for_cpu.dataset, TrainOptions(normalize="case", patch="8,12,4")).preprocessing.scales == [
-        None
-    ]
+    assert make_plan(for_cpu.dataset, TrainOptions(normalize="case", patch="8,12,4")).preprocessing.scales == [None]
     for options, message in (
         ({"size": 8}, "Use --patch"),
         ({"model": "cnn"}, "does not take volumes"),

@@ -12,7 +12,7 @@ from scanshard.fields.schema import TARGETS
 from scanshard.support.config.options import TrainOptions
 from scanshard.tasks import task_for
 from scanshard.training.checkpoints import Checkpoints
-from scanshard.training.objectives import training_losses
+from scanshard.training.networks import training_losses
 from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import EMBEDS_ONCE
 from tests.support import cli, convert, weights, write_comments

@@ -86,7 +86,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(rsna_dataset, rsna_mo
 @pytest.mark.parametrize("loop", ["fit", "custom"])
 def test_a_nan_loss_stops_the_run(rsna_dataset, tmp_path, monkeypatch, loop):
     monkeypatch.setattr(
-        "scanshard.training.objectives.present", lambda inputs, ops: ops.cast(inputs["pixels"], "float32") * np.nan
+        "scanshard.training.networks.present", lambda inputs, ops: ops.cast(inputs["pixels"], "float32") * np.nan
     )
     with pytest.raises(ScanshardError, match="loss became NaN"):
         scanshard.train(rsna_dataset, tmp_path, model=BLIND, loop=loop)

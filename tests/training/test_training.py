@@ -13,7 +13,7 @@ from scanshard import ScanshardError
 from scanshard.feeding.supply import Sampling
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
-from scanshard.training.planning import make_plan
+from scanshard.training.plan import make_plan
 from tests.support import convert, index, probabilities, read_csv, write_scans
 
 

@@ -29,21 +29,21 @@ def reporting_errors(error_file: str = "") -> Iterator[None]:
     try:
         with _stoppable(timeout, is_late):
             yield
-        _forget_earlier_failure(error_file)
+        _note(error_file, None)
     except (Exception, Terminated) as error:
         if is_verbose():
             traceback.print_exc()
         if is_late.is_set():
-            _say(
-                f"Stopped after {duration(timeout)}. Raise cloud.timeout_hours; a rerun goes on from here.", error_file
-            )
+            message = f"Stopped after {duration(timeout)}. Raise cloud.timeout_hours; a rerun goes on from here."
         elif isinstance(error, Stopped | Terminated):
             log.error("%s", str(error) or "Stopped by SIGTERM. Run the same command to go on.")
             _die_by_signal()
         elif isinstance(error, ScanshardError):
-            _say(str(error), error_file)
+            message = str(error)
         else:
-            _say(f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where.", error_file)
+            message = f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where."
+        log.error("%s", message)
+        _note(error_file, message)
         sys.exit(1)
 
 
@@ -68,21 +68,16 @@ def _stoppable(timeout: float, is_late: threading.Event) -> Iterator[None]:
         yield
 
 
-def _say(message: str, error_file: str) -> None:
-    log.error("%s", message)
+def _note(error_file: str, message: str | None) -> None:
+    """Writes the message to the file, if there is one. Without a message, an earlier failure's is deleted."""
     if error_file:
         from scanshard.support import storage
 
         with suppress(ScanshardError):
-            storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
-
-
-def _forget_earlier_failure(error_file: str) -> None:
-    if error_file:
-        from scanshard.support import storage
-
-        with suppress(ScanshardError):
-            storage.delete([error_file])
+            if message is None:
+                storage.delete([error_file])
+            else:
+                storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
 
 
 def _die_by_signal() -> NoReturn:

@@ -42,8 +42,7 @@ from scanshard.training.embeddings import IN_MODEL, Embeddings
 from scanshard.training.encoders import Embedder, pretrained_embedder, trained_embedder
 from scanshard.training.exam_plan import exam_options_of, exam_splits, pools_exams, require_whole_exams
 from scanshard.training.folders import Folders
-from scanshard.training.plan import EMBEDS_ONCE, Plan
-from scanshard.training.planning import for_accelerator, make_plan
+from scanshard.training.plan import EMBEDS_ONCE, Plan, for_accelerator, make_plan
 from scanshard.training.pooling_plan import PoolingPlan, plan_pooling
 from scanshard.training.seen import warn_of_copies
 

@@ -56,7 +56,7 @@ def text_tensors(record: tf.Tensor, form: TextPreprocessing, stored: Stored) -> 
 
 def image_tensors(record: tf.Tensor, form: ImagePreprocessing, stored: Stored) -> Tensors:
     example, features = _parsed(record, stored, _image_features())
-    is_sized = stored.are_all((form.height, form.width, form.planes))
+    is_sized = stored.only_shape == (form.height, form.width, form.planes)
     example |= target_adapter(stored.target).tensors(features, form.shape[:2], is_sized=is_sized)
     return example | {"inputs": _image_inputs(features, form, stored)}
 
@@ -87,7 +87,7 @@ def _image_inputs(features: Tensors, form: ImagePreprocessing, stored: Stored) -
         is_whole &= ~has_curve
 
     shape = (form.height, form.width, form.planes)
-    if not stored.are_all(shape):
+    if stored.only_shape != shape:
         values = tf.image.resize(tf.ensure_shape(tf.cast(pixels, tf.float32), [None] * 3), shape[:2], "area")
         values = _with_planes(values, form.planes)
         # Rounding follows the record's own type, so its neighbours in a dataset cannot change its input.

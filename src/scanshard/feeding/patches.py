@@ -5,24 +5,22 @@ Nothing is mirrored. A body is not symmetric, and classes that are called 1 and 
 """
 
 import math
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import psutil
 from numpy.random import Generator, default_rng
 from numpy.typing import NDArray
 
 from scanshard.feeding.volumes import VolumePreprocessing
 from scanshard.fields.base import Truth
 from scanshard.shards.dataset import FIRST_SLICE
-from scanshard.shards.volumes import Slab, StoredCase
+from scanshard.shards.volumes import StoredCase
 
 PatchAndTarget = tuple[NDArray[np.float32], NDArray[Any]]  # what the network sees, and its target
-T = TypeVar("T")
 
 _POOL_BYTES = 2**31  # of the cases that patches are drawn from at one time
 _PATCHES_A_VISIT = 16  # taken from a case before it leaves the pool, which repays reading it
@@ -32,29 +30,6 @@ _MOST_DEGREES = 15
 _MOST_ZOOM = 1.15
 _THICK = 2.5  # slices that are so many times thicker than their pixels are only turned within their plane
 _VARIED_SHARE = 0.15  # of the patches get each change of intensity
-
-
-class _Cache:
-    """Keeps the most recently used values, up to a share of the machine's memory. It is safe across threads."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self._room, self._lock = min(memory * _MEMORY_SHARE, 4 * _POOL_BYTES), threading.Lock()
-
-    def get(self, key: Hashable, make: Callable[[], T], size: int) -> T:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                return self._entries[key][0]
-        value = make()
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = value, size
-                self._room -= size
-            while self._room < 0:
-                self._room += self._entries.popitem(last=False)[1][1]
-        return value
 
 
 def _bytes_of(row: dict[str, Any]) -> int:
@@ -72,11 +47,15 @@ class Patches:
     varies: bool = False
     scales: bool = True  # whether a label survives a change of size or of brightness
     copies: Sequence[float] | None = None  # how often a case of each class is drawn
-    _cache: _Cache = field(default_factory=_Cache)
 
     def __post_init__(self) -> None:
         usual = np.mean([sum(map(_bytes_of, case.rows)) for case in self.cases])
         self._pool = len(self.cases) if self.form.is_whole else min(max(int(_POOL_BYTES / usual), 2), len(self.cases))
+        # The slabs or the whole views that were used last are kept, up to a share of the machine's memory.
+        room = min(psutil.virtual_memory().total * _MEMORY_SHARE, 4 * _POOL_BYTES)
+        slab_bytes = np.mean([_bytes_of(row) for case in self.cases for row in case.rows])
+        self._slab = lru_cache(int(room / slab_bytes))(StoredCase.slab)
+        self._whole_view = lru_cache(int(room / (4 * math.prod(self.form.shape))))(self.form.whole_view)
 
     def example(self, number: int) -> PatchAndTarget:
         """Every second patch is centred on a structure, since most of a scan is background."""
@@ -97,21 +76,17 @@ class Patches:
         case, form = self.cases[at], self.form
         warp = random_warp(random, form.spacing, self.scales) if self.varies else None
         if form.is_whole:
-            values = self._cache.get(at, lambda: form.whole_view(case), 4 * math.prod(form.shape))
+            values = self._whole_view(case)
             values, target = values.copy() if warp is None else warped(values, warp, form.patch, 1), self.labels[at]
         else:
-            values, target = self._patch(at, self._corner(at, random, on_structure), warp)
+            values, target = self._patch(case, self._corner(case, random, on_structure), warp)
         if self.varies and self.scales:
             vary_intensities(values, random)
         return values, target
 
-    def _slab(self, at: int, number: int) -> Slab:
-        case = self.cases[at]
-        return self._cache.get((at, number), lambda: case.slab(number), _bytes_of(case.rows[number]))
-
-    def _corner(self, at: int, random: Generator, on_structure: bool) -> NDArray[np.int64]:
+    def _corner(self, case: StoredCase, random: Generator, on_structure: bool) -> NDArray[np.int64]:
         """A patch stays inside its case as far as it fits, as the windows of a prediction do."""
-        case, patch = self.cases[at], np.array(self.form.patch)
+        patch = np.array(self.form.patch)
         room = case.grid.shape - patch
         least, most = np.minimum(room, 0), np.maximum(room, 0)
         counts = np.array([row["class_pixels"] for row in case.rows], float)
@@ -119,20 +94,20 @@ class Patches:
             return random.integers(least, most + 1)
         chosen = random.choice(np.flatnonzero(counts.any(axis=0)))  # a small structure as often as a large one
         number = random.choice(len(counts), p=counts[:, chosen] / counts[:, chosen].sum())
-        mask = self._slab(at, number).mask
+        mask = self._slab(case, number).mask
         assert mask is not None
         centre = np.array(np.unravel_index(random.choice(np.flatnonzero(mask == chosen + 1)), mask.shape))
         centre[0] += case.rows[number][FIRST_SLICE]
         return np.clip(centre - patch // 2 + random.integers(-(patch // 4), patch // 4 + 1), least, most)
 
-    def _patch(self, at: int, corner: NDArray[np.int64], warp: NDArray[Any] | None) -> PatchAndTarget:
-        case, patch = self.cases[at], np.array(self.form.patch)
+    def _patch(self, case: StoredCase, corner: NDArray[np.int64], warp: NDArray[Any] | None) -> PatchAndTarget:
+        patch = np.array(self.form.patch)
         margin = 0 if warp is None else np.ceil((np.abs(warp) @ patch - patch) / 2).clip(0).astype(int)
         start, stop = corner - margin, corner + patch + margin
         values = np.zeros((*(stop - start), len(self.form.scales)), np.float32)
         mask = np.zeros((*(stop - start), 1), np.uint8)
         for number in case.slabs_between(start[0], stop[0]):
-            slab, origin = self._slab(at, number), np.array([case.rows[number][FIRST_SLICE], 0, 0])
+            slab, origin = self._slab(case, number), np.array([case.rows[number][FIRST_SLICE], 0, 0])
             assert slab.mask is not None
             low, high = np.maximum(start, origin), np.minimum(stop, origin + slab.mask.shape)
             inside, place = (tuple(map(slice, low - base, high - base)) for base in (origin, start))

@@ -47,9 +47,6 @@ class Stored:
     def only_shape(self) -> tuple[int, int, int] | None:
         return next(iter(self.shapes)) if self.shapes and len(self.shapes) == 1 else None
 
-    def are_all(self, shape: tuple[int, int, int]) -> bool:
-        return self.shapes == frozenset([shape])
-
     @property
     def device_dtype(self) -> str:
         """The type in which pixels go to the device. A small type that all records share is kept, to save bytes."""

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from scanshard.feeding.arrays import present
 from scanshard.feeding.augmentation import augment
-from scanshard.feeding.batches import Feed
 from scanshard.feeding.decoding import Tensors
 from scanshard.feeding.patches import Patches
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.readers import Example
-from scanshard.feeding.reading import untuned
+from scanshard.feeding.reading import Feed, untuned
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.volumes import VolumePreprocessing
 from scanshard.shards.dataset import Dataset
@@ -184,3 +183,26 @@ def from_numpy(
         return {"seen": seen}, target
 
     return untuned(tf.data.Dataset.counter(first).take(count).map(made, tf.data.AUTOTUNE if in_parallel else None))
+
+
+class WaitClock:
+    """Adds up the time that a stream's consumer spends waiting for its next batch."""
+
+    def __init__(self) -> None:
+        with tf.device("CPU:0"):
+            self._seconds = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+
+    def watch(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        def arrived(asked_at: tf.Tensor, batch: Any) -> Any:
+            with tf.control_dependencies([self._seconds.assign_add(tf.timestamp() - asked_at)]):
+                return tf.nest.map_structure(tf.identity, batch)
+
+        # zip asks its first input, the clock, just before it blocks on its second.
+        clock = tf.data.Dataset.counter().map(lambda _: tf.timestamp())
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        options.experimental_optimization.map_parallelization = False
+        return tf.data.Dataset.zip(clock, batches).map(arrived).with_options(options)
+
+    def seconds(self) -> float:
+        return float(self._seconds.numpy())

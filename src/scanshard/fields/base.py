@@ -24,10 +24,6 @@ class Field(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    def decode(self, record: Parsed) -> Any:
-        """Returns this field's value in a record, as NumPy."""
-        raise NotImplementedError
-
 
 class InputField(Field):
     """A field that a model takes."""
@@ -46,6 +42,10 @@ class InputField(Field):
     def flipped_axes(self) -> list[tuple[int, ...]]:
         """The axes of a batch along which it can be flipped, in each way that keeps its labels true."""
         return []
+
+    def decode(self, record: Parsed) -> Any:
+        """Returns this field's value in a record, as NumPy."""
+        raise NotImplementedError
 
     def leading(self, index: Any) -> Any:
         """Keeps one row of an index for each example."""
@@ -92,9 +92,6 @@ class Target(Field):
     def label_in(self, record: Parsed) -> Any:
         """Returns a record's label, or the value that stands for none."""
         raise NotImplementedError
-
-    def decode(self, record: Parsed) -> Any:
-        return self.label_in(record)
 
     def array_for(self, input_shape: Sequence[int]) -> tuple[tuple[int, ...], str]:
         """The shape and the type of this target's value, beside an input of that shape."""

@@ -40,9 +40,6 @@ class Mask(PerPixel, Indexed):
             return {}, {"mask_pixels": None}
         return {"mask": mask.astype(np.uint8, copy=False).tobytes()}, {"mask_pixels": int(np.count_nonzero(mask))}
 
-    def decode(self, record: Parsed) -> NDArray[np.uint8]:
-        return stored_mask(record)
-
     def describe(self) -> str:
         return "a mask"
 

@@ -15,8 +15,15 @@ from scanshard.tasks.base import LOGITS
 from scanshard.training.backends import Backend
 from scanshard.training.card import EXAMS, POOLING, Embed
 from scanshard.training.encoders import Embedder
-from scanshard.training.networks import load_model, load_network, precision_policy, set_precision
-from scanshard.training.objectives import Plain, Predictor, with_embedding
+from scanshard.training.networks import (
+    Plain,
+    Predictor,
+    load_model,
+    load_network,
+    precision_policy,
+    set_precision,
+    with_embedding,
+)
 from scanshard.training.plan import fitted_batch_size
 
 

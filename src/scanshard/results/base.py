@@ -82,13 +82,14 @@ class Exporter:
     inputs: ClassVar[type[InputField]] = InputField
     targets: ClassVar[tuple[type[Target], ...]]
     noun: ClassVar[str] = "record"  # what a row is
+    finds_objects: ClassVar[bool] = False
 
     def takes(self, schema: Schema) -> bool:
         return isinstance(schema.input, self.inputs) and type(schema.target) in self.targets
 
     def check(self, request: Request) -> None:
         """Refuses what it could not write, before any model has run."""
-        if request.options.min_size:
+        if request.options.min_size and not self.finds_objects:
             raise ScanshardError("--min-size is for masks on the kind `slides`. Leave it out.")
 
     def embed(self, request: Request) -> Embed:

@@ -17,8 +17,8 @@ from scanshard.formats.volumes.planes import planes_of
 from scanshard.formats.volumes.seg import as_seg
 from scanshard.results.base import Exporter, Predicted, Request, Results
 from scanshard.results.files import PREDICTIONS, STRUCTURES, file_stems
-from scanshard.results.reports.metric_tables import class_table
 from scanshard.results.reports.page import Gallery, Section
+from scanshard.results.reports.predictions import class_table
 from scanshard.results.reports.summaries import group_noun
 from scanshard.shards.drawings import MASKS_FOLDER
 from scanshard.shards.volumes import Row, source_grid
@@ -58,6 +58,7 @@ class MaskExporter(Exporter):
     note: ClassVar[str]
 
     def check(self, request: Request) -> None:
+        super().check(request)
         own, theirs = request.members[0].schema.target, request.input.schema.target
         if (names := own.names_for(theirs, in_order=False)) and all(own.position_of(name) < 0 for name in names[1:]):
             raise ScanshardError(
@@ -115,7 +116,6 @@ class ImageMaskExporter(MaskExporter):
         self.titles = dict(zip(MEASURES, titles, strict=True)) | {"missed": "Missed"}
 
     def check(self, request: Request) -> None:
-        Exporter.check(self, request)
         request.refuse(("by", "threshold", "positive"), "masks, where each voxel takes its likeliest class")
         super().check(request)
 

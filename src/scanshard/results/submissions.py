@@ -1,18 +1,28 @@
-"""Reads a submission's table, and its truth from a table of labels, just as `convert` reads such a table."""
+"""Scores a submission's table of answers. Its truth is read from a table of labels, just as `convert` reads one."""
 
 import posixpath
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
 
 from scanshard.cases.finders import FileFinder, Finder, FolderFinder
 from scanshard.cases.label_table import LabelTable
 from scanshard.fields.base import Target, Truth
 from scanshard.fields.cells import number_in
+from scanshard.fields.classes import BINARY_CLASSES, Class
 from scanshard.formats.tables import Table, clean, read_table
+from scanshard.results.files import PROBABILITIES
 from scanshard.support import storage
 from scanshard.support.columns import Names
 from scanshard.support.config.options import ConvertOptions, Hints, ScoreOptions
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import log
+from scanshard.tasks import task_for
+from scanshard.tasks.base import Outputs
+from scanshard.tasks.evaluation import nested
+from scanshard.tasks.metrics import choice_metrics
 
 ID_COLUMNS = ("id", "file", "path")
 ANSWER_COLUMNS = ("label", "toxic", "class", "target")
@@ -99,3 +109,120 @@ class TruthTable:
         if all(label is None for label in labels.values()):
             raise ScanshardError(f"{self.path} has no label for any id of {self._submission}. Check --label-column.")
         return read.target, read.target.stacked(list(labels.values()))
+
+
+def score_table(
+    truth: str, submission: str, options: ScoreOptions, *, probabilities: bool, shares: bool
+) -> dict[str, Any]:
+    """Returns a table's metrics. With `probabilities`, answers of 0 or 1 about two classes count as probabilities."""
+    table = open_submission(submission)
+    true = TruthTable(truth, table, options, shares)
+    in_truth = read_table(truth, (*ID_COLUMNS, *table.columns), options.table_encoding)
+    columns = [at for at, name in enumerate(table.columns) if name and at != table.require(*ID_COLUMNS)]
+    has_several = len(columns) > 1 and all(in_truth.find(table.columns[at]) is not None for at in columns)
+    if options.task == "class" or (options.task is None and not has_several and _answers_classes(table)):
+        column = next((name for name in ANSWER_COLUMNS if in_truth.find(name) is not None), None)
+        return _classes(true, table, column, options, probabilities)
+    return _vectors(true, table, columns, options)
+
+
+def _answers(table: Table) -> list[str]:
+    return [answer for (answer,) in answers_in(table, [table.require(*ANSWER_COLUMNS)]).values()]
+
+
+def _answers_classes(table: Table) -> bool:
+    """Whether the table has a usual answer column, and that holds classes or probabilities, not measurements."""
+    if table.find(*ANSWER_COLUMNS) is None:
+        return False
+    numbers = [number for answer in _answers(table) if (number := number_in(answer)) is not None]
+    return all(number.is_integer() for number in numbers) or all(0 <= number <= 1 for number in numbers)
+
+
+def _classes(
+    true: TruthTable, table: Table, column: str | None, options: ScoreOptions, probabilities: bool
+) -> dict[str, Any]:
+    target, truth = true.read("class", column=column)
+    if names := _classes_of_model(table):
+        own, was_known = Class(names=names), target.is_known(truth)
+        given, truth = truth, own.renamed(truth, target.names)
+        if strange := sorted({target.names[each] for each in given[was_known & ~own.is_known(truth)]}):
+            raise ScanshardError(
+                f"{true.path} has the class {some_of(strange)}, and {table.path} is from a model of {some_of(names)}. "
+                "Use the model's names."
+            )
+        if table.columns[2:] == names:
+            columns = range(3 if len(names) == 2 else 2, len(table.columns))
+            return _measured(own, truth, _outputs(table, columns, True), options)
+        target = own
+
+    answers, given_at = _answers(table), table.find("probability")
+    numbers = [number_in(answer) for answer in answers]
+    has_fractions = any(number % 1 for number in numbers if number)
+    are_flags = set(numbers) <= {0, 1} or target.names == BINARY_CLASSES
+    if len(target.names) == 2 and (given_at or has_fractions or (probabilities and are_flags)):
+        return _measured(target, truth, _outputs(table, [given_at or table.require(*ANSWER_COLUMNS)], True), options)
+    if has_fractions or options.threshold:
+        raise ScanshardError(
+            f"{table.path} needs probabilities of two classes for fractions or --threshold, and {true.path} has "
+            f"{target.describe()}. Answer with classes, or add --task regression."
+        )
+    chosen, known = _chosen(target, answers, table.path, are_indices=given_at is not None), target.is_known(truth)
+    return choice_metrics(truth[known], np.array(chosen)[known], np.ones(known.sum())) | {"records": int(known.sum())}
+
+
+def _classes_of_model(table: Table) -> list[str]:
+    """A submission has only indices, and the file that `predict` wrote beside it says which class each one is."""
+    path = storage.join(storage.parent(table.path), PROBABILITIES)
+    beside = table if table.columns[:2] == ["id", "class"] else open_submission(path) if storage.exists(path) else None
+    if not beside or beside.columns[:2] != ["id", "class"]:
+        return []
+    is_its_own = answers_in(beside, []).keys() >= answers_in(table, []).keys()
+    return beside.columns[2:] if is_its_own and len(beside.columns) > 3 else []
+
+
+def _chosen(target: Target, answers: Sequence[str], path: str, are_indices: bool) -> list[int]:
+    are_numbers = all(number_in(name) is not None for name in target.names)
+    has_names = not are_numbers and not any(map(str.isdecimal, target.names))
+    if all(map(str.isdecimal, answers)) and (are_indices or has_names):
+        if max(map(int, answers)) >= len(target.names):
+            raise ScanshardError(
+                f"{path} answers with indices, and the truth has too few classes to say what they stand for. "
+                f"Score the {PROBABILITIES} that `predict` wrote, or answer with names."
+            )
+        return list(map(int, answers))
+    position = {name: at for at, name in enumerate(target.names)}
+    spelled = [f"{number:g}" if are_numbers and (number := number_in(each)) is not None else each for each in answers]
+    return [position.setdefault(each, len(position)) for each in spelled]
+
+
+def _vectors(true: TruthTable, table: Table, columns: Sequence[int], options: ScoreOptions) -> dict[str, Any]:
+    """The submission has a column for each label or number. Probabilities of what is 0 or 1 are multi-label."""
+    names, outputs = [table.columns[at] for at in columns], _outputs(table, columns, options.task == "multilabel")
+    might_be_labels = options.task is None and ((outputs >= 0) & (outputs <= 1)).all()
+    try:
+        target, truth = true.read("multilabel" if might_be_labels else options.task or "regression", names)
+    except ScanshardError as first:
+        if not might_be_labels:
+            raise
+        try:
+            target, truth = true.read("regression", names)
+        except ScanshardError:
+            raise first from None
+    own = target.model_copy(update={"names": names})
+    if len(names) > 1 or len(target.names) > 1:
+        if missing := own.lacking_in(target.names):
+            if missing == names:
+                raise ScanshardError(f"{true.path} has no truth for {some_of(names)}. Use those names in the table.")
+            log.warning("%s has no truth for %s, so that is left out of the metrics.", true.path, some_of(missing))
+        truth = own.renamed(truth, target.names)
+    return _measured(own, truth, outputs, options)
+
+
+def _outputs(table: Table, columns: Sequence[int], probabilities: bool) -> Outputs:
+    return np.array(list(numbers_in(table, columns, probabilities=probabilities).values()))
+
+
+def _measured(target: Target, truth: Truth, outputs: Outputs, options: ScoreOptions) -> dict[str, Any]:
+    task, known = task_for(target).of_records("A table holds no masks."), target.is_known(truth)
+    measure = task.measure(truth[known], outputs[known], task.decide([], options.threshold, options.positive))
+    return nested(measure.of(np.ones(known.sum()))) | {"records": int(known.sum()), **measure.details}

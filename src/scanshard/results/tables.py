@@ -21,7 +21,7 @@ from scanshard.results.files import ATTENTION, EXPLANATIONS, PREDICTIONS, PROBAB
 from scanshard.results.reports.page import Section
 from scanshard.results.reports.predictions import attention_sections, heat_sections, record_sections
 from scanshard.results.scored import Scored, ScoredUnits
-from scanshard.results.table_scores import score_table
+from scanshard.results.submissions import score_table
 from scanshard.support import storage
 from scanshard.support.config.options import ScoreOptions
 from scanshard.support.messages import counted

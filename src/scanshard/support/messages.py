@@ -76,4 +76,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def plural(noun: str) -> str:
-    return {"series": "series", "study": "studies"}.get(noun, f"{noun}s")
+    return {"class": "classes", "series": "series", "study": "studies"}.get(noun, f"{noun}s")
+
+
+def short(id: str, length: int = 18) -> str:
+    """
+    >>> short("patient-0042/slice-0007.dcm", 14)
+    'patient…07.dcm'
+    """
+    return id if len(id) <= length else f"{id[: length // 2]}…{id[1 - length // 2 :]}"

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import InputField, Target, Truth
-from scanshard.models import FeatureName, Features, ModelSpec, Recipe, choose_model, is_custom, recipe_for
+from scanshard.models import FeatureName, Features, ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
 from scanshard.support.errors import ScanshardError
-from scanshard.support.messages import log
-from scanshard.tasks.charts import Chart
+from scanshard.support.messages import log, plural
+from scanshard.tasks.charts import Chart, share_bars
 from scanshard.tasks.units import Units
 
 Statistics: TypeAlias = dict[str, list[float]]  # of the training labels; a model stores them
@@ -81,7 +81,12 @@ class Task:
         return replace(self, statistics=self.statistics_of(truth))
 
     def statistics_of(self, truth: Truth) -> Statistics:
-        raise NotImplementedError
+        return {"shares": self.shares(truth).tolist()}
+
+    def shares(self, truth: Truth) -> NDArray[np.float64]:
+        """How common each of the target's names is."""
+        counts = np.array(self.target.counts(truth))
+        return counts / max(counts.sum(), 1)
 
     def of_records(self, refusal: str) -> "RecordTask":
         """Returns the task if it gives one row of outputs for each record, and else stops with the `refusal`."""
@@ -98,11 +103,6 @@ class Task:
     def runs_encoder_once(self, recipe: Recipe) -> bool:
         """Whether a frozen encoder's features can be stored before training. A mask's are larger than its image."""
         return recipe.pretrained and self.feature == "pooled"
-
-    def model_for(self, name: str | None, field: InputField, weights: str | None) -> tuple[str, Recipe]:
-        """Returns the model that was named if it suits this task and input, or else the usual one."""
-        name = choose_model(name, field, self.feature)
-        return name, recipe_for(name, field, self.feature, weights)
 
     def spec(self, model: str, input_shape: tuple[int, ...], **more: Any) -> ModelSpec:
         name = _PUBLISHED_NAMES.get(self.target.task, self.target.task)
@@ -158,7 +158,7 @@ class Task:
         raise NotImplementedError
 
     def activate(self, logits: Any) -> Any:
-        raise NotImplementedError
+        return ops.sigmoid(logits)
 
     def decode(self, outputs: Mapping[str, Any]) -> Any:
         """Turns a network's named outputs into the answer that is averaged over flips and models, and then stored."""
@@ -182,17 +182,14 @@ class Task:
         found = {"loss": float(losses.mean(dtype=np.float64)), **self.validation_metrics(truth, values)}
         return {f"val_{name}": value for name, value in found.items()}
 
-    def thresholds_by_unit(self, truth: Truth, values: Outputs, units: Mapping[str, Units]) -> dict[str, list[float]]:
-        """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
-        return {}
-
     @property
     def has_thresholds(self) -> bool:
         return False
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         """Shows how the labels are spread in each split of a dataset."""
-        raise NotImplementedError
+        shares = {name: self.shares(truth) for name, truth in splits.items()}
+        yield share_bars(plural(self.target.noun), self.target.names, shares)
 
 
 class RecordTask(Task):
@@ -214,17 +211,11 @@ class RecordTask(Task):
 
     def constant(self) -> Outputs:
         """The outputs of a model that ignores its input."""
-        raise NotImplementedError
+        return np.array(self.statistics["shares"][-self.outputs :])
 
     def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
         """Chooses a threshold for each output. Returns none if these records cannot show where they should be."""
         return []
-
-    def thresholds_by_unit(self, truth: Truth, values: Outputs, units: Mapping[str, Units]) -> dict[str, list[float]]:
-        found = {"record": self.thresholds(truth, values)}
-        for name, own in units.items():
-            found[name] = self.thresholds(self.truth_of_units(truth, own), own.mean(values))
-        return {name: chosen for name, chosen in found.items() if chosen}
 
     def truth_of_units(self, truth: Truth, units: Units) -> Truth:
         return self.target.of_units(truth, units.numbers, self.decide([], None, None).positive)

@@ -2,19 +2,19 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import InputField, Target, Truth
+from scanshard.fields.base import InputField, Truth
 from scanshard.fields.classes import BINARY_CLASSES
 from scanshard.support.errors import ScanshardError, did_you_mean, some_of
 from scanshard.support.messages import log
 from scanshard.tasks import metrics
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, ops, spelled
-from scanshard.tasks.charts import MOST_CHARTS, Chart, Confusion, Histogram, calibration, roc, share_bars
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, ops, spelled
+from scanshard.tasks.charts import MOST_CHARTS, Chart, calibration, confusion, histogram, roc
 from scanshard.tasks.metrics import Finding
 
 _MEANS_NO_FINDING = re.compile(
@@ -24,19 +24,11 @@ _MEANS_NO_FINDING = re.compile(
 )
 
 
-def class_shares(target: Target, truth: Truth) -> NDArray[np.float64]:
-    counts = np.array(target.counts(truth))
-    return counts / max(counts.sum(), 1)
-
-
 class Classification(RecordTask):
     """Cross-entropy over the classes."""
 
     smooths = True
     headline = ("auc", "accuracy", "macro_f1")
-
-    def statistics_of(self, truth: Truth) -> Statistics:
-        return {"shares": class_shares(self.target, truth).tolist()}
 
     def balances(self, field: InputField) -> bool:
         return False
@@ -78,9 +70,6 @@ class Classification(RecordTask):
 
     def activate(self, logits: Any) -> Any:
         return ops.sigmoid(logits) if self.has_thresholds else ops.softmax(logits)
-
-    def constant(self) -> Outputs:
-        return np.array(self.statistics["shares"][-self.outputs :])
 
     def thresholds(self, truth: Truth, outputs: Outputs) -> list[float]:
         best = metrics.best_threshold(truth, outputs[:, 0]) if self.has_thresholds else None
@@ -160,15 +149,11 @@ class Classification(RecordTask):
                 yield roc("ROC" if self.target.names == BINARY_CLASSES else f"ROC of {name}", finding)
                 if self.has_thresholds:
                     yield calibration(finding)
-        yield Confusion(self._confusion(truth, self._chosen(outputs, decision)), self.target.names)
+        yield confusion(self._confusion(truth, self._chosen(outputs, decision)), self.target.names)
 
     def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
         confidence = {"records": self._probabilities(outputs).max(axis=1)}
-        yield Histogram("Confidence of the predictions", "probability of the chosen class", confidence, (0, 1))
-
-    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
-        shares = {name: class_shares(self.target, own) for name, own in splits.items()}
-        yield share_bars("classes", self.target.names, shares)
+        yield histogram("Confidence of the predictions", "probability of the chosen class", confidence, (0, 1))
 
     def _probabilities(self, outputs: Outputs) -> Outputs:
         return np.hstack([1 - outputs, outputs]) if self.has_thresholds else outputs

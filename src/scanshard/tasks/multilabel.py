@@ -1,6 +1,6 @@
 """Any number of findings for each record, with a logit for each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from scanshard.models import Features
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
 from scanshard.tasks import metrics
-from scanshard.tasks.base import LOGITS, Decision, Measure, Outputs, RecordTask, Statistics, keras, known_part, ops
-from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, roc, share_bars
+from scanshard.tasks.base import LOGITS, Decision, Measure, Outputs, RecordTask, keras, known_part, ops
+from scanshard.tasks.charts import MOST_CHARTS, Chart, histogram, roc
 from scanshard.tasks.metrics import Finding
 
 _RAREST = 1e-3  # a label's first logit is no further out than this share puts it
@@ -24,11 +24,12 @@ class MultiLabel(RecordTask):
     smooths = True
     headline = ("auc",)
 
-    def statistics_of(self, truth: Truth) -> Statistics:
-        return {"shares": _shares(truth).tolist()}
+    def shares(self, truth: Truth) -> NDArray[np.float64]:
+        """How often each label is present, where it is known."""
+        return (truth == 1).sum(axis=0) / np.maximum((~np.isnan(truth)).sum(axis=0), 1)
 
     def check(self, truth: Truth, dataset: str) -> None:
-        flat = [name for name, share in zip(self.target.names, _shares(truth), strict=True) if share in (0, 1)]
+        flat = [name for name, share in zip(self.target.names, self.shares(truth), strict=True) if share in (0, 1)]
         if len(flat) == self.outputs:
             raise ScanshardError(
                 f"No label is both present and absent in the training data of {dataset}, so there is nothing to learn. "
@@ -52,12 +53,6 @@ class MultiLabel(RecordTask):
 
     def even_losses(self, target: Any, logits: Any) -> Any:
         return ops.mean(known_part(target)[1] * (ops.softplus(logits) - logits / 2), axis=1)
-
-    def activate(self, logits: Any) -> Any:
-        return ops.sigmoid(logits)
-
-    def constant(self) -> Outputs:
-        return np.array(self.statistics["shares"])
 
     @property
     def has_thresholds(self) -> bool:
@@ -97,10 +92,7 @@ class MultiLabel(RecordTask):
 
     def unlabelled_charts(self, outputs: Outputs) -> Iterator[Chart]:
         for name, values in list(zip(self.target.names, outputs.T, strict=True))[:MOST_CHARTS]:
-            yield Histogram(name, "predicted probability", {"records": values}, (0, 1))
-
-    def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
-        yield share_bars("labels", self.target.names, {name: _shares(truth) for name, truth in splits.items()})
+            yield histogram(name, "predicted probability", {"records": values}, (0, 1))
 
     def _said(self, outputs: Outputs, decision: Decision) -> NDArray[np.bool_]:
         return outputs >= np.array([decision.threshold(at) for at in range(self.outputs)])
@@ -108,8 +100,3 @@ class MultiLabel(RecordTask):
     def _findings(self, truth: Truth, outputs: Outputs, decision: Decision) -> dict[str, Finding]:
         columns = zip(self.target.names, truth.T, outputs.T, self._said(outputs, decision).T, strict=True)
         return {name: Finding(*own) for name, *own in columns}
-
-
-def _shares(truth: Truth) -> NDArray[np.float64]:
-    """How often each label is present, where it is known."""
-    return (truth == 1).sum(axis=0) / np.maximum((~np.isnan(truth)).sum(axis=0), 1)

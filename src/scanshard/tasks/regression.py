@@ -15,7 +15,7 @@ from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import figure
 from scanshard.tasks import metrics
 from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Statistics, known_part, ops
-from scanshard.tasks.charts import MOST_CHARTS, Chart, Histogram, Plot, Series
+from scanshard.tasks.charts import MOST_CHARTS, Chart, Series, histogram, plot
 
 _AGREEMENT = 1.96  # deviations of the error that hold 95% of it
 
@@ -91,7 +91,7 @@ class Regression(RecordTask):
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
         for at, name in enumerate(self.target.names[:MOST_CHARTS]):
             known = {split: own[~np.isnan(own[:, at]), at] for split, own in splits.items()}
-            yield Histogram(f"Values of {name}", name, known)
+            yield histogram(f"Values of {name}", name, known)
 
     @property
     def _scale(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -114,10 +114,10 @@ def _metrics(true: NDArray[Any], predicted: NDArray[Any], weights: NDArray[Any])
     }
 
 
-def _agreement(name: str, true: NDArray[Any], predicted: NDArray[Any]) -> Iterator[Plot]:
+def _agreement(name: str, true: NDArray[Any], predicted: NDArray[Any]) -> Iterator[Chart]:
     """A scatter plot, and Bland and Altman's plot of each difference against the mean of the two."""
     ends = [min(true.min(), predicted.min()), max(true.max(), predicted.max())]
-    yield Plot(name, "true", "predicted", [Series(ends, ends, "guide"), Series(true, predicted, "points")])
+    yield plot(name, "true", "predicted", [Series(ends, ends, "guide"), Series(true, predicted, "points")])
     errors = predicted - true
     bias, reach = errors.mean(), _AGREEMENT * errors.std(ddof=min(len(errors) - 1, 1))
     series = [
@@ -126,4 +126,4 @@ def _agreement(name: str, true: NDArray[Any], predicted: NDArray[Any]) -> Iterat
         Series(ends, [bias - reach] * 2, "guide", f"95% limits {figure(bias - reach)} to {figure(bias + reach)}"),
         Series(ends, [bias + reach] * 2, "guide"),
     ]
-    yield Plot(f"Bland-Altman plot of {name}", "mean of true and predicted", "predicted - true", series)
+    yield plot(f"Bland-Altman plot of {name}", "mean of true and predicted", "predicted - true", series)

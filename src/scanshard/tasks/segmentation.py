@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scanshard.fields.base import InputField, Truth
 from scanshard.models import Features, ModelSpec
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-from scanshard.tasks.base import LOGITS, Outputs, Statistics, Task, keras, ops
+from scanshard.tasks.base import LOGITS, Outputs, Task, keras, ops
 from scanshard.tasks.charts import Chart, share_bars
-from scanshard.tasks.classification import class_shares
 from scanshard.tasks.metrics import dice, mean_of_known, ratio
 
 _FIRST_LOGIT = -2.0  # masks are sparse, and starting near that saves the first epochs
@@ -34,9 +34,6 @@ class _PerPixel(Task):
 class Segmentation(_PerPixel):
     """Dice plus cross-entropy. Tiles with and without mask are drawn equally often."""
 
-    def statistics_of(self, truth: Truth) -> Statistics:
-        return {"shares": class_shares(self.target, truth).tolist()}
-
     def balances(self, field: InputField) -> bool:
         return True
 
@@ -56,9 +53,6 @@ class Segmentation(_PerPixel):
         soft_dice = (2 * overlap + _DICE_SMOOTHING) / (sizes + _DICE_SMOOTHING)
         return 1 - soft_dice + ops.mean(ops.binary_crossentropy(truth, logits, from_logits=True), _PIXELS)
 
-    def activate(self, logits: Any) -> Any:
-        return ops.sigmoid(logits)
-
     @property
     def validation_width(self) -> int:
         return 2
@@ -72,15 +66,15 @@ class Segmentation(_PerPixel):
         return {"dice": dice(*values.sum(axis=0))}
 
     def label_charts(self, splits: Mapping[str, Truth]) -> Iterator[Chart]:
-        shares = {name: class_shares(self.target, truth) for name, truth in splits.items()}
+        shares = {name: self.shares(truth) for name, truth in splits.items()}
         yield share_bars("tiles", ["without mask", "with mask"], shares)
 
 
 class LabelMaps(_PerPixel):
     """A softmax over the classes and the background, trained on Dice plus cross-entropy."""
 
-    def statistics_of(self, truth: Truth) -> Statistics:
-        return {"shares": np.nan_to_num(truth).mean(axis=0).tolist()}
+    def shares(self, truth: Truth) -> NDArray[np.float64]:
+        return np.nan_to_num(truth).mean(axis=0)
 
     def balances(self, field: InputField) -> bool | None:
         """Most tiles of a slide are empty, so they are drawn as often as the others together."""

@@ -101,11 +101,10 @@ def trained_embedder(folder: str, card: ModelCard) -> Embedder:
     def network() -> Any:
         import keras
 
-        from scanshard.training.networks import load_model
-        from scanshard.training.objectives import embedding_of
+        from scanshard.training.networks import load_model, with_embedding
 
-        whole = load_model(folder, card)
-        return keras.Model(whole.inputs[0], {COLUMN: embedding_of(whole)})
+        whole = with_embedding(load_model(folder, card), "whole")
+        return keras.Model(whole.inputs[0], {COLUMN: whole.output["embedding"]})
 
     key = fingerprint([card.network_crc32c, card.preprocessing.model_dump(mode="json")])
     tokenizer = card.preprocessing.read_tokenizer(folder)

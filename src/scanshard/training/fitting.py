@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from scanshard.feeding.adapters import AnyPreprocessing
 from scanshard.feeding.augmentation import mixed
-from scanshard.feeding.batches import WaitClock
 from scanshard.feeding.reading import untuned
 from scanshard.feeding.stored import modalities_in
-from scanshard.feeding.supply import Sampling, from_numpy, row_drawer
+from scanshard.feeding.supply import Sampling, WaitClock, from_numpy, row_drawer
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.models.pooling import Centring, of_one_record
 from scanshard.models.running import run_batches
@@ -35,8 +34,15 @@ from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.folders import Folders
 from scanshard.training.monitor import Monitor, write_history
-from scanshard.training.networks import precision_policy, save_network, seed_generators, set_precision
-from scanshard.training.objectives import Learner, Scorer, training_losses
+from scanshard.training.networks import (
+    Learner,
+    Scorer,
+    precision_policy,
+    save_network,
+    seed_generators,
+    set_precision,
+    training_losses,
+)
 from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan
 from scanshard.training.seen import Seen
@@ -123,15 +129,19 @@ class Validator:
         return task.validation_scores(self._truth, table[:, 1], self._values)
 
     def thresholds(self, *, weights_changed: bool) -> dict[str, list[float]]:
-        """Chooses thresholds for single records and for each unit."""
+        """Chooses thresholds for single records and for each unit, whose mean scores are spread differently."""
         task, schema = self._plan.task, self._plan.dataset.schema
         if not task.has_thresholds:
             return {}
         if weights_changed or self._values is None:
             self()
         assert self._values is not None
-        units = {name: Units.of(self._index, schema, name) for name in schema.units}
-        return task.thresholds_by_unit(self._truth, self._values, units)
+        task = task.of_records("Masks have no thresholds.")
+        found = {"record": task.thresholds(self._truth, self._values)}
+        for name in schema.units:
+            units = Units.of(self._index, schema, name)
+            found[name] = task.thresholds(task.truth_of_units(self._truth, units), units.mean(self._values))
+        return {name: chosen for name, chosen in found.items() if chosen}
 
 
 def _batches_of(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], dict[str, Any]]]:

@@ -17,7 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from scanshard.feeding.batches import WaitClock
+from scanshard.feeding.supply import WaitClock
 from scanshard.formats.tables import write_table
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions

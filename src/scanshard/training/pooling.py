@@ -32,8 +32,7 @@ from scanshard.training.folders import Folders
 from scanshard.training.heads import AttentionHead, ExamHead, answers
 from scanshard.training.loops import take_steps
 from scanshard.training.monitor import Monitor, write_history
-from scanshard.training.networks import save_network, seed_generators
-from scanshard.training.objectives import Learner, Plain, Scorer, training_losses
+from scanshard.training.networks import Learner, Plain, Scorer, save_network, seed_generators, training_losses
 from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan, equal_copies
 from scanshard.training.pooling_plan import PoolingPlan

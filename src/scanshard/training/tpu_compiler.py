@@ -56,8 +56,7 @@ def needed_bytes(
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
     from scanshard.training.loops import training_step, variables_of
-    from scanshard.training.networks import set_precision
-    from scanshard.training.objectives import Learner, Predictor
+    from scanshard.training.networks import Learner, Predictor, set_precision
 
     checked = TypeAdapter(ModelSpec).validate_python(spec)
     field, shape = TARGETS[target["task"]].model_validate(target), checked.input_shape

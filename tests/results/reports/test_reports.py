@@ -10,7 +10,7 @@ from matplotlib.text import Text
 import scanshard
 from scanshard.commands.synthetic.slides import write_hubmap
 from scanshard.results.reports.charts import drawn
-from scanshard.tasks.charts import Bars, Confusion, Histogram, Plot, Series
+from scanshard.tasks.charts import Series, bars, confusion, histogram, plot
 from tests.slide_support import tissue, write_slide
 from tests.support import convert, dicom, noise, save, stand_ins, write_csv, write_photos, write_scans
 
@@ -97,16 +97,16 @@ def test_class_names_in_any_script_are_drawn(tmp_path):
 
 LONG = [f"Well differentiated adenocarcinoma {number}" for number in range(20)]
 CROWDED = [
-    Bars("W" * 60, "%", LONG[:3], {name: np.ones(3) for name in LONG[:5]}),
-    Bars("Classes", "%", LONG, {"train": np.ones(20), "validation": np.ones(20)}),
-    Confusion(np.full((12, 12), 12345), LONG[:12]),
-    Confusion(np.full((2, 2), 3), ["WWWWWWWWWWWWWWWW", "MMMMMMMMMMMMMMMM"]),
-    Histogram("Volume", LONG[0], {"train": np.linspace(-123456.5, 123456.5, 50)}),
-    Plot("Small", "x", "y", [Series([0.0001234, 0.0009], [1, 2], label=name) for name in LONG[:3]]),
+    bars("W" * 60, "%", LONG[:3], {name: np.ones(3) for name in LONG[:5]}),
+    bars("Classes", "%", LONG, {"train": np.ones(20), "validation": np.ones(20)}),
+    confusion(np.full((12, 12), 12345), LONG[:12]),
+    confusion(np.full((2, 2), 3), ["WWWWWWWWWWWWWWWW", "MMMMMMMMMMMMMMMM"]),
+    histogram("Volume", LONG[0], {"train": np.linspace(-123456.5, 123456.5, 50)}),
+    plot("Small", "x", "y", [Series([0.0001234, 0.0009], [1, 2], label=name) for name in LONG[:3]]),
 ]
 
 
-@pytest.mark.parametrize("wanted", CROWDED, ids=lambda wanted: type(wanted).__name__)
+@pytest.mark.parametrize("wanted", CROWDED, ids=lambda wanted: wanted.title[:16])
 def test_no_label_covers_another_or_leaves_the_chart(monkeypatch, wanted):
     boxes, draw = [], Text.draw
 

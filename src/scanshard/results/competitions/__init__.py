@@ -5,8 +5,7 @@ from scanshard.results.base import Exporter
 from scanshard.results.competitions.hubmap import HubmapExporter
 from scanshard.results.competitions.rsna import RsnaExporter
 from scanshard.results.masks import ImageMaskExporter, VolumeMaskExporter
-from scanshard.results.slide_masks import SlideMaskExporter
-from scanshard.results.slides import HeatMapExporter
+from scanshard.results.slides import HeatMapExporter, SlideMaskExporter
 from scanshard.results.tables import TableExporter
 
 _OF_KIND: dict[str, tuple[Exporter, ...]] = {

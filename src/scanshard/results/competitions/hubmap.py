@@ -19,8 +19,8 @@ from scanshard.formats.tables import write_columns, write_table
 from scanshard.results.base import Exporter, Predicted, Request, Results
 from scanshard.results.competitions.hubmap_stitching import Tile, stitch
 from scanshard.results.files import PREDICTIONS, SUBMISSION
-from scanshard.results.reports.metric_tables import overall_table
 from scanshard.results.reports.page import Gallery, Picture, Section
+from scanshard.results.reports.predictions import overall_table
 from scanshard.results.slides import PredictedSlide, predicted_slides
 from scanshard.results.submissions import require_same_ids
 from scanshard.shards.drawings import SLIDES_FOLDER

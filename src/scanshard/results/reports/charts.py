@@ -3,26 +3,23 @@
 import io
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.style
-import numpy as np
 from matplotlib import font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from scanshard.results.reports.page import Picture, short
-from scanshard.tasks.charts import Bars, Chart, Confusion, Histogram, Plot
+from scanshard.results.reports.page import Picture
+from scanshard.support.messages import short
+from scanshard.tasks.charts import Chart
 
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
-GREY = "#8795a4"
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
 _STYLE: Any = {
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),  # type: ignore[attr-defined]
+    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),  # type: ignore[attr-defined]
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,
@@ -31,45 +28,28 @@ _STYLE: Any = {
     "svg.hashsalt": "same",
     "text.parse_math": False,  # a class may be called $x$
 }
-_MARKS: dict[str, dict[str, Any]] = {
-    "line": {"color": COLOURS[0]},
-    "joined points": {"marker": "o", "color": COLOURS[0]},
-    "points": {"linestyle": "", "marker": "o", "markersize": 3, "alpha": 0.5, "color": COLOURS[0]},
-    "mark": {"linestyle": "", "marker": "o", "color": COLOURS[1], "clip_on": False},
-    "guide": {"linestyle": "--", "color": GREY},
-}
-_TITLE_LENGTH, _NAMED_CLASSES = 40, 12
+_TITLE_LENGTH = 40
 _GAP = 4  # pixels between two labels
 _SMALLEST_FONT = 5
 _TITLE_WIDTH = 0.93  # of the chart's
 
 
-@dataclass
-class Canvas:
-    """A chart that is being drawn."""
-
-    axes: Any
-    picture: Picture = Picture(b"", "")  # noqa: RUF009
-
-
-@contextmanager
-def chart(title: str, x: str = "", y: str = "", *, height: float = 3.0) -> Iterator[Canvas]:
-    """Draw on `axes` inside the block, and take `picture` after it."""
+def drawn(chart: Chart) -> Picture:
     # A notebook may have a style of its own, such as a dark one.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        figure = Figure((4.2, height), dpi=150, layout="constrained")
-        FigureCanvasAgg(figure)  # which measures the labels
-        figure.suptitle(short(title, _TITLE_LENGTH), x=0.02, ha="left", size=11, weight="bold")
-        canvas = Canvas(figure.add_subplot(xlabel=x, ylabel=y))
-        yield canvas
         warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
-        _make_legible(figure, canvas.axes)
+        figure = Figure((4.2, chart.height), dpi=150, layout="constrained")
+        FigureCanvasAgg(figure)  # which measures the labels
+        figure.suptitle(short(chart.title, _TITLE_LENGTH), x=0.02, ha="left", size=11, weight="bold")
+        axes = figure.add_subplot(xlabel=short(chart.x, _TITLE_LENGTH), ylabel=chart.y)
+        chart.draw(axes)
+        _make_legible(figure, axes)
         content = io.BytesIO()
         if _has_glyphs_for(figure):
             figure.savefig(content, format="png")
         else:  # the browser has fonts for every script, so it is given the text to draw
             figure.savefig(content, format="svg", metadata={"Date": None})
-    canvas.picture = Picture(content.getvalue(), title)
+    return Picture(content.getvalue(), chart.title)
 
 
 def _has_glyphs_for(figure: Figure) -> bool:
@@ -77,52 +57,20 @@ def _has_glyphs_for(figure: Figure) -> bool:
     return all(ord(letter) in known for text in figure.findobj(Text) for letter in text.get_text().replace("\n", ""))
 
 
-def drawn(wanted: Chart) -> Picture:
-    """Draws a chart that a task described."""
-    match wanted:
-        case Plot(title, x, y, series):
-            with chart(title, x, y) as canvas:
-                for each in series:
-                    canvas.axes.plot(each.x, each.y, label=each.label or None, **_MARKS[each.style])
-        case Histogram(title, x, values, limits):
-            with chart(title, short(x, _TITLE_LENGTH), "records") as canvas:
-                canvas.axes.hist(list(values.values()), 30, range=limits, stacked=True, label=list(values))
-        case Bars(title, y, names, heights):
-            with chart(title, y=y) as canvas:
-                width, places = 0.8 / len(heights), np.arange(len(names))
-                for position, (label, own) in enumerate(heights.items()):
-                    canvas.axes.bar(places + (position + 0.5) * width - 0.4, own, width, label=label)
-                canvas.axes.set_xticks(places, [short(name, 14) for name in names])
-        case Confusion():
-            with chart("Confusion matrix", "predicted", "true", height=3.0 if len(wanted.names) < 6 else 4.2) as canvas:
-                _draw_confusion(canvas.axes, wanted)
-    return canvas.picture
-
-
-def _draw_confusion(axes: Any, confusion: Confusion) -> None:
-    shares = confusion.counts / np.maximum(confusion.counts.sum(axis=1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", aspect="auto", vmin=0, vmax=1)
-    names = [short(name, 14) for name in confusion.names]
-    if len(names) <= _NAMED_CLASSES:
-        axes.set_xticks(range(len(names)), names)
-        axes.set_yticks(range(len(names)), names)
-        for (row, column), count in np.ndenumerate(confusion.counts):
-            colour = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, count, ha="center", va="center", color=colour)
-
-
 def curves(title: str, history: Sequence[Mapping[str, float]], columns: Mapping[str, str]) -> list[Picture]:
     """Columns of the history against the epoch, under their display names. There is no chart if nothing changes."""
     present = {column: name for column, name in columns.items() if any(column in row for row in history)}
     if not any(len({row[column] for row in history if column in row}) > 1 for column in present):
         return []
-    with chart(title, "epoch") as canvas:
+
+    def draw(axes: Any) -> None:
         for column, name in present.items():
             epochs, values = zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True)
-            canvas.axes.plot(epochs, values, label=name, marker="o" if len(epochs) < 15 else None, ms=3)
-        canvas.axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        canvas.axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
-    return [canvas.picture]
+            axes.plot(epochs, values, label=name, marker="o" if len(epochs) < 15 else None, ms=3)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_ylim(bottom=min(0, *(row.get(column, 0) for row in history for column in present)))
+
+    return [drawn(Chart(title, "epoch", "", draw))]
 
 
 def _make_legible(figure: Any, axes: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 from scanshard.feeding.adapters import choose_preprocessing
 from scanshard.feeding.preprocessing import Choice, Spread
 from scanshard.fields.schema import UnknownInput
-from scanshard.results.reports.charts import COLOURS, GREY, chart, drawn
+from scanshard.results.reports.charts import drawn
 from scanshard.results.reports.findings import COLUMNS, find_problems
-from scanshard.results.reports.page import Page, Picture, Section, example_section, settings, short
+from scanshard.results.reports.page import Page, Section, example_section, settings
 from scanshard.results.reports.summaries import headcount
 from scanshard.results.scored import in_turn
 from scanshard.shards.dataset import Dataset
@@ -25,8 +26,9 @@ from scanshard.shards.summary import describe_series, describe_structures, group
 from scanshard.sources import options_of_other_kinds
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.host import process_settings
-from scanshard.support.messages import byte_size, counted
+from scanshard.support.messages import byte_size, counted, short
 from scanshard.tasks import task_for
+from scanshard.tasks.charts import GREY, Chart
 
 _EXAMPLES, _SLIDES = 18, 12
 
@@ -51,7 +53,7 @@ def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
         for own in group_rejects(dataset.rejects())
     ]
     examples, histograms = _examples(dataset)
-    charts = [*_label_charts(dataset), *_shard_sizes(manifest), *histograms]
+    charts = list(map(drawn, [*_label_charts(dataset), *_shard_sizes(manifest), *histograms]))
     tile_key = "White is what was dropped." + (
         " Orange tiles have mask." if "mask_pixels" in index.column_names else ""
     )
@@ -68,7 +70,7 @@ def dataset_page(dataset: Dataset, problems: Sequence[str]) -> Page:
             Section("Series in the source", table=describe_series(manifest)),
             Section("Structures in the source", table=describe_structures(manifest)),
             *examples,
-            Section("Kept tiles", tile_key, pictures=list(_tile_maps(dataset, index))),
+            Section("Kept tiles", tile_key, pictures=list(map(drawn, _tile_maps(dataset, index)))),
             Section("Not written", table=_headed(("Status", "Inputs", "Reason", "Such as"), rejects)),
             Section("How it was made", table=[("What", "Value"), *making]),
         ],
@@ -80,7 +82,7 @@ def _headed(header: Sequence[str], rows: Collection[Sequence[Any]]) -> list[Sequ
     return [header, *rows] if rows else []
 
 
-def _examples(dataset: Dataset) -> tuple[list[Section], list[Picture]]:
+def _examples(dataset: Dataset) -> tuple[list[Section], list[Chart]]:
     """Shows some examples, from each class in turn so that rare ones show, and draws histograms of their values."""
     try:
         target, form = dataset.schema.target, choose_preprocessing(dataset, Choice())
@@ -96,35 +98,36 @@ def _examples(dataset: Dataset) -> tuple[list[Section], list[Picture]]:
     return [section], list(map(_histogram, form.spreads(dataset, rows)))
 
 
-def _label_charts(dataset: Dataset) -> Iterator[Picture]:
+def _label_charts(dataset: Dataset) -> Iterator[Chart]:
     target = dataset.schema.target
     truths = {name: dataset.truth([name]) for name in dataset.manifest.splits}
     if labelled := {name: truth for name, truth in truths.items() if target.is_known(truth).any()}:
-        yield from map(drawn, task_for(target).label_charts(labelled))
+        yield from task_for(target).label_charts(labelled)
 
 
-def _shard_sizes(manifest: Manifest) -> Iterator[Picture]:
-    if all(len(split.shards) < 2 for split in manifest.splits.values()):  # then no shard was meant to be full
-        return
-    with chart("Shard sizes", "shard", "MB") as canvas:
+def _shard_sizes(manifest: Manifest) -> Iterator[Chart]:
+    def draw(axes: Any) -> None:
         first, target = 0, manifest.options["shard_mb"]
         for name, split in manifest.splits.items():
             sizes = [shard.bytes / 1e6 for shard in split.shards]
-            canvas.axes.plot(np.arange(len(sizes)) + first, sizes, "o", ms=4, label=name)
+            axes.plot(np.arange(len(sizes)) + first, sizes, "o", ms=4, label=name)
             first += len(split.shards)
-        canvas.axes.axhline(target, color=GREY, linestyle="--", label="target")
-        canvas.axes.xaxis.get_major_locator().set_params(integer=True)
-        canvas.axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
-    yield canvas.picture
+        axes.axhline(target, color=GREY, linestyle="--", label="target")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set_ylim(0, 1.2 * max(target, *(shard.bytes / 1e6 for shard in manifest.shards)))
+
+    if any(len(split.shards) > 1 for split in manifest.splits.values()):  # else no shard was meant to be full
+        yield Chart("Shard sizes", "shard", "MB", draw)
 
 
-def _histogram(spread: Spread) -> Picture:
-    with chart(spread.title, spread.unit, spread.counted) as canvas:
-        canvas.axes.hist(spread.values, 64, log=True)
-        canvas.axes.set_ylim(bottom=0.5)
-        canvas.axes.yaxis.set_major_formatter(EngFormatter())
-        canvas.axes.yaxis.set_minor_formatter(NullFormatter())
-    return canvas.picture
+def _histogram(spread: Spread) -> Chart:
+    def draw(axes: Any) -> None:
+        axes.hist(spread.values, 64, log=True)
+        axes.set_ylim(bottom=0.5)
+        axes.yaxis.set_major_formatter(EngFormatter())
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+    return Chart(spread.title, spread.unit, spread.counted, draw)
 
 
 def _cover_their_slide(tiles: list[dict[str, Any]], side: NDArray[np.float64]) -> bool:
@@ -136,7 +139,7 @@ def _cover_their_slide(tiles: list[dict[str, Any]], side: NDArray[np.float64]) -
     )
 
 
-def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
+def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Chart]:
     if "slide" not in dataset.schema.units:
         return
     for slide in sorted(pc.unique(index["slide"]).to_pylist())[:_SLIDES]:
@@ -146,10 +149,13 @@ def _tile_maps(dataset: Dataset, index: pa.Table) -> Iterator[Picture]:
         side = np.ones(2) * first["width"] * (first.get("scale") or first["downscale"])
         if not tiles[-1].get("mask_pixels") and _cover_their_slide(tiles, side):
             continue  # the map would be one plain colour
-        corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side
-        with chart(f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}", "x", "y") as canvas:
-            colours = [COLOURS[1] if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
-            squares = [corners + (tile["x"], tile["y"]) for tile in tiles]  # noqa: RUF005
-            canvas.axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
-            canvas.axes.set(xlim=(0, first["slide_width"]), ylim=(first["slide_height"], 0), aspect="equal")
-        yield canvas.picture
+        title = f"{short(slide, 22)}: {counted(len(tiles), 'tile')}, {first['split']}"
+        yield Chart(title, "x", "y", partial(_draw_tiles, tiles, side))
+
+
+def _draw_tiles(tiles: Sequence[dict[str, Any]], side: NDArray[np.float64], axes: Any) -> None:
+    corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side
+    colours = ["C1" if tile.get("mask_pixels") else "#b8d4e8" for tile in tiles]
+    squares = [np.add(corners, (tile["x"], tile["y"])) for tile in tiles]
+    axes.add_collection(PolyCollection(squares, facecolors=colours, edgecolors="white", linewidths=0.2))
+    axes.set(xlim=(0, tiles[0]["slide_width"]), ylim=(tiles[0]["slide_height"], 0), aspect="equal")

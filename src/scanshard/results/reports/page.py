@@ -12,6 +12,7 @@ import numpy as np
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
+from scanshard.support.messages import short
 
 _MOST_PICTURES = 24
 
@@ -105,11 +106,3 @@ def example_section(
         lines = [short(row["id"], 90), *(f"{name}: {value}" for name, value in own.items())]
         pictures.append(Picture(content, row["id"], ("; " if layout == "wide" else "\n").join(lines)))
     return Section(heading, note, pictures=pictures, layout=layout)
-
-
-def short(id: str, length: int = 18) -> str:
-    """
-    >>> short("patient-0042/slice-0007.dcm", 14)
-    'patient…07.dcm'
-    """
-    return id if len(id) <= length else f"{id[: length // 2]}…{id[1 - length // 2 :]}"
