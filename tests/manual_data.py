@@ -60,6 +60,10 @@ def scans():
     write_scans(Path("new-scans"), patients=1).unlink()
 
 
+def synthetic_scans(_=None):
+    write_scans(Path("scans"))
+
+
 def volumes(folder="hippocampus"):
     write_volumes(folder, cases=4, size=8)
     Path("new-scans").mkdir(exist_ok=True)
@@ -103,6 +107,7 @@ def nothing(_=None):
 # By page: the data that its output is from, and small synthetic data that lets its commands run quickly.
 REAL = {
     "classify": real_scans,
+    "cases": synthetic_scans,
     "volumes": real_volumes,
     "slides": real_slides,
     "reading": real_scans,
