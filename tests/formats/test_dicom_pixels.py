@@ -12,11 +12,10 @@ from pydicom.dataset import Dataset
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import scanshard
-from scanshard.formats.dicom_frames import read_frames, resized
+from scanshard.formats.dicom_frames import modality_values, read_frames, resized
 from scanshard.formats.dicom_header import read_dicom
 from scanshard.formats.dicom_samples import stored_frames
 from scanshard.formats.dicom_sifting import sifted
-from scanshard.formats.dicom_values import modality_values
 from scanshard.formats.resize import resize_area
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 from tests.support import (

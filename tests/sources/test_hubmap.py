@@ -67,6 +67,7 @@ LAYOUTS = {
     "planar tiles": written(PLANES, planarconfig="separate", tile=(32, 32), compression="zlib"),
     "three grey pages": grey_pages,
     "OME, singleton axes": written(PLANES[None, None], photometric="minisblack", ome=True, metadata={"axes": "TZCYX"}),
+    "tifffile's singleton axes": written(PLANES[None, None], photometric="minisblack", metadata={"axes": "TZCYX"}),
     "JPEG 2000": written(tile=(128, 128), compression="jpeg2000", compressionargs={"reversible": True}),
     "alpha": written(np.dstack([PICTURE, MASK.astype(np.uint8)]), extrasamples=["unassalpha"]),
     "thumbnail and label": with_extras,
@@ -303,6 +304,14 @@ def test_outlines_give_the_same_shards_as_their_rle(tmp_path):
     (source / "s.json").write_text(json.dumps({"type": "FeatureCollection", "features": [{"geometry": shape}]}))
     convert("hubmap", source, tmp_path / "json", tile=64, downscale=2)
     assert shard_bytes(tmp_path / "rle") == shard_bytes(tmp_path / "json")
+    (source / "s.json").unlink()
+    regions = [
+        f'<Region Type="1" NegativeROA="{cut}"><Vertex X="{x0}" Y="{y0}"/><Vertex X="{x1}" Y="{y1}"/></Region>'
+        for cut, x0, y0, x1, y1 in ((0, 80, 70, 150, 200), (1, 90, 100, 110, 120), (0, 300, 10, 390, 20))
+    ]
+    (source / "s.xml").write_text(f"<Annotations><Annotation>{''.join(regions)}</Annotation></Annotations>")
+    convert("hubmap", source, tmp_path / "xml", tile=64, downscale=2)
+    assert shard_bytes(tmp_path / "rle") == shard_bytes(tmp_path / "xml")
 
 
 def test_an_rle_that_does_not_fit_names_the_slide(tmp_path):

@@ -6,8 +6,7 @@ import threading
 import pytest
 from isal import igzip_lib
 
-from scanshard.formats.records.compression import gzip_member
-from scanshard.formats.records.framing import ENCODED_LEVEL, RAW_LEVEL, pack_record
+from scanshard.formats.records.framing import ENCODED_LEVEL, RAW_LEVEL, gzip_member, pack_record
 from tests.support import noise
 
 THREADS = 600  # with tables of 128 to 1,024 slots, ISA-L alone gives other bytes on about ten of so many stacks

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydicom.datadict import tag_for_keyword
 from pydicom.dataset import Dataset
 
+from scanshard.formats.dicom_frames import rescale_of
 from scanshard.formats.dicom_header import frame_attributes, frame_count, has, numbers, text
-from scanshard.formats.dicom_values import rescale_of
 from scanshard.formats.stacks import direction_numbers, grouped, layers
 from scanshard.formats.volumes.grid import Grid
 from scanshard.support.errors import RejectedInput, SkippedInput

@@ -3,7 +3,7 @@
 Nearly always the two grids' axes are parallel. Each axis is then resampled by itself, which is many times quicker.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,11 +69,6 @@ def _parallel_axes(source: Grid, target: Grid) -> list[_Axis] | None:
     ]
 
 
-def _reordered(values: NDArray[Any], axes: list[_Axis]) -> NDArray[Any] | None:
-    coinciding = [own for axis in axes if (own := axis.coinciding)]
-    return values.transpose([axis.source for axis in axes])[tuple(coinciding)] if len(coinciding) == 3 else None
-
-
 def needed_box(source: Grid, target: Grid) -> Box:
     """The part of the source from which the target's values come. It is never empty."""
     corners, axes = source.indices(target.corners(0)), _parallel_axes(source, target) or ()
@@ -86,28 +81,14 @@ def needed_box(source: Grid, target: Grid) -> Box:
     return tuple(slice(int(start), int(stop)) for start, stop in zip(starts, stops, strict=True))
 
 
-def _in_slabs(values: NDArray[Any], source: Grid, target: Grid) -> Iterator[tuple[slice, NDArray[Any], Grid, Grid]]:
-    """Yields some of the target's slices at a time, with the values that they need and the grids of both."""
-    depth = max(_VOXELS_AT_ONCE // (target.shape[1] * target.shape[2]), 1)
-    for start in range(0, target.shape[0], depth):
-        box = needed_box(source, slab := target.slab(start, start + depth))
-        yield slice(start, start + depth), values[box], source.crop(box), slab
-
-
 def resample_image(values: NDArray[Any], source: Grid, target: Grid) -> NDArray[Any]:
     """Returns float32, unless the voxels are only reordered. Past the source's edge, its last voxel is repeated."""
-    axes = _parallel_axes(source, target)
-    if axes and (same := _reordered(values, axes)) is not None:
-        return same
-    found = np.empty(target.shape, np.float32)
-    scales = np.abs(_matrix(source, target)[:, :3]).max(axis=0)
-    for rows, own, grid, slab in _in_slabs(values, source, target):
-        if axes := _parallel_axes(grid, slab):
-            weights = [axis.weights(max(round(scale, 3), 1)) for axis, scale in zip(axes, scales, strict=True)]
-            _apply(weights, own.transpose([axis.source for axis in axes]), found[rows])
-        else:
-            found[rows] = _obliquely(own.astype(np.float32), grid, slab, order=1, mode="nearest")
-    return found
+
+    def along(axes: list[_Axis], own: NDArray[Any], out: NDArray[Any]) -> None:
+        scales = np.abs(_matrix(source, target)[:, :3]).max(axis=0)
+        _apply([axis.weights(max(round(scale, 3), 1)) for axis, scale in zip(axes, scales, strict=True)], own, out)
+
+    return _resampled(values, source, target, along, np.dtype(np.float32), order=1, mode="nearest")
 
 
 def resample_labels(labels: NDArray[Any], source: Grid, target: Grid, *, clamp: bool = True) -> NDArray[Any]:
@@ -115,18 +96,33 @@ def resample_labels(labels: NDArray[Any], source: Grid, target: Grid, *, clamp: 
 
     Past the source's edge, the last voxel is repeated with `clamp`, and the label is 0 without it.
     """
-    axes = _parallel_axes(source, target)
-    if axes and (same := _reordered(labels, axes)) is not None:
-        return same
-    found = np.zeros(target.shape, labels.dtype)
-    for rows, own, grid, slab in _in_slabs(labels, source, target):
+
+    def along(axes: list[_Axis], own: NDArray[Any], out: NDArray[Any]) -> None:
+        _heaviest([axis.weights(shift=_TIE_BREAK, clamp=clamp) for axis in axes], own, out)
+
+    mode = "nearest" if clamp else "grid-constant"
+    return _resampled(labels, source, target, along, labels.dtype, order=0, mode=mode)
+
+
+def _resampled(
+    values: NDArray[Any], source: Grid, target: Grid, along: Callable[..., None], dtype: np.dtype[Any], **oblique: Any
+) -> NDArray[Any]:
+    """Fills a few of the target's slices at a time: by `along` if the axes are parallel, and else by SciPy."""
+    axes = _parallel_axes(source, target) or []
+    if len(same := [part for axis in axes if (part := axis.coinciding)]) == 3:
+        return values.transpose([axis.source for axis in axes])[tuple(same)]
+    found, depth = np.zeros(target.shape, dtype), max(_VOXELS_AT_ONCE // (target.shape[1] * target.shape[2]), 1)
+    for start in range(0, target.shape[0], depth):
+        box = needed_box(source, slab := target.slab(start, start + depth))
+        own, grid, out = values[box], source.crop(box), found[start : start + depth]
         if not own.any():
             continue
-        if axes := _parallel_axes(grid, slab):
-            weights = [axis.weights(shift=_TIE_BREAK, clamp=clamp) for axis in axes]
-            _heaviest(weights, own.transpose([axis.source for axis in axes]), found[rows])
+        if parallel := _parallel_axes(grid, slab):
+            along(parallel, own.transpose([axis.source for axis in parallel]), out)
         else:
-            found[rows] = _obliquely(own, grid, slab, order=0, mode="nearest" if clamp else "grid-constant")
+            from scipy.ndimage import affine_transform
+
+            out[:] = affine_transform(np.asarray(own, dtype), _matrix(grid, slab), output_shape=slab.shape, **oblique)
     return found
 
 
@@ -163,9 +159,3 @@ def _heaviest(weights: list[Any], labels: NDArray[Any], out: NDArray[Any]) -> No
             np.maximum(most[own[1]], share, out=most[own[1]])
             total[own[1]] += share
     out[most + total < 1] = 0  # the background has what the labels leave
-
-
-def _obliquely(values: NDArray[Any], source: Grid, target: Grid, order: int, mode: str) -> NDArray[Any]:
-    from scipy.ndimage import affine_transform
-
-    return affine_transform(values, _matrix(source, target), output_shape=target.shape, order=order, mode=mode)
