@@ -105,7 +105,7 @@ def test_a_question_about_a_type_is_counted(line):
 
 def test_only_sources_cases_and_competitions_branch_on_a_kinds_name():
     found = []
-    for path in outside("sources", "cases", "competitions", "exam_plan.py"):
+    for path in outside("sources", "cases", "competitions", "exam_plan.py", "upgrade.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Compare | ast.MatchValue):
                 # "text" is also the type of an input field.

@@ -143,6 +143,6 @@ def test_a_newer_or_damaged_model_is_refused(rsna_model, rsna_dataset, tmp_path)
     (model / "model.keras").write_bytes(b"cut")
     with pytest.raises(ScanshardError, match=r"model\.keras.*copy it again"):
         scanshard.predict(model, rsna_dataset, tmp_path / "p")
-    (model / "model.json").write_text('{"format_version": 3}')
-    with pytest.raises(ScanshardError, match=r"format version 3.*Upgrade"):
+    (model / "model.json").write_text('{"format_version": 4}')
+    with pytest.raises(ScanshardError, match=r"format version 4.*Upgrade"):
         scanshard.predict(model, rsna_dataset, tmp_path / "p")

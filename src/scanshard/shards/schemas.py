@@ -12,7 +12,7 @@ from scanshard.fields.mask import Mask
 from scanshard.fields.schema import Opaque, Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 
-Holds = Literal["text", "masks", "images", "nothing"]
+Holds = Literal["text", "masks", "pixels", "nothing"]
 TELLING_COLUMNS = ("height", "mask_pixels", "hounsfield")
 
 
@@ -31,7 +31,7 @@ def completed_schema(
     if declared and not isinstance(declared.input, Opaque):
         return declared
     columns = ["height"] if index is None else index.column_names
-    holds: Holds = "images" if "height" in columns else "nothing"
+    holds: Holds = "pixels" if "height" in columns else "nothing"
     if TOKENIZER in attachments or "mask_pixels" in columns:
         holds = "text" if TOKENIZER in attachments else "masks"
     has_ct = (
@@ -49,4 +49,4 @@ def inferred_schema(
         return Schema(input=Tokens(length=options["max_tokens"]), target=target, subgroups=["language"])
     if holds == "masks":
         return Schema(input=Image(flips="any", tiled=tiled), target=Mask(names=list(classes)))
-    return Schema(input=Image(flips="none" if has_ct else "mirror") if holds == "images" else Opaque(), target=target)
+    return Schema(input=Image(flips="none" if has_ct else "mirror") if holds == "pixels" else Opaque(), target=target)

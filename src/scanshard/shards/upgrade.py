@@ -49,7 +49,7 @@ def schema_of_dataset(dataset: Dataset) -> Schema:
 def schema_of_model(card: Mapping[str, Any]) -> Schema:
     """`card` is the content of its `model.json`."""
     form, is_mask = card["preprocessing"], card["task"] == "segment"
-    holds: Holds = "text" if form["input"] == "text" else "masks" if is_mask else "images"
+    holds: Holds = "text" if form["input"] == "text" else "masks" if is_mask else "pixels"
     found = inferred_schema(
         card["classes"], card["dataset_options"], holds, has_ct=bool(form.get("windows")), tiled=is_mask
     )
