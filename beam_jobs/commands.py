@@ -20,6 +20,7 @@ from scanshard.support.config.options import ConvertOptions
 from scanshard.support.config.validation import options_of_kind, parse_options
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import process_settings
+from scanshard.support.memory import fewer_collections
 from scanshard.support.storage import AnyPath
 
 
@@ -41,6 +42,7 @@ def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate: ...
 @process_settings()
+@fewer_collections()
 def convert(
     kind: str, source: AnyPath, destination: AnyPath, *, dry_run: bool = False, **options: Unpack[ConvertKeywords]
 ) -> Manifest | Estimate:
@@ -66,6 +68,7 @@ def convert(
 
 
 @process_settings()
+@fewer_collections()
 def write_cases(kind: str, source: storage.AnyPath, table: storage.AnyPath, **options: Unpack[ConvertKeywords]) -> int:
     """Write the case table that `convert` would use with these options. Returns its count of rows.
 
@@ -84,6 +87,7 @@ def write_cases(kind: str, source: storage.AnyPath, table: storage.AnyPath, **op
 
 
 @process_settings()
+@fewer_collections()
 def verify(
     dataset: storage.AnyPath, *, changed_only: bool = False, beam_options: Sequence[str] = (), beam_above_gb: float = 0
 ) -> Manifest:

@@ -1,6 +1,5 @@
 """Chooses where each stage of a conversion runs, and turns a runner's failure into one message."""
 
-import gc
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -47,7 +46,7 @@ class BeamExecutor:
             raise self._pool.failure or _explain(error) from error
 
     def _options(self) -> Any:
-        with _without_collections(), _without_advice():
+        with _without_advice():
             from scanshard.beam_jobs import runner_options
 
             return runner_options.parse(self._beam_options, self._paths)
@@ -57,18 +56,6 @@ class BeamExecutor:
 
     def __exit__(self, *_: object) -> None:
         self._pool.close()
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Beam's import makes many lasting objects, and searching them for garbage takes a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

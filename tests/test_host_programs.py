@@ -30,6 +30,7 @@ def snapshot():
         "handlers": len(logging.getLogger().handlers),
         "filters": list(map(str, warnings.filters)),
         "python": [sys.executable, sys.path[:], csv.field_size_limit(), os.getcwd(), gc.isenabled()],
+        "collector": gc.get_threshold(),
         "hooks": [str(each) for each in (sys.stdout, sys.stderr, sys.excepthook, warnings.showwarning)],
         "signals": str(signal.getsignal(signal.SIGTERM)),
         "libraries": [np.geterr(), PIL.Image.MAX_IMAGE_PIXELS, str(dict.items(matplotlib.rcParams))],

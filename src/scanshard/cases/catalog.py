@@ -75,10 +75,10 @@ def note_splits(table: CaseTable, items: Items) -> None:
 def with_pseudonyms(kind: str, items: Items, key: Key) -> Items:
     """Replaces every id. A user's kind reads with the groups that it has named itself, so those stay."""
 
-    def keyed(item: Item) -> Item:
-        units = {unit: pseudonym(name) for unit, name in item.units.items()}
-        is_own = is_custom_kind(kind) and "patient" not in units
-        return dataclasses.replace(item, group=item.group if is_own else pseudonym(item.group), units=units)
+    def keyed(of: Item) -> Item:
+        units = {unit: pseudonym(name) for unit, name in of.units.items()}
+        group = of.group if is_custom_kind(kind) and "patient" not in units else pseudonym(of.group)
+        return Item(of.path, group, of.label, of.split, of.part, of.weight, of.records, of.links, of.details, units)
 
     pseudonym = cache(key.pseudonym)
     return items.map(keyed)

@@ -71,9 +71,11 @@ def read_splits(table: CaseTable, options: ConvertOptions) -> None:
 def likely_split_column(table: Table, rows: Collection[Row]) -> int | None:
     """A column of train, val and test, or one of fold numbers that has a usual name."""
     for at, name in enumerate(table.columns):
-        splits = {split_of_cell(cell) for cell in {clean(cells[at]) for _, cells in rows} - {""}}
         is_named = column_key(name) in map(column_key, SPLIT_COLUMNS)
-        if len(splits - {None}) > 1 and (is_named or ("train" in splits and None not in splits)):
+        if not is_named and any((cell := clean(cells[at])) and not split_of_cell(cell) for _, cells in rows):
+            continue
+        splits = {split_of_cell(cell) for cell in {clean(cells[at]) for _, cells in rows} - {""}}
+        if len(splits - {None}) > 1 and (is_named or "train" in splits):
             return at
     return None
 

@@ -19,6 +19,7 @@ from scanshard.support.config.options import (
     ScoreOptions,
     TrainOptions,
 )
+from scanshard.support.memory import fewer_collections
 from scanshard.support.messages import log
 
 app = typer.Typer(
@@ -145,7 +146,8 @@ def convert(
     A rerun resumes. Anything after `--` goes to Beam. `convert KIND --help` lists only the options of that kind.
     """
     beam_options = _beam_options(context, "Give one SRC folder, and quote paths that hold spaces.")
-    result = scanshard.convert(kind, source, destination, beam_options=beam_options, **options | context.obj)
+    with fewer_collections():  # also while its modules are imported
+        result = scanshard.convert(kind, source, destination, beam_options=beam_options, **options | context.obj)
     if getattr(result, "classes", None):
         _suggest("train", destination, "model")
     elif not options["dry_run"]:

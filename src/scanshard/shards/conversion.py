@@ -1,5 +1,6 @@
 """A whole conversion: decide what to do with the destination, convert, and account for every input."""
 
+import dataclasses
 import tempfile
 import time
 from collections import Counter
@@ -48,9 +49,8 @@ def estimate_conversion(kind: str, listing: Listing, options: ConvertOptions, ex
 def write_case_table(kind: str, listing: Listing, path: str, options: ConvertOptions, executor: Executor) -> int:
     """Returns its count of rows. A table that is in doubt is written too, since correcting it is the remedy."""
     with tempfile.TemporaryDirectory() as scratch:
-        table = split_catalog(
-            Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor), listing, options
-        )[1]
+        workspace = Workspace(Job(kind, listing.root, chosen_options(options), scratch), executor)
+        _, table = split_catalog(workspace, listing, dataclasses.replace(options, case_table=path))
         assert table
         table.write(draft := f"{scratch}/cases.csv")
         if storage.exists(path) and not options.overwrite and storage.checksum(path) != storage.checksum(draft):

@@ -121,7 +121,7 @@ def split_catalog(
         kept = None if earlier is None else partial(earlier_splits, earlier, workspace.key)
         assign_splits(catalog, common_options(options), kept)
         log.info("%s", describe_reading(workspace.job.kind, listing.root, catalog))
-        if table:
+        if table and options.case_table:
             note_splits(table, catalog.columns)
     return catalog, table
 

@@ -1,8 +1,9 @@
 """Tokenizers: from the Hugging Face Hub, from a file, or learnt from the training text."""
 
+import itertools
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from scanshard.fields.tokens import TOKENIZER
@@ -47,11 +48,13 @@ def _from_hub(name: str) -> bytes:
 
 def fit_tokenizer(texts: Iterable[str]) -> bytes:
     """A cased WordPiece vocabulary of every letter, and the commonest words, stems and endings."""
-    words = Counter(word for text in texts for word in re.findall(r"[^\W_]+|\S", text))
-    pieces: Counter[str] = Counter()
+    words = Counter(itertools.chain.from_iterable(map(re.compile(r"[^\W_]+|\S").findall, texts)))
+    pieces: dict[str, int] = defaultdict(int)
     for word, count in words.items():
-        pieces.update(dict.fromkeys({word, *(word[:length] for length in _STEM_LENGTHS)}, count))
-        pieces.update({f"##{word[-length:]}": count for length in _ENDING_LENGTHS if length < len(word)})
+        for stem in {word, *[word[:length] for length in _STEM_LENGTHS]}:
+            pieces[stem] += count
+        for length in _ENDING_LENGTHS[: max(len(word) - _ENDING_LENGTHS.start, 0)]:
+            pieces[f"##{word[-length:]}"] += count
     letters = sorted({letter for word in words for letter in word})
     common = sorted(
         (piece for piece in pieces if pieces[piece] >= _LEAST_COUNT), key=lambda piece: (-pieces[piece], piece)

@@ -1,7 +1,10 @@
-"""Tunes the C allocator for a process that streams images."""
+"""Tunes the C allocator for a process that streams images, and Python's collector for one that plans."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -23,3 +26,14 @@ def encourage_reuse() -> None:
     It frees one large block, and glibc then keeps all freed blocks up to that size.
     """
     bytes(2**25 - 2**16)  # never touched, so it takes no memory
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Imports and planning make many lasting objects, and searching them for garbage takes a third of their time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and 100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
