@@ -91,6 +91,8 @@ class Listing:
         if predicted:
             log.info("The masks in %s are predictions, and are not read.", some_of(sorted(set(predicted.values()))))
             files = files.without(sorted(predicted))
+        if misnamed and not files:
+            raise ScanshardError(f"No name in {source} is valid UTF-8. Rename the files, or set LANG=C.UTF-8.")
         if not files:
             raise ScanshardError(f"{source} does not exist or holds no files. Check the path.")
         return cls(source, files, passed_over, sorted(misnamed))
