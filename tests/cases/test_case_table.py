@@ -237,3 +237,94 @@ def test_predict_reads_exactly_the_rows(tmp_path):
     table = save_rows(tmp_path / "few.csv", [row | {"id": f"new{at}"} for at, row in enumerate(study.rows[:3])])
     scanshard.predict(tmp_path / "m", study.source, tmp_path / "p", cases=table)
     assert sorted(row["id"] for row in read_csv(tmp_path / "p/predictions.csv")) == ["new0", "new1", "new2"]
+
+
+def without(row, *names):
+    return {name: cell for name, cell in row.items() if name not in names}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda at, row: without(row, "patient") | {"Patienten-Nr": at // 2}, "'Patienten-Nr' would be ignored"),
+        (lambda at, row: row | {"patient": "1,23450E+11"} if at == 3 else row, "line 5: a spreadsheet has rounded"),
+        (
+            lambda at, row: row | {"label": "", "split": "train"} if at == 3 else row,
+            "line 5: it is in train, and",
+        ),
+        (lambda at, row: without(row, "label") | {"label:a": 11 if at == 3 else at % 2}, "line 5: '11' .*not 0, 1"),
+    ],
+)
+def test_a_slip_in_a_spreadsheet_is_refused(tmp_path, edit, message):
+    study = Study(tmp_path, "images")
+    with pytest.raises(ScanshardError, match=message):
+        study.convert([edit(at, row) for at, row in enumerate(study.rows)])
+
+
+def test_a_mask_that_is_copied_down_to_another_patient_is_refused(tmp_path):
+    study = Study(tmp_path, "volumes", masks=True)
+    study.rows[1]["mask"] = study.rows[0]["mask"]
+    assert len(study.convert()) == 12
+    study.rows[2]["mask"] = study.rows[0]["mask"]
+    with pytest.raises(ScanshardError, match=r"line 4: the mask .* another patient, on line 2"):
+        study.convert(overwrite=True)
+
+
+def typed_study(folder):
+    for at in range(20):
+        write_image("images", folder / f"in/{at}.png")
+    return [{"image": f"{at}.png", "id": at, "label": at // 2 % 2, "patient": f"x{at // 2}"} for at in range(20)]
+
+
+def convert_typed(folder, rows, **options):
+    save_rows(folder / "t.csv", rows)
+    return convert("images", folder / "in", folder / "d", cases=folder / "t.csv", refresh=True, **options)
+
+
+def test_one_blank_among_typed_patients_is_refused(tmp_path):
+    rows = typed_study(tmp_path)
+    rows[5]["patient"] = ""
+    with pytest.raises(ScanshardError, match="line 7: the patient is blank"):
+        convert_typed(tmp_path, rows)
+
+
+def test_rows_that_had_no_mask_are_learnt_once_they_are_given_one(tmp_path):
+    for at in range(6):
+        write_image("volumes", tmp_path / f"in/{at}.nii.gz")
+    rows = write_cases("volumes", tmp_path / "in", tmp_path / "t.csv")
+    assert {(row["mask"], row["split"]) for row in rows} == {("", "")}
+    masks = [write_mask("volumes", tmp_path / f"in/drawn {'abcdef'[at]}").name for at in range(6)]
+    save_rows(tmp_path / "t.csv", [row | {"mask": mask} for row, mask in zip(rows, masks, strict=True)])
+    assert list(convert("volumes", tmp_path / "in", tmp_path / "d", cases=tmp_path / "t.csv").splits) == [
+        "train",
+        "validation",
+    ]
+
+
+def test_cases_keep_their_splits_when_their_ids_and_patients_are_renamed(tmp_path):
+    rows = typed_study(tmp_path)
+    convert_typed(tmp_path, rows, test=0.25)
+    before = splits_by_case(tmp_path / "d")
+    convert_typed(tmp_path, [row | {"id": f"n{row['id']}", "patient": f"y{row['patient']}"} for row in rows], test=0.25)
+    assert splits_by_case(tmp_path / "d") == {f"n{id}": split for id, split in before.items()}
+
+
+def test_a_record_that_changes_split_is_named(tmp_path, capsys):
+    rows = [row | {"split": "test" if row["id"] < 2 else "train"} for row in typed_study(tmp_path)]
+    convert_typed(tmp_path, rows)
+    rows[0] |= {"patient": "x5", "split": ""}
+    convert_typed(tmp_path, rows)
+    assert "1 record changed split, such as 0 (test to train)" in capsys.readouterr().err
+
+
+def test_a_label_in_the_test_split_does_not_change_what_training_reads(tmp_path):
+    rows = [row | {"split": "test" if row["id"] < 2 else ""} for row in typed_study(tmp_path)]
+    before = convert_typed(tmp_path, rows)
+    after = convert_typed(tmp_path, [rows[0] | {"label": 1}, *rows[1:]])
+    assert after.training_fingerprint == before.training_fingerprint
+    assert after.fingerprint != before.fingerprint
+
+
+def test_two_patients_studies_of_one_name_are_two_studies(tmp_path):
+    convert_typed(tmp_path, [row | {"study": "baseline"} for row in typed_study(tmp_path)])
+    assert len({row["study"] for row in index(tmp_path / "d")}) == 10

@@ -11,7 +11,7 @@ from scanshard.cases.groups import group_cases
 from scanshard.cases.kinds import layout_of
 from scanshard.cases.label_table import require_table
 from scanshard.cases.labels import keep_wanted, read_target
-from scanshard.cases.splits import keep_given, require_one_split
+from scanshard.cases.splits import keep_given, require_labels, require_one_split
 from scanshard.cases.table import CaseTable, Folder
 from scanshard.sources import is_custom_kind
 from scanshard.sources.base import Catalog, Item, Reject
@@ -51,6 +51,7 @@ def catalog_folder(
     read_splits(table, options)
     group_cases(table, options, is_split=is_split)
     if is_split and table.is_given:
+        require_labels(table.cases.values)
         require_one_split(table.cases.values)
     elif is_split and not table.doubt:
         table.leave_out(keep_given(table.cases, [case.group for case in table.cases.values], table.facts))

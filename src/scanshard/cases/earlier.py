@@ -52,8 +52,12 @@ def _by_id(index: pa.Table, items: Items) -> list[Splits]:
     rows = pc.index_in(stored, ids)
     if rows.null_count:  # a file's frames are numbered
         rows = pc.coalesce(rows, pc.index_in(pc.replace_substring_regex(stored, r"#\d+$", ""), ids))
+    in_codes = codes.take(rows)
+    if "input" in index.column_names:
+        by_input = pc.index_in(index["input"].cast(pa.large_string()), items.paths.as_arrow())
+        in_codes = pc.coalesce(in_codes, pa.array(items.codes).take(by_input))
     found: list[Splits] = [{} for _ in items.values]
-    for code, split, id in _splits(index, codes.take(rows)):
+    for code, split, id in _splits(index, in_codes):
         found[code][split] = id
     return found
 

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from scanshard.cases.columns import UNIT_COLUMNS
-from scanshard.cases.finders import composed
+from scanshard.cases.finders import composed, loose
 from scanshard.cases.table import BAR, EMPTY, CaseTable, Folder, images_in
 from scanshard.formats.tables import LONGEST_EXCEL_CELL, Table, clean, column_key, read_table, unguarded
 from scanshard.sources.base import Reject
@@ -26,6 +26,8 @@ _COLUMNS |= {f"{name}{ending}": name for name in ("image", "mask") for ending in
 _COLUMNS |= {column_key(name): unit for unit, names in UNIT_COLUMNS.items() for name in (unit, *names)}
 _RUNS = re.compile(r"\d+\s[\d\s]+")
 _FILE = re.compile(r"\.[A-Za-z]\w{1,6}$")
+_SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d")
+_DESCRIBES = re.compile("age|sex|gender|weight|height|birth|position")
 _UNLISTED = "no row of the case table names it"
 
 
@@ -45,6 +47,19 @@ def open_case_table(options: ConvertOptions) -> tuple[Table, dict[str, int]]:
             "If it is a table of labels, give it with --labels."
         )
     return table, found
+
+
+def _unread_columns(table: Table, found: Mapping[str, int]) -> list[str]:
+    """Refuses one that is named nearly like a column that the table lacks, since it was probably meant as that."""
+    unread = [title for at, title in enumerate(table.columns) if title and at not in found.values()]
+    for name in {"patient", "mask", "label", "split"} - {each.partition(":")[0] for each in found}:
+        for title in unread:
+            if name in column_key(title) and not _DESCRIBES.search(column_key(title)):
+                raise ScanshardError(
+                    f"{table.path} has no column '{name}', and its column '{title}' would be ignored. "
+                    f"Rename that to '{name}', or else add an empty column of that name."
+                )
+    return unread
 
 
 def pairs_files(options: ConvertOptions) -> bool:
@@ -89,7 +104,11 @@ def read_case_table(source: CaseSource, folder: Folder) -> CaseTable:
     _require_distinct(table.cases.paths, lines, reader.path, "image")
     ids = (case.cells.get("id") or case.header.get("id") or table.id_of(path) for path, case in table.cases)
     _require_distinct(Names.of(ids), lines, reader.path, "id")
-    table.reading["Table"] = f"{reader.path}, as it is written"
+    _require_own_masks(rows.values)
+    unread = f"; not read: {some_of(reader.unread, 12)}" if reader.unread else ""
+    table.reading["Table"] = f"{reader.path}, as it is written{unread}"
+    if any("split" in case.cells for case in rows.values):
+        table.reading["Splits"] = "the table, where only blank cells are drawn"
     return table
 
 
@@ -100,7 +119,7 @@ class _Reader:
         self._table, self._columns = open_case_table(folder.options)
         self._root, self._paths, self.id_of, self.path = folder.root, folder.files.paths, id_of, self._table.path
         self.is_image, self.is_mask = np.zeros((2, len(self._paths)), bool)
-        self.lines = array("i")
+        self.lines, self.unread = array("i"), _unread_columns(self._table, self._columns)
 
     def rows(self) -> Iterator[tuple[str, Case]]:
         others, known = dict(self._columns), dict[tuple[str, ...], Case]()
@@ -125,6 +144,10 @@ class _Reader:
                 raise ScanshardError(f"{place}: Excel has cut its '{column}' short. Edit the table in another program.")
             if not (text := unguarded(clean(cell))) and base != "label":
                 continue
+            if base in ("id", "group", *UNIT_COLUMNS) and _SPREADSHEET_NUMBER.fullmatch(text):
+                raise ScanshardError(
+                    f"{place}: a spreadsheet has rounded its '{column}' to {text}. Import that column as text."
+                )
             if base == "image":
                 channels[name] = self._found(cell, self.is_image, place)
             elif base not in ("mask", "region"):
@@ -205,7 +228,7 @@ def _with_headers(rows: Cases, lines: NDArray[np.int32], probed: Probed, table: 
         if found[1:] and (several := [own for at in found if (own := headers.values[headers.codes[at]].get("image"))]):
             raise ScanshardError(f"{place}: '{name}' holds several series. Name one: {some_of(several, 3)}.")
         if not (found or rejected.below(folder) or max(map(rejected.position, (name, folder, f"{folder}#0"))) >= 0):
-            raise ScanshardError(f"{place}: '{name}' is no image or series. Correct it, or delete the row.")
+            raise ScanshardError(f"{place}: '{name}' is no image or series. Write a file, FOLDER or FOLDER#UID.")
         return found
 
     for case in rows.values:
@@ -236,3 +259,15 @@ def _require_distinct(names: Names, lines: NDArray[np.int32], table: str, what: 
             f"{table}, line {second}: the {what} '{names[order[at]]}' is also that of line {first}. "
             "Give each case one row, with an id of its own."
         )
+
+
+def _require_own_masks(cases: Sequence[Case]) -> None:
+    """One patient's scans may share a mask. Between two patients it is a cell that was copied down."""
+    first: dict[str, Case] = {}
+    for case in (case for case in cases if "patient" in case.cells):
+        for mask in (mask for mask in case.masks or () if not mask.is_runs):
+            if loose((other := first.setdefault(mask.source, case)).cells["patient"]) != loose(case.cells["patient"]):
+                raise ScanshardError(
+                    f"{case.place}: the mask {mask.source} is also that of another patient, on line "
+                    f"{other.place.rpartition(' ')[2]}. Name its own, or write '{EMPTY}' if there is nothing to draw."
+                )

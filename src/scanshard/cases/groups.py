@@ -98,7 +98,12 @@ def group_cases(table: CaseTable, options: ConvertOptions, *, is_split: bool) ->
     _note_groups(rows, typed, guessed, table.cases.examples())
     spellings = first_names(joined([typed[_CELL]], len(rows)), patients)
     for case, path, patient, own in zip(rows, table.cases.examples(), spellings, copies, strict=True):
-        case.units = {unit: pseudonym(unit, case.cells[unit]) for unit in UNITS[1:] if unit in case.cells}
+        # Unlike a UID, a typed study such as `baseline` is another one for each patient.
+        named = {unit: case.cells[unit] for unit in UNITS[1:] if unit in case.cells}
+        case.units = {
+            unit: pseudonym(unit, name if name == case.header.get(unit) else f"{patient} {name}".lstrip())
+            for unit, name in named.items()
+        }
         case.units |= {"patient": pseudonym("patient", patient), "person": person(patient)} if patient else {}
         case.name = next(filter(None, map(case.units.get, UNITS)), None) or (own[0] if own else pseudonym("file", path))
     for case, name in zip(rows, first_names(clusters, [case.name for case in rows]), strict=True):
@@ -201,15 +206,16 @@ def _patients(rows: Sequence[Case], signs: Mapping[str, Sign]) -> list[str]:
 
 
 def _require_patients(table: CaseTable, patients: Sign) -> None:
-    """Refuses a column of patients with gaps. In a case table a gap is usual, unless only first rows are filled."""
-    typed, blank, gaps = Counter[str](), dict[str, None](), 0
-    for case, patient, count in zip(table.cases.values, patients, table.cases.counts(), strict=True):
+    """Refuses a column of patients with gaps. In a case table, the user may have named just a few."""
+    typed, blank, gaps, cases = Counter[str](), dict[str, None](), 0, table.cases
+    for case, path, patient, count in zip(cases.values, cases.examples(), patients, cases.counts(), strict=True):
         cell = case.cells.get("patient") or case.signs.get(STAND_IN)
-        if cell and not (case.is_given and cell in (case.signs.get(IN_PATH), case.header.get("patient"))):
+        guesses = case.signs.get(IN_PATH), case.header.get("patient"), case.header.get("name")
+        if cell and not (case.is_given and (cell in guesses or ("/" in path and path.startswith(cell)))):
             typed[cell] += count
         elif case.place and case.is_labelled and not (patient or _stand_in(case)):
             blank[case.place], gaps = None, gaps + count
-    if table.is_given and not len(typed) == typed.total() <= gaps:
+    if table.is_given and len(typed) < typed.total() <= gaps:
         return
     if typed and blank:
         lines = some_of([place.rpartition(" ")[2] for place in blank])

@@ -9,7 +9,7 @@ from typing import cast
 from scanshard.cases.table import BAR, CaseTable
 from scanshard.cases.targets import LabelRow, read_labels
 from scanshard.fields.base import Label
-from scanshard.fields.cells import Column
+from scanshard.fields.cells import Column, flag_in
 from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
 from scanshard.fields.labels import Labels
 from scanshard.fields.numbers import Numbers
@@ -20,6 +20,7 @@ from scanshard.support.errors import ScanshardError
 
 Cells = tuple[str, ...]
 
+_FLAGS = 0.75  # of the cells
 _WHOLE = re.compile(r"-?\d{1,18}")
 
 
@@ -57,7 +58,11 @@ def read_target(table: CaseTable, options: ConvertOptions) -> AnyTarget:
         raise ScanshardError(f"{options.cases} fills both 'label' and '{max(columns)}'. Keep one of them.")
     keys = [tuple(case.cells.get(name, "") for name in columns) for case in rows]
     places = dict(zip(reversed(keys), (case.place for case in reversed(rows)), strict=True))
-    target, labels = _read(columns, places, table.task or options.wanted_task, table.is_given, options)
+    task, filled = table.task or options.wanted_task, [cell for key in keys for cell in key if cell]
+    if not task and columns != ["label"] and sum(flag_in(cell) is not None for cell in filled) > _FLAGS * len(filled):
+        for at, name in enumerate(columns):  # one mistyped cell must not make numbers of all the findings
+            Labels.read_column(Column(name, {key[at]: place for key, place in places.items()}))
+    target, labels = _read(columns, places, task, table.is_given, options)
     for case, key in zip(rows, keys, strict=True):
         case.label = labels.get(key)
     return target

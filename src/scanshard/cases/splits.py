@@ -24,6 +24,16 @@ def split_order(split: str) -> tuple[float, str]:
     return {"train": -2, "validation": -1}.get(split, float("inf")), split
 
 
+def require_labels(cases: Sequence[Case]) -> None:
+    """Refuses a row of a case table that is to be learnt or validated, and lacks the label that others have."""
+    bare = [case for case in cases if case.split not in (None, "test") and not case.is_labelled]
+    if bare and any(case.is_labelled for case in cases):
+        raise ScanshardError(
+            f"{bare[0].place}: it is in {bare[0].split}, and has no label or mask. "
+            "Give it one, empty its split, or delete the row."
+        )
+
+
 def require_one_split(cases: Sequence[Case]) -> None:
     """Refuses a case table that has a group on two sides. A row without a split follows the others of its group."""
     first: dict[str, Case] = {}
@@ -198,5 +208,6 @@ def _require_what_was_asked(options: ConvertOptions, given: set[str], found: set
         raise ScanshardError(f"--folds cannot apply, since the inputs have their own splits or no labels. {remedy}")
     if options.test and ("test" not in found or ("test" in given and not options.cases)):
         raise ScanshardError(
-            f"--test cannot apply, since the inputs have their own splits or too few labelled groups. {remedy}"
+            "--test cannot apply, since the inputs have their own splits, keep their earlier ones (--overwrite draws "
+            f"afresh), or have too few labelled groups. {remedy}"
         )

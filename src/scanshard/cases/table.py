@@ -53,7 +53,7 @@ class CaseTable:
         found = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
         usual = ["image", "id", "mask", "label", "patient", "study", "series", "group", "split"]
         bases = {name.partition(":")[0] for name in found}
-        always = ["id", "patient", "group", "split", *([] if bases & {"mask", "label"} else ["label"])]
+        always = ["id", "patient", "group", "split", *([] if bases & {"mask", "label"} else ["mask", "label"])]
         always += [] if all(case.channels for case in self.cases.values) else ["image"]
         place = {name: at for at, name in enumerate(usual)}
         header = sorted(found | dict.fromkeys(always), key=lambda name: place.get(name.partition(":")[0], len(usual)))
@@ -75,7 +75,9 @@ class CaseTable:
             cells["mask"] = EMPTY
         if case.regions:
             cells["region"] = BAR.join(case.regions)
-        return cells | dict(case.cells) | {"split": case.split or ""}
+        # A case is only predicted while it has no label, and must not stay in the test split once it is given one.
+        split = case.split if case.is_labelled or not case.is_expected else None
+        return cells | dict(case.cells) | {"split": split or ""}
 
 
 def images_in(probed: Probed) -> dict[str, str]:

@@ -30,6 +30,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
+_IN_THE_TABLE = (  # the options whose effect a case table holds
+    *("cases", "labels", "label_column", "id_column", "group_column", "split_column", "table_encoding", "masks", "rle"),
+    *("validation", "test", "folds", "slide_mpp", "overwrite"),
+)
 DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="A folder written by convert.")]
 SourcePath = Annotated[str, typer.Argument(metavar="SRC", help="The raw data.")]
 AnyInput = Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or raw input.")]
@@ -120,7 +124,10 @@ def cases(
     It has a row for each case, with its image, mask or label, patient and split. It takes the options of `convert`.
     """
     scanshard.write_cases(kind, source, table, **options)
-    _suggest("convert", kind, source, "dataset", "--cases", table)
+    from scanshard.pipelines.jobs import as_flags
+
+    kept = {name: value for name, value in options.items() if name not in _IN_THE_TABLE}
+    _suggest("convert", kind, source, "dataset", "--cases", table, *as_flags(kept))
 
 
 @_command(

@@ -20,7 +20,7 @@ from scanshard.shards.inputs import Listing, chosen_options, shaping_options
 from scanshard.shards.manifest import FORMAT_VERSION, REJECTS, WORK_FOLDER, Attachment, Inputs, Manifest, Split
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.stages import Executor, Job
-from scanshard.shards.summary import describe_dataset, report_rejects
+from scanshard.shards.summary import describe_dataset, describe_moves, report_rejects
 from scanshard.shards.workspace import LOCK, Workspace
 from scanshard.sources import has_case_table
 from scanshard.sources.base import Catalog, Reject
@@ -94,10 +94,11 @@ def run_conversion(
             raise
         require_unique_ids(assembly.index)
         manifest = _manifest(kind, options, planned.catalog, assembly, inputs)
+        moves = describe_moves(place.old, assembly.index) if place.old else ""
         is_new = place.publish(manifest, assembly, rejects, planned)
     took = duration(time.monotonic() - started)
     outcome = f"Wrote {destination} in {took}." if is_new else f"{destination} is up to date."
-    log.info("%s\n%s", outcome, describe_dataset(manifest))
+    log.info("%s\n%s%s", outcome, describe_dataset(manifest), moves)
     return manifest
 
 

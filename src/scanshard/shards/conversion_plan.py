@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from isal import isal_zlib
 
 from scanshard.cases.catalog import note_splits, with_pseudonyms
@@ -80,6 +81,8 @@ def plan_conversion(
     """
     kind, checksums = workspace.job.kind, Checksums(workspace, listing.files, receipts)
     files = checksums.as_first_seen()
+    if earlier is not None and options.cases:
+        earlier = _with_inputs(earlier, receipts)
     catalog, table = split_catalog(workspace, dataclasses.replace(listing, files=files), options, earlier)
     if table and table.doubt:
         raise ScanshardError(table.doubt)
@@ -110,6 +113,15 @@ def plan_conversion(
         return workspace.task("write", len(batch.rows), identity, arguments, split=batch.split, number=batch.number)
 
     return ConversionPlan(catalog, table, list(map(write, batches)), estimate)
+
+
+def _with_inputs(index: pa.Table, receipts: Collection[Receipt]) -> pa.Table:
+    """A case table may rename a case and its patient. Its path then tells it, which only the receipts have kept."""
+    rows = [receipt.rows.select(["id", "input"]) for receipt in receipts if "input" in receipt.rows.column_names]
+    if not rows:
+        return index
+    read = pa.concat_tables(rows)
+    return index.append_column("input", read["input"].take(pc.index_in(index["id"], read["id"])))
 
 
 def split_catalog(

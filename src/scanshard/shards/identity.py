@@ -78,8 +78,10 @@ def fingerprints(
     is_test = pc.field("split") == "test"
     shares = catalog.facts.get("class_counts_before_thinning")
     declared = schema.model_dump(mode="json", exclude_defaults=True)
+    unit = declared.pop("label_unit", None)  # a label in the test split may change it
     training = fingerprint([kind, applied, declared, shares, _digest(rows.filter(~is_test), units)])
-    return fingerprint([training, digests(catalog.attachments), _digest(rows.filter(is_test), units)]), training
+    tested = _digest(rows.filter(is_test), units)
+    return fingerprint([training, unit, digests(catalog.attachments), tested]), training
 
 
 def _digest(rows: pa.Table, units: Collection[str]) -> str:

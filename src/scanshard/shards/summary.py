@@ -4,12 +4,17 @@ import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Manifest
 from scanshard.sources.base import Catalog, Reject
 from scanshard.support import plugins, storage
-from scanshard.support.errors import some_of
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import byte_size, counted, log
 
 _REASONS_SHOWN = 6
@@ -58,6 +63,18 @@ def describe_dataset(manifest: Manifest) -> str:
             + (manifest.target.describe_counts(split.class_counts) if any(split.class_counts) else "no labels")
         )
     return "\n".join(lines)
+
+
+def describe_moves(old: Dataset, index: pa.Table) -> str:
+    """A line that names the records which are now in another split, if there are any."""
+    with suppress(ScanshardError):  # the old index may be what is being repaired
+        before = old.index(["id", "split"])
+        was = before["split"].take(pc.index_in(index["id"], before["id"]))
+        rows = index.select(["id", "split"]).append_column("was", was)
+        if moved := rows.filter(pc.field("split") != pc.field("was")):
+            named = ["{id} ({was} to {split})".format_map(row) for row in moved.slice(0, 3).to_pylist()]
+            return f"\n  {counted(len(moved), 'record')} changed split, such as {', '.join(named)}"
+    return ""
 
 
 def displayed_dataset(manifest: Manifest, folder: str) -> Manifest:

@@ -44,8 +44,8 @@ def guess(source: HubmapSource, folder: Folder) -> CaseTable:
             case.masks = [Mask("", mask) for mask in drawn or ([] if is_test else masks)] or None
         if is_test:  # it must be predicted whoever its donor is, so it is a group of its own
             case.cells = {"split": "test"}
-        elif id in donors and case.is_labelled:
-            case.cells = {"patient": donors[id]}
+        elif donors and case.is_labelled:
+            case.cells = {"patient": donors.get(id) or id}
     unreadable = {slide_id(each.path) for each in table.rejects if each.status == "rejected"}
     for id in runs.keys() - first.keys() - unreadable:
         table.rejects.append(Reject(f"train/{id}.tiff", "rejected", "the file is missing; download it again"))
