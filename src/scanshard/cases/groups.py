@@ -128,7 +128,8 @@ def _with_named_patients(cases: Cases) -> Cases:
     """A row whose patient is written has overruled its path, unless a row of that name has none."""
     if all(case.header.get("is_grouped") for case in cases.values):
         return cases
-    named = named_patients(cases.paths)
+    if not any((named := named_patients(cases.paths)).values):
+        return cases
     cases = cases.divided(named.codes, lambda case, at: case.but(signs={**case.signs, IN_PATH: named.values[at]}))
     for case in cases.values:
         if case.signs[IN_PATH].casefold() == case.cells.get("label", "").casefold():

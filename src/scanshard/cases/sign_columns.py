@@ -74,6 +74,8 @@ class SignColumns:
     def of(self, row: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
         """A row's cells for the case table, and its other signs."""
         at = self._at if self.split_at is None else self._at | {"split": self.split_at}
+        if not (at or self._signs):
+            return {}, {}
         cells, signs = ({name: clean(row[own]) for name, own in each.items()} for each in (at, self._signs))
         signs = {name: cell if name == STAND_IN else loose(cell) for name, cell in signs.items() if cell}
         return {name: cell for name, cell in cells.items() if cell or name == "split"}, signs

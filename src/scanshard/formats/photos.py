@@ -106,7 +106,8 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
         is_untouched = is_untouched and jpeg_is_closed(content)  # or TensorFlow could not decode it
         if (pixels := _deep_pixels(image, content)) is None:
             with _any_size() if image.format == "TIFF" else nullcontext():
-                pixels = np.atleast_3d(np.asarray(_grey_or_rgb(ImageOps.exif_transpose(image))))
+                upright = ImageOps.exif_transpose(image) if image.getexif() or image.format == "TIFF" else image
+                pixels = np.atleast_3d(np.asarray(_grey_or_rgb(upright)))
         if is_jpeg:
             _require_whole(image, content)
     full_size, pixels = pixels, resize_area(pixels, size, size) if size else pixels

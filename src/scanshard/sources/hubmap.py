@@ -214,10 +214,15 @@ def tile_record(id: str, pixels: NDArray[Any], mask: NDArray[Any] | None, place:
 def _has_tissue(tile: NDArray[np.uint8]) -> bool:
     """Whether a tile is more than background, which is black where nothing was scanned and pale grey on glass."""
     step = max(len(tile) // _SAMPLED_SIDE, 1)
-    red, green, blue = np.moveaxis(tile[::step, ::step], 2, 0)
-    brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
-    is_tissue = (brightest > _BLACK) & ((darkest < _WHITE) | (brightest - darkest > _STAINED))
-    return bool(is_tissue.mean() >= _TISSUE_SHARE)
+    sample = tile[::step, ::step]
+
+    def count(pixels: NDArray[np.uint8]) -> int:
+        red, green, blue = pixels[..., 0], pixels[..., 1], pixels[..., 2]
+        brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
+        return int(np.count_nonzero((brightest > _BLACK) & ((darkest < _WHITE) | (brightest - darkest > _STAINED))))
+
+    # A few rows are enough for most tiles.
+    return any(count(part) / sample[..., 0].size >= _TISSUE_SHARE for part in (sample[::16], sample))
 
 
 def _rasterised(path: str, outlines: list[Outline], height: int, width: int) -> Runs:

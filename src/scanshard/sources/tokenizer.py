@@ -48,7 +48,10 @@ def _from_hub(name: str) -> bytes:
 
 def fit_tokenizer(texts: Iterable[str]) -> bytes:
     """A cased WordPiece vocabulary of every letter, and the commonest words, stems and endings."""
-    words = Counter(itertools.chain.from_iterable(map(re.compile(r"[^\W_]+|\S").findall, texts)))
+    words: dict[str, int] = defaultdict(int)
+    for written, count in Counter(itertools.chain.from_iterable(map(str.split, texts))).items():
+        for word in [written] if written.isalpha() else re.findall(r"[^\W_]+|\S", written):
+            words[word] += count
     pieces: dict[str, int] = defaultdict(int)
     for word, count in words.items():
         for stem in {word, *[word[:length] for length in _STEM_LENGTHS]}:

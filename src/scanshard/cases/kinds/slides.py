@@ -7,7 +7,7 @@ import re
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from scanshard.cases.folders import hold_patients
 from scanshard.cases.label_suggestions import Suggestion, suggest_labels
@@ -25,12 +25,14 @@ from scanshard.sources.masks.classes import wants_masks
 from scanshard.sources.rows import Header, Mask
 from scanshard.sources.slides.annotations import OUTLINES_SUFFIX, misfit, named_structures, read_outline_file
 from scanshard.sources.slides.slides import ANATOMY, KNOWN_ENDING, SLIDE_ENDINGS, SLIDE_NAME, stem_of
-from scanshard.sources.slides.source import SlidesSource
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput, some_of
 from scanshard.support.messages import log
 from scanshard.support.storage.files import Files
+
+if TYPE_CHECKING:
+    from scanshard.sources.slides.source import SlidesSource
 
 # The GDC adds a UUID to each name, and QuPath keeps the slide's own ending in front of that of its export.
 SUFFIX = re.compile(
@@ -58,7 +60,7 @@ _LEAST_TILE, _MOST_TILE = 64, 256
 _TILES_SEEN, _LEAST_EPOCHS, _MOST_EPOCHS = 12_000, 10, 100
 
 
-def guess(source: SlidesSource, folder: Folder) -> CaseTable:
+def guess(source: "SlidesSource", folder: Folder) -> CaseTable:
     options, wanted = folder.options, wants_masks(folder.options)
     table, pairing = _found(source, folder)
     masks: dict[str, list[Mask]] = {}
@@ -113,7 +115,7 @@ def pair_annotations(paths: Collection[str], root: str, masks: str | None, dicom
     return found
 
 
-def _found(source: SlidesSource, folder: Folder) -> tuple[CaseTable, Pairing]:
+def _found(source: "SlidesSource", folder: Folder) -> tuple[CaseTable, Pairing]:
     rejects = list(_never_read(folder.files.paths))
     files = folder.files.without(folder.files.rows_of([each.path for each in rejects]))
     places = source.found.probe_levels(files, folder.probe)
@@ -157,7 +159,7 @@ def _from_runs(table: CaseTable, folder: Folder) -> dict[str, list[Mask]]:
     return {path: [Mask("", text, is_runs=True)] if text else [] for path, text in texts.items()}
 
 
-def _from_files(table: CaseTable, pairing: Pairing, source: SlidesSource, folder: Folder) -> dict[str, list[Mask]]:
+def _from_files(table: CaseTable, pairing: Pairing, source: "SlidesSource", folder: Folder) -> dict[str, list[Mask]]:
     """Pairs the files that turn out to be annotations. There are none if they only outline `--region`."""
     slides, read = source.found.slides, source.annotations
     by_place = {slide.place: path for path, slide in slides.items()}

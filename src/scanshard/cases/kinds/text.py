@@ -177,12 +177,13 @@ def read_texts(root: str, path: str, options: ConvertOptions, spool: Spool, *, i
     first_lines: dict[str, int] = {}
     for (line, row), spooled in zip(rows, texts, strict=True):
         text, own = str(spooled), f"{path}:{line}"
+        digest = pseudonym("text", text) if row[text_at] == text else row[text_at]
         own_line = first_lines.setdefault(row[text_at], line) if has_row_for_each_finding else line
         id = str(own_line) if id_at is None else clean(text if id_at == text_at else row[id_at])
         if id.casefold().rstrip(":s") in ("total", "sum", "grand total") and not text.strip():
             raise ScanshardError(f"{table.path}, line {line}: this is a row of totals, not a text. Remove it.")
         # Texts that differ only in their spaces and line ends count as copies.
-        header = {"text": spooled, "length": len(text), "copies": (pseudonym("text", text), plain_digest(text))}
+        header = {"text": spooled, "length": len(text), "copies": (digest, plain_digest(text))}
         header |= {"is_grouped": True, "has_id": id_at is not None}
         header |= {} if language_at is None else {"language": clean(row[language_at])}
         cells, others_of_row = signs.of(row)

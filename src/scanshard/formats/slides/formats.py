@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from scanshard.formats.dicom_header import looks_like_dicom
 from scanshard.formats.photos import read_photo
-from scanshard.formats.slides.dicom_pyramid import dicom_pyramid
 from scanshard.formats.slides.pyramid import Box, Level, Pyramid, plausible_mpp
 from scanshard.formats.slides.tiff_pyramid import tiff_pyramid
 from scanshard.formats.tiff_photos import TIFF_MAGIC
@@ -26,6 +24,8 @@ _SEGMENT = 512, 512  # OpenSlide keeps the pieces that it has decoded, so any si
 
 def is_dicom(path: str) -> bool:
     """Whether a file is to be read as DICOM. A file may be DICOM and TIFF at once, and then its name decides."""
+    from scanshard.formats.dicom_header import looks_like_dicom
+
     head = storage.read_bytes(path, 0, 132)
     return looks_like_dicom(head) and not (head.startswith(TIFF_MAGIC) and path.lower().endswith((".tif", ".tiff")))
 
@@ -41,6 +41,8 @@ def open_pyramid(paths: Sequence[str], *, checked: bool = False) -> Pyramid:
         height, width, channels = pixels.shape
         level = Level(height, width, 1, (height, width), lambda box, _: pixels[box[1] : box[3], box[0] : box[2]])
         return Pyramid([level], channels, pixels.dtype, is_lossy=content.startswith(b"\xff\xd8"))
+    from scanshard.formats.slides.dicom_pyramid import dicom_pyramid
+
     return dicom_pyramid(paths, checked=checked) if is_dicom(path) else tiff_pyramid(path)
 
 

@@ -10,13 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from scanshard.formats.dicom_header import open_any_header, text
-from scanshard.formats.slides.dicom_pyramid import require_tissue
 from scanshard.formats.slides.formats import PHOTO_SUFFIX, is_dicom, open_pyramid
 from scanshard.formats.slides.pyramid import Pyramid
 from scanshard.formats.slides.tissue import survey_tissue
 from scanshard.sources.base import Probe, Reject
-from scanshard.sources.dicom_headers import identifiers_in
 from scanshard.sources.rows import Header, Probed, as_series
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
@@ -141,6 +138,11 @@ def probe_dicom_level(path: str) -> dict[str, Any]:
     """Reads the ids and the size of one file of a DICOM slide. Returns nothing for a file that is not DICOM."""
     if not is_dicom(path):
         return {}
+    # pydicom takes a tenth of a second to import, in each worker.
+    from scanshard.formats.dicom_header import open_any_header, text
+    from scanshard.formats.slides.dicom_pyramid import require_tissue
+    from scanshard.sources.dicom_headers import identifiers_in
+
     require_tissue(header := open_any_header(path))
     pixels = header.TotalPixelMatrixRows * header.TotalPixelMatrixColumns
     return identifiers_in(header) | {"container": text(header, "ContainerIdentifier"), "pixels": pixels}
