@@ -232,8 +232,9 @@ def test_scores_equal_simpleitks_and_empty_pairs_do_not_flatter():
         abs(SimpleITK.GetArrayFromImage(SimpleITK.SignedDanielssonDistanceMap(rim, useImageSpacing=True)))
         for rim in rims
     ]
-    distances = np.concatenate([maps[1 - at][SimpleITK.GetArrayFromImage(rims[at]) > 0] for at in (0, 1)])
-    assert (own.surface_distance, own.hausdorff95) == pytest.approx((distances.mean(), np.percentile(distances, 95)))
+    both = [maps[1 - at][SimpleITK.GetArrayFromImage(rims[at]) > 0] for at in (0, 1)]
+    assert own.surface_distance == pytest.approx(np.concatenate(both).mean())
+    assert own.hausdorff95 == pytest.approx(max(np.percentile(each, 95) for each in both))
     missed = score_structures(0 * found, truth, 3, np.diag(spacing))
     measure = measure_structures({"p": [own, absent], "q": missed}, ["a", "b"])
     metrics = Evaluation.of(measure, np.array(["p", "q"])).as_metrics()

@@ -27,6 +27,7 @@ _LARGE_ELEMENT = 2**20
 _HEADER_BYTES = 2**15  # holds nearly every header, and lies within the first request to a bucket
 _HOUNSFIELD_TYPES = ("", "HU", "US")  # the last is "unspecified"
 _NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE REPORT", "CT_SOM5 PROT", "DOSE_INFO"}  # values of Image Type
+_MODALITIES = {"CT Image": "CT", "MR Image": "MR", "PET Image": "PT", "Positron Emission": "PT"}
 _NOT_PICTURES = {"RTDOSE": "a dose grid", "SEG": "a segmentation"}  # they have pixels, but are not scans
 _as_uid = lru_cache(maxsize=64)(uid.UID)
 
@@ -142,9 +143,18 @@ def require_image(dataset: Dataset) -> Dataset:
     return dataset
 
 
+def modality_of(dataset: Dataset) -> str:
+    """An anonymiser may remove Modality, and the SOP class then tells it."""
+    if modality := text(dataset, "Modality"):
+        return modality
+    meta = getattr(dataset, "file_meta", Dataset())
+    sop_class = _as_uid(text(dataset, "SOPClassUID")) or _as_uid(text(meta, "MediaStorageSOPClassUID"))
+    return next((code for words, code in _MODALITIES.items() if sop_class and words in sop_class.name), "")
+
+
 def is_hounsfield(dataset: Dataset, frame: int = 0) -> bool:
     """Whether a frame is in Hounsfield units. A CT scanner also writes localisers, dose screens and other maps."""
-    if text(dataset, "Modality") != "CT" or _NOT_SLICES & set(text(dataset, "ImageType").upper().split("\\")):
+    if modality_of(dataset) != "CT" or _NOT_SLICES & set(text(dataset, "ImageType").upper().split("\\")):
         return False
     unit = text(frame_attributes(dataset, frame, "PixelValueTransformationSequence"), "RescaleType").upper()
     return unit in _HOUNSFIELD_TYPES or unit.startswith(("HU", "HOUNS"))

@@ -1,4 +1,4 @@
-"""Reads ordinary pictures as upright grey or RGB pixels. A JPEG keeps its own bytes unless it has to be changed."""
+"""Reads ordinary pictures as upright grey or RGB pixels. A JPEG is encoded again only if it has to be changed."""
 
 import io
 import re
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from scanshard.formats.resize import resize_area
-from scanshard.formats.streams import jpeg_header, jpeg_is_closed, jpeg_without_filler
+from scanshard.formats.streams import jpeg_header, jpeg_is_closed, jpeg_without_filler, jpeg_without_notes
 from scanshard.formats.tiff_photos import SEVERAL_FRAMES, TIFF_MAGIC, on_white, only_page, suits_pillow, tiff_pixels
 from scanshard.support import limits
 from scanshard.support.errors import RejectedInput, SkippedInput, rejecting
@@ -112,7 +112,7 @@ def read_photo(content: bytes, name: str, size: int | None) -> Photo:
             _require_whole(image, content)
     full_size, pixels = pixels, resize_area(pixels, size, size) if size else pixels
     if not is_jpeg or is_untouched:
-        return Photo(pixels, content if is_jpeg else None, full_size)
+        return Photo(pixels, jpeg_without_notes(content) if is_jpeg else None, full_size)
     encoded, image = io.BytesIO(), Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     image.save(encoded, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
     return Photo(pixels, encoded.getvalue(), full_size, is_encoded_again=True)

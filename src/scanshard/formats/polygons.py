@@ -54,7 +54,9 @@ def _class_of(properties: dict[str, Any]) -> str:
     return str(name or properties.get("name") or properties.get("label") or properties.get("class") or "")
 
 
-def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
+def _shapes(geometry: dict[str, Any] | None) -> Iterator[list[NDArray[np.float64]]]:
+    if geometry is None:  # GeoJSON allows a feature that has no place
+        return
     if geometry["type"] == "GeometryCollection":
         for member in geometry["geometries"]:
             yield from _shapes(member)
@@ -66,7 +68,7 @@ def _shapes(geometry: dict[str, Any]) -> Iterator[list[NDArray[np.float64]]]:
 
 def _polygons(coordinates: list[Any]) -> Iterator[list[NDArray[np.float64]]]:
     """Yields each polygon's rings. It goes by the nesting, since one of HuBMAP's files states the wrong type."""
-    if not coordinates:
+    if not (coordinates := [part for part in coordinates if part and part[0]]):
         return
     if isinstance(coordinates[0][0][0], list):
         for part in coordinates:

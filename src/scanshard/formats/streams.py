@@ -1,5 +1,6 @@
-"""What a JPEG, JPEG-LS or JPEG 2000 stream says about itself, read without decoding it."""
+"""What a JPEG, JPEG-LS or JPEG 2000 stream says about itself, read or removed without decoding it."""
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ _HUFFMAN_SEQUENTIAL, _LOSSLESS = (0xC0, 0xC1), (0xC3, 0xC7, 0xCB, 0xCF, 0xF7)
 _ADOBE, _SCAN = 0xEE, 0xDA
 _READ_AHEAD = 16  # bytes that libjpeg may want past the last that it needs
 _END_OF_IMAGE, _START_OF_SCAN = b"\xff\xd9", b"\xff\xda"
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # one that has a length, or ends the image
+_JFIF, _COMMENT, _JFIF_FIELDS = 0xE0, 0xFE, 12  # bytes, before its thumbnail
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,23 @@ def jpeg_without_filler(stream: bytes) -> bytes | None:
     # A flat area can be coded as zeros, but an end marker follows those.
     is_closed = stream.startswith(_END_OF_IMAGE, places[_SCAN] + 2 + len(scan))
     return stream[: places[_SCAN] + 2] + (scan if is_closed else kept) + bytes(_READ_AHEAD)
+
+
+def jpeg_without_notes(stream: bytes) -> bytes:
+    """Drops all that decoding does not need: EXIF, XMP, comments, profiles, thumbnails and whatever follows the end."""
+    kept, position = [stream[:2]], 2
+    while found := _MARKER.search(stream, position):
+        start, marker = found.start(), found[0][1]
+        kept.append(stream[position:start])  # a scan's data
+        if found[0] == _END_OF_IMAGE:
+            break
+        position = start + 2 + int.from_bytes(stream[start + 2 : start + 4])
+        segment = stream[start:position]
+        if marker == _JFIF and segment.startswith(b"JFIF\0", 4):
+            kept.append(b"\xff\xe0\x00\x10" + segment[4 : 4 + _JFIF_FIELDS].ljust(_JFIF_FIELDS + 2, b"\0"))
+        elif not (_JFIF <= marker < 0xF0 or marker == _COMMENT) or (marker == _ADOBE and segment[4:9] == b"Adobe"):
+            kept.append(segment)
+    return b"".join([*kept, _END_OF_IMAGE])
 
 
 def jpeg_2000_header(stream: bytes) -> StreamHeader | None:

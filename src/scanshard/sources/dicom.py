@@ -11,6 +11,7 @@ from scanshard.formats.dicom_frames import Frame, read_frames, resized
 from scanshard.formats.dicom_header import (
     frame_attributes,
     frame_count,
+    modality_of,
     numbers,
     open_dicom,
     text,
@@ -131,7 +132,7 @@ def describe(record: Record, dataset: Dataset, number: int) -> None:
         stored = [spacing[0] * dataset.Rows / height, spacing[1] * dataset.Columns / width]
     record.columns |= {
         **geometry,
-        "modality": text(dataset, "Modality"),
+        "modality": modality_of(dataset),
         "manufacturer": text(dataset, "Manufacturer"),
         "slice_thickness": thickness[0] if thickness else None,
         "pixel_spacing": stored,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
-from scanshard.formats.dicom_header import frame_count, is_hounsfield, numbers, open_header, text
+from scanshard.formats.dicom_header import frame_count, is_hounsfield, modality_of, numbers, open_header, text
 from scanshard.formats.dicom_rules import fits_rule
 from scanshard.sources.base import Probe, Reject
 from scanshard.sources.rows import Header, Probed
@@ -39,7 +39,7 @@ def identifiers_in(dataset: Dataset) -> dict[str, str]:
 @rejecting("its header cannot be read")
 def series_facts(dataset: Dataset, where: str | None) -> dict[str, Any]:
     """An image's ids, and what `count_series` needs."""
-    found = {"modality": text(dataset, "Modality"), "description": _description_of(dataset)}
+    found = {"modality": modality_of(dataset), "description": _description_of(dataset)}
     return {"chosen": fits_rule(dataset, where), **found, **identifiers_in(dataset)}
 
 

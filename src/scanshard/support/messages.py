@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 
 from scanshard.support.notebook import in_notebook
@@ -11,6 +12,7 @@ log = logging.getLogger("scanshard")
 VERBOSE_VARIABLE = "SCANSHARD_VERBOSE"  # a variable, so that workers and pipeline steps inherit it
 ERROR_FILE_VARIABLE = "SCANSHARD_ERROR_FILE"  # gets a copy of the message that ends the process
 TIMEOUT_VARIABLE = "SCANSHARD_TIMEOUT_SECONDS"  # after which the process stops itself
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _ToConsole(logging.Handler):
@@ -25,8 +27,9 @@ class _ToConsole(logging.Handler):
 
 
 def _as_printable(record: logging.LogRecord) -> bool:
-    """A file's name may hold bytes that no handler could write as text."""
-    record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), ()
+    """A file's name may hold bytes that no handler could write as text, or that a terminal would obey."""
+    message = record.getMessage().encode(errors="backslashreplace").decode()
+    record.msg, record.args = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", message), ()
     return True
 
 

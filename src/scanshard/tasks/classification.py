@@ -19,7 +19,7 @@ from scanshard.tasks.metrics import Finding
 
 _MEANS_NO_FINDING = re.compile(
     r"(normal|healthy|negative|neg|controls?|benign|absent|clean|intact|uninfected|unaffected|unenhanced|native|plain"
-    r"|without|no)([\W_].*)?|no[nt].*",
+    r"|without|no)([\W_].*)?|no[nt].*|.*(-|-ve|[\W_]neg(ative)?)",
     re.IGNORECASE,
 )
 

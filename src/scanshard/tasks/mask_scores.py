@@ -140,8 +140,9 @@ def _totals(table: NDArray[Any], names: Sequence[str]) -> dict[str, int]:
 
 
 def surface_distances(first: NDArray[np.bool_], second: NDArray[np.bool_], steps: NDArray[Any]) -> tuple[float, float]:
-    """The mean distance from a voxel on either surface to the other surface, and the 95th percentile of those.
+    """The mean distance from a voxel on either surface to the other surface, and the 95% Hausdorff distance.
 
+    That is the larger of the two directions' 95th percentiles, as in MONAI and Metrics Reloaded.
     `steps` has a row for each axis. Neither mask may be empty.
 
     >>> surface_distances(np.array([[1, 0, 0]], bool), np.array([[0, 0, 1]], bool), np.diag([1, 2.5]))
@@ -151,5 +152,5 @@ def surface_distances(first: NDArray[np.bool_], second: NDArray[np.bool_], steps
     from scipy.spatial import KDTree
 
     own, other = (np.argwhere(mask & ~binary_erosion(mask)) @ steps for mask in (first, second))
-    distances = np.concatenate([KDTree(other).query(own)[0], KDTree(own).query(other)[0]])
-    return float(distances.mean()), float(np.percentile(distances, 95))
+    both = KDTree(other).query(own)[0], KDTree(own).query(other)[0]
+    return float(np.concatenate(both).mean()), float(max(np.percentile(each, 95) for each in both))

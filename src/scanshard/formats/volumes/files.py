@@ -29,6 +29,7 @@ _BLOCK_BYTES = 2**22
 _FROM_RAS = np.diag([-1.0, -1, 1, 1])  # NIfTI counts towards the right and the front
 _REVERSED = [2, 1, 0, 3]  # both formats list the fastest axis first
 _MILLIMETRES = {"meter": 1e3, "m": 1e3, "cm": 10.0, "micron": 1e-3, "um": 1e-3, "microns": 1e-3}
+_SPACE_BITS, _NIFTI_UNITS = 0b111, {0: 1.0, 1: 1e3, 2: 1.0, 3: 1e-3}  # in millimetres; 0 says none
 _NRRD_SPACES = {"lps": (1, 1, 1), "ras": (-1, -1, 1), "las": (1, -1, 1)}
 
 
@@ -129,12 +130,16 @@ def _nifti(path: str, file: BinaryIO, compression: str) -> VolumeFile:
     if form is None:
         raise RejectedInput("its content is neither NIfTI nor NRRD; export or download it again")
     header = form(head[: form.sizeof_hdr], check=False)
+    if (code := int(header["datatype"])) not in nibabel.nifti1.data_type_codes.value_set():
+        raise RejectedInput(f"its header gives its voxels an unknown type (code {code}); export it again")
+    if (code := int(header["xyzt_units"]) & _SPACE_BITS) not in _NIFTI_UNITS:
+        raise RejectedInput(f"its header gives its spacing an unknown unit (code {code}); save it in millimetres")
     shape = header.get_data_shape()
     if len(shape) < 3:
         raise SkippedInput("a single slice, not a volume")
     header["pixdim"][0] = header["pixdim"][0] or 1  # the standard takes 0 for 1
     affine = header.get_best_affine()
-    affine[:3] *= _MILLIMETRES.get(header.get_xyzt_units()[0], 1)
+    affine[:3] *= _NIFTI_UNITS[code]
     slope, intercept = header.get_slope_inter()
     codes = header["sform_code"], header["qform_code"]
     offset = max(int(header.get_data_offset()), form.single_vox_offset)
@@ -155,7 +160,8 @@ def _nifti(path: str, file: BinaryIO, compression: str) -> VolumeFile:
 def _nrrd(path: str, file: BinaryIO) -> VolumeFile:
     import nrrd
 
-    header = nrrd.read_header(iter(lambda: file.readline(2**20), b""))
+    # Given bytes, pynrrd would drop every letter that is not ASCII from the segments' names.
+    header = nrrd.read_header(iter(lambda: file.readline(2**20).decode(errors="backslashreplace"), ""))
     encoding, sizes = header["encoding"].lower(), header["sizes"].tolist()
     is_elsewhere = any(header.get(key) for key in ("data file", "datafile", "line skip", "byte skip"))
     if is_elsewhere or encoding not in ("raw", "gz", "gzip", "bz2", "bzip2"):

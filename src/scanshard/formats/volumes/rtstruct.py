@@ -38,7 +38,9 @@ def regions_of(dataset: Dataset) -> list[Region]:
     found = []
     for item in dataset.get("ROIContourSequence", ()):
         closed = [each for each in item.get("ContourSequence", ()) if "CLOSED" in text(each, "ContourGeometricType")]
-        if contours := [points for points in map(_points, closed) if len(points) > 2]:
+        # A contour that is listed twice would be its own hole, wherever it starts and whichever way it runs.
+        distinct = {np.unique(own, axis=0).tobytes(): own for own in map(_points, closed) if len(own) > 2}
+        if contours := list(distinct.values()):
             number = int(item.ReferencedROINumber)
             found.append(Region(number, names.get(number) or str(number), contours))
     return found

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydicom.dataset import Dataset
+from pydicom.valuerep import DA, TM
 
 from scanshard.formats.dicom_header import frame_attributes, frame_count, numbers, text
 from scanshard.formats.dicom_samples import stored_frames
+from scanshard.formats.drawing import colour_of
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.planes import is_mosaic, plane_of, steps_in
 from scanshard.support.errors import RejectedInput, SkippedInput
@@ -107,14 +109,23 @@ def as_seg(
 
     for source in sources:
         for keyword in _MAY_BE_EMPTY:
-            source.setdefault(keyword, "")
+            setattr(source, keyword, source.get(keyword, "") if _is_valid(source, keyword) else "")
         if not source.get("SliceThickness"):
             source.SliceThickness = f"{grid.spacing[0]:.6g}"
+        # Readers of a SEG place its frames by this, and scanners write any value there.
+        for own in (source, frame_attributes(source, frames[0], "PixelMeasuresSequence")):
+            own.SpacingBetweenSlices = f"{grid.voxel_ml * 1000 / np.linalg.norm(np.cross(*grid.steps[1:])):.8g}"
     version = metadata.version("scanshard")
     algorithm = hd.AlgorithmIdentificationSequence("Scanshard", codes.DCM.ArtificialIntelligence, version)
     segments = [
         hd.seg.SegmentDescription(
-            number, name[:_LONGEST_LABEL].replace("\\", "/"), codes.SCT.Tissue, codes.SCT.Tissue, "AUTOMATIC", algorithm
+            number,
+            name[:_LONGEST_LABEL].replace("\\", "/"),
+            codes.SCT.Tissue,
+            codes.SCT.Tissue,
+            "AUTOMATIC",
+            algorithm,
+            display_color=hd.color.CIELabColor.from_rgb(*colour_of(number)),
         )
         for number, name in enumerate(names[1:], start=1)
     ]
@@ -152,6 +163,17 @@ def as_seg(
                 image.ReferencedFrameNumber = frames[image.get("ReferencedFrameNumber", 1) - 1] + 1
         segmentation.save_as(content)
     return content.getvalue()
+
+
+def _is_valid(source: Dataset, keyword: str) -> bool:
+    """Hospitals write a sex of `U` and dates such as 00000000, which a SEG may not hold."""
+    if keyword == "PatientSex":
+        return text(source, keyword) in ("M", "F", "O")
+    try:
+        {"Date": DA, "Time": TM}.get(keyword[-4:], str)(text(source, keyword))
+    except ValueError:
+        return False
+    return True
 
 
 def _keep_frames(source: Dataset, frames: Sequence[int]) -> None:

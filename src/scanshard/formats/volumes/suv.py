@@ -18,7 +18,7 @@ def suv_factor(dataset: Dataset) -> float | None:
     """
     units = text(dataset, "Units")
     if units == "GML":
-        return 1.0
+        return 1.0 if text(dataset, "SUVType") in ("", "BW") else None
     try:
         if units == "CNTS" and _PHILIPS_FACTOR in dataset:
             return float(dataset[_PHILIPS_FACTOR].value) or None
@@ -35,12 +35,19 @@ def _from_activity(dataset: Dataset) -> float | None:
     if correction == "START":  # the values are those of the scan's start, when less of the dose was left
         half_life = numbers(drug, "RadionuclideHalfLife")[0]
         given = text(drug, "RadiopharmaceuticalStartTime") or text(drug, "RadiopharmaceuticalStartDateTime")[8:14]
-        starts = filter(None, (text(dataset, "SeriesTime"), text(dataset, "AcquisitionTime")))
+        starts = _starts(dataset)
         waited = min((_seconds(start) - _seconds(given) + _DAY / 4) % _DAY - _DAY / 4 for start in starts)
         if half_life > _DAY / 6:  # the scan may be days later, and anonymisers move dates
             return None
         dose *= 0.5 ** (waited / half_life)
     return weight * 1000 / dose
+
+
+def _starts(dataset: Dataset) -> list[str]:
+    """The times at which the scan may have begun. A series that is dated after its acquisition was made again later."""
+    days = text(dataset, "AcquisitionDate"), text(dataset, "SeriesDate")
+    acquired, made = text(dataset, "AcquisitionTime"), text(dataset, "SeriesTime")
+    return [acquired] if acquired and days[0] and days[1] > days[0] else list(filter(None, (made, acquired)))
 
 
 def _seconds(time: str) -> float:

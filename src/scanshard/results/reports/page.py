@@ -12,8 +12,10 @@ import numpy as np
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
+from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import short
 
+_OWN_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # in the head of every release's pages
 _MOST_PICTURES = 24
 
 
@@ -57,6 +59,8 @@ class Page:
         return text.encode(errors="backslashreplace").decode()  # a file's name may hold bytes that are no text
 
     def write(self, path: str) -> None:
+        if storage.exists(path) and (start := storage.read_bytes(path, 0, 1024)) and _OWN_MARK not in start:
+            raise ScanshardError(f"{path} is not one of Scanshard's reports. Move it, or name another file.")
         storage.write_text(path, self.html())
 
 

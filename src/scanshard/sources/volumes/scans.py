@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydicom.dataset import Dataset
 
-from scanshard.formats.dicom_header import open_any_header, require_image, text
+from scanshard.formats.dicom_header import modality_of, open_any_header, require_image, text
 from scanshard.formats.volumes.files import open_volume
 from scanshard.formats.volumes.grid import Grid
 from scanshard.formats.volumes.planes import (
@@ -170,10 +170,10 @@ def probe_volume(path: str) -> dict[str, Any]:
 
 def probe_dicom(path: str, where: str | None = None) -> dict[str, Any]:
     def is_plain_slice(kept: Dataset) -> bool:
-        return text(kept, "Modality") not in ("PT", *_DRAWINGS) and not is_mosaic(kept)
+        return modality_of(kept) not in ("PT", *_DRAWINGS) and not is_mosaic(kept)
 
     dataset = open_any_header(path, None if where else is_plain_slice, PLANE_TAGS)
-    modality = text(dataset, "Modality")
+    modality = modality_of(dataset)
     found = {"frame": text(dataset, "FrameOfReferenceUID")}
     with rejecting("its header cannot be read"):
         if modality in _DRAWINGS:
