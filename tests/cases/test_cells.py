@@ -71,10 +71,10 @@ def test_a_command_below_such_a_folder_works_or_names_it(tmp_path):
             command()
 
 
-def test_findings_joined_by_a_bar_are_labels_and_ages_are_doubted(tmp_path, said):
+def test_findings_joined_by_a_bar_are_labels_and_ages_are_doubted(tmp_path):
     assert labelled(tmp_path / "bar", ["a|b", "a", "b"]) == [[1, 1], [1, 0], [0, 1]]
-    labelled(tmp_path / "ages", ["12", "156", "84"])
-    assert "--task regression" in said()
+    with pytest.raises(ScanshardError, match="--task regression"):
+        labelled(tmp_path / "ages", ["12", "156", "84"])
 
 
 def test_a_column_of_empty_texts_is_refused(tmp_path):

@@ -77,12 +77,10 @@ def test_rsna_pneumonia_with_a_row_for_each_box(table, tmp_path):
     assert labels_of(tmp_path / "d") == expected
 
 
-def test_rsna_bone_age(table, tmp_path, said):
+def test_rsna_bone_age(table, tmp_path):
     path, rows = table("rsna-bone-age/boneage-training-dataset.csv")
     source = stand_ins(tmp_path / "in", [f"{row['id']}.png" for row in rows])
-    assert len(convert("images", source, tmp_path / "d", labels=path, label_column="boneage").classes) > 20
-    assert "add --task regression" in said()
-    convert("images", source, tmp_path / "e", labels=path, label_column="boneage", task="regression")
+    convert("images", source, tmp_path / "e", labels=path, label_column="boneage")
     assert labels_of(tmp_path / "e") == {f"{row['id']}.png": [int(row["boneage"])] for row in rows}
     with pytest.raises(ScanshardError, match=r"No row of .* names a file"):
         convert("images", source, tmp_path / "f", labels=path.with_name("boneage-test-dataset.csv"))

@@ -88,20 +88,10 @@ def test_what_is_refused(tmp_path, table, options, message):
         converted(tmp_path, EXPECTED, table, **options)
 
 
-@pytest.mark.parametrize(
-    ("cells", "flag"),
-    [
-        (["12", "156", "84"], "--task regression"),
-        (["a;b", "a", "b"], "--task multilabel"),
-        (["-1", "0", "1"], "-1 means unknown"),
-    ],
-)
-def test_doubtful_classes_are_kept_with_a_warning(tmp_path, said, cells, flag):
+@pytest.mark.parametrize("cells", [["12", "156", "84"], ["a;b", "a", "b"], ["-1", "0", "1"]])
+def test_any_cells_can_be_declared_classes(tmp_path, cells):
     table = "file,label\n" + "\n".join(f"{id},{cell}" for id, cell in zip(EXPECTED, cells, strict=True))
     assert converted(tmp_path, EXPECTED, table, task="class") == dict(zip(EXPECTED, cells, strict=True))
-    assert flag not in said()
-    assert converted(tmp_path, EXPECTED, table) == dict(zip(EXPECTED, cells, strict=True))
-    assert flag in said()
 
 
 @pytest.mark.parametrize("kind", ["images", "dicom"])

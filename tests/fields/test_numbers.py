@@ -37,8 +37,8 @@ def test_a_doubtful_number_is_refused(cells, message):
         read(*cells)
 
 
-def test_a_code_for_unknown_is_warned_of(said):
+def test_a_code_for_unknown_is_refused():
     assert read("-1", "-2", "0", "1", "2", "3")["-1"] == -1
-    assert not said()
-    read("61", "45", "70", "52", "38", "999")
-    assert "line 7: '999' in column 'ml' is taken as a measurement" in said()
+    assert read("61", "45", "70", "52", "38", "999e0")["999e0"] == 999
+    with pytest.raises(ScanshardError, match="line 7: '999' in column 'ml' looks like a code"):
+        read("61", "45", "70", "52", "38", "999")

@@ -13,7 +13,8 @@ from scanshard.cases.given_splits import likely_split_column, split_of_cell
 from scanshard.cases.given_table import pairs_files
 from scanshard.cases.join import Join, choose_join
 from scanshard.cases.table import CaseTable
-from scanshard.fields.cells import is_gap, number_in
+from scanshard.cases.targets import task_of
+from scanshard.fields.cells import Column, is_gap, number_in
 from scanshard.formats.tables import TABLE_NAME, Row, Table, cleaned_rows, read_table
 from scanshard.sources.rows import Case, Cases, Header
 from scanshard.support import storage
@@ -29,7 +30,7 @@ _DESCRIBES_THE_INPUT = re.compile(
     r"date|description|modality|follow|id|uid|number|index|name|file|path|lang|language|notes?|category)\b"
 )
 _NOT_LABELS = re.compile(r"(^|/)\.|submission", re.IGNORECASE)
-_MOST_TABLES, _MOST_GRADES = 20, 10
+_MOST_TABLES = 20
 
 
 @dataclass
@@ -125,7 +126,7 @@ def suggest_columns(
     found.convert["label_column"] = ",".join(table.columns[at] for at in chosen) or None
     if len(chosen) > 1 or (join and join.findings):
         found.convert["task"] = "multilabel"
-    elif chosen and (task := _task(cells[chosen[0]], rows, chosen[0], join)):
+    elif chosen and (task := _task(table.columns[chosen[0]], cells[chosen[0]], rows, chosen[0], join)):
         found.convert["task"] = task
     if split_at is not None:
         found.convert["split_column"], found.has_splits = table.columns[split_at], True
@@ -160,13 +161,10 @@ def _label_columns(table: Table, cells: dict[int, set[str]], usual: Sequence[str
     return flags if len(flags) > 1 or len(left) <= 3 else []
 
 
-def _task(cells: Collection[str], rows: Sequence[Row], at: int, join: Join | None) -> str | None:
+def _task(name: str, cells: Collection[str], rows: Sequence[Row], at: int, join: Join | None) -> str | None:
     numbers = [number_in(cell) for cell in cells]
     if join and len({(key, row[at]) for key, (_, row) in zip(join.keys, rows, strict=True)}) > len(set(join.keys)):
         return "multilabel" if None in numbers or set(numbers) <= {0, 1} else None
-    if None in numbers:
-        return "multilabel" if any("|" in cell for cell in cells) else None
-    known = [number for number in numbers if number is not None]
-    are_consecutive = max(known) - min(known) == len(known) - 1 and min(known) in (0, 1)
-    are_measured = any(number % 1 for number in known) or (len(known) > _MOST_GRADES and not are_consecutive)
-    return "regression" if are_measured else None
+    if None not in numbers and any(number % 1 for number in numbers if number):
+        return "regression"
+    return "multilabel" if any("|" in cell for cell in cells) else task_of(Column(name, dict.fromkeys(cells, "")))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import cast
 
 from scanshard.cases.table import BAR, CaseTable
-from scanshard.cases.targets import LabelRow, read_labels
+from scanshard.cases.targets import LabelRow, read_labels, task_of
 from scanshard.fields.base import Label
 from scanshard.fields.cells import Column, flag_in
 from scanshard.fields.classes import BINARY_CLASSES, Class, classes_of
@@ -73,6 +73,8 @@ def _read(
 ) -> tuple[AnyTarget, Mapping[Cells, Label]]:
     """Cells are taken as this module writes them. Any others are read like those of a table of labels."""
     names = [name.partition(":")[2] or name for name in columns]
+    if columns == ["label"] and not task:
+        task = task_of(Column("label", {cell: place for (cell,), place in places.items()}))
     if columns == ["label"] and (task == "class" or not (task or any(BAR in cell for (cell,) in places))):
         classes, index_of = _classes({cell: place for (cell,), place in places.items()}, is_typed, options)
         return Class(names=classes), {(cell,): index for cell, index in index_of.items()}
@@ -80,7 +82,9 @@ def _read(
         values = {key: [float(cell or "nan") for cell in key] for key in places}
         known = {value for own in values.values() for value in own if not math.isnan(value)}
         task = task or ("multilabel" if known <= {-1, 0, 1} else "regression")
-        if (task == "regression" and all(map(math.isfinite, known))) or (task == "multilabel" and known <= {0, 1}):
+        if (task == "regression" and columns != ["label"] and all(map(math.isfinite, known))) or (
+            task == "multilabel" and known <= {0, 1}
+        ):
             return (Numbers if task == "regression" else Labels)(names=names), values
     parts = [place.rpartition(", line ") for place in places.values()]
     rows = [
@@ -94,7 +98,7 @@ def _read(
 def _classes(places: Mapping[str, str], is_typed: bool, options: ConvertOptions) -> tuple[list[str], dict[str, int]]:
     """A class keeps its spelling, unless a typed table spells one in several ways or as a spreadsheet's number."""
     if is_typed:
-        names, index_of = classes_of(Column("label", places))
+        names, index_of = classes_of(Column("label", places), bool(options.wanted_task))
         is_the_models = options.hints and set(names) <= set(options.hints.names)
         has_several_spellings = len(set(index_of.values())) < len(places)
         if is_the_models or has_several_spellings or any(re.fullmatch(r"\d+[.,]0+", cell) for cell in places):

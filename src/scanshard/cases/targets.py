@@ -14,11 +14,11 @@ from scanshard.fields.schema import TARGETS, AnyTarget
 from scanshard.formats.runs import SEVERAL_RUNS
 from scanshard.formats.tables import column_key
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.support.messages import log
 
 _NO_FINDING = ("nofinding", "nofindings", "normal", "none", "negative", "healthy")
 _SEPARATORS = "|;,"
 _USUAL_CLASSES = 10
+_NAMES_CLASSES = re.compile(r"class|categor|code|(?<![a-z])id$", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -71,8 +71,7 @@ def read_labels(
         Column(name, {cell: row.place for cell, row in {row.cells[at]: row for row in reversed(rows)}.items()})
         for at, name in enumerate(names)
     ]
-    if task is None and (len(columns) > 1 or _are_joined(columns[0], "|")):
-        task = "multilabel"
+    task = task or ("multilabel" if columns[1:] else task_of(columns[0]))
     field_type = TARGETS[task or "class"]
     if not issubclass(field_type, Vector):
         if len(columns) > 1 or field_type is not Class:
@@ -89,6 +88,20 @@ def read_labels(
     values = [own or field_type.read_column(column) for own, column in zip(rounded, columns, strict=True)]
     known = _one_for_each_key(rows, [tuple(map(dict.get, values, row.cells)) for row in rows])
     return _vectors(field_type, names, known, columns)
+
+
+def task_of(column: Column) -> str | None:
+    """The task that one column's cells show, or None if they may be classes. `init` and `convert` both ask this."""
+    cells = set(column.filled)
+    if _are_joined(column, "|") or any(
+        len(own := _pieces(cell, each)) > 1 and cells.issuperset(own) for cell in cells for each in ";,"
+    ):
+        return "multilabel"
+    numbers = {number_in(cell) for cell in cells} - {UNCERTAIN}
+    known = sorted(number for number in numbers if number is not None and number.is_integer())
+    if len(known) < len(numbers) or len(known) <= _USUAL_CLASSES or _NAMES_CLASSES.search(column.name):
+        return None
+    return None if known[0] in (0, 1) and known[-1] - known[0] < len(known) else "regression"
 
 
 def _one_for_each_key(rows: Sequence[LabelRow], values: Sequence[T]) -> dict[str, T]:
@@ -123,29 +136,17 @@ def _classes(column: Column, rows: Sequence[LabelRow], is_declared: bool, shares
         if any(number_in(cell) != value for cell, value in rounded.items()):
             notes.append("0.5 or more counts as 1, and --task regression would learn the fractions")
     else:
-        names, class_of = classes_of(column)
-    if not is_declared:
-        _warn_unless_classes(column, names, rows)
+        names, class_of = classes_of(column, is_declared)
+        if unknown := [f"'{cell}'" for cell in column.places if cell and cell not in class_of]:
+            notes.append(f"{some_of(unknown)} counts as no label")
+    are_spread = names[2:] and all(map(str.isdecimal, names)) and int(names[-1]) - int(names[0]) > 3 * len(names)
+    if not is_declared and len(names) > len(rows) / 2 and (len(names) > _USUAL_CLASSES or are_spread):
+        raise ScanshardError(
+            f"Column '{column.name}' of {rows[0].table} has {len(names):,} different values in {len(rows):,} rows, "
+            "which is too many for classes. Choose another --label-column, or add --task regression or class."
+        )
     labels = _one_for_each_key(rows, [class_of.get(row.cells[0]) for row in rows])
     return ColumnLabels(Class(names=names), {key: label for key, label in labels.items() if label is not None}, notes)
-
-
-def _warn_unless_classes(column: Column, names: Sequence[str], rows: Sequence[LabelRow]) -> None:
-    numbers = [int(name) for name in names if re.fullmatch(r"-?\d+", name)]
-    if len(numbers) == len(names) > 2 and (len(names) > _USUAL_CLASSES or numbers[-1] - numbers[0] > 3 * len(names)):
-        doubt = "If they are measurements, add --task regression"
-    elif len(numbers) == len(names) > 2 and numbers[0] == UNCERTAIN:
-        doubt = f"If {UNCERTAIN} means unknown, empty those cells"
-    elif any(_are_joined(column, separator) for separator in _SEPARATORS):
-        doubt = "If a cell lists several findings, add --task multilabel"
-    elif len(names) > max(_USUAL_CLASSES, len(rows) / 2):
-        doubt = "Most have a single row, so check --label-column"
-    else:
-        return
-    log.warning(
-        "The %s different values in column '%s' of %s are each taken as a class. %s; --task class confirms them.",
-        *(f"{len(names):,}", column.name, rows[0].table, doubt),
-    )
 
 
 def _are_flags(column: Column, shares: bool) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import Label, Parsed, Target, Truth
-from scanshard.fields.cells import ARCHIVE_GAPS, Column, number_in
+from scanshard.fields.cells import ARCHIVE_GAPS, UNCERTAIN, Column, number_in
 from scanshard.support.errors import some_of
 
 BINARY_CLASSES = ["0", "1"]
@@ -69,18 +69,24 @@ class Class(Indexed):
         return f"one of {len(self.names):,} classes ({some_of(self.names, 6)})" if self.names else "none"
 
 
-def classes_of(column: Column) -> tuple[list[str], dict[str, int]]:
+def classes_of(column: Column, is_declared: bool = True) -> tuple[list[str], dict[str, int]]:
     """Returns the class names, and the class of each spelling.
 
     Spellings of a gap are left out. `None` or `NA` is a gap among numbers, but may be a class among words.
+    Unless the column is declared to hold classes, -1 below a count from 0 is a gap too.
     """
-    cells = [cell for cell in column.places if cell.casefold() not in _NEVER_A_CLASS]
+    cells = dict.fromkeys(cell for cell in column.places if cell.casefold() not in _NEVER_A_CLASS)
+    unknown = {"?", "unknown"} | (set() if any("+" in cell for cell in cells) else {"-"})
+    if len(others := dict.fromkeys(cell for cell in cells if cell.casefold() not in unknown)) > 1:
+        cells = others
     for cell in filter(re.compile(r"#[A-Z/0]+[!?]").fullmatch, column.filled):
         raise column.refuse(cell, "is a spreadsheet's error. Correct it, or leave the cell empty for no label.")
     # N and F both spell no, so a column that has both is not about yes and no.
     letters = {cell.casefold() for cell in cells}
     are_names = letters >= {"n", "f"} or letters >= {"t", "y"}
-    numbers = {cell: None if are_names and cell.isalpha() else number_in(cell) for cell in column.filled}
+    numbers = {
+        cell: None if are_names and cell.isalpha() else number_in(cell) for cell in column.filled if cell in cells
+    }
     known = {cell: number for cell, number in numbers.items() if number is not None}
 
     if len(known) == len(numbers):
@@ -91,6 +97,8 @@ def classes_of(column: Column) -> tuple[list[str], dict[str, int]]:
                     "is a measurement, not a class. Add --task regression to predict the number, "
                     "or choose another --label-column.",
                 )
+        if not is_declared and {0, 1} <= set(known.values()) and min(known.values()) == UNCERTAIN:
+            known = {cell: number for cell, number in known.items() if number != UNCERTAIN}
         values = [0.0, 1.0] if set(known.values()) <= {0, 1} else sorted(set(known.values()))
         return [str(int(value)) for value in values], {cell: values.index(known[cell]) for cell in known}
 
@@ -99,8 +107,10 @@ def classes_of(column: Column) -> tuple[list[str], dict[str, int]]:
         raise column.refuse(words[0], "stands among 0s and 1s. Correct it, or leave the cell empty for no label.")
     spellings: dict[str, str] = {}
     for cell in cells:
-        other = spellings.setdefault(cell.casefold(), cell)
+        other = spellings.setdefault(" ".join(cell.casefold().strip(".,;:!").split()) or cell, cell)
         if other != cell:
-            raise column.refuse(cell, f"differs from '{other}' only in case. Spell each class one way.")
+            raise column.refuse(
+                cell, f"differs from '{other}' only in case, spaces or punctuation. Spell each class one way."
+            )
     names = sorted(cells)
     return names, {name: index for index, name in enumerate(names)}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scanshard.fields.base import Label, Truth, Vector
 from scanshard.fields.cells import Column
 from scanshard.support.errors import some_of
-from scanshard.support.messages import figure, log
+from scanshard.support.messages import figure
 
 _STRATA = 5
 _LARGEST = 1e30  # records hold float32
@@ -53,7 +53,7 @@ class Numbers(Vector):
                 "Leave out marks of thousands, or add a fourth decimal.",
             )
         values = {cell: value for cell, value in readings[0].items() if value is not None}
-        _warn_of_codes(column, values)
+        _refuse_codes(column, values)
         return values
 
     def of_units(self, truth: Truth, units: NDArray[np.int64], positive: int) -> Truth:
@@ -100,11 +100,15 @@ def _number(cell: str) -> float | None:
     return value if value is not None and abs(value) < _LARGEST else None
 
 
-def _warn_of_codes(column: Column, values: dict[str, float]) -> None:
+def _refuse_codes(column: Column, values: dict[str, float]) -> None:
     """Registries often write -1 or 999 where they have no value, and a model would learn that as a measurement."""
     others = [value for value in values.values() if value not in _CODES_FOR_UNKNOWN]
     if len(others) <= 4:
         return
     for cell, value in values.items():
-        if value in _CODES_FOR_UNKNOWN and (value < 0 <= min(others) or abs(value) > 4 * max(map(abs, others))):
-            log.warning("%s", column.refuse(cell, "is taken as a measurement. If it means unknown, empty those cells."))
+        is_code = value in _CODES_FOR_UNKNOWN and "e" not in cell.lower()
+        if is_code and (value < 0 <= min(others) or abs(value) > 4 * max(map(abs, others))):
+            raise column.refuse(
+                cell,
+                f"looks like a code for unknown. Empty those cells, or write {value:.0f}e0 if it is a measurement.",
+            )

@@ -238,6 +238,7 @@ def _is_unquoted(lines: Iterable[str]) -> bool:
 
 def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
     import openpyxl
+    from openpyxl.utils.escape import unescape  # Excel writes a carriage return as _x000D_
 
     try:
         workbook = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
@@ -255,13 +256,14 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
     filled = {
         sheet: [place for place, cell in sheet._cells.items() if cell.value is not None]
         for sheet in workbook.worksheets
+        if sheet.sheet_state == "visible"
     }
     sheets = [sheet for sheet, places in filled.items() if any(sheet.cell(*place).value for place in places)]
     if len(sheets) > 1:
         titles = ", ".join(sheet.title for sheet in sheets)
         raise ScanshardError(f"{path} has several filled sheets ({titles}). Save the one that you mean as CSV.")
     rows = [
-        (line, ["" if value is None else str(value) for value in row])
+        (line, ["" if value is None else unescape(str(value)) for value in row])
         for sheet in sheets
         for width in [max(column for _, column in filled[sheet])]
         for line in sorted({line for line, _ in filled[sheet]})

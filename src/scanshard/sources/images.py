@@ -20,7 +20,10 @@ from scanshard.support.hashing import content_digest, pseudonym
 from scanshard.support.messages import log
 from scanshard.support.storage.files import Files
 
-_SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
+_SIDE = re.compile(
+    r"(?<![a-z])(left|right|link|recht|gauche|droit|izquierd|derech|sinist|de[sx]t|(od|os|[lr][te]?)(?![a-z]))|左|右",
+    re.IGNORECASE,
+)
 
 
 def read_size(path: str) -> dict[str, Any]:
