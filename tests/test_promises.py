@@ -54,7 +54,8 @@ def test_a_stored_dataset_trains_to_the_same_model(tmp_path, case):
     stored = json.loads((folder / "model.json").read_text())
     options = {name: stored["options"][name] for name in ("model", "epochs", "learning_rate")}
     card = scanshard.train(STORED / case / "dataset", tmp_path, **options).model_dump(mode="json")
-    for name in ("format_version", "task", "classes", "preprocessing", "class_shares", "exam_shares", "steps"):
+    assert card["format_version"] == 3
+    for name in ("task", "classes", "preprocessing", "class_shares", "exam_shares", "steps"):
         assert card[name] == stored[name], name
     assert card["metrics"]["val_loss"] == pytest.approx(stored["metrics"]["val_loss"], abs=0.01)
 

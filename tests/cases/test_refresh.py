@@ -8,7 +8,7 @@ from scanshard.cases.groups import person
 from scanshard.support.hashing import pseudonym
 from scanshard.support.pseudonyms import KEY_VARIABLE
 from tests.cases.studies import ENDINGS, options_for, splits_by_case, write_image
-from tests.support import convert, index, records, splits_of, write_csv
+from tests.support import convert, index, records, splits_of, write_csv, write_photos
 
 
 def write_patients(folder, kind, numbers, changed=()):
@@ -112,3 +112,14 @@ def test_a_model_knows_patients_by_its_key_and_records_without_it(scans, tmp_pat
     monkeypatch.setenv(KEY_VARIABLE, str(tmp_path / "other"))
     assert "trained on" not in warnings_of("later", labels, "b")
     assert "trained on" in warnings_of("in", tmp_path / "t.csv", "c")
+
+
+def test_intervals_do_not_depend_on_the_key(tmp_path, monkeypatch):
+    write_photos(tmp_path / "in")
+    convert("images", tmp_path / "in", tmp_path / "d")
+    scanshard.train(tmp_path / "d", tmp_path / "model", epochs=1, size=16)
+    first = scanshard.predict(tmp_path / "model", tmp_path / "d", tmp_path / "a", split="all")
+    monkeypatch.setenv(KEY_VARIABLE, str(tmp_path / "another key"))
+    convert("images", tmp_path / "in", tmp_path / "e")
+    second = scanshard.predict(tmp_path / "model", tmp_path / "e", tmp_path / "b", split="all")
+    assert first["intervals"]["log_loss"] == pytest.approx(second["intervals"]["log_loss"], abs=1e-6)

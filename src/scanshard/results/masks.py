@@ -30,7 +30,7 @@ from scanshard.support.messages import counted
 from scanshard.support.progress import progress
 from scanshard.support.threads import map_ahead
 from scanshard.tasks.base import Measure
-from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.evaluation import CLUSTER, Evaluation
 from scanshard.tasks.mask_scores import MEASURES, measure_structures, score_structures
 from scanshard.tasks.metrics import mean_of_known
 
@@ -42,7 +42,7 @@ class WrittenMask(NamedTuple):
 
     id: str
     path: str
-    group: str
+    group: str | int
     scores: Sequence[Any]  # of each class
     cells: Iterable[Sequence[Any]]  # of each class, for its row in `structures.csv`
     picture: bytes
@@ -137,7 +137,7 @@ class ImageMaskExporter(MaskExporter):
                         without_seg.append(f"{id}: {problem}")
                 scores = score_structures(kept["predicted"], kept.get("truth"), len(names), steps)
                 cells = [own.cells(size) for own in scores]
-                yield WrittenMask(id, stem + self.ending, row["group"], scores, cells, kept["picture"].tobytes())
+                yield WrittenMask(id, stem + self.ending, row[CLUSTER], scores, cells, kept["picture"].tobytes())
                 show(done)
         if without_seg:
             cases = counted(len(without_seg), "case")

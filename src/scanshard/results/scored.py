@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import Truth
 from scanshard.tasks.base import Decision, Outputs, RecordTask
-from scanshard.tasks.evaluation import Evaluation, evaluate
+from scanshard.tasks.evaluation import CLUSTER, Evaluation, evaluate
 from scanshard.tasks.units import Units
 
 _SHOWN = 6
@@ -46,7 +46,7 @@ class Scored:
     def evaluation(self) -> Evaluation | None:
         """It is None if no truth is known."""
         subgroups = {name: self.rows[name].to_numpy() for name in self.subgroups if name in self.rows.column_names}
-        groups = self.rows["group"].to_numpy()
+        groups = self.rows[CLUSTER].to_numpy()
         return evaluate(self.task, self.truth, self.outputs, groups, self.decision, subgroups)
 
     @property

@@ -31,6 +31,7 @@ from scanshard.shards.volumes import Row
 from scanshard.support import limits, storage
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.progress import progress
+from scanshard.tasks.evaluation import CLUSTER
 from scanshard.tasks.mask_scores import measure_objects, score_objects
 from scanshard.training.chunk_store import Kept
 
@@ -213,7 +214,7 @@ class SlideMaskExporter(MaskExporter):
             path, unit = f"{slide.stem}.geojson", "um2" if first["pixel_area"] else "pixels"
             storage.write_text(predicted.path(path), feature_collection(_features(objects, names, first, pixel)))
             cells = [(unit, *own.cells(pixel)) for own in scores]
-            yield WrittenMask(slide.name, path, first["group"], scores, cells, slide.write_overlay(picture))
+            yield WrittenMask(slide.name, path, first[CLUSTER], scores, cells, slide.write_overlay(picture))
         if unscaled:
             warnings.append(
                 f"These slides state no scale, so their areas and --min-size are in pixels: {some_of(unscaled)}."

@@ -3,7 +3,11 @@
 import json
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from scanshard.prediction.exposure import cautions
+from scanshard.prediction.inputs import Input
 from scanshard.prediction.runtime import Runtime
 from scanshard.results.base import Exporter, Predicted, Request
 from scanshard.results.files import METRICS, REPORT, delete_results, note_results
@@ -15,6 +19,7 @@ from scanshard.shards.summary import report_rejects
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
+from scanshard.tasks.evaluation import CLUSTER
 from scanshard.training.chunk_store import Parts
 
 
@@ -28,6 +33,7 @@ def write_results(request: Request, exporter: Exporter, parts: Parts, runtime: R
         report_rejects(request.path(REJECTS), rejects)
     if not len(rows):
         raise ScanshardError(f"Nothing in {input.name} could be read. {request.path(REJECTS)} gives each reason.")
+    rows = rows.append_column(CLUSTER, _clusters(rows, input))
     found = exporter.write(Predicted(members, input, request.options, request.out, rows, rejects, parts, runtime))
     warnings = [*cautions(members, input, rows), *found.warnings]
     if found.metrics:
@@ -49,3 +55,9 @@ def write_results(request: Request, exporter: Exporter, parts: Parts, runtime: R
     for warning in warnings:
         log.warning("%s", warning)
     return displayed_prediction(found.metrics, request.out, request.options.by)
+
+
+def _clusters(rows: pa.Table, input: Input) -> pa.Array:
+    """Intervals resample the groups in their order, which must not depend on the key that made their pseudonyms."""
+    groups = rows["group"].combine_chunks()
+    return groups if input.dataset and not input.dataset.manifest.is_keyed else pc.dictionary_encode(groups).indices

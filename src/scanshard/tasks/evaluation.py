@@ -13,6 +13,7 @@ from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask
 _MEANS_OF_CLASSES = {"macro_f1", "macro_precision", "macro_recall"}
 Interval: TypeAlias = tuple[float, float]
 
+CLUSTER = "scanshard cluster"  # the column of a prediction's rows by which they are resampled
 _RESAMPLES = 200
 _LEAST_GROUPS = 5
 _Z = 1.959964

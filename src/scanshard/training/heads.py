@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 
 from scanshard.models.running import Arrays, Forward, run_model, together
 from scanshard.tasks.base import LOGITS
@@ -48,6 +47,8 @@ class ExamHead:
 
     def answer(self, outputs: Arrays, embeddings: NDArray[Any]) -> Answer:
         """A slice's embedding begins with its own logit, which the network corrects."""
+        from scipy.special import expit  # its import adds warning filters, which a public function then undoes
+
         labels, corrections = np.split(outputs[LOGITS].astype(np.float64), [len(SCORED_LABELS)])
         return Answer(expit(labels), expit(embeddings[:, 0] + corrections[self.steps_of(len(embeddings))]))
 

@@ -30,7 +30,7 @@ from scanshard.support.config.options import ScoreOptions
 from scanshard.support.errors import some_of
 from scanshard.support.messages import counted, log
 from scanshard.tasks.base import Measure
-from scanshard.tasks.evaluation import Evaluation
+from scanshard.tasks.evaluation import CLUSTER, Evaluation
 from scanshard.tasks.metrics import dice
 
 _OUTLINED_RUNS = 2_000_000  # more than this is noise, which no viewer could open
@@ -40,7 +40,7 @@ _TILES_SHOWN = 6
 class SlideScore(NamedTuple):
     """One slide's Dice."""
 
-    group: str
+    group: str | int
     dice: float
     constant_dice: float  # of marking everything or nothing, whichever is better
 
@@ -75,7 +75,7 @@ class HubmapExporter(Exporter):
             if slides[id]["rle"] is not None:
                 truth = Runs.parse(slides[id]["rle"])
                 constant = dice(truth.area, truth.area + height * width) if truth else 1.0
-                scores[id] = SlideScore(slide.tiles[0]["group"], _slide_dice(truth, runs), constant)
+                scores[id] = SlideScore(slide.tiles[0][CLUSTER], _slide_dice(truth, runs), constant)
                 picture = slide.outlined(picture, truth, TRUE)
             gallery.add_scored(slide.write_overlay(picture), id, scores[id].dice if id in scores else np.nan)
         answers = ("label", (highest > 0.5).astype(int).tolist()), ("probability", [f"{each:.4g}" for each in highest])
