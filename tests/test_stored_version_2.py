@@ -24,7 +24,7 @@ STORED = Path(__file__).parent / "stored/version-2"
 CASES = json.loads((STORED / "cases.json").read_text())
 DATASETS, MODELS, UNFINISHED = CASES["datasets"], CASES["models"], CASES["unfinished"]
 TOLERANCE = 1e-4
-RESAMPLING = 0.05  # intervals resample keyed pseudonyms in another order than the stored ones
+RESAMPLING = 0.08  # keyed groups are resampled in another order, which can move an interval by one record in 14
 DRAWN_OTHERWISE = ("regression", "slide-classes")  # a group is now named by its patient alone, and that orders the draw
 
 
