@@ -58,14 +58,21 @@ def read_target(table: CaseTable, options: ConvertOptions) -> AnyTarget:
         raise ScanshardError(f"{options.cases} fills both 'label' and '{max(columns)}'. Keep one of them.")
     keys = [tuple(case.cells.get(name, "") for name in columns) for case in rows]
     places = dict(zip(reversed(keys), (case.place for case in reversed(rows)), strict=True))
-    task, filled = table.task or options.wanted_task, [cell for key in keys for cell in key if cell]
-    if not task and columns != ["label"] and sum(flag_in(cell) is not None for cell in filled) > _FLAGS * len(filled):
-        for at, name in enumerate(columns):  # one mistyped cell must not make numbers of all the findings
-            Labels.read_column(Column(name, {key[at]: place for key, place in places.items()}))
+    task = table.task or options.wanted_task
+    if not task and columns != ["label"]:
+        _refuse_stray_flags(columns, keys, places)
     target, labels = _read(columns, places, task, table.is_given, options)
     for case, key in zip(rows, keys, strict=True):
         case.label = labels.get(key)
     return target
+
+
+def _refuse_stray_flags(columns: Sequence[str], rows: Sequence[Cells], places: Mapping[Cells, str]) -> None:
+    """Where most cells say present or absent, one mistyped cell must not make numbers of all the findings."""
+    filled = [cell for row in rows for cell in row if cell]
+    if sum(flag_in(cell) is not None for cell in filled) > _FLAGS * len(filled):
+        for at, name in enumerate(columns):
+            Labels.read_column(Column(name, {key[at]: place for key, place in places.items()}))
 
 
 def _read(

@@ -1,4 +1,4 @@
-"""Brings what the first two releases stored up to format version 3. No other module knows how those differ.
+"""Brings what the first two releases stored up to format version 3.
 
 Version 1 declared no schema. Neither padded its records, and both stored pseudonyms that no key protects.
 """

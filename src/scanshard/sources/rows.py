@@ -72,7 +72,7 @@ class Case:
         return self.header.get("chosen", True) and self.cells.get("split") != "test"
 
     def but(self, **changes: Any) -> "Case":
-        """As `dataclasses.replace`, in a fifth of its time. It runs several times for each picture."""
+        """As `dataclasses.replace`, but quicker. It runs several times for each picture."""
         copy = Case(*_values_of(self))
         for name, value in changes.items():
             setattr(copy, name, value)

@@ -30,7 +30,7 @@ def encourage_reuse() -> None:
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Imports and planning make many lasting objects, and searching them for garbage takes a third of their time."""
+    """Imports and planning make many lasting objects, and searching them for garbage again and again is slow."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and 100_000)
     try:

@@ -142,7 +142,7 @@ def _totals(table: NDArray[Any], names: Sequence[str]) -> dict[str, int]:
 def surface_distances(first: NDArray[np.bool_], second: NDArray[np.bool_], steps: NDArray[Any]) -> tuple[float, float]:
     """The mean distance from a voxel on either surface to the other surface, and the 95% Hausdorff distance.
 
-    That is the larger of the two directions' 95th percentiles, as in MONAI and Metrics Reloaded.
+    That is the larger of the two directions' 95th percentiles, as in MONAI.
     `steps` has a row for each axis. Neither mask may be empty.
 
     >>> surface_distances(np.array([[1, 0, 0]], bool), np.array([[0, 0, 1]], bool), np.diag([1, 2.5]))

@@ -107,6 +107,7 @@ def as_seg(
     import highdicom as hd
     from pydicom.sr.codedict import codes
 
+    between = f"{grid.voxel_ml * 1000 / np.linalg.norm(np.cross(*grid.steps[1:])):.8g}"
     for source in sources:
         for keyword in _MAY_BE_EMPTY:
             setattr(source, keyword, source.get(keyword, "") if _is_valid(source, keyword) else "")
@@ -114,7 +115,7 @@ def as_seg(
             source.SliceThickness = f"{grid.spacing[0]:.6g}"
         # Readers of a SEG place its frames by this, and scanners write any value there.
         for own in (source, frame_attributes(source, frames[0], "PixelMeasuresSequence")):
-            own.SpacingBetweenSlices = f"{grid.voxel_ml * 1000 / np.linalg.norm(np.cross(*grid.steps[1:])):.8g}"
+            own.SpacingBetweenSlices = between
     version = metadata.version("scanshard")
     algorithm = hd.AlgorithmIdentificationSequence("Scanshard", codes.DCM.ArtificialIntelligence, version)
     segments = [
