@@ -19,7 +19,7 @@ from scanshard.training.chunk_store import Parts
 class Brightness:
     """A runtime whose every model answers with the image's mean."""
 
-    host, hosts, precision = 0, 1, "float32"
+    host, hosts, precision, pads = 0, 1, "float32", True
 
     def batch_size(self, for_each_replica):
         return 5

@@ -59,7 +59,7 @@ def test_every_public_name_resolves():
     assert all(getattr(scanshard, name).__doc__ for name in scanshard.__all__)
 
 
-@pytest.mark.parametrize("command", ["Convert", "Train", "Predict", "Embed", "Exam", "Score"])
+@pytest.mark.parametrize("command", ["Convert", "Train", "Predict", "Embed", "Exam", "Score", "Serve"])
 def test_every_option_is_a_typed_keyword(command):
     declared = {field.name for field in dataclasses.fields(getattr(options, f"{command}Options"))}
     assert getattr(keywords, f"{command}Keywords").__optional_keys__ == declared - {

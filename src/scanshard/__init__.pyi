@@ -6,11 +6,13 @@ from .commands.ending import reporting_errors as reporting_errors
 from .commands.export import export as export
 from .commands.init import init as init
 from .commands.inspect import inspect as inspect
+from .commands.package import package as package
 from .commands.predict import predict as predict
 from .commands.read import load as load
 from .commands.read import read as read
 from .commands.score import read_metrics as read_metrics
 from .commands.score import score as score
+from .commands.serving import serve as serve
 from .commands.train import train as train
 from .commands.train import train_exams as train_exams
 from .feeding.examples import Examples as Examples

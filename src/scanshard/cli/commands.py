@@ -17,6 +17,7 @@ from scanshard.support.config.options import (
     ExamOptions,
     PredictOptions,
     ScoreOptions,
+    ServeOptions,
     TrainOptions,
 )
 from scanshard.support.memory import fewer_collections
@@ -255,7 +256,9 @@ def train_exams(
 
 @_command("predict model dataset predictions --split validation", PredictOptions)
 def predict(
-    model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")],
+    model_dir: Annotated[
+        str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, a package, or A,B.")
+    ],
     dataset: AnyInput,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the predictions.")],
     **options: Any,
@@ -264,6 +267,38 @@ def predict(
     scanshard.predict(model_dir, dataset, out, **options)
     if options["stage"] != "outputs":
         log.info("Next: open %s/report.html", out.rstrip("/"))
+
+
+@_command("package model package")
+def package(
+    model_dir: Annotated[str, typer.Argument(metavar="MODEL_DIR", help="A model, a folder of folds, or A,B.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The package's folder.")],
+    predictions: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Predictions whose scores go on the card.  [default: those beside the model]"
+        ),
+    ] = None,
+    import_module: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A module to import, which registers the model's custom layers.")
+    ] = None,
+) -> None:
+    """Write a model as ONNX, to run without TensorFlow."""
+    scanshard.package(model_dir, out, predictions=predictions, import_module=import_module)
+    _suggest("predict", out, "YOUR_SCANS", "predictions")
+
+
+@_command("serve package --port 8080", ServeOptions)
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", envvar="AIP_STORAGE_URI", help="A package, or a model.")],
+    **options: Any,
+) -> None:
+    """Answer HTTP requests with a model.
+
+    POST a file or a zip to /upload, or {"instances": [{"b64": FILE}]} to /predict. On Vertex AI it follows
+    AIP_HTTP_PORT, AIP_HEALTH_ROUTE and AIP_PREDICT_ROUTE.
+    """
+    scanshard.serve(model, **options)
 
 
 @_command("score hubmap train.csv predictions/submission.csv --partial", ScoreOptions)

@@ -11,6 +11,7 @@ from scanshard.models.transformers.files import USUAL_SIDE, Transformer, is_fold
 from scanshard.prediction.embedding import embed_into
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
+from scanshard.prediction.package import is_package
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import MANIFEST
@@ -67,6 +68,8 @@ def open_embedder(name: str, path: str, out: str, options: EmbedOptions) -> tupl
     if is_dataset(path):
         refuse_raw_options(options, _OF_RAW_INPUT, path)
     folder = model_or_folder(name) if ":" in name else storage.absolute(name)
+    if is_folder(folder) and is_package(folder):
+        raise ScanshardError(f"{folder} is a package, which only predicts. Name the model's own folder.")
     if is_folder(folder) and any(storage.exists(storage.join(folder, own)) for own in _CARDS):
         return _of_trained(folder, path, out, options)
     return _of_backbone(model_or_folder(name), path, out, options)

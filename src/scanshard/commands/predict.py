@@ -11,10 +11,11 @@ from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit
 from scanshard.prediction.explaining import require_explainable
 from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
-from scanshard.prediction.lazy_runtime import LazyRuntime
+from scanshard.prediction.lazy_runtime import runtime_for
 from scanshard.prediction.night import Night
+from scanshard.prediction.package import PACKAGE
 from scanshard.prediction.piece_store import PieceStore
-from scanshard.prediction.runtime import Runtime
+from scanshard.prediction.runtime import Runtime, require_runnable
 from scanshard.results.base import Exporter, Request
 from scanshard.results.competitions import exporter_for
 from scanshard.results.files import is_result, refuse_foreign_files
@@ -26,7 +27,7 @@ from scanshard.shards.drawings import PARTS_FOLDER
 from scanshard.shards.manifest import MANIFEST
 from scanshard.support import storage
 from scanshard.support.config.keywords import PredictKeywords
-from scanshard.support.config.options import RAW_OPTIONS, DeviceOptions, PredictOptions, affecting
+from scanshard.support.config.options import RAW_OPTIONS, PredictOptions, affecting
 from scanshard.support.config.validation import parse_options
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import fingerprint
@@ -34,7 +35,7 @@ from scanshard.support.host import process_settings
 from scanshard.support.messages import log
 from scanshard.tasks.own import with_own
 from scanshard.training import devices
-from scanshard.training.card import CARD, require_intact
+from scanshard.training.card import CARD
 from scanshard.training.chunk_store import Parts
 from scanshard.training.seen import has_labelled_test
 
@@ -100,12 +101,13 @@ def _prepared(
 ) -> tuple[Request, Exporter, str]:
     members, out = open_ensemble(model_dir), storage.absolute(out)
     pooled = pooled_unit(members)
+    require_runnable(members[0], checked)
     if pooled and checked.by not in (None, pooled) and not checked.any_input:
         raise ScanshardError(
             f"{members[0].folder} learnt to pool the records of a {pooled}, not of a {checked.by}. "
             "Leave out --by, or add --any-input."
         )
-    if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD)):
+    if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD, PACKAGE)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
     refuse_foreign_files(out)
     input = _open_input(storage.absolute(dataset), out, members, checked)
@@ -116,7 +118,8 @@ def _prepared(
     _check_models(request)
     exporter.check(request)
     embed = exporter.embed(request)
-    key = fingerprint([[each.card.model_dump() for each in members], input.key, affecting(checked, "outputs"), embed])
+    models = [each.packaged or each.card.model_dump() for each in members]
+    key = fingerprint([models, input.key, affecting(checked, "outputs"), embed])
     if isinstance(input, Night):
         input.open(PieceStore(out, key))
     return request, exporter, key
@@ -126,8 +129,7 @@ def _check_models(request: Request) -> None:
     """Refuses models that do not suit the input, the options or each other, before any of them runs."""
     members, options = request.members, request.options
     for member in members:
-        require_intact(member.folder, member.card.network_crc32c)
-        _ = member.seen  # stops now if that file is lost, and not after the long part
+        member.require_intact()
         require_fit(member, request.input, insists=options.any_input)
         if options.explain:
             require_explainable(member)
@@ -137,16 +139,13 @@ def _check_models(request: Request) -> None:
         log.info("--flips changes nothing here: only 2-D images whose left and right are alike are mirrored.")
 
 
-def _runtime_for(request: Request) -> LazyRuntime:
+def _runtime_for(request: Request) -> Runtime:
     """A night with nothing to run starts no backend, unless other hosts are waiting for this one."""
     options, input = request.options, request.input
-    on_devices = DeviceOptions(accelerator="cpu") if options.stage == "results" else options  # a second stage is small
-    runtime = LazyRuntime(on_devices, options)
-    if not isinstance(input, Night) or (
-        options.stage != "results" and (input.pending or devices.may_have_other_hosts(options))
-    ):
-        runtime.start()
-    return runtime
+    is_needed = not isinstance(input, Night) or (
+        options.stage != "results" and (bool(input.pending) or devices.may_have_other_hosts(options))
+    )
+    return runtime_for(request.members[0], options, starts=is_needed)
 
 
 def _write(request: Request, exporter: Exporter, parts: Parts, runtime: Runtime) -> dict[str, Any]:

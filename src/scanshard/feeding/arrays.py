@@ -1,6 +1,7 @@
 """Preprocesses images in NumPy alone. It follows `decoding` step by step, and gives the same numbers."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,7 +40,9 @@ def image_arrays(record: Parsed, form: "ImagePreprocessing", stored: Stored) -> 
         pixels = _along_curve(pixels, window, np.array(record["window_curve"], np.float32))
         window, is_whole = np.array([0, 1], np.float32), False
     if not is_sized:
-        values = _with_planes(resized_by_area(pixels, form.shape[:2]), form.planes)
+        values = _with_planes(
+            resized_by_area(pixels, form.shape[:2], is_whole and np.dtype(dtype).itemsize <= 2), form.planes
+        )
         pixels = np.rint(values) if is_whole else values
 
     window = np.broadcast_to(window, (form.channels, 2))[:, :: -1 if is_inverted else 1]
@@ -66,6 +69,13 @@ def present(inputs: dict[str, Any], ops: Any) -> Any:
         values = ops.repeat(values, copies, axis=-1)
     low, high = window[..., None, None, :, 0], window[..., None, None, :, 1]
     return ops.minimum(ops.maximum((values - low) / (high - low), 0.0), 1.0)
+
+
+def presented(inputs: dict[str, Any]) -> Any:
+    """As `present`, in NumPy."""
+    if "pixels" not in inputs:
+        return present(inputs, None)
+    return np.stack(list(map(windowed, inputs["pixels"], inputs["window"])))
 
 
 def _without_padding(pixels: NDArray[Any], padding: list[float] | None, is_ct: bool, is_inverted: bool) -> NDArray[Any]:
@@ -98,9 +108,17 @@ def _with_planes(values: Floats, planes: int) -> Floats:
     return np.tile(values, planes // values.shape[2])
 
 
-def resized_by_area(pixels: NDArray[Any], size: Sequence[int]) -> Floats:
-    """Resizes as TensorFlow does. It adds in float32 and in its order, or a mean near a half would round otherwise."""
+def resized_by_area(pixels: NDArray[Any], size: Sequence[int], are_short: bool = False) -> Floats:
+    """Resizes as TensorFlow does. It adds in float32 and in its order, or a mean near a half would round otherwise.
+
+    `are_short` says that the values are whole numbers of at most 16 bits.
+    """
     down, across = (np.float32(old) / np.float32(new) for old, new in zip(pixels.shape, size, strict=False))
+    if are_short and not (down % 1 or across % 1) and down * across <= 256:
+        # These sums are exact in float32, so any order gives them, and whole rows are several times quicker.
+        rows = pixels.reshape(size[0], int(down), *pixels.shape[1:]).sum(axis=1, dtype=np.float32)
+        total = reduce(np.add, (rows[:, at :: int(across)] for at in range(int(across))))
+        return total * (np.float32(1) / (down * across))
     sums = _area_sums(pixels.astype(np.float32, copy=False).swapaxes(0, 1), size[1], across)
     return _area_sums(sums.swapaxes(0, 1), size[0], down) * (np.float32(1) / (down * across))
 

@@ -24,7 +24,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import Row, StoredCase
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
-from scanshard.support.messages import log
+from scanshard.support.messages import counted, log
 
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
@@ -132,6 +132,15 @@ class ImagePreprocessing(Preprocessing):
         if options.size not in (None, self.height) or has_other_windows:
             raise ScanshardError(f"{folder} was made with another size or window. Leave those out.")
         return self.height
+
+    def facts(self, schema: Schema) -> dict[str, str]:
+        found = {}
+        if slide := schema.slide:
+            scale = f"{slide.mpp:g} microns a pixel" if slide.mpp else f"1/{slide.downscale} of the slide's scale"
+            found["Cut into"] = f"tiles of {slide.tile} pixels, at {scale}"
+        found["Resized to"] = f"{self.width} x {self.height} pixels, in {counted(self.channels, 'channel')} from 0 to 1"
+        windows = "; ".join("level {:g}, width {:g}".format(*window) for window in self.windows)
+        return found | ({"CT windows": windows} if windows else {})
 
     def traits(self, row: Row, schema: Schema) -> Traits:
         found: dict[str, Any] = {"units": "Hounsfield units" if row.get("hounsfield") else "other than Hounsfield's"}

@@ -113,6 +113,10 @@ class Preprocessing(BaseModel):
         """What the network sees of a record, with the record's mask at that size if it has one."""
         raise NotImplementedError
 
+    def synthetic(self, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """Random `inputs` with the usual range of values."""
+        return {"seen": random.random(self.shape, np.float32)}
+
     def supply(self, dataset: Dataset, splits: Sequence[str], stored: Stored) -> "Supply":
         """The splits' examples in `tf.data`."""
         from scanshard.feeding.supply import Supply
@@ -153,6 +157,10 @@ class Preprocessing(BaseModel):
 
     def describe(self, examples: int) -> str:
         return counted(examples, "record")
+
+    def facts(self, schema: Schema) -> dict[str, str]:
+        """What is done to an input, for a model's card."""
+        return {}
 
     def traits(self, row: Row, schema: Schema) -> Traits:
         """What an example has that no preprocessing can change, from its row of an index."""

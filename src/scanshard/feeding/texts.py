@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar, Literal, Self, cast
 
 import google_crc32c
@@ -16,14 +15,12 @@ from scanshard.fields.schema import Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import Row, StoredCase
-from scanshard.sources.tokenizer import Encoder
+from scanshard.sources.tokenizer import encoder_of
 from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
 
 _EXCERPT = 240  # letters
-
-_encoder_of = lru_cache(maxsize=4)(Encoder)  # a large vocabulary takes a second to load
 
 
 class TextPreprocessing(Preprocessing):
@@ -70,12 +67,18 @@ class TextPreprocessing(Preprocessing):
     def example(self, record: Parsed, stored: Stored) -> dict[str, NDArray[Any]]:
         if stored.tokenizer:
             return {"tokens": self.tokenised(record["text"][0], stored.tokenizer)}
-        return {"tokens": self._padded(record["tokens"], 0)}
+        return {"tokens": self._padded(record["tokens"])}
 
     def tokenised(self, text: bytes, tokenizer: bytes) -> NDArray[np.int32]:
-        return self._padded(_encoder_of(tokenizer).encode(text.decode()), 0)
+        return self._padded(encoder_of(tokenizer).encode(text.decode()))
 
-    def _padded(self, tokens: list[int], padding: int) -> NDArray[np.int32]:
+    def synthetic(self, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+        return {
+            "tokens": self._padded(random.integers(1, self.vocabulary, random.integers(self.max_tokens) + 1).tolist())
+        }
+
+    def _padded(self, tokens: list[int]) -> NDArray[np.int32]:
+        padding = getattr(self, "padding", 0)
         return np.array(tokens[: self.max_tokens] + [padding] * (self.max_tokens - len(tokens)), np.int32)
 
     def read_tokenizer(self, folder: str) -> bytes:
@@ -93,6 +96,9 @@ class TextPreprocessing(Preprocessing):
     def spec_values(self, accelerator: str) -> dict[str, Any]:
         return {"vocabulary": self.vocabulary}
 
+    def facts(self, schema: Schema) -> dict[str, str]:
+        return {"Cut to": f"the first {self.max_tokens:,} tokens, from a vocabulary of {self.vocabulary:,}"}
+
     def views(self, dataset: Dataset, rows: Sequence[Row]) -> Iterator[str]:
         for row in rows:
             text = " ".join(dataset.record(row)["text"][0].decode().split())
@@ -109,7 +115,7 @@ class TransformerText(TextPreprocessing):
     padding: int  # is negative, since 0 is a real token in some vocabularies
 
     def tokenised(self, text: bytes, tokenizer: bytes) -> NDArray[np.int32]:
-        return self._padded(_encoder_of(tokenizer).encode(text.decode(), self.max_tokens), self.padding)
+        return self._padded(encoder_of(tokenizer).encode(text.decode(), self.max_tokens))
 
     def stored_for(self, folder: str, stored: Stored, attachment: Callable[[str], bytes]) -> Stored:
         return dataclasses.replace(stored, tokenizer=self.read_tokenizer(folder))

@@ -211,6 +211,18 @@ class VolumePreprocessing(Preprocessing):
         size = f"{patch} voxels of {spelled_sides(self.spacing)}, normalised by {scales}"
         return f"{counted(examples, 'case')}, {'whole' if self.is_whole else 'in patches'} ({size})"
 
+    def facts(self, schema: Schema) -> dict[str, str]:
+        field, patch = cast(Volume, schema.input), " x ".join(map(str, reversed(self.patch)))
+        scales = (
+            f"mean {own.mean:.4g}, deviation {own.deviation:.4g}" if own else "its own values" for own in self.scales
+        )
+        return {
+            "Channels": ", ".join(field.titles) or str(len(field.channels)),
+            "Resampled to": "no other spacing" if self.keeps_spacing else spelled_sides(self.spacing),
+            "Seen": f"{'whole, in' if self.is_whole else 'in windows of'} {patch} voxels",
+            "Normalised by": "; ".join(scales),
+        }
+
     def traits(self, row: Row, schema: Schema) -> Traits:
         """NIfTI names no modality, so its values must tell. A case that is normalised by itself may have any size."""
         found: dict[str, Any] = {}

@@ -31,15 +31,24 @@ def run_batches(
 
 
 def run_model(
-    forward: Forward, items: Iterable[Item], inputs_of: Callable[[Item], Arrays], size: int, *, ahead: bool = False
+    forward: Forward,
+    items: Iterable[Item],
+    inputs_of: Callable[[Item], Arrays],
+    size: int,
+    *,
+    ahead: bool = False,
+    pads: bool = True,
 ) -> Iterator[tuple[Item, Arrays]]:
     """Yields each item with its outputs, in order. With `ahead`, other threads make batches while the model runs."""
 
     def made(some: list[Item]) -> tuple[list[Item], Arrays]:
         return some, stacked(list(map(inputs_of, some)))
 
-    batches = map_ahead(made, batched(items, size), min(usable_cores(), _MOST_THREADS) if ahead else 1)
-    return run_batches(forward, one_ahead(batches) if ahead else batches, size)
+    groups = batched(items, size)
+    first = list(itertools.islice(groups, 1))
+    ahead = ahead and bool(first) and len(first[0]) == size  # a short batch is the only one, and needs no threads
+    batches = map_ahead(made, itertools.chain(first, groups), min(usable_cores(), _MOST_THREADS) if ahead else 1)
+    return run_batches(forward, one_ahead(batches) if ahead else batches, size if pads else 1)
 
 
 def together(forwards: Sequence[Forward]) -> Forward:

@@ -87,6 +87,7 @@ class Records:
     forwards: Sequence[Forward]
     input: Input
     batch_size: int
+    pads: bool = True
 
     @classmethod
     def check(cls, members: Sequence[Member]) -> None:
@@ -108,7 +109,8 @@ class Records:
         def forward(batch: Arrays) -> Arrays:
             return [batch, {at: self.forwards[at](batch[key]) for at, key in keys.items()}]
 
-        for some in batched(run_model(forward, cases, inputs_of, self.batch_size, ahead=True), self.batch_size):
+        found = run_model(forward, cases, inputs_of, self.batch_size, ahead=True, pads=self.pads)
+        for some in batched(found, self.batch_size):
             for (case, (inputs, outputs)), own in zip(some, self._voters([case for case, _ in some]), strict=True):
                 embedding = (at for at in running if "embedding" in outputs[at])
                 embeddings = {embedding_key(at): outputs[at]["embedding"] for at in embedding}
@@ -218,7 +220,9 @@ class VolumeMasks(Records):
         def predict(boxes: Sequence[Box]) -> Iterator[list[NDArray[np.float32]]]:
             # One batch is blended while the model runs on the next, and the one after that is cut.
             inputs = one_ahead((some, stacked(list(map(windows_in, some)))) for some in batched(boxes, self.batch_size))
-            batches = one_ahead(batched(run_batches(forward, inputs, self.batch_size), self.batch_size))
+            batches = one_ahead(
+                batched(run_batches(forward, inputs, self.batch_size if self.pads else 1), self.batch_size)
+            )
             with progress(f"Predicting {short(case.id, 30)}", len(boxes), "windows") as show:
                 for done, (_, votes) in enumerate(itertools.chain.from_iterable(batches), start=1):
                     by_vote = is_voted(grid.shape, forms[0].patch, votes[0]["output"].shape[3])

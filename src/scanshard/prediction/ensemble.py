@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from scanshard.feeding.likeness import Saw, saw_in
 from scanshard.fields.schema import Schema
+from scanshard.prediction.package import GRAPH, is_package, read_package, require_files
 from scanshard.shards.upgrade import examples_of_model, schema_of_model
 from scanshard.support import storage
 from scanshard.support.config.options import UnitName
@@ -22,6 +23,9 @@ from scanshard.tasks import task_for
 from scanshard.tasks.base import Task
 from scanshard.training.card import (
     CARD,
+    EXAMS,
+    POOLING,
+    Embed,
     ExamCard,
     ModelCard,
     PoolingCard,
@@ -29,8 +33,10 @@ from scanshard.training.card import (
     read_card,
     read_exam_card,
     read_pooling_card,
+    require_intact,
 )
 from scanshard.training.folders import Folders
+from scanshard.training.heads import AttentionHead, ExamHead, Head
 from scanshard.training.seen import Seen
 
 
@@ -42,6 +48,7 @@ class Member:
     card: ModelCard
     exams: ExamCard | None = None
     pooling: PoolingCard | None = None
+    packaged: dict[str, int] | None = None  # in a package: the checksum of each of its files
 
     @cached_property
     def schema(self) -> Schema:
@@ -56,6 +63,20 @@ class Member:
     def unit_task(self) -> Task:
         """With pooling, it has the statistics of the training units' labels."""
         return replace(self.task, statistics=self.pooling.statistics) if self.pooling else self.task
+
+    @property
+    def stage(self) -> str:
+        """The folder of its second stage, inside its own. It is empty if there is none."""
+        return POOLING if self.pooling else EXAMS if self.exams else ""
+
+    @property
+    def embed(self) -> Embed:
+        """The embedding that its second stage reads."""
+        return "whole" if self.pooling else "exam" if self.exams else None
+
+    @property
+    def head(self) -> Head:
+        return ExamHead(self.exams.length) if self.exams and not self.pooling else AttentionHead()
 
     @property
     def embedding_width(self) -> int:
@@ -74,17 +95,24 @@ class Member:
     def seen(self) -> Seen | None:
         return Seen.read(self.folder, self.card.seen_crc32c)
 
+    def require_intact(self) -> None:
+        if self.packaged:
+            require_files(self.folder, self.packaged)
+        else:
+            require_intact(self.folder, self.card.network_crc32c)
+        _ = self.seen  # stops now if that file is lost, and not after the long part
+
     def was_trained_from(self, fingerprints: Collection[str]) -> bool:
         """Whether a dataset that has these fingerprints is the one that the model's splits were taken from."""
         return self.card.dataset_fingerprint in fingerprints or self.card.training_fingerprint in fingerprints
 
 
 def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> list[Member]:
-    """Opens one model's folder, a folder of `fold0`, `fold1`..., or several in a list or joined by commas."""
+    """Opens one model's folder, a folder of `fold0`, `fold1`..., a package, or several, listed or joined by commas."""
     names = [model_dir] if isinstance(model_dir, str | os.PathLike | ModelCard) else list(model_dir)
     if any(isinstance(name, ModelCard) for name in names):
         raise ScanshardError("This is what `train` returned. Name the folder that it wrote the model to.")
-    members = [_member(folder) for name in names for folder in _folders(os.fspath(name))]
+    members = [member for name in names for folder in _folders(os.fspath(name)) for member in _members(folder)]
     if not members:
         raise ScanshardError("No model was given. Name a folder that `scanshard train` wrote.")
     first = members[0]
@@ -94,7 +122,9 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
                 f"{first.folder} and {other.folder} predict different classes, so they cannot be averaged. "
                 "Leave one out."
             )
-    are_folds = len(names) == 1 and "," not in os.fspath(names[0])
+        if bool(other.packaged) != bool(first.packaged):
+            raise ScanshardError(f"Only one of {first.folder} and {other.folder} is packaged. Package them all.")
+    are_folds = len(names) == 1 and "," not in os.fspath(names[0]) and not first.packaged
     if are_folds and len({each.card.training_fingerprint for each in members} - {None}) > 1:
         raise ScanshardError(
             f"The folds in {names[0]} were trained on different data. Train those again that an earlier run left, "
@@ -139,6 +169,20 @@ def retire_other_models(folder: str, current: Collection[str]) -> None:
         Folders.of(stale).retire_model()
 
 
+def _members(folder: str) -> list[Member]:
+    if is_package(folder):
+        return [_packaged(storage.join(folder, name), own) for name, own in read_package(folder).models.items()]
+    if storage.exists(storage.join(folder, GRAPH)) and not is_intact(folder):
+        raise ScanshardError(f"{folder} is a part of a package. Name the folder above it.")
+    return [_member(folder)]
+
+
+def _packaged(folder: str, checksums: dict[str, int]) -> Member:
+    require_files(folder, {name: own for name, own in checksums.items() if name.endswith(CARD)})
+    card = read_card(folder)
+    return Member(folder, card, read_exam_card(folder, card), read_pooling_card(folder, card), checksums)
+
+
 def _member(folder: str) -> Member:
     card, previous = read_card(folder), storage.join(folder, PREVIOUS)
     is_being_replaced = storage.exists(storage.join(previous, CARD)) and read_card(previous) == card
@@ -151,10 +195,11 @@ def _member(folder: str) -> Member:
 
 
 def _folders(name: str) -> list[str]:
-    parts = name.split(",")
-    if len(parts) > 1 and all(storage.exists(storage.join(storage.absolute(part), CARD)) for part in parts):
-        return list(map(storage.absolute, parts))
-    folder = storage.absolute(name)
+    parts = list(map(storage.absolute, name.split(",")))
+    if len(parts) > 1 and all(storage.exists(storage.join(part, CARD)) or is_package(part) for part in parts):
+        return parts
+    if is_package(folder := storage.absolute(name)):
+        return [folder]
     if storage.exists(storage.join(folder, CARD)):
         if any(storage.exists(storage.join(folder, fold, CARD)) for fold in ("fold0", "fold1")):
             log.info("%s holds one model, which is used, and folds. To use those, join them by commas.", folder)

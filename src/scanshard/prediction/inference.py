@@ -21,7 +21,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.progress import progress
 from scanshard.training.card import Embed
 from scanshard.training.chunk_store import MAP_COLUMNS, ChunkStore, Kept, Parts
-from scanshard.training.heads import Answer, AttentionHead, ExamHead, answers
+from scanshard.training.heads import Answer, answers
 
 Run = Callable[[str, Iterator[StoredCase]], Iterator[tuple[StoredCase, Kept]]]  # on a split's cases
 
@@ -51,7 +51,7 @@ def infer(members: Sequence[Member], input: Input, parts: Parts, runtime: Runtim
     def start(_: int) -> Run:
         size = runtime.batch_size(members[0].card.preprocessing.batch_size)
         forwards = [partial(finite, runtime.predictor(member, embed), member.folder) for member in members]
-        return decoder_for(members[0].schema, input.schema)(members, forwards, input, size).run
+        return decoder_for(members[0].schema, input.schema)(members, forwards, input, size, runtime.pads).run
 
     fill(parts, input, runtime, "Predicting", start)
 
@@ -68,7 +68,7 @@ def pool(
     members: Sequence[Member], input: Input, parts: Parts, runtime: Runtime, rows: pa.Table, bags: Sequence[Any]
 ) -> Iterator[Answer]:
     """Yields the mean of the second stages' answers about each bag of rows. Only a batch's embeddings are in memory."""
-    heads = [ExamHead(each.exams.length) if each.exams and not each.pooling else AttentionHead() for each in members]
+    heads = [member.head for member in members]
     votes, places = voters(members, input, telling_columns(rows), bags), rows.select(MAP_COLUMNS)
     units = (stored_embeddings(members, parts, places.take(bag)) for bag in bags)
     with progress("Pooling", len(bags), "units") as show:

@@ -1,5 +1,6 @@
 """The `Runtime` of Keras models. It is the only module in `prediction` and `results` that needs Keras."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,9 +12,9 @@ from scanshard.support import plugins, storage
 from scanshard.support.config.options import DeviceOptions
 from scanshard.support.messages import log
 from scanshard.tasks import task_for
-from scanshard.tasks.base import LOGITS
+from scanshard.tasks.base import LOGITS, Task
 from scanshard.training.backends import Backend
-from scanshard.training.card import EXAMS, POOLING, Embed
+from scanshard.training.card import Embed
 from scanshard.training.encoders import Embedder
 from scanshard.training.networks import (
     Plain,
@@ -33,7 +34,7 @@ class KerasRuntime:
 
     def __init__(self, backend: Backend, options: DeviceOptions, *, flips: bool = False) -> None:
         self._backend, self._options, self._flips = backend, options, flips
-        self.host, self.hosts = backend.host, backend.hosts
+        self.host, self.hosts, self.backend, self.pads = backend.host, backend.hosts, backend.name, True
         self.wait_for_hosts = backend.wait_for_hosts
         self.precision = precision_policy(options, backend.accelerator)
         if options.import_module:  # so that Keras can load the layers that it defines
@@ -61,16 +62,28 @@ class KerasRuntime:
         return Plain(load_model(member.folder, member.card)).predict_on_batch
 
     def second_stage(self, member: Member) -> Forward:
-        if pooling := member.pooling:
-            network = load_network(storage.join(member.folder, POOLING), pooling.network_crc32c)
-            outputs = {LOGITS: network.output, "attention": network.get_layer(ATTENTION).output}
-            named = keras.Model(network.input, outputs)
-            return Predictor(named, task_for(member.schema.target, pooling.statistics)).predict_on_batch
-        assert member.exams
-        return Plain(load_network(storage.join(member.folder, EXAMS), member.exams.network_crc32c)).predict_on_batch
+        network, task = _second_stage(member)
+        return (Predictor(network, task) if task else Plain(network)).predict_on_batch
 
     def _on_devices(self, build: Any, wrap: Any) -> Forward:
         own = self._backend.of_this_host()  # another host may have fewer shards or none, so nothing may wait for it
         with own.scope():
             set_precision(network := build(), self.precision)
             return own.forward(wrap(network))
+
+
+def networks_of(member: Member) -> Iterator[tuple[str, keras.Model, Task | None]]:
+    """Yields each network with its folder inside the model's, and the task that decodes it."""
+    yield "", with_embedding(load_model(member.folder, member.card), member.embed), member.task
+    if member.stage:
+        yield member.stage, *_second_stage(member)
+
+
+def _second_stage(member: Member) -> tuple[keras.Model, Task | None]:
+    card = member.pooling or member.exams
+    assert card
+    network = load_network(storage.join(member.folder, member.stage), card.network_crc32c)
+    if not member.pooling:
+        return network, None
+    outputs = {LOGITS: network.output, "attention": network.get_layer(ATTENTION).output}
+    return keras.Model(network.input, outputs), task_for(member.schema.target, member.pooling.statistics)

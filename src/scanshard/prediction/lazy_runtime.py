@@ -1,9 +1,10 @@
-"""A `Runtime` that imports TensorFlow only when something needs it."""
+"""Chooses a model's `Runtime`. That of Keras imports TensorFlow only when something needs it."""
 
 from typing import TYPE_CHECKING
 
 from scanshard.models.running import Forward
 from scanshard.prediction.ensemble import Member
+from scanshard.prediction.runtime import Runtime
 from scanshard.support.config.options import DeviceOptions, PredictOptions
 from scanshard.training import devices
 from scanshard.training.card import Embed
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class LazyRuntime:
     """Until it is started, it counts as the only host."""
 
-    host, hosts, backend, precision = 0, 1, "", ""
+    host, hosts, backend, precision, pads = 0, 1, "", "", True
 
     def __init__(self, on_devices: DeviceOptions, options: PredictOptions) -> None:
         self._on_devices, self._options = on_devices, options
@@ -28,7 +29,7 @@ class LazyRuntime:
             from scanshard.prediction.keras_runtime import KerasRuntime
 
             own = self._started = KerasRuntime(backend, self._options, flips=self._options.flips)
-            self.host, self.hosts, self.backend, self.precision = own.host, own.hosts, backend.name, own.precision
+            self.host, self.hosts, self.backend, self.precision = own.host, own.hosts, own.backend, own.precision
         return self._started
 
     def wait_for_hosts(self) -> None:
@@ -49,3 +50,15 @@ class LazyRuntime:
 
     def second_stage(self, member: Member) -> Forward:
         return self.start().second_stage(member)
+
+
+def runtime_for(member: Member, options: PredictOptions, *, starts: bool = True) -> Runtime:
+    if member.packaged:
+        from scanshard.prediction.onnx_runtime import OnnxRuntime
+
+        return OnnxRuntime(options.batch_size, flips=options.flips)
+    on_devices = DeviceOptions(accelerator="cpu") if options.stage == "results" else options  # a second stage is small
+    runtime = LazyRuntime(on_devices, options)
+    if starts:
+        runtime.start()
+    return runtime

@@ -4,6 +4,9 @@ from typing import Protocol
 
 from scanshard.models.running import Forward
 from scanshard.prediction.ensemble import Member
+from scanshard.support.config.options import DeviceOptions
+from scanshard.support.config.validation import flag, given
+from scanshard.support.errors import ScanshardError
 from scanshard.training.card import Embed
 from scanshard.training.encoders import Embedder
 
@@ -14,6 +17,8 @@ class Runtime(Protocol):
     host: int  # this one's number; host 0 writes the results
     hosts: int
     precision: str
+    backend: str
+    pads: bool  # whether each batch must be full, since every new shape would be compiled
 
     def wait_for_hosts(self) -> None: ...
 
@@ -31,3 +36,13 @@ class Runtime(Protocol):
 
     def second_stage(self, member: Member) -> Forward:
         """Gives what the member's head reads."""
+
+
+def require_runnable(member: Member, options: DeviceOptions) -> None:
+    """Refuses a model that cannot run here, or as the options ask."""
+    if member.packaged:
+        asked = {name: value for name, value in given(options).items() if value not in ("cpu", "float32")}
+        for name in sorted(asked.keys() & {"accelerator", "tpu", "precision", "embeddings"}):
+            raise ScanshardError(
+                f"A package runs whole, in float32 on the CPU. Leave out {flag(name)}, or name the model's folder."
+            )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,14 +75,12 @@ def stage_results(
     request: Request, exporter: Exporter, parts: Parts, runtime: Runtime, selected: Selected, memos: Memos
 ) -> Staged:
     require_answers(request, selected)
-    members, input, staged = request.members, request.input, request.path(STAGED)
+    members, staged = request.members, request.path(STAGED)
     shown, is_labelled = _are_shown(request, selected.rows), _are_labelled(selected.rows)
     rows, (is_unseen, was_validated_on, notes) = _with_standing(request, exporter, selected, is_labelled)
 
     def write(folder: str, shown: Any, scored: Any, notes: Sequence[str], more: dict[str, Any]) -> dict[str, Any]:
-        own = rows.append_column(SCORED, pa.array(scored)).filter(shown)
-        own = own.append_column(CLUSTER, _clusters(own, input))
-        predicted = Predicted(members, input, request.options, folder, own, selected.rejects, parts, runtime, memos)
+        predicted = _predicted(replace(request, out=folder), rows, shown, scored, selected, parts, runtime, memos)
         return _write(predicted, exporter, notes, int((shown & is_labelled & ~is_unseen).sum()), more)
 
     # A test split and the folds answer different questions, so one score over both would answer neither.
@@ -90,6 +89,30 @@ def stage_results(
         name = "folds" if len({member.card.validated_on for member in members}) > 1 else "validation"
         more = {name: write(storage.join(staged, HELD_OUT), held_out, held_out, [], {})}
     return Staged(write(staged, shown, new if more else is_unseen, notes, more), int(shown.sum()))
+
+
+def write_answers(request: Request, exporter: Exporter, parts: Parts, runtime: Runtime, selected: Selected) -> None:
+    """Writes only the tables and the masks, and scores nothing."""
+    every = np.ones(len(selected.rows), bool)
+    rows, _ = _with_standing(request, exporter, selected, ~every)
+    exporter.write(_predicted(request, rows, every, ~every, selected, parts, runtime, Memos()))
+
+
+def _predicted(
+    request: Request,
+    rows: pa.Table,
+    shown: Any,
+    scored: Any,
+    selected: Selected,
+    parts: Parts,
+    runtime: Runtime,
+    memos: Memos,
+) -> Predicted:
+    own = rows.append_column(SCORED, pa.array(scored)).filter(shown)
+    own = own.append_column(CLUSTER, _clusters(own, request.input))
+    return Predicted(
+        request.members, request.input, request.options, request.out, own, selected.rejects, parts, runtime, memos
+    )
 
 
 def announce(request: Request, exporter: Exporter, staged: Staged) -> dict[str, Any]:

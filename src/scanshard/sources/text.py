@@ -8,7 +8,7 @@ from scanshard.fields.schema import AnyTarget, Schema
 from scanshard.fields.tokens import TOKENIZER, Tokens
 from scanshard.sources.base import BY_DIGEST, Catalog, Item, Probe, Record, Starter
 from scanshard.sources.rows import Case, Cases, label_unit, units_in
-from scanshard.sources.tokenizer import MULTILINGUAL, Encoder, fit_tokenizer, load_tokenizer
+from scanshard.sources.tokenizer import MULTILINGUAL, encoder_of, fit_tokenizer, load_tokenizer
 from scanshard.support.config.options import ConvertOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import content_digest, seeded_order
@@ -49,10 +49,10 @@ class TextSource:
         else:
             content = load_tokenizer(self._options.tokenizer or MULTILINGUAL)
         catalog.attachments[TOKENIZER] = content
-        catalog.facts["vocabulary"] = Encoder(content).vocabulary
+        catalog.facts["vocabulary"] = encoder_of(content).vocabulary
 
     def use(self, attachments: Mapping[str, bytes]) -> None:
-        self._encoder = Encoder(attachments[TOKENIZER])
+        self._encoder = encoder_of(attachments[TOKENIZER])
 
     def read(self, item: Item) -> Iterator[Record]:
         details, text = item.details, str(item.details["text"])

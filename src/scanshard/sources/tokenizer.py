@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 from scanshard.fields.tokens import TOKENIZER
 from scanshard.support import storage
@@ -25,7 +26,7 @@ def load_tokenizer(name: str) -> bytes:
     try:
         if name.endswith(".txt"):
             content = _word_pieces(content.decode("utf-8-sig").removesuffix("\n").replace("\r\n", "\n").split("\n"))
-        Encoder(content).encode("a")
+        encoder_of(content).encode("a")
     except Exception as error:
         raise ScanshardError(
             f"{name} is no tokenizer ({one_line(error)}). Give a tokenizer.json or a vocab.txt."
@@ -83,7 +84,7 @@ class Encoder:
 
         self._compiled = tokenizers.Tokenizer.from_str(content.decode()).compile()
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         return max(self._compiled.get_vocab().values()) + 1
 
@@ -94,3 +95,6 @@ class Encoder:
         cut = tokenizers.Truncation(max_length=most) if most else None
         # A comment that spells "[PAD]" is text, not padding.
         return list(self._compiled.encode(text, encode_special_tokens=True, padding=None, truncation=cut).ids)
+
+
+encoder_of = lru_cache(maxsize=4)(Encoder)  # a large vocabulary takes a second to load

@@ -21,7 +21,8 @@ def resolve(name: str) -> Any:
     if not module.startswith("scanshard.") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
         on_leaving(_forget_folder, os.getcwd())
-    importlib.invalidate_caches()  # a notebook may have written the file a moment ago
+    if module not in sys.modules:
+        importlib.invalidate_caches()  # a notebook may have written the file a moment ago
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scanshard.fields.base import InputField, Target, Truth
+from scanshard.fields.base import InputField, Move, Target, Truth
 from scanshard.models import FeatureName, Features, ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
@@ -174,6 +175,15 @@ class Task:
         """Turns a network's named outputs into the answer that is averaged over flips and models, and then stored."""
         return self.activate(outputs[LOGITS])
 
+    def with_flips(
+        self, output: Any, output_of: Callable[[Any], Any], seen: Any, flips: Sequence[tuple[int, ...]], ops: Any
+    ) -> Any:
+        """The mean of the decoded `output` of an image and of those of its flips. `ops` is NumPy or `keras.ops`."""
+        for axes in flips:
+            flip = partial(ops.flip, axis=axes)
+            output = output + self.target.moved(output_of(flip(seen)), Move(flip))
+        return output / (1 + len(flips)) if flips else output
+
     @property
     def validation_width(self) -> int:
         return self.outputs
@@ -184,6 +194,16 @@ class Task:
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
         raise NotImplementedError
+
+    def validation_measure(self, truth: Truth, values: Outputs) -> Measure:
+        """The validation metrics as resampling needs them."""
+        unknown = dict.fromkeys(self.validation_metrics(truth, values), np.nan)
+
+        def of(weights: NDArray[Any]) -> dict[str, float]:
+            drawn = np.repeat(np.arange(len(truth)), weights.astype(int))
+            return unknown | self.validation_metrics(truth[drawn], values[drawn])
+
+        return Measure(of)
 
     def validation_scores(self, truth: Truth, losses: NDArray[Any], values: Outputs) -> dict[str, float]:
         """An epoch's entries in the history."""
@@ -219,10 +239,11 @@ class RecordTask(Task):
 
     def validation_metrics(self, truth: Truth, values: Outputs) -> dict[str, float]:
         known = self.target.is_known(truth)
-        found = self.measure(truth[known], values[known], self.decide(self.thresholds, None, None)).of(
-            np.ones(known.sum())
-        )
+        found = self.validation_measure(truth[known], values[known]).of(np.ones(known.sum()))
         return {name: found[name] for name in self.headline if np.isfinite(found[name])}
+
+    def validation_measure(self, truth: Truth, values: Outputs) -> Measure:
+        return self.measure(truth, values, self.decide(self.thresholds, None, None))
 
     def of_records(self, refusal: str) -> "RecordTask":
         return self

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scanshard.fields.base import Truth
 from scanshard.models.running import batched
 from scanshard.support.progress import progress
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, Task
 
 _MEANS_OF_CLASSES = {"macro_f1", "macro_precision", "macro_recall"}
 Interval: TypeAlias = tuple[float, float]
@@ -92,6 +92,16 @@ def evaluate(
     constant = np.tile(task.constant(), (len(truth), 1))
     baseline = task.measure(truth, constant, replace(decision, thresholds=())).of(np.ones(len(truth)))
     return replace(evaluation, baseline=baseline)
+
+
+def validation_intervals(task: Task, truth: Truth, values: Outputs, groups: NDArray[Any]) -> dict[str, Interval]:
+    """Those of an epoch's metrics, under their names in the history. One that no resample moves has none."""
+    known = task.target.is_known(truth)
+    if not (known.any() and np.isfinite(values).all()):
+        return {}
+    found = Evaluation.of(task.validation_measure(truth[known], values[known]), groups[known]).intervals
+    names = task.validation_metrics(truth, values).keys() & found.keys()
+    return {f"val_{name}": found[name] for name in sorted(names) if found[name][0] < found[name][1]}
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:

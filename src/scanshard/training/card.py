@@ -61,6 +61,9 @@ class ModelCard(Document):
     run: str | None = None  # tells apart the runs that have used this folder
     transformer: str | None = None  # the family of a pretrained one
     encoder: str | None = None  # the key of the frozen one, if only a head was trained on its embeddings
+    intervals: dict[str, tuple[float, float]] = Field({})  # of the validation metrics, at 95%
+    cohort: dict[str, tuple[int, int]] = Field({})  # the examples and the groups of training and of validation
+    started_from: str | None = None  # the trained model that it was fine-tuned from
 
 
 def read_card(folder: str) -> ModelCard:
@@ -112,6 +115,7 @@ class PoolingCard(BaseModel):
     steps: int
     metrics: dict[str, float]
     network_crc32c: int
+    intervals: dict[str, tuple[float, float]] = Field({})
 
 
 class ExamCard(Document):

@@ -26,6 +26,7 @@ from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.documents import write_document
+from scanshard.tasks.evaluation import Interval, validation_intervals
 from scanshard.training import loops
 from scanshard.training.backends import Backend
 from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
@@ -44,7 +45,7 @@ from scanshard.training.networks import (
 )
 from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan
-from scanshard.training.seen import Seen
+from scanshard.training.seen import Seen, groups_in
 
 _SCORED_AT_ONCE = 1024
 
@@ -110,6 +111,7 @@ class Validator:
             self._size = batch_size // backend.hosts
             self._batches = list if examples is None else partial(_batches_of, examples, self._size)
         self._score = backend.forward(Scorer(network, plan.task))
+        self._values: NDArray[Any] | None = None  # of the last call
 
     def __call__(self) -> dict[str, float]:
         task = self._plan.task
@@ -122,9 +124,18 @@ class Validator:
         if not np.allclose(table[:, 0], 1):
             explain_mismatch(self._plan.dataset, self._shards)
         losses, values = table[:, 1], table[:, 2:].astype(np.float64)
+        self._values = values
         return self._plan.held_out.report(
             lambda own: task.validation_scores(self._truth[own], losses[own], values[own])
         )
+
+    def intervals(self) -> dict[str, Interval]:
+        """Those of the weights that are kept. They are scored again unless they were the last to be."""
+        plan, own = self._plan, self._plan.held_out.scores
+        if self._values is None or plan.options.keeps_best:
+            self()
+        groups = groups_in(plan.dataset, [str(plan.validation)])
+        return validation_intervals(plan.task, self._truth[own], cast(Any, self._values)[own], groups[own])
 
 
 def _batches_of(examples: tf.data.Dataset, size: int) -> Iterator[tuple[list[str], dict[str, Any]]]:
@@ -185,9 +196,10 @@ def fit(plan: Plan, backend: Backend, folders: Folders, embedded: Embedded | Non
     is_saved = card is not None and (card.run, card.steps) == (progress.identity.get("run"), progress.step)
     if not backend.sum_over_hosts(np.array([is_saved], np.float32))[0]:
         monitor.finish()
+        intervals = validate.intervals() if validate else {}
         network = embedded.whole(model.network) if embedded else model.network
         if backend.host == 0:
-            _save(plan, monitor, network)
+            _save(plan, monitor, network, intervals)
     backend.wait_for_hosts()  # a job ends when its first host does
     return progress, not is_saved
 
@@ -230,7 +242,7 @@ def _batches(plan: Plan, monitor: Monitor, size: int) -> tf.data.Dataset:
     return monitor.wait_clock.watch(batches) if monitor.wait_clock else batches
 
 
-def _save(plan: Plan, monitor: Monitor, network: keras.Model) -> None:
+def _save(plan: Plan, monitor: Monitor, network: keras.Model, intervals: dict[str, Interval]) -> None:
     progress, folders = monitor.progress, monitor.folders
     manifest, schema = plan.dataset.manifest, plan.dataset.schema
     checksum = save_network(network, folders.model)  # first: until the card follows, readers take the copy in previous/
@@ -238,6 +250,9 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model) -> None:
     if TOKENIZER in manifest.attachments:
         tokenizer = plan.stored.tokenizer or plan.dataset.attachment(TOKENIZER)
         storage.write_bytes(storage.join(folders.model, TOKENIZER), tokenizer)
+    groups = {"training": groups_in(plan.dataset, plan.training)}
+    if plan.validation:
+        groups["validation"] = groups_in(plan.dataset, [plan.validation])[plan.held_out.scores]
     card = ModelCard(
         format_version=FORMAT_VERSION,
         model=plan.spec.name,
@@ -265,5 +280,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model) -> None:
         training_fingerprint=manifest.training_fingerprint,
         run=progress.identity.get("run"),
         transformer=plan.transformer.config["model_type"] if plan.transformer else None,
+        intervals=intervals,
+        cohort={use: (len(own), len(np.unique(own))) for use, own in groups.items()},
     )
     write_document(storage.join(folders.model, CARD), card)

@@ -47,10 +47,8 @@ class ExamHead:
 
     def answer(self, outputs: Arrays, embeddings: NDArray[Any]) -> Answer:
         """A slice's embedding begins with its own logit, which the network corrects."""
-        from scipy.special import expit  # its import adds warning filters, which a public function then undoes
-
         labels, corrections = np.split(outputs[LOGITS].astype(np.float64), [len(SCORED_LABELS)])
-        return Answer(expit(labels), expit(embeddings[:, 0] + corrections[self.steps_of(len(embeddings))]))
+        return Answer(_sigmoid(labels), _sigmoid(embeddings[:, 0] + corrections[self.steps_of(len(embeddings))]))
 
     def steps_of(self, slices: int) -> NDArray[np.int64]:
         """The step that each slice falls in. Neighbours share one only in an exam longer than `length`.
@@ -67,6 +65,10 @@ class ExamHead:
         sums = np.zeros((self.length, values.shape[1]), np.float32)
         sums[: steps[-1] + 1] = np.add.reduceat(values, np.flatnonzero(np.diff(steps, prepend=-1)))
         return sums / np.maximum(counts, 1)[:, None], counts
+
+
+def _sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 Head = AttentionHead | ExamHead

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import google_crc32c
@@ -14,7 +13,6 @@ from keras import ops
 from keras.src.backend.common import global_state
 
 from scanshard.feeding.arrays import present
-from scanshard.fields.base import Move
 from scanshard.models.backbones import import_hub
 from scanshard.models.transformers.files import HUB_PREFIX
 from scanshard.support import storage
@@ -159,12 +157,10 @@ class Predictor(Plain):
     def call(self, inputs: Any, training: bool = False) -> Any:
         seen = present(inputs, ops)
         outputs = self.named_outputs(seen)
-        total = self.task.decode(outputs)
-        for axes in self._flips:
-            flip = partial(ops.flip, axis=axes)
-            total += self.task.target.moved(self.task.decode(self.named_outputs(flip(seen))), Move(flip))
+        output = self.task.with_flips(
+            self.task.decode(outputs), lambda own: self.task.decode(self.named_outputs(own)), seen, self._flips, ops
+        )
         others = {name: values for name, values in outputs.items() if name != LOGITS}
-        output = total / (1 + len(self._flips))
         return others | self.task.derived(output) | {"output": output}
 
 

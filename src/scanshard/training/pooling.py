@@ -23,6 +23,7 @@ from scanshard.support import storage
 from scanshard.support.config.options import ExamOptions, TrainOptions
 from scanshard.support.messages import counted, log, plural
 from scanshard.support.storage.documents import write_document
+from scanshard.tasks.evaluation import Interval, validation_intervals
 from scanshard.tasks.exams import EXAM_WEIGHTS, SLICE_WEIGHT, Exam, exam_truths, rsna_loss
 from scanshard.tasks.units import Bag, ordered_exams
 from scanshard.training.backends import Backend, SingleDevice
@@ -36,7 +37,7 @@ from scanshard.training.networks import Learner, Plain, Scorer, save_network, se
 from scanshard.training.optimizer import Optimizer, Schedule
 from scanshard.training.plan import Plan, equal_copies
 from scanshard.training.pooling_plan import PoolingPlan
-from scanshard.training.seen import HeldOut
+from scanshard.training.seen import HeldOut, groups_in
 
 _BATCH = 8  # units
 _RATE, _DROPOUT, _LEAST_STEPS = 1e-3, 0.5, 32
@@ -120,9 +121,16 @@ def fit_pooling(
         label = held_out.truth[at].astype(task.target.label_dtype)
         return {"inputs": head.inputs_of(embeddings[held_out.bags[at]]), "label": label}
 
-    def validate() -> dict[str, float]:
+    def held_out_outputs() -> tuple[NDArray[Any], NDArray[Any]]:
         found = stacked([own for _, own in run_model(score, range(len(held_out.bags)), held_out_example, 1)])
-        losses, values = found["loss"], found["values"].astype(np.float64)
+        return found["loss"], found["values"].astype(np.float64)
+
+    def intervals() -> dict[str, Interval]:
+        own, groups = pooling.held_out.scores, groups_in(plan.dataset, plan.splits)[[bag[0] for bag in held_out.bags]]
+        return validation_intervals(task, held_out.truth[own], held_out_outputs()[1][own], groups[own])
+
+    def validate() -> dict[str, float]:
+        losses, values = held_out_outputs()
         return pooling.held_out.report(
             lambda own: task.validation_scores(held_out.truth[own], losses[own], values[own])
         )
@@ -154,6 +162,7 @@ def fit_pooling(
         options=settings,
         steps=progress.step,
         metrics=progress.scores(options.keeps_best),
+        intervals=intervals() if held_out.bags else {},
         network_crc32c=save_network(network, own.model),
     )
     write_document(storage.join(own.model, CARD), found)

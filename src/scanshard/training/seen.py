@@ -5,7 +5,7 @@ Only short hashes are kept, of the index's digests and keyed pseudonyms.
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import google_crc32c
@@ -18,7 +18,7 @@ from scanshard.shards.dataset import Dataset
 from scanshard.shards.upgrade import as_keyed
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.support.pseudonyms import short_hash
+from scanshard.support.pseudonyms import short_hash, users_key
 from scanshard.training.checkpoints import CHOICE_LOSS
 
 SEEN = "seen.npz"
@@ -63,12 +63,21 @@ class Seen:
                 arrays[name] if arrays.get("is_keyed") else np.union1d(arrays[name], as_keyed(arrays[name]))
                 for name in ("trained", "validated")
             )
-            return cls(trained, validated, arrays.get("chosen"))
+            return cls(trained, validated, arrays.get("chosen"), bool(arrays.get("is_keyed")))
+
+    def with_key(self) -> Self:
+        """Earlier releases kept plain hashes, from which an id could be guessed. Those must not be handed on."""
+        if self.is_keyed:
+            return self
+        users_key()  # makes one, if there is none yet
+        each = (self.trained, self.validated, self.chosen)
+        trained, validated, chosen = (own if own is None else np.unique(as_keyed(own)) for own in each)
+        return replace(self, trained=trained, validated=validated, chosen=chosen, is_keyed=True)  # type: ignore[arg-type]
 
     def write(self, folder: str) -> int:
         """Returns the file's checksum."""
         content = io.BytesIO()
-        np.savez(content, **vars(self))
+        np.savez(content, **{name: own for name, own in vars(self).items() if own is not None})
         storage.write_bytes(storage.join(folder, SEEN), content.getvalue())
         return int(google_crc32c.value(content.getvalue()))
 
@@ -111,6 +120,11 @@ class HeldOut:
         """An epoch's entries in the history. `scores_of` gives those of some examples, with their loss first."""
         choice = {CHOICE_LOSS: next(iter(scores_of(self.chooses).values()))} if self.chooses.any() else {}
         return (scores_of(self.scores) if self.scores.any() else {}) | choice
+
+
+def groups_in(dataset: Dataset, splits: Sequence[str]) -> NDArray[Any]:
+    """A number for each example's group. They go by first appearance, so that no key can change an interval."""
+    return pc.dictionary_encode(dataset.examples(["group"], splits)["group"].combine_chunks()).indices.to_numpy()
 
 
 def has_labelled_test(dataset: Dataset) -> bool:

@@ -138,7 +138,14 @@ def overall_table(evaluation: Evaluation) -> list[Sequence[str]]:
             shown = _NAMES.get(metric := group.partition("_by_")[0], metric)
             shown += f" {'for' if group.endswith('_by_class') else 'in'} {member}" if member else ""
             baseline = evaluation.baseline.get(name, evaluation.baseline.get(metric, np.nan))
-            rows.append((shown, _number(value), _spelled_interval(evaluation.intervals.get(name)), _number(baseline)))
+            rows.append(
+                (
+                    shown,
+                    spelled_number(value),
+                    spelled_interval(evaluation.intervals.get(name)),
+                    spelled_number(baseline),
+                )
+            )
     return rows
 
 
@@ -171,14 +178,16 @@ def _cell(evaluation: Evaluation, name: str) -> str:
         detail = evaluation.details[group][member]
         return f"{detail:.3g}" if isinstance(detail, float) else str(detail)
     value = evaluation.values[name]
-    return f"{_number(value)}\n{_spelled_interval(evaluation.intervals.get(name))}" if np.isfinite(value) else "none"
+    return (
+        f"{spelled_number(value)}\n{spelled_interval(evaluation.intervals.get(name))}" if np.isfinite(value) else "none"
+    )
 
 
-def _spelled_interval(ends: Interval | None) -> str:
-    return f"{_number(ends[0])} to {_number(ends[1])}" if ends else "too few groups"
+def spelled_interval(ends: Interval | None) -> str:
+    return f"{spelled_number(ends[0])} to {spelled_number(ends[1])}" if ends else "too few groups"
 
 
-def _number(value: float) -> str:
+def spelled_number(value: float) -> str:
     if not np.isfinite(value):
         return "none"
     return f"{value:.2g}" if 0 < abs(value) < 0.005 else f"{value:.3f}" if abs(value) < 100 else f"{value:,.1f}"

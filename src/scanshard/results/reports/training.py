@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from scanshard.results.reports.charts import curves
 from scanshard.results.reports.page import Page, Section, settings
 from scanshard.results.reports.summaries import headcount
 from scanshard.shards.dataset import Dataset
@@ -32,6 +31,8 @@ def provenance(card: ModelCard) -> Section:
 def write_training_report(
     path: str, card: ModelCard, dataset: Dataset, history: History, pooled: tuple[PoolingCard, Progress] | None = None
 ) -> None:
+    from scanshard.results.reports.charts import curves  # here, since `provenance` needs no Matplotlib
+
     pace = curves("Examples a second", history, {"images_per_second": "pace"})
     if any(row.get("input_wait", 0) > _NOTABLE_WAIT for row in history):
         pace += curves("Share of time waiting for input", history, {"input_wait": "share"})
@@ -60,6 +61,8 @@ def _whom(card: ModelCard, dataset: Dataset) -> str:
 
 
 def _learning(of_scores: str, of_curves: str, metrics: Mapping[str, float], history: History) -> list[Section]:
+    from scanshard.results.reports.charts import curves
+
     scores = {name: value for name, value in metrics.items() if name != "epoch"}
     validated = [name.removeprefix("val_") for name in scores if name.startswith("val_") and name != "val_loss"]
     pictures = [

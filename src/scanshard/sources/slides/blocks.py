@@ -179,3 +179,8 @@ def _opened(root: str, files: tuple[tuple[Any, ...], ...], only_rgb: bool) -> Py
     """Each file comes with its size and version, so that a changed one is opened again."""
     paths = [storage.join(root, path) for path, *_ in files]
     return tiff_pyramid(paths[0], only_rgb=True) if only_rgb else open_pyramid(paths, checked=True)
+
+
+def close_slides() -> None:
+    """Lets go of the slides that were read last, and of their pixels."""
+    _opened.cache_clear()

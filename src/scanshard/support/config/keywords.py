@@ -149,6 +149,25 @@ class EmbedKeywords(DeviceKeywords, RawKeywords, total=False):
     refresh: bool
 
 
+class ServeKeywords(DeviceKeywords, total=False):
+    """The keyword arguments of `serve`."""
+
+    host: str
+    port: int | None
+    root: AnyPath | None
+    max_mb: float
+    queue: int
+    flips: bool
+    by: UnitName | None
+    any_input: bool
+    threshold: float | None
+    positive: str | None
+    min_size: float | None
+    kind: str | None
+    where: str | None
+    slide_mpp: float | None
+
+
 class ExamKeywords(DeviceKeywords, total=False):
     """The keyword arguments of `train_exams`."""
 

@@ -1,5 +1,6 @@
 """One way to read and write paths, whether they are local or `gs://`."""
 
+import io
 import os
 import posixpath
 import secrets
@@ -7,11 +8,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import BinaryIO, Self, TypeAlias
+from typing import BinaryIO, Self, TypeAlias, cast
 
 import google_crc32c
 
 from scanshard.support.errors import ScanshardError
+from scanshard.support.storage import memory
 from scanshard.support.storage.base import BILLING_VARIABLE, UNREADABLE, ChecksummedFile, FileInfo, Store, as_modified
 from scanshard.support.storage.local import LocalStore, explained
 from scanshard.support.threads import map_ahead
@@ -214,8 +216,10 @@ class Draft:
     SUFFIX = ".draft"
 
     def __init__(self, folder: str, *, private: bool = False) -> None:
-        self._store = _store(folder)
+        self._store, self._path, self._file = _store(folder), "", cast(BinaryIO, io.BytesIO())
         self._folder = self._store.scratch_folder(folder) or tempfile.gettempdir()
+        if folder.startswith(memory.ROOT):
+            return
         self._path = os.path.join(self._folder, f".{secrets.token_hex(8)}{self.SUFFIX}")
         with explained("write in", self._folder):
             self._file = open(self._path, "xb")  # noqa: SIM115
@@ -227,6 +231,9 @@ class Draft:
             self._file.write(content)
 
     def publish(self, path: str, *, replace: bool = True) -> None:
+        if isinstance(self._file, io.BytesIO):
+            memory.write(path, self._file.getvalue())
+            return
         with explained("write", path):
             self._file.close()
         self._store.publish(self._path, path, replace)
@@ -242,7 +249,7 @@ class Draft:
 
 
 def _store(path: str) -> Store:
-    return _gcs() if is_remote(path) else LocalStore()
+    return _gcs() if is_remote(path) else memory.MemoryStore() if path.startswith(memory.ROOT) else LocalStore()
 
 
 @cache

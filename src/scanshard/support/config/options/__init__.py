@@ -9,6 +9,7 @@ from scanshard.support.config.options.predicting import (
     EmbedStep,
     PredictOptions,
     ScoreOptions,
+    ServeOptions,
 )
 from scanshard.support.config.options.training import DeviceOptions, ExamOptions, TrainOptions
 
@@ -24,6 +25,7 @@ __all__ = [
     "Hints",
     "PredictOptions",
     "ScoreOptions",
+    "ServeOptions",
     "TaskName",
     "Topic",
     "TrainOptions",

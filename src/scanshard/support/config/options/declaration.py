@@ -24,6 +24,7 @@ class Topic(Enum):
 
     OWN = "Options of this kind"
     MODEL = "The model"
+    SERVER = "The server"
     RESULTS = "Results"
     LABELS = "Labels"
     SPLITS = "Splits"

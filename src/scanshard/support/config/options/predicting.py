@@ -1,12 +1,12 @@
-"""The options of `predict`, `embed` and `score`."""
+"""The options of `predict`, `embed`, `serve` and `score`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 
 from scanshard.support.config.options.converting import TABLE_ENCODING_HELP
-from scanshard.support.config.options.declaration import Microns, Side, Topic, UnitName, options_of
+from scanshard.support.config.options.declaration import Count, Microns, Side, Topic, UnitName, options_of
 from scanshard.support.config.options.training import DeviceOptions
 
 CUTTING_OPTIONS = ("mpp", "tile", "text_column", "max_tokens")  # of `embed`; a trained model remembers its own
@@ -18,6 +18,7 @@ _decisions = options_of(Topic.DECISIONS)
 _slides = options_of(Topic.SLIDES, "results")
 _backbones = options_of(Topic.BACKBONES, "outputs")
 _model = options_of(Topic.MODEL, "outputs")
+_server = options_of(Topic.SERVER)
 _labels = options_of(Topic.LABELS)
 _running = options_of(Topic.RUNNING)
 
@@ -105,6 +106,35 @@ class EmbedStep(EmbedOptions):
     """The `embed` section of a config."""
 
     model: str | None = _model("A pretrained backbone.  [default: the pipeline's model]", path="or model")
+
+
+def _as_in_predict(name: str) -> Any:
+    (own,) = (each for each in fields(PredictOptions) if each.name == name)
+    return field(default=own.default, metadata=own.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(DeviceOptions):
+    """The flags of `serve`."""
+
+    host: str = _server("The address to listen on. 0.0.0.0 lets in anyone who can reach this machine.", "127.0.0.1")
+    port: Annotated[int, Ge(0), Le(65_535)] | None = _server(
+        "The port. 0 takes a free one.  [default: AIP_HTTP_PORT, or 8080]"
+    )
+    root: str | None = _server(
+        "A folder whose files an instance may name by their path.  [default: none]", path="folder"
+    )
+    max_mb: Annotated[float, Gt(0), Le(4000)] = _server("The largest body of a request, in megabytes.", 256.0)
+    queue: Count = _server("How many requests may be under way or waiting. Further ones are refused at once.", 64)
+    flips: bool = _as_in_predict("flips")
+    by: UnitName | None = _as_in_predict("by")
+    any_input: bool = _as_in_predict("any_input")
+    threshold: Annotated[float, Gt(0), Lt(1)] | None = _as_in_predict("threshold")
+    positive: str | None = _as_in_predict("positive")
+    min_size: Annotated[float, Gt(0)] | None = _as_in_predict("min_size")
+    kind: str | None = _as_in_predict("kind")
+    where: str | None = _as_in_predict("where")
+    slide_mpp: Microns | None = _as_in_predict("slide_mpp")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,170 @@
+"""Turns one instance of a request into a source that `predict` could read."""
+
+import binascii
+import csv
+import io
+import os
+import posixpath
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+from scanshard.formats.dicom_header import open_header, text
+from scanshard.formats.tables import write_table
+from scanshard.support import storage
+from scanshard.support.errors import ScanshardError, SkippedInput, one_line
+
+MOST_MEMBERS = 10_000  # of a zip
+INFLATED_SHARE = 4  # times the largest body, which a zip may inflate to
+
+_SMALL_BYTES = 2**24
+_ZIP = b"PK\x03\x04", b"PK\x05\x06"
+# Some readers go by a file's ending, and an upload need have no name.
+_ENDINGS = {
+    rb".{128}DICM": ".dcm",
+    rb"\x89PNG": ".png",
+    rb"\xff\xd8": ".jpg",
+    rb"II[*+]\x00|MM\x00[*+]": ".tif",
+    rb"\x1f\x8b": ".nii.gz",
+    rb".{344}n\+1|.{4}n\+2": ".nii",
+    rb"NRRD": ".nrrd",
+    rb"RIFF.{4}WEBP": ".webp",
+    rb"GIF8": ".gif",
+    rb"BM": ".bmp",
+}
+_FORMS = 'Give each instance as {"b64": FILE}, {"text": TEXT} or {"path": PATH}.'
+
+
+class Instance(NamedTuple):
+    """One input of a request."""
+
+    form: str  # "b64", "text" or "path", or "bytes" for a plain upload
+    value: Any
+    name: str = ""
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        forms = [name for name in ("b64", "text", "path") if name in given] if isinstance(given, dict) else []
+        if len(forms) != 1 or not isinstance(given[forms[0]], str):
+            raise ScanshardError(f"This instance holds no input, or several. {_FORMS}")
+        if not isinstance(name := given.get("name") or "", str):
+            raise ScanshardError("This instance's name is no text. Give the file's name, or leave it out.")
+        return cls(forms[0], given[forms[0]], name)
+
+    @property
+    def is_one_small_file(self) -> bool:
+        is_zip = self.value.startswith({"bytes": _ZIP, "b64": "UEs"}.get(self.form, ()))
+        return self.form != "path" and not is_zip and len(self.value) < _SMALL_BYTES
+
+    def files(self, text_column: str | None, most_bytes: float, stem: str = "") -> Iterator[tuple[str, str, bytes]]:
+        """Yields the id, the path and the content of each file. A model of text has a `text_column`.
+
+        With a `stem`, a single file is stored under that and not under its id.
+        """
+        name = posixpath.basename(_inside(self.name))
+        if text_column:
+            rows = ("id", text_column), (f"{stem}.csv" if stem else name or "text", _text_of(self.form, self.value))
+            csv.writer(table := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows)
+            yield name or "text", f"{stem or 'text'}.csv", table.getvalue().encode("utf-8-sig")
+        elif self.form == "text":
+            raise ScanshardError('This model takes no text. Give the file as {"b64": FILE}.')
+        elif not (content := _decoded(self.value)):
+            raise ScanshardError("The file is empty. Send it again.")
+        elif content.startswith(_ZIP):
+            yield from ((path, path, own) for path, own in _members(content, most_bytes))
+        else:
+            ending = next((own for start, own in _ENDINGS.items() if re.match(start, content, re.DOTALL)), "")
+            name = name if "." in name else (name or "scan") + ending
+            yield name, stem + (ending or posixpath.splitext(name)[1]) if stem else name, content
+
+
+def allowed(path: str, root: str | None) -> str:
+    """The whole path, if it lies in `root` and leads nowhere else. The refusal does not tell whether it exists."""
+    if not root:
+        raise ScanshardError("This server reads no paths. Send the file itself, or start the server with --root.")
+    refusal = ScanshardError(f"That path does not lie in {root}, which is all that this server reads.")
+    if not path.isprintable() or ".." in path.split("/") or ("://" in path and not storage.is_remote(path)):
+        raise refusal
+    whole = storage.join(root, path).rstrip("/")
+    if not f"{whole}/".startswith(f"{root}/"):
+        raise refusal
+    if not storage.is_remote(root):
+        inside = os.path.join(os.path.realpath(root), "")
+        if not all(f"{os.path.realpath(own)}/".startswith(inside) for own in _with_all_below(whole)):
+            raise refusal
+    return whole
+
+
+def _with_all_below(path: str) -> Iterator[str]:
+    yield path
+    if not storage.exists(path):
+        yield from (storage.join(path, file.path) for file in storage.walk(path))
+
+
+def _decoded(value: str | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    try:  # `base64` breaks its lines, and Google's clients may use the URL's alphabet
+        plain = value.encode("ascii").translate(bytes.maketrans(b"-_", b"+/"), b"\r\n =")
+        return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
+    except ValueError:
+        raise ScanshardError("This instance's b64 is not base64. Encode the file's bytes again.") from None
+
+
+def _text_of(form: str, value: Any) -> str:
+    try:
+        return str(value.encode().decode() if form == "text" else _decoded(value).decode("utf-8-sig"))
+    except UnicodeError:
+        raise ScanshardError("This model takes a text in UTF-8, and this is none. Send it in that encoding.") from None
+
+
+def _inside(name: str) -> str:
+    r"""
+    >>> _inside("../../etc/passwd"), _inside("C:\\scans\\a.dcm"), _inside("/")
+    ('etc/passwd', 'C:/scans/a.dcm', '')
+    """
+    parts = re.split(r"[/\\]", name.encode(errors="replace").decode())
+    return "/".join(part for part in parts if part.strip("."))
+
+
+def _members(content: bytes, most_bytes: float) -> Iterator[tuple[str, bytes]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = [own for own in archive.infolist() if not own.is_dir()]
+            if len(members) > MOST_MEMBERS or sum(own.file_size for own in members) > most_bytes:
+                raise ScanshardError(
+                    f"The zip holds over {MOST_MEMBERS:,} files or {most_bytes / 1e6:,.0f} MB. Send less at once."
+                )
+            if any(own.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for own in members):
+                raise ValueError("it is compressed with another method than deflate")  # whose size has no bound
+            if len({_inside(own.filename) for own in members} - {""}) < max(len(members), 1):
+                raise ValueError("it is empty, or two of its files have one name")
+            for own in members:
+                with archive.open(own) as file:
+                    yield _inside(own.filename), file.read(own.file_size + 1)
+    except ScanshardError:
+        raise
+    except Exception as error:  # zipfile raises many kinds
+        raise ScanshardError(f"The zip cannot be read ({one_line(error)}). Zip the files again, plainly.") from error
+
+
+def as_exams(source: str, folder: str, most_bytes: float) -> str:
+    """Lays loose slices out as RSNA's test set, which is how its models read them."""
+    is_file, rows = storage.exists(source), []
+    if storage.total_bytes(source) > most_bytes:
+        raise ScanshardError(f"{source} is too large. Name the folder of one exam.")
+    for path in [source] if is_file else [storage.join(source, file.path) for file in storage.list_files(source)]:
+        try:
+            header = open_header(path)
+        except SkippedInput:
+            continue
+        ids = [text(header, f"{name}InstanceUID") for name in ("Study", "Series", "SOP")]
+        if not all(re.fullmatch(r"\w[\w.-]*", own) for own in ids):
+            raise ScanshardError(f"{path} lacks the UID of its study, its series or itself. Export it again.")
+        storage.write_bytes(storage.join(folder, "test", *ids[:2], f"{ids[2]}.dcm"), storage.read_bytes(path))
+        rows.append(ids)
+    if not rows:
+        raise ScanshardError("This model takes CT slices in DICOM, and none was sent.")
+    write_table(storage.join(folder, "test.csv"), ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"), rows)
+    return folder
