@@ -1,11 +1,12 @@
 """Makes JSON of the files that an exporter has written."""
 
-import base64
 import csv
 import io
 import json
 import re
 from typing import Any, NamedTuple, Self
+
+import pybase64
 
 from scanshard.formats.tables import unguarded
 from scanshard.results.files import PREDICTIONS, PROBABILITIES, SUBMISSION, UNITS, file_stems
@@ -36,7 +37,8 @@ class Written(NamedTuple):
         if [row["id"] for row in tables.get(SUBMISSION, [])] == [row["id"] for row in records]:  # it says nothing more
             del tables[SUBMISSION]
         files = {
-            name: base64.b64encode(storage.read_bytes(f"{out}/{name}")).decode() for name in filter(is_drawing, names)
+            name: pybase64.b64encode_as_string(storage.read_bytes(f"{out}/{name}"))
+            for name in filter(is_drawing, names)
         }
         return cls(records, units, tables, files)
 

@@ -1,6 +1,5 @@
 """Turns one instance of a request into a source that `predict` could read."""
 
-import binascii
 import csv
 import io
 import os
@@ -9,6 +8,8 @@ import re
 import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
+
+import pybase64
 
 from scanshard.formats.dicom_header import open_header, text
 from scanshard.formats.tables import write_table
@@ -105,9 +106,9 @@ def _with_all_below(path: str) -> Iterator[str]:
 def _decoded(value: str | bytes) -> bytes:
     if isinstance(value, bytes):
         return value
-    try:  # `base64` breaks its lines, and Google's clients may use the URL's alphabet
-        plain = value.encode("ascii").translate(bytes.maketrans(b"-_", b"+/"), b"\r\n =")
-        return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
+    try:  # Google's clients may use the URL's alphabet, and leave out the padding
+        plain = value.replace("-", "+").replace("_", "/")
+        return pybase64.b64decode(plain if plain.endswith("=") else plain + "==")
     except ValueError:
         raise ScanshardError("This instance's b64 is not base64. Encode the file's bytes again.") from None
 

@@ -245,7 +245,8 @@ class Draft:
         with suppress(OSError):
             self._file.close()
         with suppress(OSError):
-            os.remove(self._path)
+            if self._path:
+                os.remove(self._path)
 
 
 def _store(path: str) -> Store:
