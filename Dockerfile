@@ -66,6 +66,19 @@ COPY --from=project /opt/venv /opt/venv
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 
+FROM python AS serving-packages
+COPY light /build/light
+COPY --from=wheel /wheel /wheel
+RUN WHEEL=$(ls /wheel/*.whl) PYTHON=$(readlink -f /opt/venv/bin/python3) /build/light/install.sh /opt/light all
+
+# Vertex AI calls it from outside, and names the package in AIP_STORAGE_URI.
+FROM python AS serving
+COPY --from=serving-packages /opt/light /opt/light
+ENV PATH=/opt/light/bin:$PATH
+USER 1000
+EXPOSE 8080
+CMD ["scanshard", "serve", "--host=0.0.0.0"]
+
 FROM python AS with-beam
 COPY --from=default-packages /opt/venv /opt/venv
 COPY --from=project /opt/venv /opt/venv

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-TARGETS ?= default dataflow tpu tpu-tensorflow
+TARGETS ?= default dataflow tpu tpu-tensorflow serving
 SCANSHARD_TEST_DATA ?=
 export SCANSHARD_TEST_DATA
 
@@ -93,4 +93,10 @@ constraints: ## Pin any new dependency; ARGS=--upgrade moves all pins forward
 	for target in tpu tpu-tensorflow gpu; do \
 		$(BIN)/uv pip compile --quiet docker/$$target.in --python-version 3.11 --python-platform x86_64-manylinux_2_31 \
 			--no-header --no-annotate --output-file docker/$$target.txt $(ARGS) || exit; \
+	done
+	@# A package holds its tokenizer, so nothing is fetched from the Hub.
+	echo 'huggingface-hub; python_version < "3"' > $(VENV)/no-hub.txt
+	for parts in images all; do \
+		$(BIN)/uv pip compile --quiet light/$$parts.in --python-version 3.11 --universal --constraint constraints.txt \
+			--override $(VENV)/no-hub.txt --no-header --no-annotate --output-file light/$$parts.txt || exit; \
 	done

@@ -13,7 +13,7 @@ from scanshard.support.errors import ScanshardError
 from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 from scanshard.training import embeddings
-from scanshard.training.card import is_intact, read_card, read_exam_card, read_pooling_card
+from scanshard.training.card import CARD, is_intact, read_card, read_exam_card, read_pooling_card
 from scanshard.training.checkpoints import Checkpoints
 from scanshard.training.folders import Folders
 
@@ -64,6 +64,7 @@ def record(path: str) -> str:
 def _state(job: Job) -> str:
     named = [value for value in job.options.values() if isinstance(value, str) and value.startswith(("/", "gs://"))]
     named += [storage.join(job.options["embeddings"], embeddings.CARD)] if "embeddings" in job.options else []
+    named += [storage.join(job.options["weights"], CARD)] if job.options.get("weights") in named else []
     files = [storage.checksum(path) for path in sorted(named) if storage.exists(path)]
     if job.command == "train":
         return fingerprint([job, files, _of_training(job.dataset, job.destination)])

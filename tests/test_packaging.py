@@ -72,8 +72,9 @@ def test_every_option_is_a_typed_keyword(command):
 
 
 @pytest.mark.parametrize("target", ["gpu", "tpu", "tpu-tensorflow"])
-def test_the_training_images_lack_only_beam_and_kubeflow(target):
+def test_the_training_images_lack_only_beam_kubeflow_and_onnx(target):
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     pinned = {line.partition("==")[0] for line in (ROOT / f"docker/{target}.txt").read_text().splitlines()}
     lacking = {Requirement(each).name for each in required} - pinned - {"tensorflow"}  # under one of its names
-    assert lacking == {"apache-beam", "kfp", "kfp-kubernetes"}
+    of_packages = {"onnx", "onnxruntime", "tf2onnx", "pybase64", "starlette", "uvicorn"}
+    assert lacking == {"apache-beam", "kfp", "kfp-kubernetes"} | of_packages

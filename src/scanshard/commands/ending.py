@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from typing import NoReturn
 
 from scanshard.support import masking
@@ -43,6 +44,8 @@ def reporting_errors(error_file: str = "") -> Iterator[None]:
             _die_by_signal()
         elif isinstance(error, ScanshardError):
             message = str(error)
+        elif isinstance(error, ModuleNotFoundError) and not find_spec("keras"):
+            message = _lacking_in_light_install(error)
         else:
             message = f"Unexpected {type(error).__name__}: {one_line(error)}. Add --verbose to see where."
         log.error("%s", message)
@@ -92,6 +95,15 @@ def _note(error_file: str, message: str | None) -> None:
                 storage.delete([error_file])
             else:
                 storage.write_bytes(error_file, message.encode(errors="backslashreplace"))
+
+
+def _lacking_in_light_install(error: ModuleNotFoundError) -> str:
+    if str(error.name).partition(".")[0] in ("tensorflow", "keras", "apache_beam", "kfp", "huggingface_hub"):
+        return (
+            f"This needs {error.name}, and the light install only predicts with a package and serves it. "
+            "Name a folder that `scanshard package` wrote, or install all of Scanshard with: pip install ."
+        )
+    return f"This needs {error.name}, which the smallest install lacks. Add it with: light/install.sh {sys.prefix} all"
 
 
 def _die_by_signal() -> NoReturn:

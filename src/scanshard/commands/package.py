@@ -17,7 +17,6 @@ from scanshard.prediction.package import (
     GRAPH,
     GRAPH_WEIGHTS,
     MODEL_CARD,
-    PACKAGE,
     PackageCard,
     is_package,
     read_package,
@@ -34,7 +33,7 @@ from scanshard.support.storage.documents import write_document
 from scanshard.support.storage.previous import PREVIOUS, make_room, move_files
 from scanshard.tasks.base import LOGITS
 from scanshard.training import devices
-from scanshard.training.card import CARD
+from scanshard.training.card import CARD, PACKAGE
 
 _TOLERANCE = 1e-3  # of an output, or of its size where that is over 1
 _UNFINISHED = ".unfinished"  # marks the folder as ours until `package.json` does

@@ -13,7 +13,6 @@ from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
 from scanshard.prediction.lazy_runtime import runtime_for
 from scanshard.prediction.night import Night
-from scanshard.prediction.package import PACKAGE
 from scanshard.prediction.piece_store import PieceStore
 from scanshard.prediction.runtime import Runtime, require_runnable
 from scanshard.results.base import Exporter, Request
@@ -35,7 +34,7 @@ from scanshard.support.host import process_settings
 from scanshard.support.messages import log
 from scanshard.tasks.own import with_own
 from scanshard.training import devices
-from scanshard.training.card import CARD
+from scanshard.training.card import CARD, PACKAGE
 from scanshard.training.chunk_store import Parts
 from scanshard.training.seen import has_labelled_test
 

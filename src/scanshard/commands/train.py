@@ -63,10 +63,12 @@ def train(
     """
     checked = parse_options(TrainOptions, options)
     folders = Folders.of(model_dir)
+    if checked.weights == folders.model:
+        raise ScanshardError(f"--weights names {folders.model} itself. Give the new model a folder of its own.")
     plan = _continuing(make_plan(Dataset.open(dataset), checked), checked, folders)
     if has_exams := pools_exams(plan.dataset.manifest.kind, checked):
         require_whole_exams(plan.dataset)
-    pooling = plan_pooling(plan, checked.by) if checked.by and not has_exams else None
+    pooling = plan_pooling(plan, plan.options.by) if plan.options.by and not has_exams else None
     exams = asked_exam_stage(plan.dataset, checked)
     folders.refuse_foreign_files()
     devices.require_reachable(plan.dataset.folder, checked)
@@ -108,8 +110,12 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
         if not plan.options.refresh:  # another run's folder is refused before the long part
             identity = plan.identity(plan.batch_size(1, "cpu", warn=False))
             folders.checkpoint_to_resume(identity, plan.options, plan.dataset.manifest.fingerprints)
-        frozen = pretrained_embedder(
-            plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.transformer, plan.options.seed
+        frozen = (
+            trained_embedder(plan.earlier.folder, plan.earlier.card)
+            if plan.earlier
+            else pretrained_embedder(
+                plan.recipe, plan.spec, plan.preprocessing, plan.stored.tokenizer, plan.transformer, plan.options.seed
+            )
         )
         embeddings, encoder = _embeddings(plan, frozen, backend, folders), frozen.key
         if is_first:
@@ -207,7 +213,13 @@ def _add_exam_stage(
         identity = {"embeddings": key, **settings}
         validation, scoring, choosing = member.card.validated_on, set[str](), set[str]()
         if validation in splits:
-            uses = HeldOut.of(data, member.card.trained_on, validation, member.card.options)
+            uses = HeldOut.of(
+                data,
+                member.card.trained_on,
+                validation,
+                member.card.options,
+                member.seen if member.card.started_from else None,
+            )
             groups = data.examples(["group"], [validation])["group"]
             scoring, choosing = (set(groups.filter(own).to_pylist()) for own in (uses.scores, uses.chooses))
         held_out = scoring, choosing

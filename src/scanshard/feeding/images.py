@@ -127,11 +127,20 @@ class ImagePreprocessing(Preprocessing):
         """Other channels than grey or colour pass a layer that learns."""
         return self.channels in (1, 3) and not (options.mixup or options.augment)
 
-    def adopted_size(self, options: TrainOptions, folder: str) -> int | None:
+    def adopted_size(self, options: TrainOptions | Choice, folder: str) -> int | None:
         has_other_windows = options.window and self.windows and parse_windows(options.window) != self.windows
         if options.size not in (None, self.height) or has_other_windows:
             raise ScanshardError(f"{folder} was made with another size or window. Leave those out.")
         return self.height
+
+    def carried_to(self, dataset: Dataset, splits: Sequence[str], choice: Choice, model: str) -> Self:
+        own = self.choose(dataset, splits, Choice(self.height))
+        if (own.colour and not self.colour) or (own.windows and not self.windows):
+            lacks = "CT windows" if own.windows else "colour"
+            raise ScanshardError(
+                f"{model} has no {lacks}, and would lose much of {dataset.folder}. Leave out --weights."
+            )
+        return super().carried_to(dataset, splits, choice, model)
 
     def facts(self, schema: Schema) -> dict[str, str]:
         found = {}

@@ -144,9 +144,15 @@ class Preprocessing(BaseModel):
         """Whether a frozen backbone would give a record the same vector in every epoch."""
         return True
 
-    def adopted_size(self, options: TrainOptions, folder: str) -> int | None:
+    def adopted_size(self, options: TrainOptions | Choice, folder: str) -> int | None:
         """Returns the `size` that gives this preprocessing. Refuses options that ask for another than `folder` has."""
         return options.size
+
+    def carried_to(self, dataset: Dataset, splits: Sequence[str], choice: Choice, model: str) -> Self:
+        """What the trained `model` that has this preprocessing takes when it goes on to other data."""
+        choice.refuse_volume_options(dataset.folder)
+        self.adopted_size(choice, model)
+        return self
 
     def epoch_length(self, examples: int, accelerator: str) -> int:
         return examples

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Self, cast
 
 import numpy as np
@@ -196,6 +196,12 @@ class VolumePreprocessing(Preprocessing):
         if is_remote:
             raise ScanshardError("Patches are cut on the TPU's own host. Run the command on the TPU VM, without --tpu.")
         super().check_training(options, is_remote=is_remote)
+
+    def carried_to(self, dataset: Dataset, splits: Sequence[str], choice: Choice, model: str) -> Self:
+        """The network decides the patch. The spacing and the range of intensities are the new data's own."""
+        if choice.patch and _given_patch(choice.patch) != self.patch:
+            raise ScanshardError(f"{model} was made with another patch. Leave out --patch.")
+        return self.choose(dataset, splits, replace(choice, patch=",".join(map(str, reversed(self.patch)))))
 
     def epoch_length(self, examples: int, accelerator: str) -> int:
         """Patches never run out, so their number is chosen so that ten epochs are enough."""

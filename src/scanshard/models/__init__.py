@@ -126,6 +126,11 @@ def open_recipe(name: str, weights: str | None = None) -> Recipe:
     return _TRANSFORMERS[transformer.architecture.family.takes] if transformer else find_recipe(name)
 
 
+def recipe_of_trained(name: str, transformer: str | None, field: InputField) -> Recipe:
+    """That of a model that was trained before, whose first weights need no longer exist."""
+    return _TRANSFORMERS[field.type] if transformer else find_recipe(name)
+
+
 def find_recipe(name: str) -> Recipe:
     """Returns a recipe from the name alone, with no network. A transformer gets that of a convolutional backbone."""
     if name.startswith(HUB_PREFIX) or is_folder(name):

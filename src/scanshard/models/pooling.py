@@ -41,6 +41,10 @@ class Centring:
         """Folds the centring into a dense layer's weights, so that the layer can take uncentred embeddings."""
         return [kernel * self.factor, bias + self.offset @ kernel]
 
+    def taken_out_of(self, kernel: NDArray[Any], bias: NDArray[Any]) -> list[NDArray[Any]]:
+        """The way back."""
+        return [kernel / self.factor, bias - self.offset @ kernel / self.factor]
+
 
 def of_one_record(centring: Centring, dropout: float) -> Features:
     embedding = keras.Input((len(centring.offset),))

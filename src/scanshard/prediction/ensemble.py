@@ -1,7 +1,6 @@
 """The model or models whose predictions are averaged."""
 
 import os
-import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ from scanshard.shards.upgrade import examples_of_model, schema_of_model
 from scanshard.support import storage
 from scanshard.support.config.options import UnitName
 from scanshard.support.errors import ScanshardError
-from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 from scanshard.support.storage.previous import PREVIOUS
 from scanshard.tasks import task_for
@@ -34,6 +32,7 @@ from scanshard.training.card import (
     read_exam_card,
     read_pooling_card,
     require_intact,
+    short_name,
 )
 from scanshard.training.folders import Folders
 from scanshard.training.heads import AttentionHead, ExamHead, Head
@@ -134,9 +133,7 @@ def open_ensemble(model_dir: storage.AnyPath | Sequence[storage.AnyPath]) -> lis
 
 
 def name_of(members: Sequence[Member]) -> str:
-    """A short name for the models, which changes with any of their weights."""
-    cards = [card for each in members for card in (each.card, each.pooling, each.exams) if card]
-    return f"{posixpath.basename(members[0].card.model)}-{fingerprint([card.network_crc32c for card in cards])[:8]}"
+    return short_name([card for each in members for card in (each.card, each.pooling, each.exams)])
 
 
 def pooled_unit(members: Sequence[Member]) -> UnitName | None:

@@ -6,9 +6,9 @@ from scanshard.support import storage
 from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError
 from scanshard.support.storage.documents import read_document
+from scanshard.training.card import PACKAGE
 
 FORMAT_VERSION = 1
-PACKAGE = "package.json"
 MODEL_CARD = "card.html"
 GRAPH = "model.onnx"
 GRAPH_WEIGHTS = "model.onnx.data"  # of a graph that would be too large for one file

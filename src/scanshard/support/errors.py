@@ -89,7 +89,7 @@ def rejecting(what: str) -> Iterator[None]:
     """
     try:
         yield
-    except (ScanshardError, MemoryError):
+    except (ScanshardError, MemoryError, ModuleNotFoundError):
         raise
     except Exception as error:
         # Libraries wrap what the file object raises.

@@ -153,6 +153,17 @@ class Task:
         dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name=LOGITS)
         return dense(features.pooled)
 
+    def head_by_name(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Gives a head's matrix a column for each of the target's names, which means the same in any model.
+
+        A single logit for two names is shared out between them.
+        """
+        return weights if weights.shape[1] == len(self.target.names) else np.hstack([-weights, weights]) / 2
+
+    def head_of_names(self, columns: NDArray[Any]) -> NDArray[Any]:
+        """The way back."""
+        return columns if columns.shape[1] == self.outputs else columns[:, 1:] - columns[:, :1]
+
     def output_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         return (self.outputs,)
 

@@ -83,22 +83,22 @@ def confusion(counts: NDArray[Any], names: Sequence[str]) -> Chart:
 
 def roc(title: str, finding: Finding) -> Chart:
     """The ROC curve, with a mark where the threshold puts the model."""
-    from sklearn.metrics import roc_curve
-
     found = finding.metrics(np.ones(len(finding.scores)))
-    fpr, tpr, _ = roc_curve(finding.positive[finding.known], finding.scores[finding.known])
+    order = np.argsort(-finding.scores[finding.known])
+    scores, is_positive = finding.scores[finding.known][order], finding.positive[finding.known][order]
+    last_of_ties = np.diff(scores, append=-np.inf) != 0
+    fpr, tpr = (np.append(0, np.cumsum(own)[last_of_ties] / own.sum()) for own in (~is_positive, is_positive))
     curve = Series(fpr, tpr, label=f"AUC {found['auc']:.3f}")
     mark = Series([1 - found["specificity"]], [found["sensitivity"]], "mark", "where it decides")
     return plot(title, "1 - specificity", "sensitivity", [Series([0, 1], [0, 1], "guide"), curve, mark])
 
 
 def calibration(finding: Finding) -> Chart:
-    from sklearn.calibration import calibration_curve
-
+    """Each point is a bin with about as many records as any other."""
     truth, scores = finding.positive[finding.known], finding.scores[finding.known]
-    observed, predicted = calibration_curve(
-        truth, scores, n_bins=min(max(len(truth) // 10, 3), 10), strategy="quantile"
-    )
+    edges = np.quantile(scores, np.linspace(0, 1, min(max(len(truth) // 10, 3), 10) + 1)[1:-1])
+    bins = np.unique(edges.searchsorted(scores), return_inverse=True)[1]
+    observed, predicted = (np.bincount(bins, own) / np.bincount(bins) for own in (truth, scores))
     series = Series([0, 1], [0, 1], "guide"), Series(predicted, observed, "joined points")
     return plot("Calibration", "predicted probability", "share that is positive", series)
 

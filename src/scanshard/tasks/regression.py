@@ -52,6 +52,15 @@ class Regression(RecordTask):
         mean, deviation = self._scale
         return logits * deviation + mean
 
+    def head_by_name(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """In each number's own units."""
+        mean, deviation = self._scale
+        return np.vstack([weights[:-1] * deviation, weights[-1] * deviation + mean])
+
+    def head_of_names(self, columns: NDArray[Any]) -> NDArray[Any]:
+        mean, deviation = self._scale
+        return np.vstack([columns[:-1], columns[-1] - mean]) / deviation
+
     def constant(self) -> Outputs:
         return np.array(self.statistics["mean"])
 

@@ -1,5 +1,7 @@
 """A model's folder, and each `model.json` in it: all that is needed to use the network beside it."""
 
+import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any, Literal, TypeVar
@@ -13,6 +15,7 @@ from scanshard.support import storage
 from scanshard.support.config.options import UnitName
 from scanshard.support.displayed import Document
 from scanshard.support.errors import ScanshardError
+from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 from scanshard.support.storage.documents import read_document
 from scanshard.tasks.base import Statistics
@@ -20,6 +23,7 @@ from scanshard.tasks.base import Statistics
 FORMAT_VERSION = 3
 CARD = "model.json"
 NETWORK = "model.keras"
+PACKAGE = "package.json"  # in place of the card, if the folder is a package
 HISTORY = "history.csv"
 REPORT = "report.html"
 STAGE_VERSION = 1  # of a second stage's card
@@ -73,6 +77,11 @@ def read_card(folder: str) -> ModelCard:
             f"{folder} holds no finished model: it has no {CARD}. Check the path, or let `scanshard train` finish."
         )
     return read_document(path, ModelCard, FORMAT_VERSION, "Run `scanshard train` again.")
+
+
+def short_name(cards: Sequence[Any]) -> str:
+    """A name for some models and their second stages, which changes with any of their weights."""
+    return f"{posixpath.basename(cards[0].model)}-{fingerprint([own.network_crc32c for own in cards if own])[:8]}"
 
 
 def is_intact(folder: str) -> bool:

@@ -29,7 +29,16 @@ from scanshard.support.storage.documents import write_document
 from scanshard.tasks.evaluation import Interval, validation_intervals
 from scanshard.training import loops
 from scanshard.training.backends import Backend
-from scanshard.training.card import CARD, FORMAT_VERSION, HISTORY, ModelCard, is_intact, library_versions, read_card
+from scanshard.training.card import (
+    CARD,
+    FORMAT_VERSION,
+    HISTORY,
+    ModelCard,
+    is_intact,
+    library_versions,
+    read_card,
+    short_name,
+)
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
 from scanshard.training.folders import Folders
@@ -63,7 +72,10 @@ class Embedded:
 
     def head(self) -> keras.Model:
         features = of_one_record(self._centring, self._plan.spec.dropout_or(0.2))
-        return keras.Model(features.inputs, self._plan.task.head(features), name=features.name)
+        head = keras.Model(features.inputs, self._plan.task.head(features), name=features.name)
+        if self._plan.earlier:
+            head.layers[-1].set_weights(self._centring.taken_out_of(*self._plan.network().layers[-1].get_weights()))
+        return head
 
     def batches(self, first_step: int, size: int) -> tf.data.Dataset:
         copies = self._plan.copies
@@ -86,7 +98,7 @@ class Embedded:
         """Returns the whole network: the frozen encoder with the trained head on top."""
         plan = self._plan
         seed_generators(plan.options.seed)
-        network = plan.task.network(plan.recipe, plan.spec)
+        network = plan.network()
         network.layers[-1].set_weights(self._centring.folded_into(*head.layers[-1].get_weights()))
         return network
 
@@ -210,7 +222,7 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded 
     if embedded:
         network = embedded.head()
     else:
-        network = plan.task.network(plan.recipe, plan.spec)
+        network = plan.network()
         set_precision(network, precision_policy(options, backend.accelerator))
     optimizer = Optimizer(network, schedule, options, plan.recipe.beta_1, plan.encoder_share(schedule.peak))
     model = Learner(network, plan.task.logit_shift(plan.drawn))
@@ -244,7 +256,7 @@ def _batches(plan: Plan, monitor: Monitor, size: int) -> tf.data.Dataset:
 
 def _save(plan: Plan, monitor: Monitor, network: keras.Model, intervals: dict[str, Interval]) -> None:
     progress, folders = monitor.progress, monitor.folders
-    manifest, schema = plan.dataset.manifest, plan.dataset.schema
+    manifest, schema, earlier = plan.dataset.manifest, plan.dataset.schema, plan.earlier
     checksum = save_network(network, folders.model)  # first: until the card follows, readers take the copy in previous/
     write_history(storage.join(folders.model, HISTORY), progress.history)
     if TOKENIZER in manifest.attachments:
@@ -253,6 +265,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, intervals: dict[st
     groups = {"training": groups_in(plan.dataset, plan.training)}
     if plan.validation:
         groups["validation"] = groups_in(plan.dataset, [plan.validation])[plan.held_out.scores]
+    family = plan.transformer.config["model_type"] if plan.transformer else None
     card = ModelCard(
         format_version=FORMAT_VERSION,
         model=plan.spec.name,
@@ -276,10 +289,13 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, intervals: dict[st
         thresholds=dict.fromkeys(["record", *schema.units], plan.task.thresholds) if plan.task.thresholds else {},
         modalities=modalities_in(plan.dataset.index(["modality", "hounsfield"], plan.training)),
         saw=likeness.saw_in(plan.preprocessing, schema, plan.dataset.examples(likeness.COLUMNS, plan.splits)),
-        seen_crc32c=Seen.of(plan.dataset, plan.training, plan.validation, plan.held_out).write(folders.model),
+        seen_crc32c=Seen.of(
+            plan.dataset, plan.training, plan.validation, plan.held_out, earlier.seen if earlier else None
+        ).write(folders.model),
         training_fingerprint=manifest.training_fingerprint,
         run=progress.identity.get("run"),
-        transformer=plan.transformer.config["model_type"] if plan.transformer else None,
+        transformer=earlier.card.transformer if earlier else family,
+        started_from=short_name([earlier.card, earlier.pooling]) if earlier else None,
         intervals=intervals,
         cohort={use: (len(own), len(np.unique(own))) for use, own in groups.items()},
     )

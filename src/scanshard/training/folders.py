@@ -16,6 +16,7 @@ from scanshard.training.card import (
     EXAMS,
     HISTORY,
     NETWORK,
+    PACKAGE,
     POOLING,
     REPORT,
     is_intact,
@@ -63,6 +64,8 @@ class Folders:
 
     def refuse_foreign_files(self) -> None:
         """Stops if a run would replace files that no run wrote."""
+        if storage.exists(storage.join(self.model, PACKAGE)):
+            raise ScanshardError(f"{self.model} holds a package. Give the model a folder of its own.")
         marks = self.lock, storage.join(self.checkpoints, _COPIED)
         has_run = any(map(storage.exists, marks)) or Checkpoints(self.checkpoints).paths()
         if storage.exists(storage.join(self.model, CARD)):

@@ -16,11 +16,12 @@ from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins
 from scanshard.support.config.options import TrainOptions, affecting
 from scanshard.support.errors import ScanshardError, some_of
-from scanshard.support.messages import log
+from scanshard.support.messages import counted, log
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Task
 from scanshard.tasks.own import with_own
 from scanshard.training.devices import remote_tpu
+from scanshard.training.earlier_model import EarlierModel, earlier_model
 from scanshard.training.embeddings import Embeddings
 from scanshard.training.encoders import checked_transformer, checksum_of_weights, starting_weights, with_own_tokens
 from scanshard.training.seen import HeldOut
@@ -28,6 +29,7 @@ from scanshard.training.seen import HeldOut
 EMBEDS_ONCE = "way of freezing"  # in a run's identity
 
 _HEAD_STEPS = 1000  # in an epoch, at most; for a head on embeddings, most of a step's time is overhead
+FINE_TUNING_SHARE = 0.25  # of the usual rate, so that a few cases do not wipe out what was learnt
 _RAMP_RATE = 5e-5  # for each replica
 _PREPROCESSING = ("size", "window", "patch", "normalize")  # a run's identity holds what these lead to instead
 
@@ -48,6 +50,7 @@ class Plan:
     transformer: Transformer | None = None
     embeds_once: bool = False  # whether the frozen encoder runs before training, and not at every step
     accelerator: str = "cpu"  # for which a volume's patch and the length of its training were chosen
+    earlier: EarlierModel | None = None  # the model that it starts from
 
     @property
     def splits(self) -> list[str]:
@@ -55,7 +58,19 @@ class Plan:
 
     @cached_property
     def held_out(self) -> HeldOut:
-        return HeldOut.of(self.dataset, self.training, self.validation, vars(self.options))
+        return HeldOut.of(
+            self.dataset,
+            self.training,
+            self.validation,
+            vars(self.options),
+            self.earlier.seen if self.earlier else None,
+        )
+
+    def network(self) -> Any:
+        """The Keras model, before training."""
+        return (
+            self.earlier.network(self.task, self.options) if self.earlier else self.task.network(self.recipe, self.spec)
+        )
 
     @cached_property
     def class_counts(self) -> list[int]:
@@ -105,7 +120,8 @@ class Plan:
         if self.schedule == "ramp":
             return (self.options.learning_rate or _RAMP_RATE) * replicas
         usual = self.task.frozen_rate if self.options.freeze else self.recipe.learning_rate
-        return self.options.learning_rate or min(usual, self.preprocessing.highest_rate(self.accelerator))
+        usual = min(usual, self.preprocessing.highest_rate(self.accelerator))
+        return self.options.learning_rate or usual * (FINE_TUNING_SHARE if self.earlier else 1)
 
     def encoder_share(self, peak: float) -> float:
         """The rate of the pretrained layers, as a share of the others'."""
@@ -139,12 +155,14 @@ class Plan:
             "keep": options.keeps_best,
             EMBEDS_ONCE: self.embeds_once,
         }
+        if self.earlier:
+            filled_in["weights"] = self.earlier.card.network_crc32c
         if self.transformer:
             filled_in |= {"model": starting_weights(self.spec.name, options.weights, self.transformer), "weights": None}
         return {
             "dataset": self.dataset.manifest.training_fingerprint or self.dataset.manifest.fingerprint,
             "size or window": self.preprocessing.model_dump(mode="json"),
-            "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) else None,
+            "model's code": plugins.code_of(self.spec.name) if is_custom(self.spec.name) and not self.earlier else None,
             "task's code": plugins.code_of(options.task) if options.task else None,
             "choice of trials": int(self.held_out.chooses.sum()) if options.trial else None,
             "weights file": checksum_of_weights(options.weights),
@@ -184,6 +202,8 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
         raise ScanshardError(
             f"No model takes the further inputs of {dataset.folder}: {some_of(names)}. Leave them out."
         )
+    if earlier := earlier_model(options.weights):
+        return _plan_fine_tuning(dataset, earlier.adopted(options, dataset), training, validation, earlier)
     embeddings = Embeddings.open(options.embeddings) if options.embeddings else None
     options = _adopted(options, embeddings) if embeddings else options
     transformer = checked_transformer(options.model, options.weights) if options.model else None
@@ -200,8 +220,46 @@ def make_plan(dataset: Dataset, options: TrainOptions) -> Plan:
     return Plan(dataset, options, training, validation, stored, form, task, recipe, spec, transformer, embeds_once)
 
 
+def _plan_fine_tuning(
+    dataset: Dataset, options: TrainOptions, training: list[str], validation: str | None, earlier: EarlierModel
+) -> Plan:
+    choice, task = (
+        Choice(options.size, options.window, options.patch, options.normalize),
+        _task(dataset, training, options),
+    )
+    form, name = earlier.card.preprocessing.carried_to(dataset, training, choice, earlier.folder), earlier.card.model
+    options, embeds_once = resolve_options(options, name, earlier.recipe, task, form, is_trained=True)
+    spec = task.spec(name, form.shape, dropout=options.dropout, freeze=bool(options.freeze))
+    stored = form.stored_for(earlier.folder, Stored.of(dataset), dataset.attachment)
+    plan = Plan(
+        dataset,
+        options,
+        training,
+        validation,
+        stored,
+        form,
+        task,
+        earlier.recipe,
+        spec,
+        None,
+        embeds_once,
+        earlier=earlier,
+    )
+    log.info("%s", earlier.describe(task))
+    if validation and (known := int((~(plan.held_out.scores | plan.held_out.chooses)).sum())) and not options.trial:
+        if options.keeps_best and not plan.held_out.chooses.any():
+            raise ScanshardError(
+                f"{earlier.folder} was trained on the patients that would choose the best epoch. Leave out --keep "
+                "and --patience, or validate on others."
+            )
+        log.info("Left out of validation, as that model was trained on their patients: %s.", counted(known, "example"))
+    return plan
+
+
 def for_accelerator(plan: Plan, accelerator: str) -> Plan:
     """Returns the plan for the device that the run has found, which decides a volume's patch and its network."""
+    if plan.earlier:
+        return dataclasses.replace(plan, accelerator=accelerator)
     if plan.preprocessing.spec_values(accelerator) == plan.preprocessing.spec_values(plan.accelerator):
         return plan
     choice = Choice(patch=plan.options.patch, normalize=plan.options.normalize, accelerator=accelerator)
@@ -257,12 +315,14 @@ def _adopted(options: TrainOptions, embeddings: Embeddings) -> TrainOptions:
 
 
 def resolve_options(
-    options: TrainOptions, name: str, recipe: Recipe, task: Task, form: Preprocessing
+    options: TrainOptions, name: str, recipe: Recipe, task: Task, form: Preprocessing, *, is_trained: bool = False
 ) -> tuple[TrainOptions, bool]:
     """Returns the options with `freeze` and `augment` decided, and whether the encoder can run once before training."""
-    if not recipe.pretrained and not is_custom(name) and (options.freeze or options.weights not in (None, "none")):
+    has_weights = recipe.pretrained or is_custom(name) or is_trained
+    if not has_weights and (options.freeze or options.weights not in (None, "none")):
         raise ScanshardError(
-            f"--weights and --freeze are for a pretrained backbone, and '{name}' is not one. Leave them out."
+            f"--weights and --freeze are for a pretrained backbone, and '{name}' is not one. Leave them out, or give "
+            "--weights a folder in which `scanshard train` has finished."
         )
     is_pretrained = recipe.pretrained and options.weights != "none"
     freeze = bool(options.embeddings or (options.by and is_pretrained)) if options.freeze is None else options.freeze

@@ -33,9 +33,17 @@ from scanshard.training.folders import Folders
 from scanshard.training.heads import AttentionHead, ExamHead, answers
 from scanshard.training.loops import take_steps
 from scanshard.training.monitor import Monitor, write_history
-from scanshard.training.networks import Learner, Plain, Scorer, save_network, seed_generators, training_losses
+from scanshard.training.networks import (
+    Learner,
+    Plain,
+    Scorer,
+    load_network,
+    save_network,
+    seed_generators,
+    training_losses,
+)
 from scanshard.training.optimizer import Optimizer, Schedule
-from scanshard.training.plan import Plan, equal_copies
+from scanshard.training.plan import FINE_TUNING_SHARE, Plan, equal_copies
 from scanshard.training.pooling_plan import PoolingPlan
 from scanshard.training.seen import HeldOut, groups_in
 
@@ -108,6 +116,14 @@ def fit_pooling(
     dropout = _DROPOUT if options.dropout is None else options.dropout
     features = of_each_record(Centring.of(embeddings, np.concatenate(training.bags)), pooling.ordered, dropout)
     network = pooled_by_attention(features, task.head(features))
+    earlier = plan.earlier
+    if (
+        earlier
+        and earlier.pooling
+        and (earlier.pooling.ordered, earlier.schema.target) == (pooling.ordered, task.target)
+    ):
+        network = load_network(storage.join(earlier.folder, POOLING), earlier.pooling.network_crc32c)
+        options = dataclasses.replace(options, learning_rate=_RATE * FINE_TUNING_SHARE)
     head, score, counts = AttentionHead(), Scorer(network, task).predict_on_batch, task.target.counts(training.truth)
     copies = equal_copies(counts) if plan.balanced else [1.0] * len(counts)
 

@@ -41,11 +41,22 @@ class Seen:
     is_keyed: bool = True  # whether the dataset's pseudonyms were
 
     @classmethod
-    def of(cls, dataset: Dataset, training: Sequence[str], validation: str | None, held_out: "HeldOut") -> Self:
+    def of(
+        cls,
+        dataset: Dataset,
+        training: Sequence[str],
+        validation: str | None,
+        held_out: "HeldOut",
+        earlier: Self | None,
+    ) -> Self:
+        """`earlier` is that of the model which training started from."""
         rows = dataset.index(COLUMNS, [validation]) if validation else pa.table({"group": pa.array([], pa.string())})
         groups = dataset.examples(["group"], [validation])["group"].filter(held_out.chooses) if validation else []
         choosing = rows.filter(pc.field("group").isin(groups)) if len(groups) else rows.slice(0, 0)
-        return cls(_known(dataset.index(COLUMNS, training)), _known(rows), _known(choosing), dataset.manifest.is_keyed)
+        trained, is_keyed = _known(dataset.index(COLUMNS, training)), dataset.manifest.is_keyed
+        if earlier:
+            trained, is_keyed = np.union1d(trained, earlier.trained), is_keyed and earlier.is_keyed
+        return cls(trained, _known(rows), _known(choosing), is_keyed)
 
     @classmethod
     def read(cls, folder: str, crc32c: int | None) -> Self | None:
@@ -90,16 +101,26 @@ class HeldOut:
     chooses: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, dataset: Dataset, training: Sequence[str], validation: str | None, options: Mapping[str, Any]) -> Self:
+    def of(
+        cls,
+        dataset: Dataset,
+        training: Sequence[str],
+        validation: str | None,
+        options: Mapping[str, Any],
+        earlier: Seen | None = None,
+    ) -> Self:
         """Every second group chooses, if training's `options` ask for that. No copy of a used record is scored.
 
         A trial's scores choose among trials, so it is scored on those that choose. With a test split, those are all.
+        Nobody is used whom the `earlier` model was trained on.
         """
         if not validation:
             return cls(np.zeros(0, bool), np.zeros(0, bool))
         rows = dataset.examples([*RECORD_COLUMNS, "blank", "group"], [validation])
         trained = _known(dataset.index([*RECORD_COLUMNS, "blank"], training))
         is_new, chooses = ~among(trained, rows.to_pydict(), RECORD_COLUMNS), np.zeros(len(rows), bool)
+        if earlier:
+            is_new &= ~_in_seen_groups(dataset, validation, earlier.trained, rows["group"])
         if options.get("trial") and has_labelled_test(dataset):
             return cls(is_new, is_new)
         if chooses_epoch(options) or options.get("trial"):
@@ -120,6 +141,13 @@ class HeldOut:
         """An epoch's entries in the history. `scores_of` gives those of some examples, with their loss first."""
         choice = {CHOICE_LOSS: next(iter(scores_of(self.chooses).values()))} if self.chooses.any() else {}
         return (scores_of(self.scores) if self.scores.any() else {}) | choice
+
+
+def _in_seen_groups(dataset: Dataset, split: str, known: NDArray[np.uint64], groups: pa.ChunkedArray) -> NDArray[Any]:
+    """Whether each of the `groups` has a known record or patient in the split."""
+    rows = dataset.index(COLUMNS, [split])
+    is_seen = among(known, columns := rows.to_pydict(), RECORD_COLUMNS) | among(known, columns, GROUP_COLUMNS)
+    return pc.is_in(groups, rows["group"].filter(is_seen).combine_chunks()).to_numpy()
 
 
 def groups_in(dataset: Dataset, splits: Sequence[str]) -> NDArray[Any]:

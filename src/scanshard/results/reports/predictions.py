@@ -38,12 +38,19 @@ _HEAT_KEY = (
 _NAMES = {"ppv": "positive predictive value", "npv": "negative predictive value"}
 _BY_LABEL = "_by_label/"
 _MOST_LABELS = 50
+_MOST_LISTED = 12  # records without labels; more get a histogram
 
 
 def record_sections(predicted: Predicted, records: Scored, units: ScoredUnits | None) -> Iterator[Section]:
-    from scanshard.results.reports.charts import drawn  # here, since `score` needs no charts
-
     task, is_pooled = records.task, bool(predicted.members[0].pooling)
+    if not records.evaluation and len(records.rows) <= _MOST_LISTED:
+        answers = [task.say(own, records.decision) for own in records.outputs]
+        yield Section(
+            "Predictions", table=[("Id", "Answer"), *zip(records.rows["id"].to_pylist(), answers, strict=True)]
+        )
+        return
+    from scanshard.results.reports.charts import drawn  # here, since Matplotlib takes longer to import than one slice
+
     if not records.evaluation:
         yield Section("Predictions", pictures=list(map(drawn, task.unlabelled_charts(records.outputs))))
         return

@@ -74,7 +74,8 @@ class TrainOptions(DeviceOptions):
         "How the learning rate changes over the run.  [default: the model's]"
     )
     weights: str | None = _backbones(
-        "The weights to start from: imagenet, none, a file, or a copy of the backbone's hub folder.", path="or model"
+        "The weights to start from: a model that you trained, imagenet, none, a file, or a copy of a hub folder.",
+        path="or model",
     )
     freeze: bool | None = _backbones(
         "Train only the layers on top of the backbone.  [default: with --by or --embeddings]"
