@@ -10,6 +10,7 @@ import base64
 import http.client
 import io
 import json
+import os
 import random
 import subprocess
 import sys
@@ -31,6 +32,7 @@ CLIENTS = 32
 
 def plain_server(package: str, port: int) -> None:
     """What a user would write in an afternoon."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
     import pydicom
     from PIL import Image

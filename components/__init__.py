@@ -1,4 +1,4 @@
-"""Kubeflow components for any `@dsl.pipeline`: `convert`, `verify`, `embed`, `train`, `predict` and `evaluate`.
+"""Kubeflow components for any `@dsl.pipeline`, from `convert` to `register`.
 
     data = components.convert(kind="dicom", source=scans, destination=f"{out}/dataset", labels=labels)
     model = components.train(dataset=data.outputs["dataset"], destination=f"{out}/model", epochs=3)
@@ -9,7 +9,7 @@ its input. Cards, metrics and reports are artifacts. They run in the image that 
 
 from typing import Any
 
-__all__ = ["convert", "embed", "evaluate", "predict", "train", "verify"]
+__all__ = ["convert", "embed", "evaluate", "package", "predict", "register", "train", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,10 @@
 """Fills a step's artifacts. They are small copies, since Kubeflow keeps each in its own root and downloads it whole."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from scanshard.results.scores import scalars
 from scanshard.support import storage
 
 _MOST_METRICS = 100  # Vertex AI takes 131,072 bytes of a task's outputs, and a class may have several metrics
@@ -18,10 +18,6 @@ def attach(artifact: Any, file: str, **metadata: Any) -> None:
 def log_metrics(artifact: Any, values: Mapping[str, Any], prefix: str = "") -> None:
     for name, value in list(scalars(values).items())[:_MOST_METRICS]:
         artifact.log_metric(prefix + name, value)
-
-
-def scalars(values: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def show_model(folder: str, card: Any, metrics: Any, report: Any) -> None:

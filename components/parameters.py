@@ -22,7 +22,9 @@ _COMMON = {
 }
 
 
-def step(declaration: type | None = None, without: Container[str] = ()) -> Callable[[Function], Function]:
+def step(
+    declaration: type | None = None, without: Container[str] = (), *, has_key: bool = False
+) -> Callable[[Function], Function]:
     """The function takes the options that were given as `**options`. It ends on an error with one message."""
 
     def decorate(function: Function) -> Function:
@@ -30,7 +32,7 @@ def step(declaration: type | None = None, without: Container[str] = ()) -> Calla
         own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
         fields = [each for each in dataclasses.fields(declaration) if each.name not in without] if declaration else []
         added = [_parameter(declaration, field) for field in fields]
-        common = [name for name in _COMMON if declaration or name == "error_file"]
+        common = [name for name in _COMMON if declaration or has_key or name == "error_file"]
         added += [(_keyword(name, str, ""), _COMMON[name]) for name in common]
 
         @functools.wraps(function)

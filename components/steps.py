@@ -4,20 +4,20 @@ Each returns a value that the next one takes. That orders them, and kfp's Docker
 container that failed.
 """
 
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional, cast
 
 from kfp.dsl import HTML, Dataset, Metrics, Model, Output
 
 import scanshard
-from scanshard.components.artifacts import attach, log_metrics, scalars, show_model
+from scanshard.components.artifacts import attach, log_metrics, show_model
 from scanshard.components.parameters import step, with_integers
+from scanshard.results.scores import metric_in, named_scores
 from scanshard.support import storage
+from scanshard.support.config.cloud import CloudOptions, RegisterOptions
 from scanshard.support.config.options import ConvertOptions, EmbedOptions, PredictOptions, TrainOptions
-from scanshard.support.errors import ScanshardError, did_you_mean, some_of
+from scanshard.support.config.validation import parse_options
+from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.messages import log
-
-_NOTHING_SCORED = "No record is both labelled and unseen by the model. Give `predict` a `split` such as validation."
-_MAIN_METRICS = ("auc", "dice", "mae", "accuracy")
 
 
 class DatasetPath(NamedTuple):
@@ -42,6 +42,19 @@ class PredictionsPath(NamedTuple):
     """The outputs of `predict`."""
 
     predictions: str
+
+
+class PackagePath(NamedTuple):
+    """The outputs of `package`."""
+
+    package: str
+
+
+class Version(NamedTuple):
+    """The outputs of `register`."""
+
+    version: str
+    reason: str
 
 
 class Score(NamedTuple):
@@ -194,21 +207,82 @@ def evaluate(predictions: str, metrics: Output[Metrics], report: Output[HTML], m
         metrics: Every score that is one number. All of them are in metrics.json among the predictions.
         report: The prediction's report.
     """
-    found = _flattened(scanshard.read_metrics(predictions))
-    if metric and metric not in found:
-        remedy = did_you_mean(metric, found) if found else _NOTHING_SCORED
-        raise ScanshardError(f"{predictions} has no score '{metric}'. {remedy}")
-    metric = metric or next(filter(found.__contains__, _MAIN_METRICS), "")
+    found = named_scores(scanshard.read_metrics(predictions))
+    metric = metric_in(found, metric, predictions)
     log_metrics(metrics, found)
     attach(report, storage.join(storage.absolute(predictions), "report.html"))
     return Score(score := float(found.get(metric, 0)), metric, score)
 
 
-def _flattened(metrics: dict[str, Any]) -> dict[str, float]:
-    found = scalars(metrics)
-    if "units" in metrics:
-        found = found | scalars(metrics["units"]) | {f"record_{name}": value for name, value in found.items()}
-    for apart in metrics.keys() & {"folds", "validation"}:
-        held_out = _flattened(metrics[apart])  # the only scores, if the test split has no labels
-        found = (found or held_out) | {f"{apart}_{name}": value for name, value in held_out.items()}
-    return found
+@step(has_key=True)
+def package(
+    model: str, destination: str, card: Output[HTML], predictions: str = "", import_module: str = ""
+) -> PackagePath:
+    """Writes a model as ONNX, with all that prediction needs.
+
+    Args:
+        model: A model's folder, a folder of folds, or several joined by commas.
+        destination: The folder that gets the package.
+        predictions: The folder that `predict` wrote, whose scores go on the model card.
+        import_module: A module to import, which registers the model's custom layers.
+
+    Returns:
+        package: That folder.
+        card: Its model card.
+    """
+    scored = predictions if predictions and scanshard.read_metrics(predictions) else None
+    scanshard.package(model, destination, predictions=scored, import_module=import_module or None)
+    attach(card, storage.join(folder := storage.absolute(destination), "card.html"))
+    return PackagePath(folder)
+
+
+@step(has_key=True)
+def register(
+    package: str,
+    predictions: str,
+    dataset: str,
+    destination: str,
+    name: str,
+    image: str,
+    project: str,
+    region: str,
+    min: Optional[dict] = None,  # type: ignore[type-arg]
+    folder: str = "",
+    root: str = "",
+    predict_options: Optional[dict] = None,  # type: ignore[type-arg]
+    labels: Optional[dict] = None,  # type: ignore[type-arg]
+    encryption_key: str = "",
+    api_endpoint: str = "",
+) -> Version:
+    """Uploads a package to Vertex AI's Model Registry as the new default version, if its scores allow that.
+
+    Args:
+        package: The package's folder.
+        predictions: The folder that `predict` wrote with its model, whose scores must reach `min`.
+        dataset: The dataset on whose held-out cases it must be no worse than the current version.
+        destination: The folder that gets the decision and the comparison.
+        name: The model's id in the Registry.
+        image: The serving image.
+        project: The id of the Google Cloud project.
+        region: The region, such as us-central1.
+        min: The worst that each score may be, as in {"auc": 0.9}. For an error, such as mae, that is the most.
+        folder: The gs:// folder that gets each version's package, if not the destination.
+        root: A gs:// folder whose files an instance may name by their path.
+        predict_options: The options that `predict` was given. The server gets those that change an answer.
+        labels: Labels for billing.
+        encryption_key: A Cloud KMS key of the same region.
+        api_endpoint: A private endpoint of Vertex AI.
+
+    Returns:
+        version: The version's resource name. It is empty if the package is not in the Registry.
+        reason: Why it is, or is not.
+    """
+    from scanshard.commands.register import register_package
+
+    options = parse_options(
+        RegisterOptions, {"name": name, "min": min, "folder": folder or None, "root": root or None}, where="register: "
+    )
+    place = {"labels": labels or {}, "encryption_key": encryption_key or None, "api_endpoint": api_endpoint or None}
+    cloud = CloudOptions(project=project, region=region, serving_image=image, **cast(Any, place))
+    asked = parse_options(PredictOptions, with_integers(predict_options or {}), where="predict_options: ")
+    return Version(*register_package(package, predictions, dataset, destination, options, cloud, asked))

@@ -10,7 +10,7 @@ import typer
 
 from scanshard.cli.commands import app
 from scanshard.cli.help import Option, by_topic, with_default
-from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.cloud import CloudOptions, RegisterOptions
 from scanshard.support.config.file import KEYS
 from scanshard.support.config.options import DeviceOptions, EmbedStep, Topic
 
@@ -42,6 +42,8 @@ def reference() -> str:
         _table(_HEADER, shared),
         "## cloud\n\nThese are the keys of a config's `cloud` section.\n",
         *_topics(dataclasses.fields(CloudOptions), {}),
+        "## register\n\nThese are the keys of a config's `register` section.\n",
+        *_topics(dataclasses.fields(RegisterOptions), {}),
     ]
     return "\n".join(parts)
 
@@ -59,6 +61,8 @@ def _command(name: str, command: Any) -> Iterator[str]:
     if name in _SECTIONS:
         devices = " It also takes [the options for devices](#devices)." * issubclass(declaration, DeviceOptions)
         yield f"In a config, these options go under `{_SECTIONS[name]}`.{devices}\n"
+    elif name == "serve":
+        yield "A model that is no package also takes [the options for devices](#devices).\n"
     options = dataclasses.fields(EmbedStep if name == "embed" else declaration)
     yield from _topics([option for option in options if option.name not in (*_DEVICES, "hints")], flags)
 

@@ -3,11 +3,14 @@
 import os
 
 from scanshard.cases.given_splits import own_folds
+from scanshard.commands.register import require_registrable
 from scanshard.formats.windows import parse_windows
 from scanshard.models import find_recipe
 from scanshard.models.transformers.files import find_transformer
+from scanshard.pipelines.jobs import stock_name
 from scanshard.shards.dataset import Dataset
-from scanshard.sources import check_kind
+from scanshard.sources import check_kind, is_custom_kind
+from scanshard.support.config.cloud import CloudOptions
 from scanshard.support.config.file import Config
 from scanshard.support.config.options import CUTTING_OPTIONS, RAW_OPTIONS
 from scanshard.support.config.validation import given
@@ -62,6 +65,7 @@ def _check(config: Config) -> None:
     _check_embedding(config, bool(folds) and config.trains and train.fold is None)
     for name in given(config.predict).keys() & {*RAW_OPTIONS, "convert", "case_table"}:
         raise ScanshardError(f"`{name}` under predict says how the source is read. Move it to convert.")
+    _check_registering(config)
     if train.window:
         parse_windows(train.window)
     if train.fold is not None and train.fold not in folds:
@@ -89,3 +93,15 @@ def _check_embedding(config: Config, has_folds: bool) -> None:
         raise ScanshardError(
             f"`{min(names)}` under embed is for raw input, and a pipeline converts first. Move it to convert."
         )
+
+
+def _check_registering(config: Config) -> None:
+    if not config.register:
+        return
+    if not config.trains:
+        raise ScanshardError(
+            "`register` uploads the model that the pipeline trains, and this one trains none. Remove it."
+        )
+    require_registrable(config.register, cloud := config.cloud or CloudOptions(), config.output)
+    if is_custom_kind(config.kind) and stock_name(cloud.serving_image):
+        raise ScanshardError(f"cloud.serving_image lacks {config.kind}. Extend that image, under another name.")

@@ -10,6 +10,7 @@ from scanshard.pipelines.image_checks import dataflow_image_problem, image_probl
 from scanshard.pipelines.jobs import backend_of, beam_values
 from scanshard.pipelines.work import Work, work_of
 from scanshard.prediction.ensemble import open_ensemble
+from scanshard.prediction.package import is_package
 from scanshard.support import storage
 from scanshard.support.config.cloud import CloudOptions, Target
 from scanshard.support.config.file import Config
@@ -210,6 +211,11 @@ def check_storage(config: Config, target: Target = "vertex") -> None:
             continue
         if name == "model":
             trained = [member.folder for member in open_ensemble(path) if is_intact(member.folder)]
+            works = work_of(config, config.cloud) if config.cloud and is_package(path) else []
+            if any(work.cloud and work.cloud.accelerator != "cpu" for work in works):
+                raise ScanshardError(
+                    f"{config.path}: {path} is a package, which runs on a CPU. Set cloud.accelerator to cpu."
+                )
         elif not storage.holds_anything(path) and name != "output":
             raise ScanshardError(f"{config.path}: {name} {path} does not exist. Check the path, or copy it there.")
     check_config(config, offline=_is_on_a_volume(config, target, config.source))  # the bucket's tables may have folds

@@ -55,7 +55,9 @@ def train(config: Config, steps: Steps) -> Any:
         trained = steps.gather(models, output)
         if not config.backbone:
             steps.embed(trained, dataset, output)
-        return steps.evaluate(steps.predict(trained, dataset, output, embeddings=embeddings), output)
+        predictions = steps.predict(trained, dataset, output, embeddings=embeddings)
+        steps.register(trained, predictions, dataset, output)
+        return steps.evaluate(predictions, output)
 
     return pipeline
 
@@ -69,7 +71,9 @@ def search(config: Config, steps: Steps) -> Any:
         winner = steps.choose(steps.train(dataset, output, embeddings=embeddings), output)
         if not config.backbone:
             steps.embed(winner, dataset, output)
-        return steps.evaluate(steps.predict(winner, dataset, output, embeddings=embeddings), output)
+        predictions = steps.predict(winner, dataset, output, embeddings=embeddings)
+        steps.register(winner, predictions, dataset, output)
+        return steps.evaluate(predictions, output)
 
     return pipeline
 

@@ -31,7 +31,9 @@ def image_problems(config: Config, works: Sequence[Work]) -> Iterator[str]:
     for work in works:
         if work.cloud:
             backends[_image_key(work)].add(backend_of(work.cloud, work.options.get("backend")))
-    for key in dict.fromkeys(["image", *backends, *(["dataflow_image"] if cloud.dataflow_image else [])]):
+    for key in dict.fromkeys(
+        ["image", *backends, *(key for key in ("dataflow_image", "serving_image") if getattr(cloud, key))]
+    ):
         if not re.fullmatch(_DIGEST, getattr(cloud, key) or ""):
             yield (
                 f"cloud.{key} is {getattr(cloud, key) or 'missing'}. Give NAME@sha256:DIGEST, as `make image` "
@@ -109,9 +111,9 @@ def _of_names(key: str, names: Iterable[str | None]) -> Iterator[Need]:
 
 
 def _running_the_model(config: Config, works: Sequence[Work]) -> list[str]:
-    """The keys of the images that open the trained model. Heat maps are drawn with the results, on a CPU."""
+    """The keys of the images that open the trained model. Heat maps and packages are made on a CPU."""
     users = [work for work in works if work.command == "predict" or (work.command == "embed" and not config.backbone)]
-    return [*map(_image_key, users), *(["image"] if config.predict.explain else [])]
+    return [*map(_image_key, users), *(["image"] if config.predict.explain or config.register else [])]
 
 
 def _image_key(work: Work) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.support import storage
 from scanshard.support.config.cloud import CloudOptions
-from scanshard.support.config.validation import flag
+from scanshard.support.config.validation import as_flags
 from scanshard.support.host import GCS_READING
 from scanshard.support.pseudonyms import KEY_VARIABLE
 from scanshard.training.devices import POD_VARIABLE
@@ -26,7 +26,7 @@ def stock_name(image: str | None) -> str | None:
     >>> stock_name("registry/scanshard-tpu@sha256:0"), stock_name("registry/mine@sha256:0")
     ('scanshard-tpu', None)
     """
-    found = re.search(r"(?:^|/)(scanshard(-tpu|-tpu-tensorflow|-gpu|-dataflow)?)[@:]", image or "")
+    found = re.search(r"(?:^|/)(scanshard(-tpu|-tpu-tensorflow|-gpu|-dataflow|-serving)?)[@:]", image or "")
     return found[1] if found else None
 
 
@@ -94,18 +94,6 @@ def worker_pool(cloud: CloudOptions, container: Mapping[str, Any]) -> dict[str, 
     disk_type = {} if accelerator.device == "tpu" else {"boot_disk_type": "pd-ssd"}  # newer TPUs have another
     disk = disk_type | {"boot_disk_size_gb": cloud.disk_gb}
     return {"machine_spec": accelerator.machine, "replica_count": 1, "container_spec": container, "disk_spec": disk}
-
-
-def as_flags(options: Mapping[str, Any]) -> list[str]:
-    """
-    >>> as_flags({"batch_size": 8, "freeze": True, "augment": False, "size": None})
-    ['--batch-size=8', '--freeze', '--no-augment']
-    """
-    return [
-        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
-        for name, value in options.items()
-        if value is not None
-    ]
 
 
 def dataflow_options(cloud: CloudOptions, name: str) -> list[str]:

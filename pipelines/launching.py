@@ -8,11 +8,11 @@ from kfp import dsl, kubernetes
 
 from scanshard.pipelines.accelerators import find_accelerator
 from scanshard.pipelines.jobs import POD_RETRIES, container_of, peered_network, timeout_seconds, worker_pool
-from scanshard.pipelines.services import NEEDS_EXTRA
 from scanshard.pipelines.work import Work, pipeline_name
 from scanshard.support.config.cloud import CloudOptions, Target
 from scanshard.support.config.file import Config
 from scanshard.support.errors import ScanshardError
+from scanshard.support.vertex_api import NEEDS_EXTRA
 
 Launch = Callable[[Mapping[str, Any]], Any]  # from the values that a run decides to the task
 

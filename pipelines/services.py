@@ -13,8 +13,8 @@ import yaml
 from scanshard.components.plumbing import failures_in
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.vertex_api import NEEDS_EXTRA
 
-NEEDS_EXTRA = 'The cloud needs Google\'s libraries. Install them with: pip install ".[cloud]"'
 POLL_SECONDS = 20.0
 
 

@@ -26,12 +26,21 @@ from scanshard.pipelines.work import (
 )
 from scanshard.support.config.cloud import CloudOptions, Target
 from scanshard.support.config.file import Config
-from scanshard.support.config.options import ConvertOptions
+from scanshard.support.config.options import ANSWER_OPTIONS, ConvertOptions
 from scanshard.support.config.validation import given
 from scanshard.support.messages import TIMEOUT_VARIABLE
 
 _USUAL_CHIPS = 64
-_HEAVY_STEPS = (public.convert, public.verify, public.train, public.predict, plumbing.try_training)
+_HEAVY_STEPS = (
+    public.convert,
+    public.verify,
+    public.train,
+    public.predict,
+    public.package,
+    public.register,
+    plumbing.try_training,
+)
+_OF_THE_REGISTRY = ("project", "region", "labels", "encryption_key", "api_endpoint")
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,26 @@ class Steps:
 
     def evaluate(self, predictions: Any, output: Any) -> Any:
         return self.task(public.evaluate, output, predictions=predictions).outputs["score"]
+
+    def register(self, model: Any, predictions: Any, dataset: Any, output: Any) -> None:
+        """Packages the model and offers it to the Registry, if the config has `register`."""
+        if not ((asked := self.config.register) and (cloud := self.config.cloud)):
+            return
+        options = self._named("predict")[0].options
+        own = {"model": model, "predictions": predictions, "import_module": options.get("import_module", "")}
+        package = _path(self.task(public.package, output, destination=f"{output}/package", **own))
+        self.task(
+            public.register,
+            output,
+            package=package,
+            predictions=predictions,
+            dataset=dataset,
+            destination=f"{output}/registry",
+            image=cloud.serving_image,
+            predict_options={name: value for name, value in options.items() if name in ANSWER_OPTIONS},
+            **given(asked),
+            **{name: value for name in _OF_THE_REGISTRY if (value := getattr(cloud, name))},
+        )
 
     def _named(self, command: str) -> list[Work]:
         return [work for work in self._work if work.command == command]

@@ -102,6 +102,17 @@ def rsna_model(rsna_dataset, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def packaged(tmp_path_factory):
+    """A synthetic study of CT slices in two classes, and its model's package. Not to be changed."""
+    import scanshard
+    from tests.studies import trained
+
+    study = trained("classes", folder := tmp_path_factory.mktemp("packaged"))
+    scanshard.package(study.model, folder / "package")
+    return study, folder / "package"
+
+
+@pytest.fixture(scope="session")
 def gcs_server():
     with serving_gcs() as front:
         yield front

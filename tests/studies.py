@@ -24,8 +24,8 @@ class Study(NamedTuple):
 
 
 def scans(source):
-    write_scans(source, patients=12, shape=(24, 24))
-    return "dicom", {"labels": source / "labels.csv"}
+    write_scans(source, patients=20, shape=(24, 24))
+    return "dicom", {"labels": source / "labels.csv", "validation": 0.4}
 
 
 def photos(source):
@@ -120,7 +120,7 @@ def trained(name, folder):
     write, options = STUDIES[name]
     source, dataset, model = folder / "source", folder / "dataset", folder / "model"
     kind, converting = write(source)
-    convert(kind, source, dataset, **converting, **({"folds": 2} if name == "folds" else {}))
+    convert(kind, source, dataset, **converting | ({"folds": 2, "validation": None} if name == "folds" else {}))
     options = {"epochs": 2} | options
     if options.get("model") in (VIT, ROBERTA):
         options["model"] = write_vit(folder / "vit") if options["model"] is VIT else folder / "roberta"

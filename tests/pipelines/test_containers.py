@@ -9,8 +9,11 @@ from contextlib import contextmanager
 
 import pytest
 
+import scanshard
 from scanshard.commands.synthetic.ct import write_rsna
-from tests.support import ROOT, cli, free_port, read_csv
+from scanshard.support import storage
+from tests.serving import b64, serving
+from tests.support import ROOT, cli, free_port, probabilities, read_csv
 
 pytestmark = pytest.mark.containers
 
@@ -154,3 +157,48 @@ def test_the_tpu_images_import_their_stacks(registry, target, backend):
         script,
     )
     assert done.stdout.split()[-1] == backend
+
+
+@pytest.mark.slow
+def test_the_serving_image_keeps_vertexs_contract(registry, packaged, gcs, tmp_path):
+    option, image, *_ = make_image("serving", registry).split()
+    assert option == "serving_image:"
+    (study, package), port = packaged, free_port()
+    scanshard.predict(package, scan := next(study.source.rglob("*.dcm")), tmp_path / "out")
+    (expected,) = probabilities(tmp_path / "out").values()
+    route, body = "/v1/endpoints/1/deployedModels/2", json.dumps({"instances": [b64(scan)], "parameters": {}})
+    variables = f"AIP_HTTP_PORT={port}", f"AIP_HEALTH_ROUTE={route}", f"AIP_PREDICT_ROUTE={route}:predict"
+    run = ["podman", "run", "--rm", "--read-only", *(f"--env={each}" for each in variables)]
+
+    # Its own command listens on every address, so it gets a network that has only loopback.
+    shutil.copytree(package, tmp_path / "package")
+    own = [f"--name={(name := f'scanshard-{port}')}", "--network=none", f"--volume={tmp_path}/package:/model:ro"]
+    client = "import sys, urllib.request as web; print(web.urlopen(sys.argv[1], sys.stdin.buffer.read() or None, 10).read().decode())"
+    with subprocess.Popen(
+        [*run, *own, "--env=AIP_STORAGE_URI=/model", image], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            assert any(f"http://0.0.0.0:{port}" in line for line in process.stderr)
+            inside = ["podman", "exec", "--interactive", name, "python", "-c", client]
+            health, answer = (
+                json.loads(
+                    subprocess.check_output([*inside, f"http://127.0.0.2:{port}{route}{end}"], input=sent, text=True)
+                )
+                for end, sent in (("", ""), (":predict", body))
+            )
+            assert podman("exec", name, "id", "-u").stdout.strip() == "1000"
+        finally:
+            podman("stop", name, check=False)
+    assert (process.returncode, health["model"]) == (0, answer["predictions"][0]["model"])
+    assert answer["predictions"][0]["probability"] == pytest.approx(expected, abs=1e-5)
+
+    storage.copy_folder(str(package), "gs://bucket/package")
+    bucket = [
+        "--env=AIP_STORAGE_URI=gs://bucket/package",
+        f"--env=STORAGE_EMULATOR_HOST={gcs.url}",
+        "--env=NO_GCE_CHECK=true",
+    ]
+    with serving(command=[*run, *bucket, "--env=SCANSHARD_KEY_FILE=/tmp/key", image, "scanshard"]) as server:
+        assert server.predict(b64(scan), route=f"{route}:predict")[0]["probability"] == pytest.approx(
+            expected, abs=1e-5
+        )

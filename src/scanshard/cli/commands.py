@@ -127,7 +127,7 @@ def cases(
     It has a row for each case, with its image, mask or label, patient and split. It takes the options of `convert`.
     """
     scanshard.write_cases(kind, source, table, **options)
-    from scanshard.pipelines.jobs import as_flags
+    from scanshard.support.config.validation import as_flags
 
     kept = {name: value for name, value in options.items() if name not in _IN_THE_TABLE}
     _suggest("convert", kind, source, "dataset", "--cases", table, *as_flags(kept))

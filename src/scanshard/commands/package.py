@@ -18,6 +18,7 @@ from scanshard.prediction.package import (
     GRAPH_WEIGHTS,
     MODEL_CARD,
     PackageCard,
+    files_of,
     is_package,
     read_package,
     require_files,
@@ -183,14 +184,9 @@ def _publish(scratch: str, out: str, card: PackageCard, earlier: PackageCard | N
     storage.write_bytes(storage.join(out, _UNFINISHED), b"")
     if earlier and earlier.name != card.name:
         previous = storage.join(out, PREVIOUS)
-        make_room(previous, _files_of(previous, read_package(previous)) if is_package(previous) else [])
-        move_files(_files_of(out, earlier), out, previous)
+        make_room(previous, files_of(previous, read_package(previous)) if is_package(previous) else [])
+        move_files(files_of(out, earlier), out, previous)
         log.info("The earlier package is kept in %s.", previous)
     storage.copy_folder(scratch, out)
     write_document(storage.join(out, PACKAGE), card)
     storage.delete([storage.join(out, _UNFINISHED)])
-
-
-def _files_of(folder: str, card: PackageCard) -> list[str]:
-    names = [PACKAGE, MODEL_CARD, *(f"{model}/{file}" for model, files in card.models.items() for file in files)]
-    return [name for name in names if storage.exists(storage.join(folder, name))]

@@ -50,7 +50,28 @@ def predict(
 
     `options` are the command's flags. Returns the metrics, which are empty without labels.
     """
-    request, exporter, key = _prepared(model_dir, dataset, out, parse_options(PredictOptions, options))
+    return _run(*_prepared(model_dir, dataset, out, parse_options(PredictOptions, options)))
+
+
+def predict_as_rivals(
+    model: str, rival: str, dataset: str, outs: Sequence[str], options: PredictOptions
+) -> list[dict[str, Any]]:
+    """Scores two models on those of the first one's held-out cases that neither has seen."""
+    data, found = Dataset.open(dataset), []
+    held_out = {member.card.validated_on for member in open_ensemble(model)} | {
+        "test" if has_labelled_test(data) else None
+    }
+    asked = dataclasses.replace(options, split="all", any_input=True)
+    for own, other, out in zip((model, rival), (rival, model), outs, strict=True):
+        input = DatasetInput(data, [name for name in data.manifest.splits if name in held_out])
+        input.rivals = open_ensemble(other)
+        request, exporter, key = _prepared(own, dataset, out, asked, input)
+        found.append(_run(request, exporter, key))
+        asked = dataclasses.replace(request.options, flips=False, threshold=None)  # those suit only the first
+    return found
+
+
+def _run(request: Request, exporter: Exporter, key: str) -> dict[str, Any]:
     input, checked, stage = request.input, request.options, request.options.stage
     if stage == "results":
         _require_outputs(request, key)
@@ -97,6 +118,7 @@ def _prepared(
     dataset: storage.AnyPath,
     out: storage.AnyPath,
     checked: PredictOptions,
+    input: Input | None = None,
 ) -> tuple[Request, Exporter, str]:
     members, out = open_ensemble(model_dir), storage.absolute(out)
     pooled = pooled_unit(members)
@@ -109,7 +131,7 @@ def _prepared(
     if any(storage.exists(storage.join(out, name)) for name in (MANIFEST, CARD, PACKAGE)):
         raise ScanshardError(f"{out} holds a dataset or a model. Give the predictions a folder of their own.")
     refuse_foreign_files(out)
-    input = _open_input(storage.absolute(dataset), out, members, checked)
+    input = input or _open_input(storage.absolute(dataset), out, members, checked)
     input.shares_ids = not checked.new_patients
     exporter = exporter_for(input.kind, members[0].schema)
     checked = dataclasses.replace(checked, by=checked.by or pooled or exporter.unit_of(members[0], input))

@@ -9,6 +9,7 @@ from scanshard.commands.train import train
 from scanshard.formats.tables import write_table
 from scanshard.prediction.ensemble import Member, open_ensemble, retire_other_models
 from scanshard.results.reports.page import Page, Section, settings
+from scanshard.results.scores import is_error
 from scanshard.support import masking, storage
 from scanshard.support.errors import ScanshardError, Stopped, StorageError
 from scanshard.support.messages import counted, log
@@ -17,7 +18,6 @@ from scanshard.training.folders import Folders
 
 FAILURE = "failure.txt"  # in the folder of a model that could not be trained
 TABLE, REPORT = "search.csv", "search.html"
-_ERRORS = ("loss", "mae", "rmse", "rsna_loss")  # of which less is better
 
 
 def run_trial(dataset: str, folder: str, **options: Any) -> None:
@@ -71,7 +71,7 @@ def choose(trials: Sequence[Mapping[str, Any]], folds: Sequence[str], output: st
 
     def rank(trial: _Trial) -> list[float]:
         """The loss settles a tie."""
-        return [fmean(scores[trial.number][name]) * (1 if name in _ERRORS else -1) for name in (names[0], names[-1])]
+        return [fmean(scores[trial.number][name]) * (1 if is_error(name) else -1) for name in (names[0], names[-1])]
 
     ranked, folder = sorted(trained, key=rank), storage.join(output, "model")
     places = [storage.join(folder, fold) for fold in folds] or [folder]

@@ -46,6 +46,7 @@ class Input:
     dataset: Dataset | None = None
     embedded: Callable[[StoredCase], Arrays] | None = None  # gives a head its input, if the encoder has run already
     shares_ids = True  # whether a patient's id means the same person here as in a model's training data
+    rivals: Sequence[Member] = ()  # other models, whose training data is not to be scored either
 
     def begin(self, parts: Parts, *, is_running: bool) -> None:
         """The first host calls this once it has the lock."""

@@ -1,12 +1,12 @@
 """The `Runtime` of packages. It runs on this machine's CPU, and needs neither TensorFlow nor Keras."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from scanshard.feeding.arrays import presented
 from scanshard.models.running import Arrays, Forward
@@ -18,6 +18,10 @@ from scanshard.support.threads import usable_cores
 from scanshard.tasks.base import LOGITS
 from scanshard.training.card import Embed
 from scanshard.training.encoders import Embedder
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing it starts to report to its maker over the network
+
+import onnxruntime
 
 _ONLY_FATAL = 4  # every other error is raised
 

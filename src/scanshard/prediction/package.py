@@ -43,3 +43,8 @@ def require_files(folder: str, checksums: dict[str, int]) -> None:
             raise ScanshardError(
                 f"{path} is missing, or is not the file that `package` wrote. Copy the package's whole folder again."
             )
+
+
+def files_of(folder: str, card: PackageCard) -> list[str]:
+    names = [PACKAGE, MODEL_CARD, *(f"{model}/{file}" for model, files in card.models.items() for file in files)]
+    return [name for name in names if storage.exists(storage.join(folder, name))]

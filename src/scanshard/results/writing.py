@@ -139,6 +139,9 @@ def _with_standing(
     """Marks the rows that the models have seen, and says why some are not scored or not there."""
     input, rows = request.input, selected.rows
     is_unseen, was_validated_on, notes = standing_of(request.members, input, rows, is_labelled)
+    if input.rivals:  # both get one score, of the same records
+        is_unseen &= standing_of(input.rivals, input, rows, is_labelled).is_unseen
+        was_validated_on[:] = False
     rows = rows.append_column(SEEN, pa.array(~is_unseen)).append_column(VALIDATED, pa.array(was_validated_on))
     if not input.dataset:  # raw files are in the split that the model had them in
         splits = np.where(was_validated_on, "validation", np.where(is_unseen, "test", "train"))

@@ -1,9 +1,10 @@
-"""The `cloud:` section of a config."""
+"""The `cloud:` and `register:` sections of a config."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le
+from pydantic import FiniteFloat
 
 from scanshard.support.config.options.declaration import Topic, options_of
 
@@ -13,6 +14,7 @@ _project = options_of(Topic.PROJECT, is_flag=False)
 _kubeflow = options_of(Topic.KUBEFLOW, is_flag=False)
 _images = options_of(Topic.IMAGES, is_flag=False)
 _machines = options_of(Topic.MACHINES, is_flag=False)
+_registry = options_of(Topic.REGISTRY, is_flag=False)
 _network = options_of(Topic.NETWORK, is_flag=False)
 
 
@@ -49,6 +51,7 @@ class CloudOptions:
     dataflow_image: str | None = _images(
         "Runs Dataflow's workers. Without it, data is converted and verified inside the step."
     )
+    serving_image: str | None = _images("Serves the model that `register` uploads.")
     dataflow_above_gb: Annotated[float, Ge(0)] = _machines(
         "Use Dataflow only above this many gigabytes. Less is done before Dataflow has started.", 20.0
     )
@@ -97,3 +100,17 @@ class CloudOptions:
     disk_gb: Annotated[int, Gt(0)] = _machines("The disk of a job.", 200)
     labels: dict[str, str] = _project("Labels for billing.", dict)
     api_endpoint: str | None = _network("A private endpoint of Vertex AI, for Private Service Connect.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisterOptions:
+    """When a model goes to Vertex AI's Model Registry, and under which name."""
+
+    name: str = _registry("The model's id. Each upload is a new version of it.", MISSING)
+    min: dict[str, FiniteFloat] = _registry(
+        "The worst that each score may be, as in `{auc: 0.9}`. For an error, such as `mae`, that is the most.", dict
+    )
+    folder: str | None = _registry(
+        "The gs:// folder that gets each version's package.  [default: `registry/` in the output]", path="folder"
+    )
+    root: str | None = _registry("A gs:// folder whose files an instance may name by their path.", path="folder")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import yaml
 
 from scanshard.support import limits, storage
-from scanshard.support.config.cloud import CloudOptions
+from scanshard.support.config.cloud import CloudOptions, RegisterOptions
 from scanshard.support.config.options import ConvertOptions, EmbedStep, ExamOptions, PredictOptions, TrainOptions
 from scanshard.support.config.validation import Options, options_of_kind, parse_options
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
@@ -30,6 +30,7 @@ KEYS = {
     "model": "The folder of a trained model to predict with, in place of `train`.",
     "exams": "The options of `train-exams`, or `off`. The step runs by default for RSNA data that is not thinned.",
     "predict": "The options of `predict`, except those for raw input.",
+    "register": "The `name` under which the trained model is uploaded to the Model Registry, if it reaches `min`.",
     "cloud": "Where `submit` runs the pipeline, and the limits on what it may cost.",
     "format_version": f"The version of this format, which is {FORMAT_VERSION} if it is left out.",
 }
@@ -73,6 +74,7 @@ class Config:
     embed: EmbedStep | None = None
     stops_early: bool = False  # for `train: off`
     trials: tuple[Trial, ...] = ()
+    register: RegisterOptions | None = None
     # What has been read from the data that the config names, so that a command reads it only once.
     found: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -205,6 +207,7 @@ def read_config(config: storage.AnyPath) -> Config:
         predict=options(PredictOptions, "predict"),
         embed=options(EmbedStep, "embed") if "embed" in document else None,
         stops_early=stops_early,
+        register=options(RegisterOptions, "register") if "register" in document else None,
         trials=_trials(section("search"), section("train"), f"{path}, search: ", start)
         if document.get("search")
         else (),

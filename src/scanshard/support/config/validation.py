@@ -51,7 +51,11 @@ def parse_options(
         label = f"{where}{name}" if where else flag(name)
         checked[name] = _checked_value(types[name], value, label)
         path = declaration_of(fields[name]).path
-        if path in (True, "folder") or (path and checked[name].lower().endswith(_FILE_ENDINGS)):
+        if (
+            path in (True, "folder")
+            or (path and checked[name].lower().endswith(_FILE_ENDINGS))
+            or (name == "weights" and path and checked[name] not in ("imagenet", "none") and ":" not in checked[name])
+        ):
             checked[name] = storage.absolute(checked[name], start)
         elif path == "or model":
             checked[name] = model_or_folder(checked[name], start)
@@ -155,3 +159,15 @@ def _checked_value(annotation: Any, value: Any, label: str) -> Any:
 @cache
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True))
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """
+    >>> as_flags({"batch_size": 8, "freeze": True, "augment": False, "size": None})
+    ['--batch-size=8', '--freeze', '--no-augment']
+    """
+    return [
+        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
+        for name, value in options.items()
+        if value is not None
+    ]

@@ -3,6 +3,7 @@
 from scanshard.support.config.options.converting import ConvertOptions, Encoding, Hints, TaskName
 from scanshard.support.config.options.declaration import Topic, UnitName, affecting, declaration_of
 from scanshard.support.config.options.predicting import (
+    ANSWER_OPTIONS,
     CUTTING_OPTIONS,
     RAW_OPTIONS,
     EmbedOptions,
@@ -14,6 +15,7 @@ from scanshard.support.config.options.predicting import (
 from scanshard.support.config.options.training import DeviceOptions, ExamOptions, TrainOptions
 
 __all__ = [
+    "ANSWER_OPTIONS",
     "CUTTING_OPTIONS",
     "RAW_OPTIONS",
     "ConvertOptions",

@@ -43,6 +43,7 @@ class Topic(Enum):
     DEVICES = "Devices"
     PROJECT = "Project"
     KUBEFLOW = "Open-source Kubeflow"
+    REGISTRY = "The Model Registry"
     IMAGES = "Container images"
     MACHINES = "Machines and limits"
     NETWORK = "Network and keys"

@@ -10,6 +10,7 @@ from scanshard.support.config.options.declaration import Count, Microns, Side, T
 from scanshard.support.config.options.training import DeviceOptions
 
 CUTTING_OPTIONS = ("mpp", "tile", "text_column", "max_tokens")  # of `embed`; a trained model remembers its own
+ANSWER_OPTIONS = ("flips", "by", "threshold", "positive", "min_size", "task")  # of `predict`, which change a score
 
 
 _raw = options_of(Topic.RAW)
