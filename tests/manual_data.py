@@ -43,6 +43,22 @@ def real_slides(real):
     Path("kidney/R22C5.json").unlink()
 
 
+def real_sites(real):
+    real_scans(real)
+    rows = read_csv("scans/labels.csv")
+    Path("site-b").mkdir()
+    for folder, maker in (("scans", "SIEMENS"), ("site-b", "GE MEDICAL SYSTEMS")):
+        own = [row for row in rows if row["manufacturer"] == maker]
+        write_csv(f"{folder}/labels.csv", [list(rows[0]), *(row.values() for row in own)])
+        for row in own:
+            Path("scans", row["file"]).rename(Path(folder, row["file"]))
+
+
+def sites():
+    scans()
+    shutil.copytree("scans", "site-b")
+
+
 def arrays(_=None):
     shutil.copy(ROOT / "examples/custom.py", ".")
     for patient in range(30):
@@ -114,6 +130,8 @@ REAL = {
     "cloud": nothing,
     "competitions": nothing,
     "notebooks": real_scans,
+    "handing-on": real_sites,
     "extending": arrays,
 }
 SMALL = REAL | {"classify": scans, "volumes": volumes, "slides": slides, "reading": scans, "notebooks": scans}
+SMALL["handing-on"] = sites

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
+from kfp import compiler
 from typer.testing import CliRunner
 
 import scanshard
@@ -101,6 +102,12 @@ def test_configs_are_sound(tmp_path):
 def test_quoted_code_is_the_examples():
     quoted = blocks(DOCS / "extending.md", "py")
     assert [block in (ROOT / "examples/custom.py").read_text() for block in quoted] == [True] * 3
+
+
+def test_the_recipe_for_batch_prediction_compiles(tmp_path):
+    (tmp_path / "recipe.py").write_text(*blocks(DOCS / "handing-on.md", "py"))
+    compiler.Compiler().compile(runpy.run_path(str(tmp_path / "recipe.py"))["batch"], str(tmp_path / "spec.yaml"))
+    assert "model-batch-predict" in (tmp_path / "spec.yaml").read_text()
 
 
 def test_the_reference_is_current():

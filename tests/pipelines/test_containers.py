@@ -173,7 +173,8 @@ def test_the_serving_image_keeps_vertexs_contract(registry, packaged, gcs, tmp_p
     # Its own command listens on every address, so it gets a network that has only loopback.
     shutil.copytree(package, tmp_path / "package")
     own = [f"--name={(name := f'scanshard-{port}')}", "--network=none", f"--volume={tmp_path}/package:/model:ro"]
-    client = "import sys, urllib.request as web; print(web.urlopen(sys.argv[1], sys.stdin.buffer.read() or None, 10).read().decode())"
+    client = "import sys, urllib.request as web; sent = sys.stdin.buffer.read() or None; "
+    client += "print(web.urlopen(sys.argv[1], sent, 10).read().decode())"
     with subprocess.Popen(
         [*run, *own, "--env=AIP_STORAGE_URI=/model", image], stderr=subprocess.PIPE, text=True
     ) as process:
