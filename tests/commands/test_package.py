@@ -19,7 +19,7 @@ from scanshard.training.seen import GROUP_COLUMNS, Seen, among
 from tests.studies import STUDIES, trained
 from tests.support import ROOT, read_csv, stamps
 
-QUICK = ("folds", "transformer", "text", "series")
+QUICK = ("transformer", "text", "series")
 
 
 def results_in(folder):

@@ -40,7 +40,8 @@ def registry(gcs):
                 self.answer(200, {"done": True, "response": {"@type": kind, "model": name, "modelVersionId": version}})
             elif server.uploads and urlsplit(self.path).path == f"/v1/{name}":
                 self.answer(
-                    200, {"name": name, "versionId": version, "artifactUri": server.uploads[-1].model.artifact_uri}
+                    200,
+                    json.loads(vertex.Model.to_json(server.uploads[-1].model)) | {"name": name, "versionId": version},
                 )
             else:
                 self.answer(404, {"error": {"message": "No such model"}})
@@ -73,7 +74,7 @@ def test_only_a_model_that_reaches_min_is_uploaded_and_only_once(registry, packa
     for least in ({"auc": 1.01}, {"auc": 0, "log_loss": 0.01}):
         version, reason = offered(registry, package, study.dataset, out, least)
         assert not version
-        assert re.search(r"its (auc|log_loss) of [\d.]+ is worse than [01].01, which `min` asks for", reason)
+        assert re.search(r"its (auc|log_loss) of [\d.]+ is worse than `min` [01].01", reason)
     assert (registry.requests, [file.path for file in storage.list_files("gs://bucket/registry")]) == (
         0,
         ["decision.json"],
@@ -100,6 +101,10 @@ def test_only_a_model_that_reaches_min_is_uploaded_and_only_once(registry, packa
         sent, named = server.predict(b64(scan), {"path": "gs://bucket/scans/a.dcm"}, route=container.predict_route)
     assert (sent["probability"], sent["label"]) == (named["probability"], 1)
 
+    # Another threshold is another version, and the current one is scored at the threshold that it is served with.
+    assert offered(registry, package, study.dataset, out, {"accuracy": 0}, {"threshold": 0.002}).version.endswith("@2")
+    assert scanshard.read_metrics("gs://bucket/registry/comparison/current")["threshold"] == 0.001
+
 
 def test_a_new_version_must_be_no_worse_on_the_cases_that_neither_has_seen(registry, packaged, tmp_path):
     study, weak = packaged
@@ -121,7 +126,7 @@ def test_a_new_version_must_be_no_worse_on_the_cases_that_neither_has_seen(regis
 
     version, reason = offered(registry, weak, study.dataset, tmp_path / "a", {"log_loss": 5})
     assert (version, len(registry.uploads)) == ("", 2)
-    assert "that of the current version" in reason
+    assert re.search("is worse than the current version's .*, on the 8 cases", reason)
     with pytest.raises(ScanshardError, match="is not of the model in"):
         register_package(
             weak,

@@ -64,7 +64,7 @@ def test_each_way_of_sending_gives_the_row_that_predict_writes(server, expected,
     )
     answers = server.predict(*({"b64": own} for own in spellings), {"path": row["id"]}, {"path": f"{root}/{row['id']}"})
     answers.append(server.send("/upload?name=mine.dcm", path.read_bytes())[1])
-    assert all(is_like(answer, row) and answer.keys() >= row.keys() - {"study"} for answer in answers)
+    assert all(is_like(answer, row) and answer.keys() == row.keys() for answer in answers)
     assert [answers[0]["id"], answers[-1]["id"]] == ["scan.dcm", "mine.dcm"]
 
     files = {own["id"]: path.read_bytes() for path, own in expected.items()}
@@ -89,6 +89,7 @@ def test_many_clients_with_bad_instances_each_get_their_own_answers(server, expe
         {"text": "a"},
     ]
     bad += [b64(zipped({"a.dcm": whole, "b.dcm": whole[:-200]})), b64(zipped({"a": whole})[:-9]), {"bytes": "a"}]
+    bad += [b64(zipped({"IM1": whole, "IM20": b""}))]
 
     def client(seed):
         draw = random.Random(seed)
@@ -130,7 +131,14 @@ def test_what_passes_a_limit_is_refused_at_once(server):
     assert server.send("/upload", iter([b"x" * 500_001] * 2))[0] == 413
     assert server.send("/predict", json.dumps({"instances": [0] * 1001}))[0] == 413
     assert "holds over 10,000 files or 4 MB" in server.send("/upload", zipped({"a": bytes(5_000_000)}))[1]["error"]
-    for body in (b"{", b"[]", b'{"instances": 1}', b"\xff", b"[" * 100_000):
+    for body in (
+        b"{",
+        b"[]",
+        b'{"instances": 1}',
+        b"\xff",
+        b"[" * 100_000,
+        b'{"instances": [], "parameters": {"threshold": 0.1}}',
+    ):
         assert server.send("/predict", body)[0] == 400
     assert server.send("/upload", b"x", {"Content-Type": "multipart/form-data; boundary=x"})[0] == 415
     assert [server.send("/upload", b"x")[0], server.send("/other")[0]] == [422, 404]
@@ -181,7 +189,7 @@ def test_calls_that_arrive_together_share_a_batch():
 def test_instances_in_a_batch_are_read_once_and_as_they_are_alone(packaged, expected, monkeypatch):
     answerer = Answerer(str(packaged[0].model), ServeOptions())  # which is Keras's
     instances = [Instance("bytes", path.read_bytes()) for path in [*expected][:5] * 2]
-    alone = [answerer.answers([own])[0] for own in instances]
+    alone = list(map(answerer._alone, instances))
     monkeypatch.setattr(answerer, "_alone", None)
     assert answerer.answers(instances) == [pytest.approx(own, abs=1e-6) for own in alone]
 
@@ -199,7 +207,14 @@ def test_single_files_of_every_task(tmp_path, name):
     else:
         instances = [Instance("bytes", (study.source / row["id"]).read_bytes()) for row in rows]
     answerer = Answerer(str(tmp_path / "package"), ServeOptions())
-    alone = [answerer.answers([own])[0] for own in instances]
+    alone = list(map(answerer._alone, instances))
+    if "text" in name:
+        odd = [
+            Instance("text", text) for text in ("Report\n1,no embolus\n2,small effusion", '=1+"2"', "-", "a;b\r\nc;d")
+        ]
+        assert all("probability" in answer for answer in answerer.answers(odd))
+        (table,) = answerer.answers([Instance("bytes", (study.source / "train.csv").read_bytes(), "reports.csv")])
+        assert len(table["rows"]) == len(texts)
     answerer._alone = None
     for row, *answers in zip(rows, alone, answerer.answers(instances), strict=True):
         assert answers[0].keys() == answers[1].keys()

@@ -1,6 +1,8 @@
 """What a file says about its patient stays out of a dataset, and a user's own files and terminal are left alone."""
 
 import io
+import json
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from PIL import ExifTags, Image
 
 import scanshard
 from scanshard import ScanshardError
-from tests.support import cli, convert, noise, records, write_photos
+from scanshard.shards.dataset import Dataset
+from tests.support import cli, convert, noise, records, write_csv, write_photos
 
 NAME = b"Quixote"
 
@@ -56,3 +59,20 @@ def test_a_report_replaces_only_a_report(tmp_path):
     assert own.read_text() == "<!doctype html><p>My notes"
     for _ in range(2):
         scanshard.inspect(tmp_path / "d", html=tmp_path / "report.html")
+
+
+def test_a_fitted_vocabulary_has_no_word_that_only_one_patient_has(tmp_path):
+    rows = [
+        (
+            f"r{at}",
+            7741100 + at // 6,
+            f"Patient Name{'abcdefgh'[at // 6]}, MRN {7741100 + at // 6}. Exam {at}",
+            at // 6 % 2,
+        )
+        for at in range(48)
+    ]
+    write_csv(tmp_path / "reports/reports.csv", [("id", "MRN", "text", "label"), *rows])
+    convert("text", tmp_path / "reports", tmp_path / "dataset", tokenizer="fit")
+    vocabulary = json.loads(Dataset.open(tmp_path / "dataset").attachment("tokenizer.json"))["model"]["vocab"]
+    assert "Patient" in vocabulary
+    assert not [word for word in vocabulary if re.fullmatch(r"Name\w|77411\d\d", word)]

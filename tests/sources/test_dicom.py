@@ -212,3 +212,12 @@ def test_scans_without_a_patient_id_are_not_said_to_be_grouped_by_patient(tmp_pa
         labels_after(tmp_path / "in", rows)
     labels_after(tmp_path / "in", rows, validation=0)
     assert manifest(tmp_path / "out")["reading"]["Groups"] == "studies"
+
+
+def test_a_damaged_slice_without_an_extension_is_rejected(tmp_path):
+    for number in range(3):
+        save(dicom(noise(seed=number)), tmp_path / f"in/series/IM{number}")
+    for name in ("series/IM10", "series/VERSION", "series/notes2", "IM11"):
+        (tmp_path / "in" / name).write_bytes(bytes(200))
+    convert("dicom", tmp_path / "in", tmp_path / "out", max_rejected=1)
+    assert [path for path, own in rejects(tmp_path / "out").items() if own["status"] == "rejected"] == ["series/IM10"]

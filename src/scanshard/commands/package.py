@@ -70,6 +70,8 @@ def package(
             )
             _publish(scratch, out, card, earlier)
     model_card(open_ensemble(out), card, scores).write(storage.join(out, MODEL_CARD))
+    if any(member.card.dataset_options.get("tokenizer") == "fit" for member in members):
+        log.info("Its %s has the words that recur in the training texts. Read it before you hand it on.", TOKENIZER)
     size = sum(storage.total_bytes(storage.join(out, name)) for name in card.models)
     summary = (
         f"{out} holds {card.name} in {byte_size(size)}. Its outputs are the model's within "
@@ -180,13 +182,13 @@ def _differences(member: Member, packaged: Member, keras: Any, onnx: Any) -> Ite
             yield from compared(*stages, stacked([member.head.inputs_of(embeddings)]))
 
 
-def _publish(scratch: str, out: str, card: PackageCard, earlier: PackageCard | None) -> None:
+def _publish(scratch: str, out: str, new: PackageCard, earlier: PackageCard | None) -> None:
     storage.write_bytes(storage.join(out, _UNFINISHED), b"")
-    if earlier and earlier.name != card.name:
+    if earlier and earlier.name != new.name:
         previous = storage.join(out, PREVIOUS)
         make_room(previous, files_of(previous, read_package(previous)) if is_package(previous) else [])
         move_files(files_of(out, earlier), out, previous)
         log.info("The earlier package is kept in %s.", previous)
     storage.copy_folder(scratch, out)
-    write_document(storage.join(out, PACKAGE), card)
+    write_document(storage.join(out, PACKAGE), new)
     storage.delete([storage.join(out, _UNFINISHED)])

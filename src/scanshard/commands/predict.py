@@ -54,9 +54,12 @@ def predict(
 
 
 def predict_as_rivals(
-    model: str, rival: str, dataset: str, outs: Sequence[str], options: PredictOptions
+    model: str, rival: str, dataset: str, outs: Sequence[str], options: PredictOptions, of_rival: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """Scores two models on those of the first one's held-out cases that neither has seen."""
+    """Scores two models on those of the first one's held-out cases that neither has seen.
+
+    `of_rival` are the options in which the second differs.
+    """
     data, found = Dataset.open(dataset), []
     held_out = {member.card.validated_on for member in open_ensemble(model)} | {
         "test" if has_labelled_test(data) else None
@@ -67,7 +70,7 @@ def predict_as_rivals(
         input.rivals = open_ensemble(other)
         request, exporter, key = _prepared(own, dataset, out, asked, input)
         found.append(_run(request, exporter, key))
-        asked = dataclasses.replace(request.options, flips=False, threshold=None)  # those suit only the first
+        asked = dataclasses.replace(request.options, **of_rival)
     return found
 
 

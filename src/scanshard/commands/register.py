@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from scanshard.commands.predict import predict_as_rivals
@@ -16,7 +16,7 @@ from scanshard.sources import is_custom_kind
 from scanshard.support import storage
 from scanshard.support.config.cloud import CloudOptions, RegisterOptions
 from scanshard.support.config.options import ANSWER_OPTIONS, PredictOptions
-from scanshard.support.config.validation import as_flags, given
+from scanshard.support.config.validation import as_flags, given, parse_options
 from scanshard.support.errors import ScanshardError
 from scanshard.support.host import process_settings
 from scanshard.support.messages import log
@@ -24,6 +24,7 @@ from scanshard.support.vertex_api import VertexApi
 
 DECISION = "decision.json"
 
+_OF_A_VERSION = ("flips", "threshold", "min_size")  # the others say what is scored, and hold for both
 _UPLOAD_SECONDS = 3600
 _ROUNDING = 1e-6  # by which one score may be worse than an equal one
 
@@ -68,26 +69,51 @@ def register_package(
     metrics = [
         metric_in(scores, own, predictions) for own in options.min or [metric_in(scores, "", predictions) or "auc"]
     ]
-    registry = _Registry(options, cloud)
-    if short := list(_falling_short(scores, options.min, "which `min` asks for")):
-        decision = Decision("", f"{name} is not uploaded: {'; '.join(short)}.")
-    elif (current := registry.current()) and _package_of(current) == name:
+    registry, flags = _Registry(options, cloud), _flags_of(package, options, asked)
+    summary = f"{name}, with " + " and ".join(f"{metric} {scores[metric]:.4g}" for metric in metrics)
+    is_enough, compared = _compared(scores, options.min, "`min`")
+    current = registry.current() if is_enough else None
+    if current and (_package_of(current), *_container_of(current)) == (name, cloud.serving_image, flags):
         decision = Decision(_version_of(current), f"{name} is the current version already.")
-    elif current and (short := _worse_than(current, package, dataset, destination, metrics, asked)):
-        decision = Decision("", f"{name} is not uploaded: on the cases that neither has seen, {'; '.join(short)}.")
     else:
-        summary = f"{name}, with " + " and ".join(f"{metric} {scores[metric]:.4g}" for metric in metrics)
-        version = registry.upload(package, storage.join(options.folder or destination, name), summary, asked, current)
-        decision = Decision(version, f"{summary}, is now {version}.")
+        if current:
+            both = _scores_of_both(current, package, dataset, destination, metrics, asked)
+            is_enough, compared = _compared(*both, "the current version's")
+            compared += f", on the {both[0]['records']:,} cases that neither has seen"
+        if is_enough:
+            version = registry.upload(
+                package, storage.join(options.folder or destination, name), summary, flags, current
+            )
+            decision = Decision(version, f"{summary}, is now {version}" + (f": {compared}." if compared else "."))
+        else:
+            decision = Decision("", f"{name} is not uploaded: {compared}.")
     storage.write_text(storage.join(destination, DECISION), json.dumps(decision._asdict(), indent=1) + "\n")
     log.info("%s", decision.reason)
     return decision
 
 
-def _falling_short(scores: Mapping[str, float], bars: Mapping[str, float], whose: str) -> Iterator[str]:
-    for metric, bar in bars.items():
-        if (abs(scores[metric]) - abs(bar) if is_error(metric) else bar - scores[metric]) > _ROUNDING:
-            yield f"its {metric} of {scores[metric]:.4g} is worse than {bar:.4g}, {whose}"
+def _compared(scores: Mapping[str, float], bars: Mapping[str, float], whose: str) -> tuple[bool, str]:
+    """Whether no score is worse than its bar, and the same in words."""
+    are_worse = {
+        name: (abs(scores[name]) - abs(bar) if is_error(name) else bar - scores[name]) > _ROUNDING
+        for name, bar in bars.items()
+    }
+    each = (
+        f"its {name} of {scores[name]:.4g} is {'' if are_worse[name] else 'no '}worse than {whose} {bar:.4g}"
+        for name, bar in bars.items()
+    )
+    return not any(are_worse.values()), " and ".join(each)
+
+
+def _flags_of(package: str, options: RegisterOptions, asked: PredictOptions) -> list[str]:
+    """Those with which a server gives the answers that were scored."""
+    flags = {name: value for name, value in given(asked).items() if name in ANSWER_OPTIONS and name != "task"}
+    kind = open_ensemble(package)[0].card.kind
+    return ["--host=0.0.0.0", *as_flags(flags | {"root": options.root, "kind": kind if is_custom_kind(kind) else None})]
+
+
+def _container_of(model: Any) -> tuple[str, list[str]]:
+    return model.container_spec.image_uri, list(model.container_spec.args)
 
 
 def _version_of(model: Any) -> str:
@@ -103,15 +129,21 @@ def _package_of(model: Any) -> str:
     return read_package(folder).name
 
 
-def _worse_than(
+def _scores_of_both(
     current: Any, package: str, dataset: str, destination: str, metrics: list[str], asked: PredictOptions
-) -> list[str]:
+) -> tuple[dict[str, float], dict[str, float]]:
+    """All of the package's scores, and the current version's `metrics`. That decides as its server does."""
     rival, remedy = storage.absolute(current.artifact_uri), "Register under another name"
     ours, theirs = (open_ensemble(own)[0].schema.target for own in (package, rival))
     if sorted(ours.names) != sorted(theirs.names) or ours.option != theirs.option:
         raise ScanshardError(f"{package} gives {ours.describe()}, and {rival} {theirs.describe()}. {remedy}.")
     outs = [storage.join(destination, "comparison", own) for own in ("new", "current")]
-    new, old = predict_as_rivals(package, rival, dataset, outs, asked)
+    flags = (flag.removeprefix("--").partition("=") for flag in _container_of(current)[1])
+    served = {name.replace("-", "_"): value or True for name, _, value in flags}
+    own = parse_options(PredictOptions, {name: served.get(name) for name in _OF_A_VERSION})
+    new, old = predict_as_rivals(
+        package, rival, dataset, outs, asked, {name: getattr(own, name) for name in _OF_A_VERSION}
+    )
     old = {name: own for name, own in old.items() if name in new}  # it may pool where the new one does not
     scores, bars = named_scores(new), named_scores(old)
     plain = [re.sub("^(folds|validation)_", "", metric) for metric in metrics]  # here nothing is scored apart
@@ -120,7 +152,7 @@ def _worse_than(
             f"{dataset} has too few held-out cases that {_version_of(current)} has not seen to compare their "
             f"{lacking[0]}. Hold out new patients, or register under another name."
         )
-    return list(_falling_short(scores, {metric: bars[metric] for metric in plain}, "that of the current version"))
+    return scores, {metric: bars[metric] for metric in plain}
 
 
 class _Registry:
@@ -138,13 +170,11 @@ class _Registry:
             except NotFound:
                 return None
 
-    def upload(self, package: str, folder: str, summary: str, asked: PredictOptions, current: Any) -> str:
+    def upload(self, package: str, folder: str, summary: str, flags: list[str], current: Any) -> str:
         """The version gets a copy in `folder`, since the next run may replace the package."""
         for name in reversed(files_of(package, read_package(package))):
             storage.write_bytes(storage.join(folder, name), storage.read_bytes(storage.join(package, name)))
-        cloud, options, kind = self._cloud, self._options, open_ensemble(package)[0].card.kind
-        flags = {name: value for name, value in given(asked).items() if name in ANSWER_OPTIONS and name != "task"}
-        flags |= {"root": options.root, "kind": kind if is_custom_kind(kind) else None}
+        cloud, options = self._cloud, self._options
         model = {
             "display_name": options.name,
             "version_description": summary,
@@ -154,7 +184,7 @@ class _Registry:
             "container_spec": {
                 "image_uri": cloud.serving_image,
                 "command": ["scanshard", "serve"],
-                "args": ["--host=0.0.0.0", *as_flags(flags)],
+                "args": flags,
                 "ports": [{"container_port": 8080}],
                 "health_route": "/health",
                 "predict_route": "/predict",

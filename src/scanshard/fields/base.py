@@ -24,6 +24,8 @@ class Field(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    needs: ClassVar[tuple[str, ...]] = ()  # the modules that its prediction imports, and the smallest install lacks
+
 
 class InputField(Field):
     """A field that a model takes."""

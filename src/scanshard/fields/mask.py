@@ -19,6 +19,7 @@ class PerPixel(Target):
     """A target that has a value for each pixel or voxel of its image."""
 
     feature: ClassVar[str] = "mask"
+    needs: ClassVar[tuple[str, ...]] = ("scipy.ndimage",)
 
     def array_for(self, input_shape: Sequence[int]) -> tuple[tuple[int, ...], str]:
         return (*input_shape[:-1], 1), "uint8"

@@ -21,6 +21,7 @@ from scanshard.support import identifiers, limits, storage
 from scanshard.support.errors import MissingFileError, RejectedInput, SkippedInput, rejecting
 from scanshard.support.storage.local import explained
 
+NOT_DICOM = "not a DICOM file"
 _DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 _SOP_CLASS_TAG = 0x00080016
 _LARGE_ELEMENT = 2**20
@@ -69,7 +70,7 @@ def parse_dicom(file: BinaryIO, name: str, *, pixels: bool) -> Dataset:
         if base.endswith(_DICOM_SUFFIXES) and not base.startswith("._"):  # macOS leaves ._ twins behind
             problem = "its content is not DICOM" if head else "the file is empty"
             raise RejectedInput(f"{problem}; export or download it again")
-        raise SkippedInput("not a DICOM file")
+        raise SkippedInput(NOT_DICOM)
     file.seek(0)
     with rejecting("its header cannot be read"):
         _limit_inflation(file)

@@ -211,6 +211,8 @@ def _csv_rows(path: str, content: bytes, given: str | None) -> list[Callable[[],
             # A header typed as `id, text` shows that the spaces after separators are not content.
             is_spaced = bool(re.fullmatch(rf"[^{delimiter}]+([{delimiter}] [^{delimiter}]+)+", lines.readline(4096)))
             lines.seek(0)
+            quotes_all = bool(re.fullmatch(rf'"[^"]*"([{delimiter}]"[^"]*")*\s*', lines.readline(4096)))
+            lines.seek(0)
             quoting = csv.QUOTE_NONE if delimiter == "\t" and _is_unquoted(lines) else csv.QUOTE_MINIMAL
             lines.seek(0)
             reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)  # type: ignore[arg-type]
@@ -227,7 +229,8 @@ def _csv_rows(path: str, content: bytes, given: str | None) -> list[Callable[[],
                 raise ScanshardError(
                     f"{path}, line {line}: its quotes do not pair up ({error}). Close or double the stray quote."
                 ) from error
-            if len(swallowing) >= max(long_texts, 1):  # among many texts of several lines, a few look so by chance
+            # Among many texts of several lines, a few look so by chance. A program that quotes all leaves none stray.
+            if len(swallowing) >= max(long_texts, 1) and not quotes_all:
                 raise ScanshardError(
                     f"{path}, line {swallowing[0][0]}: a quote opens here and closes on line {swallowing[0][1]}, which "
                     "makes one cell of those rows. Remove the stray quote. If it is one text, save the table as .xlsx."

@@ -1,5 +1,6 @@
 """What runs a model. All else in `prediction` and in `results` sees a model as a function of NumPy arrays."""
 
+from importlib import import_module
 from typing import Protocol
 
 from scanshard.models.running import Forward
@@ -41,8 +42,8 @@ class Runtime(Protocol):
 def require_runnable(member: Member, options: DeviceOptions) -> None:
     """Refuses a model that cannot run here, or as the options ask."""
     if member.packaged:
-        if member.card.kind in ("volumes", "slides", "hubmap") or member.card.task == "segment":
-            import scipy.ndimage  # noqa: F401  (the smallest install lacks it, and must say so before the long part)
+        for module in (*member.schema.input.needs, *member.schema.target.needs):
+            import_module(module)  # so that a light install says what it lacks before the long part
         asked = {name: value for name, value in given(options).items() if value not in ("cpu", "float32")}
         for name in sorted(asked.keys() & {"accelerator", "tpu", "precision", "embeddings"}):
             raise ScanshardError(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydicom.dataset import Dataset
 
 from scanshard.formats.dicom_header import (
+    NOT_DICOM,
     frame_count,
     is_hounsfield,
     modality_of,
@@ -82,7 +83,24 @@ def read_headers(files: Files, probe: Probe, where: str | None) -> Probed:
     each, instances = np.array(codes, np.int32), np.frombuffer(packed, f"S{len(_NO_INSTANCE)}")
     headers = ByPath[Header](files.paths.take(each >= 0), list(map(dict, known)), each[each >= 0])
     _unchoose_unfit(headers, where)
-    return Probed(_with_shared_instances(headers, instances), rejects, instances)
+    return Probed(_with_shared_instances(headers, instances), _with_damaged(rejects, headers), instances)
+
+
+def _with_damaged(rejects: list[Reject], headers: ByPath[Header]) -> list[Reject]:
+    """A file that is no DICOM, and is numbered like the images beside it, is one of them that was damaged."""
+
+    def pattern(path: str) -> tuple[str, str]:
+        folder, _, name = path.rpartition("/")
+        return folder, re.sub("[0-9]+", "0", name)
+
+    folders = {pattern(each.path)[0] for each in rejects if each.reason == NOT_DICOM and "0" in pattern(each.path)[1]}
+    beside = (headers.paths.take(headers.paths.below(folder)) if folder else headers.paths for folder in folders)
+    known = {pattern(path) for paths in beside for path in paths}
+    reason = "it is named like the images beside it, and its content is not DICOM; export or download it again"
+    return [
+        Reject(each.path, "rejected", reason) if each.reason == NOT_DICOM and pattern(each.path) in known else each
+        for each in rejects
+    ]
 
 
 def _unchoose_unfit(headers: ByPath[Header], where: str | None) -> None:

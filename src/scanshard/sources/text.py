@@ -1,6 +1,5 @@
 """Texts, as tokens."""
 
-import itertools
 import unicodedata
 from collections.abc import Iterator, Mapping
 
@@ -38,14 +37,16 @@ class TextSource:
 
     def settle(self, catalog: Catalog) -> None:
         if self._options.tokenizer == "fit":
-            training = [item.details for item in catalog.columns.values if item.split not in ("validation", "test")]
+            training = [item for item in catalog.columns.values if item.split not in ("validation", "test")]
             if not training:
                 raise ScanshardError(
                     f"{self._root} has no labelled text to fit a tokenizer on. "
                     f"Give the model's with --tokenizer MODEL_DIR/{TOKENIZER}."
                 )
-            training.sort(key=lambda details: seeded_order(self._options.seed, details["id"]))
-            content = fit_tokenizer(str(details["text"]) for details in itertools.islice(training, _TEXTS_TO_FIT))
+            training.sort(key=lambda item: seeded_order(self._options.seed, item.details["id"]))
+            content = fit_tokenizer(
+                (item.units.get("patient"), str(item.details["text"])) for item in training[:_TEXTS_TO_FIT]
+            )
         else:
             content = load_tokenizer(self._options.tokenizer or MULTILINGUAL)
         catalog.attachments[TOKENIZER] = content

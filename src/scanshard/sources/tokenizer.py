@@ -1,6 +1,5 @@
 """Tokenizers: from the Hugging Face Hub, from a file, or learnt from the training text."""
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -45,12 +44,19 @@ def _from_hub(name: str) -> bytes:
         ) from error
 
 
-def fit_tokenizer(texts: Iterable[str]) -> bytes:
-    """A cased WordPiece vocabulary of every letter, and the commonest words, stems and endings."""
-    words: dict[str, int] = defaultdict(int)
-    for written, count in Counter(itertools.chain.from_iterable(map(str.split, texts))).items():
-        for word in [written] if written.isalpha() else re.findall(r"[^\W_]+|\S", written):
+def fit_tokenizer(texts: Iterable[tuple[str | None, str]]) -> bytes:
+    """A cased WordPiece vocabulary of every letter, and the commonest words, stems and endings.
+
+    Each text comes after its patient, if that is known. A patient's word counts once, or a name would become a token.
+    """
+    words, of_nobody, of_patients = Counter[str](), Counter[str](), defaultdict[str, set[str]](set)
+    for patient, text in texts:
+        (of_patients[patient] if patient else of_nobody).update(text.split())
+    for written, count in of_nobody.items():
+        for word in _words_in(written):
             words[word] += count
+    for own in of_patients.values():
+        words.update({word for written in own for word in _words_in(written)})
     pieces: dict[str, int] = defaultdict(int)
     for word, count in words.items():
         for stem in {word, *[word[:length] for length in _STEM_LENGTHS]}:
@@ -64,6 +70,10 @@ def fit_tokenizer(texts: Iterable[str]) -> bytes:
     return _word_pieces(
         [*_SPECIAL, *letters, *(f"##{letter}" for letter in letters), *common[:_VOCABULARY_SIZE]], unique=True
     )
+
+
+def _words_in(written: str) -> list[str]:
+    return [written] if written.isalpha() else re.findall(r"[^\W_]+|\S", written)
 
 
 def _word_pieces(pieces: list[str], unique: bool = False) -> bytes:

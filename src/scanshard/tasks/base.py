@@ -153,6 +153,10 @@ class Task:
         dense = keras.layers.Dense(self.outputs, kernel_initializer=features.head_initializer, name=LOGITS)
         return dense(features.pooled)
 
+    def stands_where(self, other: "Task") -> bool:
+        """Whether its head can take the place of the other's."""
+        return self.feature == other.feature
+
     def head_by_name(self, weights: NDArray[Any]) -> NDArray[Any]:
         """Gives a head's matrix a column for each of the target's names, which means the same in any model.
 

@@ -13,9 +13,19 @@ from scanshard.shards.dataset import Dataset
 from scanshard.support import plugins, storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.messages import counted
 from scanshard.tasks import task_for
 from scanshard.tasks.base import Task
-from scanshard.training.card import CARD, PACKAGE, ModelCard, PoolingCard, read_card, read_pooling_card, require_intact
+from scanshard.training.card import (
+    CARD,
+    PACKAGE,
+    ModelCard,
+    PoolingCard,
+    read_card,
+    read_pooling_card,
+    require_intact,
+    short_name,
+)
 from scanshard.training.seen import Seen, chooses_epoch
 
 
@@ -37,10 +47,18 @@ class EarlierModel:
     def recipe(self) -> Recipe:
         return recipe_of_trained(self.card.model, self.card.transformer, self.schema.input)
 
+    @property
+    def lineage(self) -> str:
+        """Its name and what it learnt from, and the same of any model before it."""
+        found = short_name([self.card, self.pooling])
+        if cohort := self.card.cohort.get("training"):
+            found += f" ({counted(cohort[0], 'example')} in {counted(cohort[1], 'group')})"
+        return found + (f", from {self.card.started_from}" if self.card.started_from else "")
+
     def adopted(self, options: TrainOptions, dataset: Dataset) -> TrainOptions:
         """The options, with its way of freezing and pooling where they name none. Refuses what does not fit it."""
         self.schema.require_like(dataset.schema, self.folder, dataset.folder)
-        if self.task.feature != task_for(dataset.schema.target).feature:
+        if not task_for(dataset.schema.target).stands_where(self.task):
             raise ScanshardError(
                 f"{self.folder} gives {self.schema.target.describe()}, and {dataset.folder} needs "
                 f"{dataset.schema.target.describe()}. Only a model of masks can go on to masks. Leave out --weights."

@@ -37,7 +37,6 @@ from scanshard.training.card import (
     is_intact,
     library_versions,
     read_card,
-    short_name,
 )
 from scanshard.training.checkpoints import Progress
 from scanshard.training.devices import remote_tpu
@@ -295,7 +294,7 @@ def _save(plan: Plan, monitor: Monitor, network: keras.Model, intervals: dict[st
         training_fingerprint=manifest.training_fingerprint,
         run=progress.identity.get("run"),
         transformer=earlier.card.transformer if earlier else family,
-        started_from=short_name([earlier.card, earlier.pooling]) if earlier else None,
+        started_from=earlier.lineage if earlier else None,
         intervals=intervals,
         cohort={use: (len(own), len(np.unique(own))) for use, own in groups.items()},
     )

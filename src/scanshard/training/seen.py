@@ -54,9 +54,10 @@ class Seen:
         groups = dataset.examples(["group"], [validation])["group"].filter(held_out.chooses) if validation else []
         choosing = rows.filter(pc.field("group").isin(groups)) if len(groups) else rows.slice(0, 0)
         trained, is_keyed = _known(dataset.index(COLUMNS, training)), dataset.manifest.is_keyed
+        validated = _known(rows)
         if earlier:
-            trained, is_keyed = np.union1d(trained, earlier.trained), is_keyed and earlier.is_keyed
-        return cls(trained, _known(rows), _known(choosing), is_keyed)
+            trained, validated = np.union1d(trained, earlier.trained), np.union1d(validated, earlier.validated)
+        return cls(trained, validated, _known(choosing), is_keyed and (not earlier or earlier.is_keyed))
 
     @classmethod
     def read(cls, folder: str, crc32c: int | None) -> Self | None:

@@ -1,7 +1,8 @@
 """How each kind of data is usually laid out.
 
 A module here has `guess(source, folder)`, which gives the case table, or `catalog(source, folder)` if its kind makes
-its own items. It may have `suggest(kind, root, files)`, which tells `init` what to write.
+its own items. It may have `suggest(kind, root, files)`, which tells `init` what to write, and
+`arranged(source, folder, most_bytes)`, which gives a server's uploads the layout that it needs.
 """
 
 from importlib import import_module

@@ -1,17 +1,20 @@
 """Matches the rows of RSNA's tables with its files."""
 
+import re
 from array import array
 from collections.abc import Mapping
 
 import numpy as np
 
 from scanshard.cases.table import CaseTable, Folder
+from scanshard.formats.dicom_header import open_header, text
+from scanshard.formats.tables import write_table
 from scanshard.sources.base import Reject
 from scanshard.sources.rows import Case, CaseSource
 from scanshard.sources.rsna_tables import EXAM_LABELS, read_slices
 from scanshard.support import storage
 from scanshard.support.columns import ByPath
-from scanshard.support.errors import ScanshardError, some_of
+from scanshard.support.errors import ScanshardError, SkippedInput, some_of
 from scanshard.support.messages import counted, log
 from scanshard.support.storage.files import Files
 
@@ -92,3 +95,24 @@ class _Join:
                 if hash(image) in suspects:
                     seen.setdefault(image, (line, label))
         self.codes = np.array(codes, np.int32)
+
+
+def arranged(source: str, folder: str, most_bytes: float) -> str:
+    """Lays loose slices out in `folder` as the competition's test set, and returns that."""
+    is_file, rows = storage.exists(source), []
+    if storage.total_bytes(source) > most_bytes:
+        raise ScanshardError(f"{source} is too large. Name the folder of one exam.")
+    for path in [source] if is_file else [storage.join(source, file.path) for file in storage.list_files(source)]:
+        try:
+            header = open_header(path)
+        except SkippedInput:
+            continue
+        ids = [text(header, f"{name}InstanceUID") for name in ("Study", "Series", "SOP")]
+        if not all(re.fullmatch(r"\w[\w.-]*", own) for own in ids):
+            raise ScanshardError(f"{path} lacks the UID of its study, its series or itself. Export it again.")
+        storage.write_bytes(storage.join(folder, "test", *ids[:2], f"{ids[2]}.dcm"), storage.read_bytes(path))
+        rows.append(ids)
+    if not rows:
+        raise ScanshardError("This model takes CT slices in DICOM, and none was sent.")
+    write_table(storage.join(folder, "test.csv"), ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"), rows)
+    return folder

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 
+from scanshard.cases.kinds import layout_of
 from scanshard.commands.serving.answers import Answer, Written
 from scanshard.commands.serving.batching import SharedRuntime
-from scanshard.commands.serving.uploads import INFLATED_SHARE, Instance, allowed, as_exams
+from scanshard.commands.serving.uploads import INFLATED_SHARE, Instance, allowed
 from scanshard.models.running import stacked
 from scanshard.prediction.decoders import decoder_for
 from scanshard.prediction.ensemble import name_of, open_ensemble, pooled_unit
+from scanshard.prediction.entries import STUDY
 from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import require_fit
 from scanshard.prediction.lazy_runtime import runtime_for
@@ -25,6 +28,7 @@ from scanshard.results.base import Request
 from scanshard.results.competitions import exporter_for
 from scanshard.results.writing import select_rows, write_answers
 from scanshard.shards.receipts import Receipt
+from scanshard.sources import is_custom_kind, options_of_other_kinds
 from scanshard.sources.base import Reject
 from scanshard.sources.slides.blocks import close_slides
 from scanshard.support import masking, storage
@@ -75,7 +79,8 @@ class Answerer:
         self._converting = convert_options(self._kind, members[0], asked)
         self._exporter = exporter_for(self._kind, members[0].schema)
         self._runtime = SharedRuntime(runtime_for(members[0], asked), members)
-        self._text_column = (self._converting.text_column or "text") if self._kind == "text" else None
+        takes_texts = "text_column" not in options_of_other_kinds(self._kind) and not is_custom_kind(self._kind)
+        self._text_column = (self._converting.text_column or "text") if takes_texts else None
         self.batch_size, self._most_bytes = self._runtime.batch_size(0), options.max_mb * 1e6 * INFLATED_SHARE
         for member in members:  # so that a healthy server is a quick one
             example = member.card.preprocessing.synthetic(np.random.default_rng(0))
@@ -86,9 +91,9 @@ class Answerer:
         return self._kind in _OF_SINGLE_FILES and not self._pooled and instance.is_one_small_file
 
     def answers(self, instances: Sequence[Instance]) -> list[Answer]:
-        """Several are read as one source, which costs little more than one. Any that this fails is done alone."""
+        """Those that may join are read as one source, which costs little more than one. The rest are done alone."""
         found: dict[int, Answer] = {}
-        if instances[1:]:
+        if all(map(self.may_join, instances)):
             with memory_folder() as folder, suppress(Exception):
                 found = self._together(instances, folder)
         return [found.get(at) or self._alone(own) for at, own in enumerate(instances)]
@@ -129,7 +134,8 @@ class Answerer:
             source = f"{folder}/sent"
             for _, path, content in instance.files(self._text_column, self._most_bytes):
                 storage.write_bytes(f"{source}/{path}", content)
-        return as_exams(source, f"{folder}/exams", self._most_bytes) if self._kind == "rsna" else source
+        arranged = getattr(layout_of(self._kind), "arranged", None)
+        return arranged(source, f"{folder}/arranged", self._most_bytes) if arranged else source
 
     def _write(self, source: str, out: str, *, are_strangers: bool = False) -> list[Reject]:
         """Returns the files that are no input. One that is damaged stops it, since the rest are then not the whole."""
@@ -148,8 +154,17 @@ class Answerer:
         rejects = [*selected.unlike, *selected.rejects]
         if not len(selected.rows) or (not are_strangers and any(each.status == "rejected" for each in rejects)):
             raise ScanshardError(_first_of(rejects))
-        write_answers(request, exporter, parts, self._runtime, selected)
+        write_answers(
+            request, exporter, parts, self._runtime, selected._replace(rows=_with_studies(selected.rows, input))
+        )
         return rejects
+
+
+def _with_studies(rows: pa.Table, input: RawInput) -> pa.Table:
+    masked, cases = masking.current(), input.table.cases if input.table else ()
+    studies = {masked(path): case.cells["study"] for path, case in cases if "study" in case.cells}
+    masked.note_texts(set(studies.values()))  # a typed study may be a record number
+    return rows.append_column(STUDY, pa.array([masked(studies.get(own, "")) for own in rows["input"].to_pylist()]))
 
 
 def _first_of(rejects: Sequence[Reject]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import pybase64
 
 from scanshard.formats.tables import unguarded
-from scanshard.results.files import PREDICTIONS, PROBABILITIES, SUBMISSION, UNITS, file_stems
+from scanshard.results.files import PREDICTIONS, PROBABILITIES, STUDY_COLUMN, SUBMISSION, UNITS, file_stems
 from scanshard.shards.drawings import MASKS_FOLDER, is_drawing
 from scanshard.support import storage
 
@@ -34,6 +34,10 @@ class Written(NamedTuple):
         for record, more in zip(records, tables.pop(PROBABILITIES, []), strict=False):
             del more["id"]
             record |= {"class": more.pop("class"), "probabilities": more}
+        for unit in (unit for unit in units if "class" in unit):
+            columns = list(unit)
+            each = columns[columns.index("class") + 1 : columns.index("split")]
+            unit["probabilities"] = {name: unit[name] for name in each}
         if [row["id"] for row in tables.get(SUBMISSION, [])] == [row["id"] for row in records]:  # it says nothing more
             del tables[SUBMISSION]
         files = {
@@ -66,7 +70,10 @@ class Written(NamedTuple):
 
 def _rows(path: str) -> list[Answer]:
     rows = csv.DictReader(io.StringIO(storage.read_bytes(path).decode(), newline=""))
-    return [{unguarded(name): _value(name, cell) for name, cell in row.items()} for row in rows]
+    return [
+        {unguarded(name): _value(name, cell) for name, cell in row.items() if cell or name != STUDY_COLUMN}
+        for row in rows
+    ]
 
 
 def _value(column: str, cell: str) -> Any:

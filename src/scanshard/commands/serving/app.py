@@ -55,11 +55,13 @@ class Routes:
 
     async def _predict(self, request: Request, body: bytes) -> Response:
         try:
-            instances = json.loads(body)["instances"]
+            instances = (given := json.loads(body))["instances"]
         except (ValueError, TypeError, KeyError, RecursionError):
             instances = None
         if not isinstance(instances, list):
             raise HTTPException(400, f'Send {{"instances": [{{"b64": FILE}}]}} as JSON, or the file to {UPLOAD_ROUTE}.')
+        if given.get("parameters"):
+            raise HTTPException(400, "This server takes no parameters. Give those options to `scanshard serve`.")
         if len(instances) > MOST_INSTANCES:
             raise HTTPException(413, f"A request may hold {MOST_INSTANCES:,} instances. Send fewer at once.")
         # A long request takes its turn with the others, and does not fill their queue.

@@ -7,14 +7,14 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import pybase64
 
-from scanshard.formats.dicom_header import open_header, text
-from scanshard.formats.tables import write_table
+from scanshard.formats.tables import TABLE_NAME
 from scanshard.support import storage
-from scanshard.support.errors import ScanshardError, SkippedInput, one_line
+from scanshard.support.errors import ScanshardError, one_line
 
 MOST_MEMBERS = 10_000  # of a zip
 INFLATED_SHARE = 4  # times the largest body, which a zip may inflate to
@@ -56,7 +56,11 @@ class Instance(NamedTuple):
     @property
     def is_one_small_file(self) -> bool:
         is_zip = self.value.startswith({"bytes": _ZIP, "b64": "UEs"}.get(self.form, ()))
-        return self.form != "path" and not is_zip and len(self.value) < _SMALL_BYTES
+        return self.form != "path" and not (is_zip or self._is_table) and len(self.value) < _SMALL_BYTES
+
+    @property
+    def _is_table(self) -> bool:
+        return self.form != "text" and bool(TABLE_NAME.search(self.name))
 
     def files(self, text_column: str | None, most_bytes: float, stem: str = "") -> Iterator[tuple[str, str, bytes]]:
         """Yields the id, the path and the content of each file. A model of text has a `text_column`.
@@ -64,19 +68,18 @@ class Instance(NamedTuple):
         With a `stem`, a single file is stored under that and not under its id.
         """
         name = posixpath.basename(_inside(self.name))
-        if text_column:
-            rows = ("id", text_column), (f"{stem}.csv" if stem else name or "text", _text_of(self.form, self.value))
+        content = b"" if self.form == "text" else _decoded(self.value)
+        if content.startswith(_ZIP) and not self._is_table:  # a workbook is a zip too
+            yield from ((path, path, own) for path, own in _members(content, most_bytes))
+        elif text_column and not self._is_table:
+            rows = ("id", text_column), (f"{stem}.csv" if stem else name or "text", _text_of(content or self.value))
             csv.writer(table := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows)
             yield name or "text", f"{stem or 'text'}.csv", table.getvalue().encode("utf-8-sig")
         elif self.form == "text":
             raise ScanshardError('This model takes no text. Give the file as {"b64": FILE}.')
-        elif not (content := _decoded(self.value)):
-            raise ScanshardError("The file is empty. Send it again.")
-        elif content.startswith(_ZIP):
-            yield from ((path, path, own) for path, own in _members(content, most_bytes))
         else:
             ending = next((own for start, own in _ENDINGS.items() if re.match(start, content, re.DOTALL)), "")
-            name = name if "." in name else (name or "scan") + ending
+            name = name if re.search(r"\.[a-zA-Z]\w*$", name) else (name or "scan") + ending
             yield name, stem + (ending or posixpath.splitext(name)[1]) if stem else name, content
 
 
@@ -104,20 +107,20 @@ def _with_all_below(path: str) -> Iterator[str]:
 
 
 def _decoded(value: str | bytes) -> bytes:
-    if isinstance(value, bytes):
-        return value
-    try:  # Google's clients may use the URL's alphabet, and leave out the padding
-        plain = value.replace("-", "+").replace("_", "/")
-        return pybase64.b64decode(plain if plain.endswith("=") else plain + "==")
-    except ValueError:
-        raise ScanshardError("This instance's b64 is not base64. Encode the file's bytes again.") from None
+    with suppress(ValueError):
+        if isinstance(value, str):  # Google's clients may use the URL's alphabet, and leave out the padding
+            plain = value.replace("-", "+").replace("_", "/")
+            value = pybase64.b64decode(plain if plain.endswith("=") else plain + "==")
+        if value:
+            return value
+    raise ScanshardError("The file is empty, or its b64 is not base64. Send it again.")
 
 
-def _text_of(form: str, value: Any) -> str:
-    try:
-        return str(value.encode().decode() if form == "text" else _decoded(value).decode("utf-8-sig"))
-    except UnicodeError:
-        raise ScanshardError("This model takes a text in UTF-8, and this is none. Send it in that encoding.") from None
+def _text_of(value: str | bytes) -> str:
+    with suppress(UnicodeError):
+        if (found := (value.encode() if isinstance(value, str) else value).decode("utf-8-sig")).strip():
+            return found
+    raise ScanshardError("The text is empty, or is not in UTF-8. Send it again.")
 
 
 def _inside(name: str) -> str:
@@ -148,24 +151,3 @@ def _members(content: bytes, most_bytes: float) -> Iterator[tuple[str, bytes]]:
         raise
     except Exception as error:  # zipfile raises many kinds
         raise ScanshardError(f"The zip cannot be read ({one_line(error)}). Zip the files again, plainly.") from error
-
-
-def as_exams(source: str, folder: str, most_bytes: float) -> str:
-    """Lays loose slices out as RSNA's test set, which is how its models read them."""
-    is_file, rows = storage.exists(source), []
-    if storage.total_bytes(source) > most_bytes:
-        raise ScanshardError(f"{source} is too large. Name the folder of one exam.")
-    for path in [source] if is_file else [storage.join(source, file.path) for file in storage.list_files(source)]:
-        try:
-            header = open_header(path)
-        except SkippedInput:
-            continue
-        ids = [text(header, f"{name}InstanceUID") for name in ("Study", "Series", "SOP")]
-        if not all(re.fullmatch(r"\w[\w.-]*", own) for own in ids):
-            raise ScanshardError(f"{path} lacks the UID of its study, its series or itself. Export it again.")
-        storage.write_bytes(storage.join(folder, "test", *ids[:2], f"{ids[2]}.dcm"), storage.read_bytes(path))
-        rows.append(ids)
-    if not rows:
-        raise ScanshardError("This model takes CT slices in DICOM, and none was sent.")
-    write_table(storage.join(folder, "test.csv"), ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"), rows)
-    return folder

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from scanshard.models import is_custom, recipe_of_trained
 from scanshard.prediction.ensemble import Member, name_of
 from scanshard.prediction.package import PackageCard
 from scanshard.results.about import about
@@ -25,6 +27,10 @@ _FILES = {
     "text": "a table of texts",
 }
 _GROUPS = "A group is a patient, or whatever else had to stay in one split. Intervals resample whole groups."
+_IN_TRAINING = (
+    "These are from training, where masks are scored in patches and at the model's own size. For the scores of whole "
+    "scans, run `scanshard predict`, and give its folder to `scanshard package` with --predictions."
+)
 _MOST_NAMES = 100
 
 Table = list[Sequence[Any]]
@@ -59,8 +65,8 @@ def model_card(members: Sequence[Member], package: PackageCard, metrics: Mapping
             Section("What it answers", table=_answers(members)),
             Section("What it learnt from", _GROUPS, _cohort(members)),
             *_prediction_scores(metrics, "Scores on data that it has not seen"),
-            Section("Scores on the validation split, in training", table=_validation_scores(members)),
-            provenance(first.card),
+            Section("Scores on the validation split", _IN_TRAINING, [] if metrics else _validation_scores(members)),
+            replace(provenance(first.card), heading=f"How {'the first model' if members[1:] else 'it'} was made"),
             Section(
                 "The package",
                 table=[
@@ -91,9 +97,15 @@ def _input(member: Member) -> Table:
 def _answers(members: Sequence[Member]) -> Table:
     """Several models share the mean of their statistics, as they do of their thresholds."""
     target, tasks = members[0].schema.target, [member.unit_task for member in members]
-    columns = {"shares": "Share of the training labels", "mean": "Mean in training", "deviation": "Deviation"}
-    values = {title: [own.statistics.get(name, []) for own in tasks] for name, title in columns.items()}
-    values["Counts from a probability of"] = [own.thresholds for own in tasks]
+    columns = {
+        "shares": "Share of the training examples that have it",
+        "mean": "Mean in training",
+        "deviation": "Deviation",
+    }
+    values = {title: [own.task.statistics.get(name, []) for own in members] for name, title in columns.items()}
+    values["Counts from a probability of"] = [member.task.thresholds for member in members]
+    if pooling := members[0].pooling:
+        values[f"For a {pooling.unit}, from"] = [own.thresholds for own in tasks]
     cells = {
         title: [""] * (len(target.names) - len(each[0]))
         + [f"{sum(own) / len(own):.3g}" for own in zip(*each, strict=True)]
@@ -109,8 +121,16 @@ def _cohort(members: Sequence[Member]) -> Table:
         splits = {"training": ", ".join(card.trained_on), "validation": card.validated_on or "nothing"}
         for use, (examples, groups) in card.cohort.items():
             splits[use] += f": {counted(examples, 'example')} in {counted(groups, 'group')}"
-        start = card.started_from or card.model
-        rows.append((number, start, *splits.values()))
+        recipe = recipe_of_trained(card.model, card.transformer, members[number].schema.input)
+        is_pretrained = recipe.pretrained and card.options.get("weights") != "none"
+        start = card.started_from or (f"pretrained {card.model}" if is_pretrained else "random weights")
+        rows.append(
+            (
+                number,
+                "its maker's own code" if is_custom(card.model) and not card.started_from else start,
+                *splits.values(),
+            )
+        )
     return rows
 
 
@@ -122,6 +142,8 @@ def _prediction_scores(metrics: Mapping[str, Any], heading: str) -> Iterator[Sec
             ]
             note = f"{counted(own['records'], own.get('by', 'example'))} in {counted(own['groups'], 'group')}."
             note += f" The positive class is {own['positive_class']}." if "positive_class" in own else ""
+            if own.get("threshold_source") == "given":
+                note += f" These were decided at --threshold {own.get('threshold', '')}, and not at the model's own."
             by = f", by {own['by']}" if "by" in own else ""
             yield Section(heading + by, note, [("Metric", "Score", "95% interval"), *rows])
     for name in metrics.keys() & {"folds", "validation"}:
