@@ -30,7 +30,7 @@ class Study(NamedTuple):
     metric: str
     shape: dict[str, Any]  # the options that a model takes over from the earlier one
     old_epochs: int
-    epochs: tuple[int, ...]  # the first is also that of fine-tuning
+    epochs: tuple[int, ...]
 
 
 def contrast(data: Path) -> Study:
@@ -78,7 +78,7 @@ def drawn(cases: list[Case], seed: int) -> tuple[list[Case], list[Case]]:
 def compared(study: Study, folder: Path) -> dict[str, list[float]]:
     earlier, found = folder / "earlier", dict[str, list[float]]()
     scanshard.train(converted(study, study.old, [], folder), earlier, epochs=study.old_epochs, **study.shape)
-    runs = {f"fine-tuned, {study.epochs[0]} epochs": {"weights": earlier, "epochs": study.epochs[0]}}
+    runs = {f"fine-tuned, {epochs} epochs": {"weights": earlier, "epochs": epochs} for epochs in study.epochs}
     runs |= {f"from nothing, {epochs} epochs": study.shape | {"epochs": epochs} for epochs in study.epochs}
     for seed in SEEDS:
         dataset = converted(study, *drawn(study.new, seed), folder / str(seed))

@@ -11,13 +11,13 @@ import pytest
 from PIL import Image
 
 import scanshard
-from scanshard import ScanshardError
+from scanshard import ModelSpec, ScanshardError
 from scanshard.results.files import is_result
 from scanshard.support import storage
 from scanshard.support.pseudonyms import short_hash
 from scanshard.training.seen import GROUP_COLUMNS, Seen, among
 from tests.studies import STUDIES, trained
-from tests.support import ROOT, read_csv, stamps
+from tests.support import ROOT, built_network, read_csv, stamps
 
 QUICK = ("transformer", "text", "series")
 
@@ -162,3 +162,30 @@ def test_no_plain_hash_of_an_id_is_handed_on():
     handed_on = Seen(hashes, hashes, None, is_keyed=False).with_key()
     assert hashes[0] not in [*handed_on.trained, *handed_on.validated]
     assert among(handed_on.trained, {"patient": ["patient 7", "patient 8"]}, GROUP_COLUMNS).tolist() == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(
+            ModelSpec(name, "classify", (80, 80, 2), 3, weights="none")
+            for name in ("vgg16", "xception", "densenet121", "efficientnetv2b0", "resnet50v2")
+        ),
+        ModelSpec("efficientnetb0", "segment", (70, 50, 1), 1, weights="none"),
+        ModelSpec("bilstm", "classify", (12,), 3, vocabulary=9),
+        ModelSpec("unet3d", "classify", (9, 20, 20, 2), 3, spacing=(3, 1, 1), width=32),  # as an accelerator has it
+    ],
+    ids=lambda spec: f"{spec.name} {spec.task}",
+)
+def test_the_other_families_have_an_onnx_form(tmp_path, spec):
+    from scanshard.prediction.onnx_runtime import onnxruntime
+    from scanshard.training.onnx_export import write_onnx
+
+    network, random = built_network(spec), np.random.default_rng(0)
+    last, batch = network.layers[-1], random.random((2, *spec.input_shape), np.float32)
+    batch = (batch * spec.vocabulary).astype(np.int32) if spec.vocabulary else batch
+    last.set_weights([random.normal(size=last.kernel.shape), np.zeros(last.bias.shape)])
+    write_onnx(network, None, path := str(tmp_path / "model.onnx"), "weights", spec.name)
+    (found,), wanted = onnxruntime.InferenceSession(path).run(None, {"input": batch}), np.asarray(network(batch))
+    assert np.abs(found - wanted).max() < 1e-3 * np.abs(wanted).max()

@@ -52,11 +52,11 @@ class LazyRuntime:
         return self.start().second_stage(member)
 
 
-def runtime_for(member: Member, options: PredictOptions, *, starts: bool = True) -> Runtime:
+def runtime_for(member: Member, options: PredictOptions, *, starts: bool = True, threads: int | None = None) -> Runtime:
     if member.packaged:
         from scanshard.prediction.onnx_runtime import OnnxRuntime
 
-        return OnnxRuntime(options.batch_size, flips=options.flips)
+        return OnnxRuntime(options.batch_size, flips=options.flips, threads=threads)
     on_devices = DeviceOptions(accelerator="cpu") if options.stage == "results" else options  # a second stage is small
     runtime = LazyRuntime(on_devices, options)
     if starts:

@@ -71,11 +71,12 @@ class RawInput(Input):
         *,
         listing: Listing | None = None,
         probe: ProbeRunner | None = None,
+        threads: int | None = None,
     ) -> None:
         """`is_output` tells the files in `out` that are no input, in case that folder lies inside `path`."""
         listing = self._listing = listing or Listing.of(path, out, is_output, options)
         self.name, self.root, self.kind, self.converting = path, listing.root, kind, options
-        self._ahead = max(usable_cores(), storage.requests_ahead(path))
+        self._ahead = max(threads or usable_cores(), storage.requests_ahead(path))
         catalog, self.table = catalogued(kind, listing, options, probe or self._probe, is_split=False)
         self._masked, self._key = masking.current(), users_key()
         self.fingerprints = frozenset([source_fingerprint(self.kind, listing, options)])

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from scanshard.cases.kinds import layout_of
 from scanshard.commands.serving.answers import Answer, Written
-from scanshard.commands.serving.batching import SharedRuntime
+from scanshard.commands.serving.batching import LANES, SharedRuntime
 from scanshard.commands.serving.uploads import INFLATED_SHARE, Instance, allowed
 from scanshard.models.running import stacked
 from scanshard.prediction.decoders import decoder_for
@@ -35,6 +35,7 @@ from scanshard.support import masking, storage
 from scanshard.support.config.options import PredictOptions, ServeOptions
 from scanshard.support.errors import NoInput, ScanshardError
 from scanshard.support.storage.memory import memory_folder
+from scanshard.support.threads import usable_cores
 from scanshard.training.chunk_store import Parts
 
 _OF_SINGLE_FILES = ("dicom", "images", "text")
@@ -78,7 +79,9 @@ class Answerer:
             raise ScanshardError(f"--root {options.root} does not exist. Check the path.")
         self._converting = convert_options(self._kind, members[0], asked)
         self._exporter = exporter_for(self._kind, members[0].schema)
-        self._runtime = SharedRuntime(runtime_for(members[0], asked), members)
+        self._joins = self._kind in _OF_SINGLE_FILES and not self._pooled
+        self._threads = max(usable_cores() // LANES, 1) if self._joins else None  # each lane has its share of the cores
+        self._runtime = SharedRuntime(runtime_for(members[0], asked, threads=self._threads), members)
         takes_texts = "text_column" not in options_of_other_kinds(self._kind) and not is_custom_kind(self._kind)
         self._text_column = (self._converting.text_column or "text") if takes_texts else None
         self.batch_size, self._most_bytes = self._runtime.batch_size(0), options.max_mb * 1e6 * INFLATED_SHARE
@@ -88,7 +91,7 @@ class Answerer:
 
     def may_join(self, instance: Instance) -> bool:
         """Whether it can be read beside others, and still get the answer that it would get alone."""
-        return self._kind in _OF_SINGLE_FILES and not self._pooled and instance.is_one_small_file
+        return self._joins and instance.is_one_small_file
 
     def answers(self, instances: Sequence[Instance]) -> list[Answer]:
         """Those that may join are read as one source, which costs little more than one. The rest are done alone."""
@@ -140,7 +143,7 @@ class Answerer:
     def _write(self, source: str, out: str, *, are_strangers: bool = False) -> list[Reject]:
         """Returns the files that are no input. One that is damaged stops it, since the rest are then not the whole."""
         members, exporter = self._members, self._exporter
-        input = RawInput(source, out, self._kind, self._converting, "all", lambda _: False)
+        input = RawInput(source, out, self._kind, self._converting, "all", lambda _: False, threads=self._threads)
         if are_strangers:  # nothing is pooled over requests, even where they are of one patient
             input.schema = input.schema.replace(units={})
         by = None if are_strangers else self._pooled or self._asked.by or exporter.unit_of(members[0], input)

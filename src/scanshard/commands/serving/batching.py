@@ -12,7 +12,7 @@ from scanshard.prediction.runtime import Runtime
 from scanshard.training.card import Embed
 from scanshard.training.encoders import Embedder
 
-_LANES = 2  # batches under way, so that one is read while the model runs on another
+LANES = 2  # batches under way, so that one is read while the model runs on another
 
 
 class Batcher:
@@ -24,7 +24,7 @@ class Batcher:
 
     async def __call__(self, item: Any) -> Any:
         self._waiting.append((item, result := asyncio.get_running_loop().create_future()))
-        if len(self._lanes) < _LANES:
+        if len(self._lanes) < LANES:
             self._lanes.add(asyncio.create_task(self._lane()))
         return await result
 

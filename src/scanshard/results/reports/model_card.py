@@ -54,11 +54,12 @@ def scores_in(members: Sequence[Member], predictions: storage.AnyPath | None) ->
 
 def model_card(members: Sequence[Member], package: PackageCard, metrics: Mapping[str, Any]) -> Page:
     first = members[0]
+    column = f", as in the column '{own}'" if (own := first.card.dataset_options.get("label_column")) else ""
     averaged = f" It averages {len(members)} models." if members[1:] else ""
     pooled = f" It also gives one answer for each {first.pooling.unit}." if first.pooling else ""
     return Page(
         f"Model card of {package.name}",
-        f"Its answer is {first.schema.target.describe()}.{pooled}{averaged} To use it, run: scanshard predict PACKAGE "
+        f"Its answer is {first.schema.target.describe()}{column}.{pooled}{averaged} To use it, run: scanshard predict PACKAGE "
         "SCANS OUT. It has been scored only on the data below, so check it on your own before you rely on it.",
         [
             Section("What it accepts", "Input that is unlike the training data is left out, by name.", _input(first)),
