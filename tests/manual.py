@@ -77,7 +77,7 @@ def matching(shown, output):
     """Yields the line of the output that each shown line stands for. Its numbers may differ, and `*` is any text."""
     lines = iter(output.splitlines())
     for line in shown:
-        wanted = re.escape(re.sub(r"-[0-9a-f]{8}$", "-*", line))  # a model's name ends in a hash of its weights
+        wanted = re.escape(re.sub(r"-[0-9a-f]{8}\b", "-*", line))  # a model's name ends in a hash of its weights
         pattern = re.sub(r"\d[\d,]*(\\\.\d+)?(e\\-\d+)?", r"[\\d,.e-]+", wanted).replace(r"\*", ".*")
         pattern = re.sub(r"(?<=\+)\\ (s|min)\b", " (s|min)", pattern)
         found = line if line == "..." else next((each for each in lines if re.fullmatch(pattern, each)), None)

@@ -11,7 +11,7 @@ from scanshard.training.card import PACKAGE
 FORMAT_VERSION = 1
 MODEL_CARD = "card.html"
 GRAPH = "model.onnx"
-GRAPH_WEIGHTS = "model.onnx.data"  # of a graph that would be too large for one file
+GRAPH_WEIGHTS = "model.onnx.data"  # of a large graph
 
 
 class PackageCard(Document):

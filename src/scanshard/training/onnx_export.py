@@ -20,13 +20,14 @@ from scanshard.tasks.base import Task
 from scanshard.training.networks import Plain
 
 _OPSET = 18
-_MOST_BYTES = 2**31 - 2**26  # of weights in one file, since protobuf stops at 2 GiB
+_BYTES_INSIDE = 2**24  # more weights lie beside the graph, from where they load in half the memory
+_MOST_BYTES = 2**31 - 2**26  # of weights that tf2onnx can keep in its graph, since protobuf stops at 2 GiB
 
 
 def write_onnx(network: keras.Model, task: Task | None, path: str, weights_name: str, source: str) -> None:
     """The graph takes a batch of any size. It gives the network's outputs, and the `output` that a `task` decodes.
 
-    Weights that do not fit in the file go beside it, as `weights_name`. `source` names the network in a message.
+    Large weights go beside the file, as `weights_name`. `source` names the network in a message.
     """
     names = ["input"] if len(network.inputs) == 1 else [each.name for each in network.inputs]
     specs = [tf.TensorSpec(each.shape, each.dtype, name) for each, name in zip(network.inputs, names, strict=True)]
@@ -37,9 +38,9 @@ def write_onnx(network: keras.Model, task: Task | None, path: str, weights_name:
         )
         return found | ({"output": task.decode(found)} if task else {})
 
-    is_large = 4 * network.count_params() > _MOST_BYTES
+    size = 4 * network.count_params()
     try:
-        graph, weights = _converted(outputs, specs, is_large)
+        graph, weights = _converted(outputs, specs, size > _MOST_BYTES)
     except Exception as error:
         raise ScanshardError(
             f"{source} cannot be written as ONNX ({one_line(error)}). Build it from layers that tf2onnx knows."
@@ -52,7 +53,7 @@ def write_onnx(network: keras.Model, task: Task | None, path: str, weights_name:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    onnx.save(graph, path, save_as_external_data=is_large, location=weights_name)
+    onnx.save(graph, path, save_as_external_data=size > min(_BYTES_INSIDE, _MOST_BYTES), location=weights_name)
 
 
 def _converted(function: Callable[..., Any], specs: list[Any], is_large: bool) -> tuple[Any, dict[str, bytes]]:

@@ -59,8 +59,9 @@ def model_card(members: Sequence[Member], package: PackageCard, metrics: Mapping
     pooled = f" It also gives one answer for each {first.pooling.unit}." if first.pooling else ""
     return Page(
         f"Model card of {package.name}",
-        f"Its answer is {first.schema.target.describe()}{column}.{pooled}{averaged} To use it, run: scanshard predict PACKAGE "
-        "SCANS OUT. It has been scored only on the data below, so check it on your own before you rely on it.",
+        f"Its answer is {first.schema.target.describe()}{column}.{pooled}{averaged} "
+        "To use it, run: scanshard predict PACKAGE SCANS OUT. "
+        "It has been scored only on the data below, so check it on your own before you rely on it.",
         [
             Section("What it accepts", "Input that is unlike the training data is left out, by name.", _input(first)),
             Section("What it answers", table=_answers(members)),
