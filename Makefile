@@ -25,7 +25,7 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY) ## Run the whole pipeline on synthetic data
 	$(BIN)/scanshard demo
 
-test: $(READY) ## Run the tests that take under ten minutes; SCANSHARD_TEST_DATA=DIR adds those on real data
+test: $(READY) ## Run the quick tests; SCANSHARD_TEST_DATA=DIR adds those on real data
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-long: $(READY) ## Run the rest of CI's tests: whole pipelines, several replicas, notebooks and the manual
