@@ -13,7 +13,12 @@ touch "$folder/.scanshard-light"
 python=$(cd "$folder" && pwd)/bin/python
 pip() { "$python" -m pip --quiet --disable-pip-version-check --no-cache-dir "$@"; }
 pip install --no-deps --no-compile --requirement "$project/light/$parts.txt"
-pip install --no-deps --no-compile "${WHEEL:-$project}"
+if [[ -z ${WHEEL:-} ]]; then # pip builds inside the folder that it is given, so it gets a copy
+  WHEEL=$(mktemp -d)
+  trap 'rm -rf "$WHEEL"' EXIT
+  cp -a "$project"/{pyproject.toml,README.md,LICENSE,src,beam_jobs,components,pipelines} "$WHEEL"
+fi
+pip install --no-deps --no-compile "$WHEEL"
 pip uninstall --yes pip setuptools
 
 # What follows is never loaded. The versions are pinned, and tests/test_light.py runs on what is left.
