@@ -67,7 +67,7 @@ def test_the_smallest_is_under_400_mb_and_serves(smallest, packaged):
 def test_a_light_install_gives_the_same_files(smallest, whole, tmp_path, name):
     study, package, command = trained(name, tmp_path), tmp_path / "package", smallest
     scanshard.package(study.model, package)
-    if name in ("masks", "volume", "slide masks", "hubmap"):
+    if name in ("masks", "volume", "pooled slides", "slide masks", "hubmap"):
         assert "light/install.sh" in run(smallest, "predict", package, study.source, tmp_path / "no", check=False)
         command = whole
     if name == "volume":  # which gets a DICOM SEG

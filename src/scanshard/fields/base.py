@@ -24,7 +24,10 @@ class Field(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    needs: ClassVar[tuple[str, ...]] = ()  # the modules that its prediction imports, and the smallest install lacks
+    @property
+    def needs_scipy(self) -> bool:
+        """Whether its prediction needs the parts of SciPy that the smallest install lacks."""
+        return False
 
 
 class InputField(Field):

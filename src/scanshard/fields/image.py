@@ -76,6 +76,10 @@ class Image(InputField):
     slide: SlideForm | None = None  # of the kind `slides`
 
     @property
+    def needs_scipy(self) -> bool:
+        return bool(self.slide)
+
+    @property
     def layout(self) -> str:
         return "slide" if self.slide else self.type
 

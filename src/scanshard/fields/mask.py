@@ -19,7 +19,10 @@ class PerPixel(Target):
     """A target that has a value for each pixel or voxel of its image."""
 
     feature: ClassVar[str] = "mask"
-    needs: ClassVar[tuple[str, ...]] = ("scipy.ndimage",)
+
+    @property
+    def needs_scipy(self) -> bool:
+        return True
 
     def array_for(self, input_shape: Sequence[int]) -> tuple[tuple[int, ...], str]:
         return (*input_shape[:-1], 1), "uint8"

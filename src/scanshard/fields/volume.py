@@ -37,7 +37,10 @@ class Volume(InputField):
     spacing: tuple[float, float, float] | None = None  # millimetres along each axis; None if each case keeps its own
 
     part_columns: ClassVar[tuple[str, ...]] = ("first_slice",)
-    needs: ClassVar[tuple[str, ...]] = ("scipy.ndimage",)
+
+    @property
+    def needs_scipy(self) -> bool:
+        return True
 
     def leading(self, index: Any) -> Any:
         return index.filter(index["first_slice"].to_numpy() == 0)

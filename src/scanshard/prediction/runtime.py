@@ -42,8 +42,8 @@ class Runtime(Protocol):
 def require_runnable(member: Member, options: DeviceOptions) -> None:
     """Refuses a model that cannot run here, or as the options ask."""
     if member.packaged:
-        for module in (*member.schema.input.needs, *member.schema.target.needs):
-            import_module(module)  # so that a light install says what it lacks before the long part
+        if member.schema.input.needs_scipy or member.schema.target.needs_scipy:
+            import_module("scipy.ndimage")  # so that a light install says what it lacks before the long part
         asked = {name: value for name, value in given(options).items() if value not in ("cpu", "float32")}
         for name in sorted(asked.keys() & {"accelerator", "tpu", "precision", "embeddings"}):
             raise ScanshardError(
