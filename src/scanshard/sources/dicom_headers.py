@@ -93,12 +93,13 @@ def _with_damaged(rejects: list[Reject], headers: ByPath[Header]) -> list[Reject
         folder, _, name = path.rpartition("/")
         return folder, re.sub("[0-9]+", "0", name)
 
-    folders = {pattern(each.path)[0] for each in rejects if each.reason == NOT_DICOM and "0" in pattern(each.path)[1]}
+    suspects = {each.path: pattern(each.path) for each in rejects if each.reason == NOT_DICOM}
+    folders = {folder for folder, name in suspects.values() if "0" in name}
     beside = (headers.paths.take(headers.paths.below(folder)) if folder else headers.paths for folder in folders)
     known = {pattern(path) for paths in beside for path in paths}
     reason = "it is named like the images beside it, and its content is not DICOM; export or download it again"
     return [
-        Reject(each.path, "rejected", reason) if each.reason == NOT_DICOM and pattern(each.path) in known else each
+        Reject(each.path, "rejected", reason) if each.reason == NOT_DICOM and suspects[each.path] in known else each
         for each in rejects
     ]
 

@@ -119,11 +119,12 @@ def _answers(members: Sequence[Member]) -> Table:
 
 def _cohort(members: Sequence[Member]) -> Table:
     rows: Table = [("Model", "Started from", "Trained on", "Scored on")]
-    for number, card in enumerate(member.card for member in members):
+    for number, member in enumerate(members):
+        card = member.card
         splits = {"training": ", ".join(card.trained_on), "validation": card.validated_on or "nothing"}
         for use, (examples, groups) in card.cohort.items():
             splits[use] += f": {counted(examples, 'example')} in {counted(groups, 'group')}"
-        recipe = recipe_of_trained(card.model, card.transformer, members[number].schema.input)
+        recipe = recipe_of_trained(card.model, card.transformer, member.schema.input)
         is_pretrained = recipe.pretrained and card.options.get("weights") != "none"
         start = card.started_from or (f"pretrained {card.model}" if is_pretrained else "random weights")
         rows.append(
