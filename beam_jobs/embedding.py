@@ -13,9 +13,9 @@ from apache_beam.ml.inference.base import ModelHandler, RunInference
 from scanshard.beam_jobs.tasks import Spread, count
 from scanshard.beam_jobs.verifying import dataset_folder
 from scanshard.commands.embed import open_embedder
-from scanshard.models.running import Forward, run_model
-from scanshard.prediction.embedding import finish, folder_for, model_input, opened
+from scanshard.prediction.embedding import Embedding, finish, folder_for, model_input, opened
 from scanshard.prediction.inputs import Input
+from scanshard.prediction.lazy_runtime import embedding_runtime
 from scanshard.prediction.runtime import Runtime
 from scanshard.shards.dataset import Dataset
 from scanshard.support import storage
@@ -82,15 +82,12 @@ class _Job:
         return _opened(self, dataset, Dataset.open(dataset).manifest.fingerprint)
 
     @process_settings()
-    def runtime(self) -> Runtime:
-        backend = _backend(self.options)
-        from scanshard.prediction.keras_runtime import KerasRuntime
-
-        return KerasRuntime(backend, self.options)
+    def runtime(self, dataset: str) -> Runtime:
+        return embedding_runtime(self.open(dataset)[0], self.options, lambda: _backend(self.options))
 
     def folder(self, dataset: str) -> Embeddings:
         with _STARTING:
-            return folder_for(self.out, *self.open(dataset), self.runtime().precision)
+            return folder_for(self.out, *self.open(dataset), self.runtime(dataset).precision)
 
 
 @lru_cache(maxsize=1)
@@ -139,9 +136,8 @@ class _Handler(ModelHandler):
     ) -> list[dict[str, Any]]:
         found = []
         for dataset in {example["dataset"] for example in batch}:
-            forward, size = model.of(dataset)
             own = [example for example in batch if example["dataset"] == dataset]
-            for example, outputs in run_model(forward, own, lambda each: each["input"], size):
+            for example, outputs in model.of(dataset)(own, lambda each: each["input"]):
                 found.append(example | {"input": None, COLUMN: np.asarray(outputs[COLUMN], np.float32)})
         count({"records_embedded": len(found)})
         return found
@@ -152,12 +148,12 @@ class _Handler(ModelHandler):
 
 class _Networks:
     def __init__(self, job: _Job) -> None:
-        self._job, self._opened = job, dict[str, tuple[Forward, int]]()
+        self._job, self._opened = job, dict[str, Embedding]()
 
-    def of(self, dataset: str) -> tuple[Forward, int]:
+    def of(self, dataset: str) -> Embedding:
         with _STARTING, process_settings():
             if dataset not in self._opened:
-                self._opened[dataset] = opened(self._job.open(dataset)[0], self._job.runtime())
+                self._opened[dataset] = opened(self._job.open(dataset)[0], self._job.runtime(dataset))
             return self._opened[dataset]
 
 

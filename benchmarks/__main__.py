@@ -2,52 +2,10 @@
 
 import argparse
 import os
-import statistics
-import sys
-from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import accuracy, converting, endurance, pathology
-from benchmarks.measure import SCANSHARD, in_first_release, median_seconds, print_table, run, settle, span
-
-
-def reading(settings: argparse.Namespace) -> None:
-    raw, packed = settings.folder / "read-raw", settings.folder / "read-packed"
-    for folder, flags in ((raw, []), (packed, ["--encoding=packed"])):
-        run(
-            [
-                *SCANSHARD,
-                "convert",
-                "rsna",
-                converting.slice_folder(settings),
-                folder,
-                "--validation=0",
-                "--refresh",
-                *flags,
-            ]
-        )
-    first = "the first release's train"
-    readers = {
-        first: ("Scanshard", raw, in_first_release(settings.folder)),
-        "train, raw": ("train", raw, {}),
-        "train, packed": ("train", packed, {}),
-        "read in two processes, raw": ("read", raw, {}),
-        "read in two processes, packed": ("read", packed, {}),
-    }
-    rates = defaultdict(list)
-    for _ in range(settings.repeats):
-        for name, (reader, folder, how) in readers.items():
-            settle(folder)
-            done = run([sys.executable, "-m", "benchmarks.readers", reader, folder, 1], **how)
-            rates[name].append(float(done.output.splitlines()[-1]))
-    medians = {name: statistics.median(each) for name, each in rates.items()}
-    print_table(
-        ("Reader", "Slices/s", "Range", "Against the first release"),
-        (
-            (name, f"{rate:,.0f}", span(rates[name], 0), f"{rate / medians[first]:.2f}x")
-            for name, rate in medians.items()
-        ),
-    )
+from benchmarks import accuracy, converting, endurance, features, models, pathology
+from benchmarks.measure import SCANSHARD, median_seconds, run
 
 
 def start_up(settings: argparse.Namespace) -> None:
@@ -63,7 +21,13 @@ SUITES = {
     "scanner": converting.scanner,
     "small": converting.small,
     "workers": converting.workers,
-    "reading": reading,
+    "reading": models.reading,
+    "embedding": models.embedding,
+    "training": models.training,
+    "prediction": models.prediction,
+    "rerun": models.rerun,
+    "volume-model": models.volume_model,
+    "features": features.measure,
     "planning": endurance.planning,
     "start-up": start_up,
 }
@@ -72,6 +36,7 @@ ON_REQUEST = {
     "kills": endurance.kills,
     "latency": endurance.latency,
     "gigapixel": endurance.gigapixel,
+    "passes": models.passes,
     "accuracy": accuracy.measure,
     "stains": pathology.stains,
     "planted": accuracy.planted,
@@ -88,12 +53,14 @@ def main() -> None:
     parser.add_argument("--slices", type=int, default=7500)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="the first, where each repeat has its own")
-    parser.add_argument(
-        "--only", action="append", help="run no baseline but the tuned script and this; may be repeated"
-    )
+    parser.add_argument("--only", action="append", help="a baseline, feature or model to run; may be repeated")
+    parser.add_argument("--before", metavar="COMMIT", help="also run Scanshard's rows with the code of this commit")
+    parser.add_argument("--interface", dest="interfaces", action="append", help="a column of `features` to fill")
+    parser.add_argument("--peers", default=".venv/peers/bin/python", help="the Python that has PyTorch and nnU-Net")
     settings = parser.parse_args()
     origin = "real" if settings.data else "synthetic"
     settings.folder = settings.folder.absolute() / origin
+    settings.out = settings.folder / "out"
     settings.folder.mkdir(parents=True, exist_ok=True)
     print(f"{os.cpu_count()} cores, {origin} images\n")
     for suite in settings.suites or SUITES:

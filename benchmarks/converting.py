@@ -1,7 +1,6 @@
 """Times whole conversions beside their baselines."""
 
 import argparse
-import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.baselines import BASELINES, SPACING
-from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle, span
+from benchmarks.measure import SCANSHARD, print_runs, race, run
 
-SLOW = ("notebook", "stock Beam")  # run once, however many repeats the others get
+SLOW = ("notebook", "stock Beam")  # run only if --only names them
 TUNED = "tuned script"
 
 
@@ -19,39 +18,22 @@ def compare(
     suite: str, kind: str, source: Path, ours: Mapping[str, Sequence[str]], against: str, settings: argparse.Namespace
 ) -> None:
     """`ours` gives the flags of each of Scanshard's rows. The other rows are the suite's baselines."""
-    out = settings.folder / "out"
+    out, runs, sizes = settings.out, defaultdict(list), {}
     commands = {name: [*SCANSHARD, "convert", kind, source, out, *flags] for name, flags in ours.items()}
-    for name in BASELINES:
-        if name.startswith(f"{suite}/") and (not settings.only or name.partition("/")[2] in (against, *settings.only)):
-            commands[name.partition("/")[2]] = [sys.executable, "-m", "benchmarks.baselines", name, source, out]
-    runs, sizes = defaultdict(list), {}
-    for repeat in range(settings.repeats):  # in turn, so that a noisy minute touches all alike
-        for name, command in commands.items():
-            if repeat and name in SLOW:
-                continue
-            shutil.rmtree(out, ignore_errors=True)
-            settle(source)
-            runs[name].append(run(command))
-            sizes[name] = sum(path.stat().st_size for path in [*out.glob("*.gz"), *out.glob("*.nrrd")])
-            if name == "Scanshard":
-                runs["Scanshard, rerun"].append(run(command))
-    shutil.rmtree(out, ignore_errors=True)
+    peers = {
+        own: [sys.executable, "-m", "benchmarks.baselines", name, source, out]
+        for name in BASELINES
+        if (own := name.removeprefix(f"{suite}/")) != name
+        and (own in (against, *settings.only) if settings.only else own not in SLOW)
+    }
+    for name, done in race(commands, peers, source, settings):
+        runs[name].append(done)
+        sizes[name] = f"{sum(path.stat().st_size for path in [*out.glob('*.gz'), *out.glob('*.nrrd')]) / 1e6:,.0f}"
+        if name == "Scanshard":
+            runs["Scanshard, rerun"].append(run(commands[name]))
     source_bytes = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
     print(f"The source has {source_bytes / 1e6:,.0f} MB.\n")
-    print_table(
-        (suite.capitalize(), "Seconds", "Range", f"Speed against {against}", "Largest process, MB", "Output, MB"),
-        (
-            (
-                name,
-                f"{median_seconds(each):.1f}",
-                span([one.seconds for one in each]),
-                f"{median_seconds(runs[against]) / median_seconds(each):.2f}x",
-                f"{max(one.peak_bytes for one in each) / 1e6:,.0f}",
-                f"{sizes[name] / 1e6:,.0f}" if sizes.get(name) else "",
-            )
-            for name, each in runs.items()
-        ),
-    )
+    print_runs(suite.capitalize(), runs, against, **{"Output, MB": sizes})
 
 
 def slice_folder(settings: argparse.Namespace) -> Path:

@@ -1,12 +1,16 @@
 """Times whole processes, and watches the memory of their largest member."""
 
+import argparse
+import itertools
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +19,8 @@ from typing import Any
 import psutil
 
 SCANSHARD = [sys.executable, "-m", "scanshard"]
-FIRST_RELEASE = "a67048e"
+BEFORE = ", before"  # ends the name of a row that ran an earlier commit
+Commands = Mapping[str, Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Run:
     peak_bytes: int  # resident, of the largest single process
     worker_bytes: int  # the same, among its children
     output: str
+    variables: Mapping[str, str] | None
 
 
 def run(command: Sequence[object], **how: Any) -> Run:
@@ -42,16 +48,53 @@ def run(command: Sequence[object], **how: Any) -> Run:
         text = output.read()
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{text}")
-    return Run(seconds, peak, worker, text)
+    return Run(seconds, peak, worker, text, how.get("env"))
 
 
-def in_first_release(folder: Path) -> dict[str, Any]:
-    """Arguments for `run`, with which a command uses the code of the first release. It comes from git's history."""
-    if not (checkout := folder / FIRST_RELEASE).exists():
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, check=True).stdout
-        checkout.mkdir()
-        subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
-    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout / "src")}}
+def at_commit(folder: Path, commit: str) -> dict[str, str]:
+    """The variables with which a command uses the code of an earlier commit."""
+    if not (installed := folder / f"code-{commit}").exists():
+        with tempfile.TemporaryDirectory() as checkout:
+            archive = subprocess.run(["git", "archive", commit], capture_output=True, check=True).stdout
+            subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
+            run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", installed, checkout])
+    return os.environ | {"PYTHONPATH": str(installed)}
+
+
+def race(ours: Commands, peers: Commands, inputs: Path, settings: argparse.Namespace) -> Iterator[tuple[str, Run]]:
+    """Runs the commands in turn, so that a noisy minute touches all alike. Each starts with no `settings.out`."""
+    rows = [(name, command, None) for name, command in {**ours, **peers}.items()]
+    if settings.before:
+        rows += [(name + BEFORE, own, at_commit(settings.folder, settings.before)) for name, own in ours.items()]
+    for _, (name, command, variables) in itertools.product(range(settings.repeats), rows):
+        shutil.rmtree(settings.out, ignore_errors=True)
+        settle(inputs)
+        yield name, run(command, env=variables)
+    shutil.rmtree(settings.out, ignore_errors=True)
+
+
+def by_name(named: Iterable[tuple[str, Any]]) -> dict[str, list[Any]]:
+    found = defaultdict(list)
+    for name, value in named:
+        found[name].append(value)
+    return found
+
+
+def print_runs(title: str, runs: Mapping[str, Sequence[Run]], against: str, **columns: Mapping[str, str]) -> None:
+    print_table(
+        (title, "Seconds", "Range", f"Speed against {against}", "Largest process, MB", *columns),
+        (
+            (
+                name,
+                f"{median_seconds(each):.3g}",
+                span([one.seconds for one in each], 1 if median_seconds(each) > 3 else 2),
+                f"{median_seconds(runs[against]) / median_seconds(each):.2f}x",
+                f"{max(one.peak_bytes for one in each) / 1e6:,.0f}",
+                *(column.get(name, "") for column in columns.values()),
+            )
+            for name, each in runs.items()
+        ),
+    )
 
 
 def settle(inputs: Path) -> None:

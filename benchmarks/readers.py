@@ -1,7 +1,7 @@
-"""Slices a second from shards to arrays: `python -m benchmarks.readers train|read FOLDER PASSES`."""
+"""Times each pass from shards to arrays: `python -m benchmarks.readers train|read FOLDER PASSES`."""
 
 import multiprocessing
-import statistics
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -11,12 +11,14 @@ import numpy as np
 
 import scanshard
 from scanshard.support.memory import reuse_freed_memory
+from scanshard.support.quiet import import_tensorflow
 
 BATCH, PROCESSES = 20, 2
 
 
 def train(folder: str) -> Callable[[], int]:
     """As `train` reads, shuffle buffer included, but without augmentation."""
+    import_tensorflow()
     from scanshard.feeding.supply import Sampling
     from scanshard.shards.dataset import Dataset
     from scanshard.support.config.options import TrainOptions
@@ -46,12 +48,13 @@ def _fetch(data: "scanshard.Examples", positions: np.ndarray) -> int:
     return sum(data[position]["image"].ndim == 3 for position in positions)
 
 
-def rate(one_pass: Callable[[], int]) -> float:
-    started = time.perf_counter()
-    return one_pass() / (time.perf_counter() - started)
+def main(name: str, folder: str, passes: str) -> None:
+    one_pass = {"train": train, "read": read}[name](folder)
+    for _ in range(int(passes)):
+        started, count = time.perf_counter(), one_pass()
+        seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(f"{seconds:.2f} s, {count / seconds:,.0f} slices/s, and at most {peak / 1000:,.0f} MB so far")
 
 
 if __name__ == "__main__":
-    name, folder, passes = sys.argv[1:]
-    one_pass = {"train": train, "read": read}[name](folder)
-    print(statistics.median(rate(one_pass) for _ in range(int(passes))))
+    main(*sys.argv[1:])

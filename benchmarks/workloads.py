@@ -20,30 +20,33 @@ SLICES_PER_EXAM = 250
 JPEG_EVERY = 15  # exams; 6.6% of RSNA's training slices are JPEG Lossless
 
 
+def ct_files(data: Path | None) -> list[bytes]:
+    if data:
+        paths = sorted([*(data / "ct-series").rglob("*.dcm"), *(data / "dicom-labelled").rglob("*.dcm")])
+        return [path.read_bytes() for path in paths]
+    random = np.random.default_rng(0)
+    return [ct_file(chest_slice(random, 512), "1", "1", str(number), number) for number in range(60)]
+
+
 def slices(folder: Path, data: Path | None, count: int) -> Path:
     """An RSNA-shaped tree of 512 x 512 slices."""
     if (folder / "train.csv").exists():
         return folder
-    if data:
-        paths = sorted([*(data / "ct-series").rglob("*.dcm"), *(data / "dicom-labelled").rglob("*.dcm")])
-        plain = [path.read_bytes() for path in paths]
-    else:
-        random = np.random.default_rng(0)
-        plain = [ct_file(chest_slice(random, 512), "1", "1", str(number), number) for number in range(60)]
+    plain = ct_files(data)
     rows = []
     for number in range(count):
         exam = number // SLICES_PER_EXAM
         ids = f"{exam:012x}", f"{exam + 2**40:012x}", f"{number + 2**44:012x}"
         path = folder / "train" / ids[0] / ids[1] / f"{ids[2]}.dcm"
         path.parent.mkdir(parents=True, exist_ok=True)
-        content = _numbered(plain[number % len(plain)], number)
+        content = numbered(plain[number % len(plain)], number)
         path.write_bytes(_as_jpeg_lossless(content) if exam % JPEG_EVERY == 7 else content)
         rows.append([*ids, int(exam % 3 == 0 and number % 6 == 0), *[0] * len(EXAM_LABELS)])
     write_table(str(folder / "train.csv"), (*ID_COLUMNS, SLICE_LABEL, *EXAM_LABELS), rows)
     return folder
 
 
-def _numbered(content: bytes, number: int) -> bytes:
+def numbered(content: bytes, number: int) -> bytes:
     """Writes the number into the first pixels, since a conversion drops the copies of a slice that is held out."""
     dataset, saved = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
     digits = np.frombuffer(number.to_bytes(4), np.uint8).astype("<u2").tobytes()
@@ -92,12 +95,12 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
     if (folder / "train.csv").exists():
         return folder
     (folder / "train").mkdir(parents=True, exist_ok=True)
-    fields = _fields(data)
+    pairs = fields(data)
     rows = []
     for number in range(count):
-        picks = np.random.default_rng(number).integers(0, len(fields), (height // 960 + 1, width // 1920 + 1))
+        picks = np.random.default_rng(number).integers(0, len(pairs), (height // 960 + 1, width // 1920 + 1))
         tiles = (
-            fields[picks[y // 960, x // 1920]][0][y % 960 :, x % 1920 :][:240, :240]
+            pairs[picks[y // 960, x // 1920]][0][y % 960 :, x % 1920 :][:240, :240]
             for y, x in itertools.product(range(0, height, 240), range(0, width, 240))
         )
         path = folder / "train" / f"slide{number}.tiff"
@@ -106,7 +109,7 @@ def slides(folder: Path, data: Path | None, count: int, width: int, height: int)
         )
         runs = []
         for column in range(picks.shape[1]):
-            strip = np.vstack([fields[pick][1] for pick in picks[:, column]])[:height, : width - column * 1920]
+            strip = np.vstack([pairs[pick][1] for pick in picks[:, column]])[:height, : width - column * 1920]
             edges = np.flatnonzero(np.diff(strip.T.ravel(), prepend=False, append=False)).reshape(-1, 2)
             runs += [f"{start + 1 + column * 1920 * height} {end - start}" for start, end in edges]
         rows.append((path.stem, " ".join(runs)))
@@ -120,11 +123,11 @@ def scanner_slides(folder: Path, data: Path | None, count: int, side: int, glass
     for number in range(count):
         if (path := folder / f"slide{number}.svs").exists():
             continue
-        fields = [pixels for pixels, _ in _fields(data)]
-        picks = np.random.default_rng(number).integers(0, len(fields), (side // 960 + 1, side // 1920 + 1))
+        pictures = [pixels for pixels, _ in fields(data)]
+        picks = np.random.default_rng(number).integers(0, len(pictures), (side // 960 + 1, side // 1920 + 1))
         whole = np.empty((side, side, 3), np.uint8)
-        for top, row in zip(range(0, side, len(fields[0])), picks, strict=False):
-            whole[top : top + len(fields[0])] = np.hstack([fields[pick] for pick in row])[: side - top, :side]
+        for top, row in zip(range(0, side, len(pictures[0])), picks, strict=False):
+            whole[top : top + len(pictures[0])] = np.hstack([pictures[pick] for pick in row])[: side - top, :side]
         if glass:
             _keep_a_disc(whole, 1 - glass)
         with tifffile.TiffWriter(draft := folder.with_suffix(".draft")) as writer:
@@ -162,7 +165,7 @@ def small_photos(folder: Path, count: int) -> Path:
     return folder
 
 
-def _fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
+def fields(data: Path | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """Pictures of 1920 x 960 with their masks."""
     if data is None:
         from scanshard.commands.synthetic.slides import tissue_field

@@ -15,6 +15,7 @@ from typing import Any
 from scanshard.cases.recognition import lacks_labels
 from scanshard.commands.score import read_metrics
 from scanshard.pipelines.checks import check_config
+from scanshard.pipelines.rerun import Rerun
 from scanshard.pipelines.runners import container_runner, stopping_steps
 from scanshard.pipelines.work import EMBEDDINGS, PREDICTIONS, outcome_of
 from scanshard.support import storage
@@ -36,6 +37,22 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     A rerun skips what is finished, and redoes what the config or the data has changed. With `containers`
     each step runs in `image`, which defaults to the config's `cloud.image`, else to what `make image` builds.
     """
+    started, checked = time.monotonic(), read_config(config)
+    rerun = None if containers else Rerun(checked)
+    if rerun and rerun.is_needless():
+        log.info("Nothing has changed since the last run. %s", outcome_of(checked))
+    else:
+        _run_steps(checked, containers, image)
+        if rerun:
+            rerun.note_finished()
+        log.info("Finished in %s. %s", duration(time.monotonic() - started), outcome_of(checked))
+    if checked.stops_early:
+        folder = EMBEDDINGS if checked.embed else "dataset"
+        return Result({folder: storage.join(checked.output, folder)}, outcome_of(checked))
+    return read_metrics(storage.join(checked.output, PREDICTIONS))
+
+
+def _run_steps(checked: Config, containers: bool, image: str | None) -> None:
     from kfp import local
     from kfp.local.config import LocalExecutionConfig
 
@@ -43,7 +60,6 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
     from scanshard.pipelines.definition import build_pipeline
     from scanshard.pipelines.steps import Site
 
-    started, checked = time.monotonic(), read_config(config)
     check_config(checked)
     _require_labels(checked)
     image = image or (checked.cloud and checked.cloud.image) or LOCAL_IMAGE
@@ -66,11 +82,6 @@ def run(config: storage.AnyPath, *, containers: bool = False, image: str | None 
             except (RuntimeError, ValueError, LookupError, OSError) as error:  # the later ones, if a result is missing
                 written = error_file.read_text() if error_file.exists() else ""
                 raise output.failure(checked, written, stopped.is_set()) from error
-    log.info("Finished in %s. %s", duration(time.monotonic() - started), outcome_of(checked))
-    if checked.stops_early:
-        folder = EMBEDDINGS if checked.embed else "dataset"
-        return Result({folder: storage.join(checked.output, folder)}, outcome_of(checked))
-    return read_metrics(storage.join(checked.output, PREDICTIONS))
 
 
 def _require_labels(config: Config) -> None:

@@ -90,7 +90,7 @@ def counters(monkeypatch):
 
 
 def test_a_named_runner_does_the_work_itself_and_counts_it(tmp_path, counters, monkeypatch):
-    monkeypatch.delattr("scanshard.beam_jobs.pool._Worker")
+    monkeypatch.delattr("scanshard.support.processes._Worker")
     write_scans(tmp_path / "scans")
     scan = tmp_path / "scans/p0/scan0-0.dcm"
     scan.write_bytes(scan.read_bytes()[:-50])

@@ -11,6 +11,7 @@ from scanshard.models.transformers.files import USUAL_SIDE, Transformer, is_fold
 from scanshard.prediction.embedding import embed_into
 from scanshard.prediction.ensemble import open_ensemble
 from scanshard.prediction.inputs import DatasetInput, Input, is_dataset, refuse_raw_options, require_fit
+from scanshard.prediction.lazy_runtime import embedding_runtime
 from scanshard.prediction.package import is_package
 from scanshard.prediction.raw_input import RawInput
 from scanshard.shards.dataset import Dataset
@@ -51,10 +52,7 @@ def embed(
     checked, path, out = parse_options(EmbedOptions, options), storage.absolute(dataset), storage.absolute(out)
     embedder, input = open_embedder(str(model), path, out, checked)
     devices.require_reachable(input.name, checked)
-    backend = devices.start(checked)
-    from scanshard.prediction.keras_runtime import KerasRuntime
-
-    runtime = KerasRuntime(backend, checked)
+    runtime = embedding_runtime(embedder, checked, lambda: devices.start(checked))
     card = embed_into(out, embedder, input, runtime, may_replace=checked.refresh, afresh=checked.overwrite).card
     summary = f"{out} holds {counted(card.records or 0, 'embedding')} of {card.width} numbers."
     log.info("%s", summary)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from scanshard.support import masking
 from scanshard.support.errors import ScanshardError, Stopped, Terminated, one_line, terminate
+from scanshard.support.host import own_process
 from scanshard.support.memory import reuse_freed_memory
 from scanshard.support.messages import ERROR_FILE_VARIABLE, PARENT_VARIABLE, TIMEOUT_VARIABLE, duration, is_verbose, log
 
@@ -27,6 +28,7 @@ def reporting_errors(error_file: str = "") -> Iterator[None]:
     it handles SIGTERM, and tunes the allocator, which cannot be undone.
     """
     reuse_freed_memory()
+    own_process.set()
     if parent := os.environ.pop(PARENT_VARIABLE, ""):
         threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
     timeout, is_late = float(os.environ.get(TIMEOUT_VARIABLE) or 0), threading.Event()

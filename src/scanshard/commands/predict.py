@@ -169,7 +169,7 @@ def _runtime_for(request: Request) -> Runtime:
     is_needed = not isinstance(input, Night) or (
         options.stage != "results" and (bool(input.pending) or devices.may_have_other_hosts(options))
     )
-    return runtime_for(request.members[0], options, starts=is_needed)
+    return runtime_for(request.members, options, starts=is_needed)
 
 
 def _write(request: Request, exporter: Exporter, parts: Parts, runtime: Runtime) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from scanshard.prediction.embedding import embed_into
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inference import infer
 from scanshard.prediction.inputs import DatasetInput, require_fit
+from scanshard.prediction.lazy_runtime import embedding_runtime
 from scanshard.results.reports.summaries import displayed_model, spelled_scores
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.drawings import PARTS_FOLDER
@@ -145,8 +146,6 @@ def _fit_stages(plan: Plan, pooling: PoolingPlan | None, backend: Backend, folde
 
 def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folders) -> Any:
     """Returns an embedding for each example of the plan's splits. Hosts other than the first return None."""
-    from scanshard.prediction.keras_runtime import KerasRuntime
-
     if plan.options.embeddings:
         found = Embeddings.open(plan.options.embeddings)
         if found.card.encoder != embedder.key:
@@ -160,7 +159,8 @@ def _embeddings(plan: Plan, embedder: Embedder, backend: Backend, folders: Folde
         if plan.embeds_once and (on_devices.batch_size or 0) > plan.recipe.batch_size * backend.replicas:
             # A head's batch may be too large for an encoder.
             on_devices = dataclasses.replace(on_devices, batch_size=None)
-        found = embed_into(out, embedder, input, KerasRuntime(backend, on_devices), may_replace=True)
+        runtime = embedding_runtime(embedder, on_devices, lambda: backend)
+        found = embed_into(out, embedder, input, runtime, may_replace=True)
     rows = plan.dataset.examples(["id", "digest"], plan.splits)
     return found.of_records(rows, plan.dataset.folder) if backend.host == 0 else None
 

@@ -24,7 +24,9 @@ Floats = NDArray[np.float32]
 def image_arrays(record: Parsed, form: "ImagePreprocessing", stored: Stored) -> dict[str, NDArray[Any]]:
     """The record's `pixels` at the model's size, and the `window` of each channel that the network sees."""
     dtype = record["dtype"][0].decode()
-    pixels = _IMAGE.decode(record).astype(stored.device_dtype, copy=False)
+    pixels = _IMAGE.decode(record)
+    if dtype != "int16":  # which is a CT's, and is far quicker to shrink before it is widened
+        pixels = pixels.astype(stored.device_dtype, copy=False)
     if dtype.startswith("float") and not (finite := np.isfinite(pixels)).all():
         pixels = np.where(finite, pixels, pixels[finite].min() if finite.any() else np.float32(0))
     is_hounsfield, is_inverted = (record.get(name) == [1] for name in ("hounsfield", "inverted"))
@@ -116,7 +118,9 @@ def resized_by_area(pixels: NDArray[Any], size: Sequence[int], are_short: bool =
     down, across = (np.float32(old) / np.float32(new) for old, new in zip(pixels.shape, size, strict=False))
     if are_short and not (down % 1 or across % 1) and down * across <= 256:
         # These sums are exact in float32, so any order gives them, and whole rows are several times quicker.
-        rows = pixels.reshape(size[0], int(down), *pixels.shape[1:]).sum(axis=1, dtype=np.float32)
+        rows = pixels[:: int(down)].astype(np.float32)
+        for at in range(1, int(down)):
+            rows += pixels[at :: int(down)]
         total = reduce(np.add, (rows[:, at :: int(across)] for at in range(int(across))))
         return total * (np.float32(1) / (down * across))
     sums = _area_sums(pixels.astype(np.float32, copy=False).swapaxes(0, 1), size[1], across)

@@ -4,7 +4,7 @@ import io
 import statistics
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Any, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 import imagecodecs
 import numpy as np
@@ -42,6 +42,8 @@ class ImagePreprocessing(Preprocessing):
     colour: bool
     windows: list[Window]  # for CT; other images carry their own
     channels: int  # that the network sees: each plane under each window
+
+    is_made_by_workers: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +116,8 @@ class ImagePreprocessing(Preprocessing):
         return image_tensors(record, self, stored)
 
     def arrays(self, case: StoredCase, stored: Stored) -> dict[str, NDArray[Any]]:
-        return image_arrays(case.record(case.rows[0]), self, stored)
+        prepared = (arrays for form, arrays in case.prepared if form == self)
+        return next(prepared, None) or image_arrays(case.record(case.rows[0]), self, stored)
 
     def example(self, record: Parsed, stored: Stored) -> dict[str, NDArray[Any]]:
         image = windowed(**image_arrays(record, self, stored))

@@ -65,6 +65,7 @@ class Preprocessing(BaseModel):
 
     examples_are: ClassVar[str] = "images"  # what the pace of training counts
     is_augmented: ClassVar[bool] = True
+    is_made_by_workers: ClassVar[bool] = False  # whether those that read raw input give its `arrays`
     batch_size: ClassVar[int] = 16  # on each replica, in prediction
     shown_as: ClassVar[Literal["gallery", "wide", "table"]] = "gallery"  # in a report
 

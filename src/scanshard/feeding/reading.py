@@ -1,6 +1,5 @@
 """Streams of records from a dataset's shards in `tf.data`: in order, or shuffled for training."""
 
-import io
 import math
 import os
 from collections import defaultdict
@@ -12,17 +11,20 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from scanshard.feeding.decoding import Tensors, class_of
 from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.targets import target_adapter
-from scanshard.formats.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords, read_records
+from scanshard.formats.records.framing import FRAME_BYTES, HEADER_BYTES, DamagedRecords, NoRecords
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.manifest import Shard
+from scanshard.shards.places import Places
 from scanshard.shards.verification import misread
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
+from scanshard.support.threads import usable_cores
 
 OPEN_SHARDS = 16  # fixed, so that the order of records does not depend on the machine
 _READ_BYTES = 2**20
@@ -35,13 +37,22 @@ _EXPANSION = 3  # roughly, of a record when it is inflated
 
 
 class ShardReader:
-    """Reads every record of some shards, in parallel. Make it outside any graph, since it may fetch some of them."""
+    """Reads every record of some shards, in parallel. Make it outside any graph, since it may fetch some of them.
 
-    def __init__(self, dataset: Dataset, shards: Sequence[Shard]) -> None:
+    If the stream `stays_here`, in this process, ISA-L may inflate its records, which is twice as fast as TensorFlow's
+    zlib. Python's one interpreter then handles each, so a host with a core for every open shard keeps to TensorFlow.
+    """
+
+    def __init__(self, dataset: Dataset, shards: Sequence[Shard], *, stays_here: bool = False) -> None:
         storage.require_utf8(dataset.folder)
-        self._dataset, self._shards = dataset, shards
-        cut_short = dataset.cut_short(shards)
-        self._missed = [dataset.last_members(shard, cut_short.get(shard.path, [])) for shard in shards]
+        self._dataset, self._shards, is_remote = dataset, shards, storage.is_remote(dataset.folder)
+        is_quicker = stays_here and not is_remote and usable_cores() < OPEN_SHARDS
+        # TensorFlow ignores an emulator, and would go to Google.
+        if is_quicker or (is_remote and os.environ.get("STORAGE_EMULATOR_HOST")):
+            self._shard = _Runs(dataset, shards).records
+        else:
+            cut_short, self._shard = dataset.cut_short(shards), self._in_tensorflow
+            self._missed = [dataset.last_members(shard, cut_short.get(shard.path, [])) for shard in shards]
 
     def records(self, seed: tf.Tensor | None = None) -> tf.data.Dataset:
         """A seed shuffles the order of the shards."""
@@ -53,8 +64,10 @@ class ShardReader:
         at_once = min(len(self._shards), OPEN_SHARDS)
         return numbers.interleave(self._shard, at_once, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
-    def _shard(self, number: tf.Tensor) -> tf.data.Dataset:
-        stream = self._file(tf.gather([self._dataset.path(shard.path) for shard in self._shards], number))
+    def _in_tensorflow(self, number: tf.Tensor) -> tf.data.Dataset:
+        path = tf.gather([self._dataset.path(shard.path) for shard in self._shards], number)
+        buffer = _REMOTE_READ_BYTES if storage.is_remote(self._dataset.folder) else _READ_BYTES
+        stream = tf.data.TFRecordDataset(path, "GZIP", buffer_size=buffer)
         if not any(self._missed):
             return stream
         # What TensorFlow would miss travels in the graph, and so reaches a remote TPU worker too. It is under 256 KiB
@@ -64,14 +77,27 @@ class ShardReader:
         stream = stream.take(tf.gather(tf.constant(reached, tf.int64), number))
         return stream.concatenate(tf.data.Dataset.from_tensor_slices(missed).map(_payload))
 
-    def _file(self, path: tf.Tensor) -> tf.data.Dataset:
-        if not storage.is_remote(self._dataset.folder):
-            return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_READ_BYTES)
-        if os.environ.get("STORAGE_EMULATOR_HOST"):  # TensorFlow ignores it, and would go to Google
-            return tf.data.Dataset.from_generator(
-                _through_storage, args=[path], output_signature=tf.TensorSpec([], tf.string)
-            )
-        return tf.data.TFRecordDataset(path, "GZIP", buffer_size=_REMOTE_READ_BYTES)
+
+class _Runs:
+    """Reads shards by their index, with one call of Python for each run of records."""
+
+    def __init__(self, dataset: Dataset, shards: Sequence[Shard]) -> None:
+        self._places = Places.of(dataset, list(dataset.manifest.splits))
+        self._edges = np.append(self._places.run_starts(_READ_BYTES), len(self._places))
+        numbers = {name: number for number, name in enumerate(self._places.names)}
+        own, of_runs = np.array([numbers[shard.path] for shard in shards]), self._places.shards[self._edges[:-1]]
+        self._spans = np.searchsorted(of_runs, own[:, None] + [0, 1])
+
+    def records(self, number: tf.Tensor) -> tf.data.Dataset:
+        def read(run: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(tf.numpy_function(self._payloads, [run], tf.string), [None])
+
+        return tf.data.Dataset.range(*tf.unstack(tf.gather(self._spans, number), 2)).map(read).unbatch()
+
+    def _payloads(self, run: int) -> NDArray[Any]:
+        first, stop = self._edges[run : run + 2].tolist()
+        members = enumerate(self._places.members(first, stop), first)
+        return np.array([self._places.payload(row, member) for row, member in members], object)
 
 
 def _payload(member: tf.Tensor) -> tf.Tensor:
@@ -84,10 +110,6 @@ def shuffle(stream: tf.data.Dataset, buffer: int, seed: tf.Tensor) -> tf.data.Da
     # The process's own seed would be mixed in, and if it is 0 TensorFlow cannot take a tensor as seed.
     tf.compat.v1.get_default_graph().seed = None
     return stream.shuffle(buffer, seed, reshuffle_each_iteration=False)
-
-
-def _through_storage(path: bytes) -> Iterator[bytes]:
-    return read_records(io.BytesIO(storage.read_bytes(path.decode())))
 
 
 @contextmanager
@@ -169,9 +191,10 @@ class Feed:
     stored: Stored
     may_keep: bool = True  # in memory, if they are few
     share: tuple[int, int] = (0, 1)  # this host's number and the count of hosts, if they all read these same shards
+    stays_here: bool = False  # whether this process reads them, and no other
 
     def __post_init__(self) -> None:
-        self._reader = ShardReader(self.dataset, self.shards)
+        self._reader = ShardReader(self.dataset, self.shards, stays_here=self.stays_here)
 
     @property
     def records(self) -> int:

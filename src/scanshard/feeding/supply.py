@@ -42,6 +42,7 @@ class Sampling:
     augments: bool = False
     moves: bool = True  # whether a label survives a zoom and a shift
     may_keep: bool = True  # in memory, if the examples are few
+    stays_here: bool = True  # whether this process reads them, as against a remote TPU's workers
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Supply:
         own, share = (shards, (how.host, how.hosts)) if are_few else (shards[how.host :: how.hosts], (0, 1))
         if how.hosts > 1:
             log.info("Host %d reads its shards: %s.", how.host, some_of([shard.path for shard in own]))
-        feed = Feed(self.dataset, own, self.preprocessing, self.stored, how.may_keep, share)
+        feed = Feed(self.dataset, own, self.preprocessing, self.stored, how.may_keep, share, how.stays_here)
         first_epoch, skipped = divmod(how.first, how.per_epoch)
         feed.in_order()  # fills the cache, if there is one, before it is needed inside a graph
 
@@ -80,7 +81,8 @@ class Supply:
     def validation(self, own: slice) -> tuple[tf.data.Dataset | None, int]:
         """A host's `own` share of the examples, and how often each id comes in it."""
         shards = self.dataset.shards(self.splits)[own]
-        return Feed(self.dataset, shards, self.preprocessing, self.stored).in_order() if shards else None, 1
+        feed = shards and Feed(self.dataset, shards, self.preprocessing, self.stored, stays_here=True)
+        return feed.in_order() if feed else None, 1
 
     def one_pass(self, shuffle: bool) -> tf.data.Dataset:
         """The examples as `scanshard.load` gives them."""

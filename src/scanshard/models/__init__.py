@@ -106,6 +106,7 @@ DEFAULTS = {
     ("volume", "pooled"): "unet3d",
     ("volume", "pyramid"): "unet3d",
 }
+SMALL_NETWORKS = ("cnn", "rsna-cnn", "unet")  # which `convnet_graphs` reads
 _DATA = {"cnn": "labelled images", "unet": "images with masks", "unet3d": "volumes", "bilstm-small": "text"}
 
 

@@ -12,7 +12,7 @@ from scanshard.models.convnets import DECODER_FILTERS
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.hub import HUB_PREFIX, repository_of
-from scanshard.support.quiet import quietly
+from scanshard.support.quiet import importing, quietly
 
 Scaling = tuple[Any, Any]  # a factor and an offset, each one number or one for each channel
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -58,7 +58,7 @@ def backbone(spec: ModelSpec, feature: FeatureName) -> Features:
 
 def import_hub() -> Any:
     try:
-        with quietly():
+        with quietly(), importing():
             import keras_hub
     except ImportError as error:
         raise ScanshardError(

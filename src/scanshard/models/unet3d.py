@@ -66,9 +66,10 @@ def _convolution(x: Any, filters: int, kernel: Sides, by_slices: bool) -> Any:
     if by_slices:
         # The same sums as a 2-D convolution of each slice with its neighbours, which a CPU does twice as fast.
         sides, margin = x.shape[1:4], kernel[0] - 1
-        padded = layers.ZeroPadding3D((margin // 2, 0, 0))(x)
-        shifted = [layers.Cropping3D(((at, margin - at), (0, 0), (0, 0)))(padded) for at in range(kernel[0])]
-        slices = ops.reshape(ops.concatenate(shifted, axis=4), (-1, *sides[1:], kernel[0] * x.shape[4]))
+        padded = layers.ZeroPadding1D(margin // 2 + 1)(layers.Reshape((sides[0], -1))(x))
+        # The gradient of a split is several times quicker than that of cropping.
+        shifted = (ops.split(padded, [at + 1, at + 1 + sides[0]], axis=1)[1] for at in range(kernel[0]))
+        slices = ops.concatenate([ops.reshape(each, (-1, *x.shape[2:])) for each in shifted], axis=3)
         x = ops.reshape(layers.Conv2D(filters, kernel[1:], **settings)(slices), (-1, *sides, filters))
     else:
         x = layers.Conv3D(filters, kernel, **settings)(x)

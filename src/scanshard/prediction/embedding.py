@@ -1,15 +1,15 @@
 """Streams chunks of records through an encoder, and writes each chunk's embeddings as a Parquet file."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import pyarrow as pa
 
 from scanshard.feeding.adapters import AnyPreprocessing
-from scanshard.models.running import Arrays, Forward, run_model
+from scanshard.models.running import Arrays, run_model
 from scanshard.prediction.inference import Run, fill, finite
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.runtime import Runtime
@@ -25,6 +25,9 @@ from scanshard.support.storage.documents import write_document
 from scanshard.training.chunk_store import without_rejected
 from scanshard.training.embeddings import CARD, FORMAT_VERSION, LOCK, REJECTS, EmbeddingCard, Embeddings
 from scanshard.training.encoders import Embedder
+
+# From some items, and a function that gives an item's inputs, to each item with its outputs.
+Embedding = Callable[[Iterable[Any], Callable[[Any], Arrays]], Iterator[tuple[Any, Arrays]]]
 
 
 def folder_for(out: str, embedder: Embedder, input: Input, precision: str) -> Embeddings:
@@ -65,17 +68,19 @@ def model_input(embedder: Embedder, input: Input) -> Callable[[StoredCase], Arra
     return lambda case: embedder.preprocessing.arrays(case, stored)
 
 
-def opened(embedder: Embedder, runtime: Runtime) -> tuple[Forward, int]:
-    """The model on its devices, and its batch size."""
+def opened(embedder: Embedder, runtime: Runtime, *, ahead: bool = False) -> Embedding:
+    """The model on its devices."""
     forward = partial(finite, runtime.embedder(embedder), embedder.model)
-    return forward, runtime.batch_size(embedder.preprocessing.batch_size)
+    size = runtime.batch_size(embedder.preprocessing.batch_size)
+    return partial(run_model, forward, size=size, ahead=ahead, pads=runtime.pads)
 
 
 def _start(embedder: Embedder, input: Input, runtime: Runtime, records: int) -> Run:
-    forward, size = opened(embedder, runtime)
+    input.expect([embedder.preprocessing])
+    embed = opened(embedder, runtime, ahead=True)
     about = "" if input.dataset else "about "  # a slide's tiles are counted before its glass is left out
     log.info("Embedding %s%s with %s.", about, counted(records, "record"), embedder.model)
-    return lambda _, cases: run_model(forward, cases, model_input(embedder, input), size, ahead=True)
+    return lambda _, cases: embed(cases, model_input(embedder, input))
 
 
 def finish(folder: Embeddings, input: Input) -> None:

@@ -53,6 +53,7 @@ def infer(members: Sequence[Member], input: Input, parts: Parts, runtime: Runtim
         forwards = [partial(finite, runtime.predictor(member, embed), member.folder) for member in members]
         return decoder_for(members[0].schema, input.schema)(members, forwards, input, size, runtime.pads).run
 
+    input.expect([member.card.preprocessing for member in members])
     fill(parts, input, runtime, "Predicting", start)
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scanshard.feeding.adapters import adapter_for
+from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.readers import Chunk
 from scanshard.feeding.stored import Stored
 from scanshard.fields.base import Parsed
@@ -56,6 +57,9 @@ class Input:
 
     def end(self) -> None:
         """The first host calls this once all have stored their share."""
+
+    def expect(self, forms: Sequence[Preprocessing]) -> None:
+        """Says how the cases will be preprocessed, so that whoever reads them can do that too."""
 
     def share(self, store: ChunkStore, runtime: Runtime) -> list[Chunk]:
         """The chunks that this host has yet to store."""

@@ -69,6 +69,7 @@ class KerasRuntime:
         own = self._backend.of_this_host()  # another host may have fewer shards or none, so nothing may wait for it
         with own.scope():
             set_precision(network := build(), self.precision)
+            own.adapt(network)
             return own.forward(wrap(network))
 
 

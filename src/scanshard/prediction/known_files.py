@@ -1,15 +1,15 @@
 """Remembers the checksum and the headers of a source's files, so that an unchanged file is not opened again."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from isal import isal_zlib
 
+from scanshard.prediction.raw_reading import MISSING
 from scanshard.shards.drawings import PARTS_FOLDER
-from scanshard.shards.encoding import probed
 from scanshard.shards.identity import code_of_kind
 from scanshard.shards.inputs import Prober
 from scanshard.shards.receipts import RECORD_LAYOUT
@@ -23,7 +23,6 @@ from scanshard.support.storage.files import UNKNOWN, Files
 from scanshard.support.threads import map_ahead, usable_cores
 
 FORMAT_VERSION = 1
-MISSING = "the file is missing"  # in the reason of each reader, for a file that has left since it was listed
 _FILE = f"{PARTS_FOLDER}/files.sealed"
 
 
@@ -91,15 +90,15 @@ class KnownFiles:
         return [FileInfo(path, self._files[path].size, self._files[path].version) for path in wanted]
 
     def probe(
-        self, function: Prober, files: Iterable[FileInfo], _: int | None, arguments: Mapping[str, Any]
+        self, run: Callable[..., Any], function: Prober, root: str, paths: Sequence[str], arguments: Mapping[str, Any]
     ) -> Iterator[dict[str, Any] | Reject]:
-        """A `ProbeRunner` that runs only the probes whose outcome is not known."""
-        paths, name = [file.path for file in files], [function.__module__, getattr(function, "__qualname__", "")]
+        """Has `run` make only the probes whose outcome is not known."""
+        name = [function.__module__, getattr(function, "__qualname__", "")]
         others = arguments.get("others")
         call = fingerprint([name, {**arguments, "others": None} if others else arguments])
         calls = {path: fingerprint([call, self._others(path, others)]) if others else call for path in paths}
         new = {path: None for path in paths if path not in self._files or calls[path] not in self._files[path].probes}
-        outcomes = map_ahead(lambda path: probed(function, self._root, path, arguments), new, self._ahead)
+        outcomes = run(function, root, list(new), arguments)
         for path in paths:
             if path in new:
                 found = next(outcomes)

@@ -1,31 +1,30 @@
 """Raw input as one night finds it, together with the cases that earlier nights have answered."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.readers import Chunk
 from scanshard.fields.schema import Schema
 from scanshard.prediction.archive import compared, with_free_names
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.entries import Entry
 from scanshard.prediction.inputs import Input
-from scanshard.prediction.known_files import MISSING, is_missing
+from scanshard.prediction.known_files import is_missing
 from scanshard.prediction.ledger import LEDGER, Ledger
 from scanshard.prediction.piece_rows import Piece, with_cells, without_cells
 from scanshard.prediction.piece_store import PIECE, Outcome, PieceStore
 from scanshard.prediction.runtime import Runtime
 from scanshard.prediction.tonight import Tonight
 from scanshard.shards.encoding import require_unique_ids
-from scanshard.sources.base import Item, Record, Reject, Source
+from scanshard.sources.base import Reject
 from scanshard.support import masking, storage
 from scanshard.support.config.options import PredictOptions
-from scanshard.support.errors import MissingFileError, RejectedInput
 from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.training.chunk_store import ChunkStore, Kept, Parts
@@ -117,6 +116,10 @@ class Night(Input):
         are_new = ledger and all(pending.keys().isdisjoint(entry.keys) for entry in ledger.entries)
         return [] if self.store.has_finished or are_new else sorted({entry.input for entry, _ in pending.values()})
 
+    def expect(self, forms: Sequence[Preprocessing]) -> None:
+        if self.tonight.raw:
+            self.tonight.raw.expect(forms)
+
     def share(self, store: ChunkStore, runtime: Runtime) -> list[Chunk]:
         """A piece's key decides its host, so hosts agree even if they have listed the source at different times."""
         raw, pending = self.tonight.raw, self.pending
@@ -127,8 +130,8 @@ class Night(Input):
         self._pieces = {key: own for key, own in pending.items() if int(key, 16) % runtime.hosts == runtime.host}
         key_of = {id(item): key for key in self._pieces for item in self.tonight.items[key]}
         self._precision, self._keys_of, chunks = runtime.precision, {}, []
-        source = _Marking(raw.source, key_of)
-        for chunk, items in raw.divided([self.tonight.items[key] for key in self._pieces], source):
+        pieces = [self.tonight.items[key] for key in self._pieces]
+        for chunk, items in raw.divided(pieces, lambda item: {PIECE: key_of[id(item)]}):
             keys = list(dict.fromkeys(key_of[id(item)] for item in items))
             self._keys_of[name := self.store.name_for(keys)] = keys
             chunks.append(chunk._replace(name=name))
@@ -222,19 +225,3 @@ class Night(Input):
         # Where a kind names its records itself, an archived one cannot take another id.
         is_taken = is_held & np.asarray(pc.is_in(rows["id"], own["id"].combine_chunks()))
         return rows.filter(~is_taken).sort_by("id")
-
-
-@dataclass(frozen=True)
-class _Marking:
-    """Reads as its source does, and marks each record with its piece."""
-
-    source: Source
-    key_of: dict[int, str]  # by the `id` of each item
-
-    def read(self, item: Item) -> Iterator[Record]:
-        try:
-            for record in self.source.read(item):
-                record.columns[PIECE] = self.key_of[id(item)]
-                yield record
-        except MissingFileError as error:  # it was archived after the listing
-            raise RejectedInput(MISSING) from error

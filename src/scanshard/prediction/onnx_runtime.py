@@ -1,10 +1,11 @@
-"""The `Runtime` of packages. It runs on this machine's CPU, and needs neither TensorFlow nor Keras."""
+"""The `Runtime` of packages, small networks and pretrained transformers on a CPU. It needs no TensorFlow or Keras."""
 
 import os
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -16,14 +17,19 @@ from scanshard.support import storage
 from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.threads import usable_cores
 from scanshard.tasks.base import LOGITS
-from scanshard.training.card import Embed
+from scanshard.training.card import NETWORK, Embed
+from scanshard.training.embeddings import COLUMN
 from scanshard.training.encoders import Embedder
+
+if TYPE_CHECKING:
+    from scanshard.models.graph import Graph
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing it starts to report to its maker over the network
 
 import onnxruntime
 
 _ONLY_FATAL = 4  # every other error is raised
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 class OnnxRuntime:
@@ -53,7 +59,16 @@ class OnnxRuntime:
         return forward
 
     def embedder(self, embedder: Embedder) -> Forward:
-        raise NotImplementedError  # `embed` refuses a package
+        """Each core runs calls of its own, which is a third quicker than sharing every operation."""
+        assert embedder.graph
+        graph = _Graph.of(built := embedder.graph(), 1)
+
+        def forward(batch: Arrays) -> Arrays:
+            with ThreadPoolExecutor(self._threads) as pool:
+                found = pool.map(lambda inputs: graph.run(inputs, [COLUMN])[COLUMN], built.calls(presented(batch)))
+                return {COLUMN: np.concatenate(list(found))}
+
+        return forward
 
     def logits(self, member: Member) -> Forward:
         graph = self._opened(member, "")
@@ -64,10 +79,9 @@ class OnnxRuntime:
         return lambda batch: graph.run(batch["seen"], graph.outputs)
 
     def _opened(self, member: Member, inside: str) -> "_Graph":
-        settings, folder = onnxruntime.SessionOptions(), member.folder
-        settings.intra_op_num_threads, settings.log_severity_level = self._threads, _ONLY_FATAL
-        # A thread that spins while it waits would take its core from the reading of the next batch.
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not member.packaged:
+            return _Graph.of(_translated(member), self._threads)
+        folder = member.folder
         with ExitStack() as stack:
             if storage.is_remote(folder):
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -75,7 +89,7 @@ class OnnxRuntime:
                     storage.write_bytes(storage.join(folder, name), storage.read_bytes(f"{member.folder}/{name}"))
             try:
                 path = storage.join(folder, inside + GRAPH)
-                return _Graph(onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"]))
+                return _Graph(onnxruntime.InferenceSession(path, _settings(self._threads), _PROVIDERS))
             except Exception as error:  # its errors share no other base
                 raise ScanshardError(
                     f"onnxruntime cannot open {member.folder}/{inside}{GRAPH} ({one_line(error)}). "
@@ -83,10 +97,36 @@ class OnnxRuntime:
                 ) from error
 
 
+def _translated(member: Member) -> "Graph":
+    from scanshard.models.convnet_graphs import network_graph
+
+    member.require_intact()
+    graph, logits = network_graph(storage.read_bytes(storage.join(member.folder, NETWORK)))
+    graph.give({LOGITS: logits, "output": member.task.activate(logits, graph)})
+    return graph
+
+
+def _settings(threads: int) -> Any:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, _ONLY_FATAL
+    # A thread that spins while it waits would take its core from the reading of the next batch.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return settings
+
+
 class _Graph:
     def __init__(self, session: Any) -> None:
         self._session, self._inputs = session, [each.name for each in session.get_inputs()]
         self.outputs = [each.name for each in session.get_outputs()]
+
+    @classmethod
+    def of(cls, graph: "Graph", threads: int) -> Self:
+        """The session copies the graph's weights, which the graph then forgets."""
+        settings, arrays, graph.arrays = _settings(threads), graph.arrays, {}
+        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, arrays.values()))
+        if arrays:
+            settings.add_external_initializers(list(arrays), values)
+        return cls(onnxruntime.InferenceSession(graph.serialised(), settings, _PROVIDERS))
 
     def run(self, inputs: Arrays, wanted: Sequence[str]) -> dict[str, Any]:
         """Several inputs are given by name or in order."""

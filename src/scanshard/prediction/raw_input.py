@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from scanshard.cases.catalog import with_pseudonyms
+from scanshard.feeding.preprocessing import Preprocessing
 from scanshard.feeding.readers import Chunk
 from scanshard.feeding.stored import Stored
 from scanshard.feeding.volumes import VOLUMES_A_CHUNK
@@ -21,36 +22,36 @@ from scanshard.formats.records.example import decode_example
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import Input
 from scanshard.prediction.raw_options import convert_options, kind_for
-from scanshard.shards.encoding import Encoded, encoded_items, probed
+from scanshard.prediction.raw_reading import Read, Reader
+from scanshard.shards.encoding import encoded_items
 from scanshard.shards.identity import Loader, side_files
-from scanshard.shards.inputs import Listing, Prober, ProbeRunner, catalogued, shaping_options, source_fingerprint
+from scanshard.shards.inputs import Listing, Prober, catalogued, shaping_options, source_fingerprint
 from scanshard.shards.item_batch import digest
 from scanshard.shards.schemas import completed_schema
 from scanshard.shards.source_files import hidden_sources
 from scanshard.shards.summary import describe_reading
 from scanshard.shards.volumes import Row, StoredCase
 from scanshard.sources import open_source
-from scanshard.sources.base import Reject, SettlesAfterSplit, Source, UsesAttachments
+from scanshard.sources.base import Reject, SettlesAfterSplit, UsesAttachments
 from scanshard.sources.items import Item, each_item, items_of
-from scanshard.support import masking, storage
+from scanshard.support import masking
 from scanshard.support.config.options import ConvertOptions, EmbedOptions
 from scanshard.support.errors import RejectedInput, ScanshardError, SkippedInput
 from scanshard.support.hashing import digests, fingerprint
 from scanshard.support.messages import counted, log
 from scanshard.support.pseudonyms import users_key
 from scanshard.support.storage.files import Files
-from scanshard.support.threads import map_ahead, usable_cores
 
 _RAW_CHUNK_RECORDS = 2000
 
 
-def _in_memory(records: Sequence[Encoded]) -> StoredCase:
-    payloads = {row["id"]: payload for row, payload in records}
-    return StoredCase([row for row, _ in records], lambda row: decode_example(payloads[row["id"]]))
+def _in_memory(records: Sequence[Read]) -> StoredCase:
+    features = {each.row["id"]: each.features for each in records}
+    return StoredCase([each.row for each in records], lambda row: features[row["id"]](), prepared=records[0].prepared)
 
 
 class RawInput(Input):
-    """Reads with the same code as `convert`, in this process, and keeps nothing on disk."""
+    """Reads with the same code as `convert`, and keeps nothing on disk."""
 
     @classmethod
     def for_model(
@@ -70,14 +71,17 @@ class RawInput(Input):
         is_output: Callable[[str], bool],
         *,
         listing: Listing | None = None,
-        probe: ProbeRunner | None = None,
+        probe: Callable[..., Iterator[Any]] | None = None,
         threads: int | None = None,
     ) -> None:
-        """`is_output` tells the files in `out` that are no input, in case that folder lies inside `path`."""
+        """`is_output` tells the files in `out` that are no input, in case that folder lies inside `path`.
+
+        A `probe` is called as `Reader.probed` is, with that function before its arguments.
+        """
         listing = self._listing = listing or Listing.of(path, out, is_output, options)
         self.name, self.root, self.kind, self.converting = path, listing.root, kind, options
-        self._ahead = max(threads or usable_cores(), storage.requests_ahead(path))
-        catalog, self.table = catalogued(kind, listing, options, probe or self._probe, is_split=False)
+        self._reader, self._forms = Reader(kind, listing.root, options, threads), list[Preprocessing]()
+        catalog, self.table = catalogued(kind, listing, options, partial(self._probe, probe), is_split=False)
         self._masked, self._key = masking.current(), users_key()
         self.fingerprints = frozenset([source_fingerprint(self.kind, listing, options)])
         self.options, self.facts, self.rejects = shaping_options(options), catalog.facts, catalog.rejects
@@ -102,7 +106,7 @@ class RawInput(Input):
         self._are_volumes = isinstance(self.schema.input, Volume)  # whose slabs are one example, and stay together
         by_case = itertools.groupby(wanted, lambda item: item.path)
         self.pieces = [list(own) for _, own in by_case] if self._are_volumes else [[item] for item in wanted]
-        divided = list(self.divided(self.pieces, self.source))
+        divided = list(self.divided(self.pieces))
         self.chunks, self._items = [chunk for chunk, _ in divided], {chunk.name: own for chunk, own in divided}
         self._sides = listing.files.take(side_files(self.kind, catalog, listing.files))
         self.side_files = self._sides.paths
@@ -119,8 +123,12 @@ class RawInput(Input):
         each = zip(self._items, rows, strict=False)
         return fingerprint({name: digest(load(own).as_json()) for name, own in each})
 
-    def _probe(self, function: Prober, files: Files, _: int | None, arguments: dict[str, Any]) -> Iterator[Any]:
-        return map_ahead(lambda file: probed(function, self.root, file.path, arguments), files, self._ahead)
+    def _probe(self, through: Any, function: Prober, files: Files, _: int | None, arguments: dict[str, Any]) -> Any:
+        run = partial(through, self._reader.probed) if through else self._reader.probed
+        return run(function, self.root, [file.path for file in files], arguments)
+
+    def expect(self, forms: Sequence[Preprocessing]) -> None:
+        self._forms = [form for at, form in enumerate(forms) if form.is_made_by_workers and form not in forms[:at]]
 
     def all_rejects(self, rows: pa.Table, failures: Sequence[Reject]) -> list[Reject]:
         """Adds the inputs that were read without a fault and gave nothing, as a slide of bare glass does."""
@@ -147,8 +155,10 @@ class RawInput(Input):
             )
         return [item for item in items if (item.split or "train") in wanted]
 
-    def divided(self, pieces: Sequence[list[Item]], source: Any) -> Iterator[tuple[Chunk, list[Item]]]:
-        """Makes chunks of some pieces, which are read with `source`. Yields each with its items."""
+    def divided(
+        self, pieces: Sequence[list[Item]], more: Callable[[Item], Row] = lambda _: {}
+    ) -> Iterator[tuple[Chunk, list[Item]]]:
+        """Makes chunks of some pieces, and yields each with its items. `more` gives further cells of an item's rows."""
         items, counts, done = defaultdict[str, list[Item]](list), Counter[str](), 0
         most = VOLUMES_A_CHUNK if self._are_volumes else _RAW_CHUNK_RECORDS
         for own in pieces:
@@ -158,17 +168,19 @@ class RawInput(Input):
             done += count
         for name, own in items.items():
             split, rejects = name.partition("-")[0], list[Reject]()
-            cases = partial(self._cases, source, own, split, rejects)
+            cases = partial(self._cases, more, own, split, rejects)
             yield Chunk(name, split, counts[name], cases, rejects=rejects), own
 
-    def _cases(self, source: Source, items: Sequence[Item], split: str, rejects: list[Reject]) -> Iterator[StoredCase]:
-        encoded = encoded_items(source, items, self.converting, self._ahead)
-        for path, parts in itertools.groupby(encoded, lambda pair: pair[0].path):
-            held: list[Encoded] = []
+    def _cases(
+        self, more: Callable[[Item], Row], items: Sequence[Item], split: str, rejects: list[Reject]
+    ) -> Iterator[StoredCase]:
+        found = self._reader.records(self.source, items, self._forms)
+        for path, parts in itertools.groupby(found, lambda pair: pair[0].path):
+            held: list[Read] = []
             try:
-                for row, payload in (record for _, own in parts for record in own):
-                    held.append((self._shown(row) | {"split": split}, payload))
-                    if self.schema.input.is_whole([own for own, _ in held]):
+                for item, read in ((item, read) for item, own in parts for read in own):
+                    held.append(read._replace(row=self._shown(read.row) | more(item) | {"split": split}))
+                    if self.schema.input.is_whole([each.row for each in held]):
                         yield _in_memory(held)
                         held = []
             except (RejectedInput, SkippedInput) as error:

@@ -46,17 +46,24 @@ def encoded_items(
     finish: Callable[[bytes], bytes] = lambda payload: payload,
     file_sizes: Mapping[str, int | None] = {},
     most_bytes: float | None = None,
+    if_missing: str = "",
 ) -> Iterator[tuple[Item, Iterable[Encoded]]]:
     """Yields each item with an iterator over its records. Up to `ahead` items and `most_bytes` are read at once.
 
-    The iterator raises `RejectedInput` or `SkippedInput` if the item is unusable.
+    The iterator raises `RejectedInput` or `SkippedInput` if the item is unusable. A missing file stops everything,
+    unless `if_missing` is a reason to reject it for.
     """
 
     def stream(item: Item) -> Iterator[Encoded]:
         announce(item.path)
-        for record in source.read(item):
-            row, payload = _encode(item, record, options)
-            yield row, finish(payload)
+        try:
+            for record in source.read(item):
+                row, payload = _encode(item, record, options)
+                yield row, finish(payload)
+        except MissingFileError as error:
+            if not if_missing:
+                raise
+            raise RejectedInput(if_missing) from error
 
     def plain_bytes(item: Item) -> float:
         return max(item.weight, 0 if item.part else file_sizes.get(item.path) or 0)

@@ -40,6 +40,7 @@ class StoredCase:
     rows: Sequence[Row]
     record: Callable[[Row], Parsed]
     ahead: int = 1  # how many records may be fetched at once
+    prepared: Sequence[tuple[Any, Any]] = ()  # pairs of a preprocessing and what it has made of this case already
 
     @property
     def id(self) -> str:

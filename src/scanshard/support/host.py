@@ -17,7 +17,10 @@ from scanshard.support.messages import is_verbose
 
 # tensorflow-tpu otherwise keeps every shard that it has read from GCS, up to 160 GiB. A shard is read once, in order.
 GCS_READING = {"GCS_READ_CACHE_MAX_SIZE_MB": "0", "GCS_READ_CACHE_BLOCK_SIZE_MB": "64"}
-_VARIABLES = ("JAX_PLATFORMS", "KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS", *GCS_READING)
+_VARIABLES = (
+    *("JAX_PLATFORMS", "KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL", "TF_ENABLE_ONEDNN_OPTS", "XLA_FLAGS"),
+    *GCS_READING,
+)
 # Real files break small rules all the time (RSNA's UIDs are not UIDs), and what matters is raised.
 _QUIET_LEVELS = {"pydicom": logging.CRITICAL, "tifffile": logging.CRITICAL}
 _ADJUSTED_LATER = ("apache_beam", "huggingface_hub", "tensorflow")  # loggers
@@ -25,6 +28,7 @@ _ADJUSTED_LATER = ("apache_beam", "huggingface_hub", "tensorflow")  # loggers
 _lock = threading.Lock()
 _visit = ExitStack()
 _guests = 0
+own_process = threading.Event()  # is set in a command or a step, where no program of the user's goes on afterwards
 
 
 @contextmanager

@@ -46,6 +46,9 @@ class Spooled:
     def __str__(self) -> str:
         return bytes(self).decode(errors="surrogatepass")
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Spooled) and bytes(self) == bytes(other))
 

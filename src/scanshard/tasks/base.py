@@ -183,7 +183,8 @@ class Task:
         """The losses if every answer were equally true, which label smoothing mixes in."""
         raise NotImplementedError
 
-    def activate(self, logits: Any) -> Any:
+    def activate(self, logits: Any, ops: Any = ops) -> Any:
+        """`ops` is `keras.ops`, or a `Graph`."""
         return ops.sigmoid(logits)
 
     def decode(self, outputs: Mapping[str, Any]) -> Any:

@@ -68,7 +68,7 @@ class Classification(RecordTask):
             return ops.softplus(logits[:, 0]) - logits[:, 0] / 2
         return -ops.mean(ops.log_softmax(logits), axis=1)
 
-    def activate(self, logits: Any) -> Any:
+    def activate(self, logits: Any, ops: Any = ops) -> Any:
         return ops.sigmoid(logits) if self.has_thresholds else ops.softmax(logits)
 
     def decide(self, thresholds: Sequence[float], given: float | None, positive: str | None) -> Decision:

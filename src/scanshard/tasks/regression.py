@@ -48,7 +48,7 @@ class Regression(RecordTask):
         error = ops.abs(known * ((truth - mean) / deviation - logits))
         return ops.mean(ops.where(error < 1, error**2 / 2, error - 0.5), axis=1)
 
-    def activate(self, logits: Any) -> Any:
+    def activate(self, logits: Any, ops: Any = ops) -> Any:
         mean, deviation = self._scale
         return logits * deviation + mean
 

@@ -140,7 +140,7 @@ class LabelMaps(_PerPixel):
         cross_entropy = -ops.sum(truth * logarithms, (1, 2)) / ops.maximum(ops.sum(known, (1, 2)), 1)
         return 1 - ops.sum((soft_dice * classes)[:, 1:], 1) / ops.maximum(ops.sum(classes[:, 1:], 1), 1) + cross_entropy
 
-    def activate(self, logits: Any) -> Any:
+    def activate(self, logits: Any, ops: Any = ops) -> Any:
         return ops.softmax(logits)
 
     def decode(self, outputs: Mapping[str, Any]) -> Any:

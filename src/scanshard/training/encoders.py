@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import google_crc32c
 
@@ -17,6 +17,9 @@ from scanshard.support.hashing import fingerprint
 from scanshard.support.messages import log
 from scanshard.training.card import ModelCard
 from scanshard.training.embeddings import COLUMN
+
+if TYPE_CHECKING:
+    from scanshard.models.transformers.graphs import EncoderGraph
 
 
 def checked_transformer(name: str, weights: str | None) -> Transformer | None:
@@ -73,6 +76,7 @@ class Embedder:
     network: Callable[[], Any]  # builds a Keras model, from what the network sees to the vector
     weights: str | None = None
     is_trained: bool = False
+    graph: "Callable[[], EncoderGraph] | None" = None  # builds the same in ONNX, if that can be done without Keras
 
 
 def pretrained_embedder(
@@ -92,9 +96,16 @@ def pretrained_embedder(
         features = plugins.resolve(recipe.builder)(spec, "pooled")
         return keras.Model(features.inputs, {COLUMN: features.pooled})
 
+    def graph() -> "EncoderGraph":
+        from scanshard.models.transformers.graphs import EncoderGraph
+
+        assert transformer
+        return EncoderGraph(transformer, spec.input_shape, COLUMN)
+
+    has_graph = transformer and spec.weights != "none"
     start = starting_weights(spec.name, spec.weights, transformer)
     key = fingerprint([start, seed if spec.weights == "none" else None, preprocessing.model_dump(mode="json")])
-    return Embedder(spec.name, preprocessing, tokenizer, key, network, spec.weights)
+    return Embedder(spec.name, preprocessing, tokenizer, key, network, spec.weights, graph=graph if has_graph else None)
 
 
 def trained_embedder(folder: str, card: ModelCard) -> Embedder:

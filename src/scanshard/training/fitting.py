@@ -223,6 +223,7 @@ def _build(plan: Plan, backend: Backend, schedule: Schedule, embedded: Embedded 
     else:
         network = plan.network()
         set_precision(network, precision_policy(options, backend.accelerator))
+        backend.adapt(network)
     optimizer = Optimizer(network, schedule, options, plan.recipe.beta_1, plan.encoder_share(schedule.peak))
     model = Learner(network, plan.task.logit_shift(plan.drawn))
     losses = training_losses(plan.task, options.label_smoothing, bool(options.mixup))
@@ -244,6 +245,7 @@ def _batches(plan: Plan, monitor: Monitor, size: int) -> tf.data.Dataset:
         augments=bool(options.augment),
         moves=plan.task.moves_image,
         may_keep=not remote_tpu(options),
+        stays_here=not remote_tpu(options),
     )
     examples = plan.preprocessing.supply(plan.dataset, plan.training, plan.stored).training(how)
     if options.mixup:

@@ -81,7 +81,7 @@ class Answerer:
         self._exporter = exporter_for(self._kind, members[0].schema)
         self._joins = self._kind in _OF_SINGLE_FILES and not self._pooled
         self._threads = max(usable_cores() // LANES, 1) if self._joins else None  # each lane has its share of the cores
-        self._runtime = SharedRuntime(runtime_for(members[0], asked, threads=self._threads), members)
+        self._runtime = SharedRuntime(runtime_for(members, asked, threads=self._threads), members)
         takes_texts = "text_column" not in options_of_other_kinds(self._kind) and not is_custom_kind(self._kind)
         self._text_column = (self._converting.text_column or "text") if takes_texts else None
         self.batch_size, self._most_bytes = self._runtime.batch_size(0), options.max_mb * 1e6 * INFLATED_SHARE

@@ -167,6 +167,10 @@ class Transformer:
     def config(self) -> dict[str, Any]:
         return self._document(CONFIG, "Give the folder that `save_pretrained` wrote")
 
+    @property
+    def config_path(self) -> str | None:
+        return self._find(CONFIG)
+
     @cached_property
     def _processor(self) -> dict[str, Any]:
         return self._document(_PROCESSOR, "It says how pixels are scaled. Save the image processor there too")

@@ -32,6 +32,9 @@ class Backend:
         """This host's devices alone, for a model that never talks to the others."""
         return self
 
+    def adapt(self, network: Any) -> None:
+        """Makes a network quicker on these devices, without changing what it computes."""
+
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         """What the training loop iterates, for a global batch size."""
         return batches(batch_size // self.hosts)

@@ -16,6 +16,7 @@ from scanshard.support.errors import ScanshardError, one_line
 from scanshard.support.host import replaced
 from scanshard.support.messages import log
 from scanshard.training.backends import Backend, Batches, first_devices
+from scanshard.training.backends.cpu_norms import quicken_norms
 from scanshard.training.devices import remote_tpu
 
 
@@ -95,6 +96,10 @@ class TensorFlowBackend(Backend):
         devices = self.strategy.extended.worker_devices
         strategy = tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()
         return TensorFlowBackend(strategy, self.accelerator, self.xla)
+
+    def adapt(self, network: Any) -> None:
+        if self.accelerator == "cpu" and not self.xla:
+            quicken_norms(network)
 
     def distribute(self, batches: Batches, batch_size: int) -> Any:
         if self.replicas == 1 and self.accelerator != "tpu":

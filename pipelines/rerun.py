@@ -1,0 +1,94 @@
+"""Tells from listings alone that a local run has nothing to do, which its steps would take many seconds to find.
+
+It never decides that work is needed. On any difference the pipeline runs, and each step judges by content.
+"""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import scanshard
+from scanshard.cases.given_table import masks_outside
+from scanshard.models import is_custom
+from scanshard.models.transformers.files import find_transformer
+from scanshard.sources import is_custom_kind
+from scanshard.sources.volumes.descriptions import DESCRIPTION
+from scanshard.support import storage
+from scanshard.support.config.file import Config
+from scanshard.support.errors import ScanshardError
+from scanshard.support.pseudonyms import users_key
+
+NOTE = ".pipeline/finished"  # in the output
+
+
+class Rerun:
+    """Make it before the run, so that an input which changes meanwhile counts as changed."""
+
+    def __init__(self, config: Config) -> None:
+        self._output, self._note, self._inputs = config.output, storage.join(config.output, NOTE), ""
+        with suppress(ScanshardError):  # the step that needs the input says what is wrong with it
+            self._inputs = _digest(_inputs(config)) if _is_all_listed(config) else ""
+
+    def is_needless(self) -> bool:
+        return bool(self._inputs) and storage.exists(self._note) and storage.read_bytes(self._note) == self._state()
+
+    def note_finished(self) -> None:
+        if self._inputs:
+            storage.write_bytes(self._note, self._state())
+
+    def _state(self) -> bytes:
+        return f"{self._inputs} {_digest(file for file in _listed(self._output) if file.path != NOTE)}".encode()
+
+
+def _is_all_listed(config: Config) -> bool:
+    """Whether nothing but files decides the result. The user's own code might read anything, and so does `register`."""
+    steps = [config.convert, config.predict, config.embed, config.exams, *(each.train for each in config.variants)]
+    if config.register or is_custom_kind(config.kind):
+        return False
+    named = (getattr(step, name, None) for step in steps for name in ("model", "task"))
+    asked = (getattr(step, name, None) for step in steps for name in ("overwrite", "import_module"))
+    return not any(asked) and not any(map(is_custom, filter(None, named)))
+
+
+def _inputs(config: Config) -> Iterator[Any]:
+    yield dataclasses.replace(config, path="")
+    yield users_key().public
+    yield [(path.name, path.stat().st_mtime_ns) for path in _own_code()]
+    outside = masks_outside(config.convert) if config.convert.cases else ()
+    description = storage.join(storage.parent(config.source), DESCRIPTION)  # that of volumes may lie above them
+    named = _paths_in(dataclasses.asdict(dataclasses.replace(config, path="", output="")))
+    for path in sorted({*named, *outside, description}):
+        yield from itertools.chain([path], _listed(path))
+    for step in (config.embed, *(each.train for each in config.variants)):
+        if step and step.model and (transformer := find_transformer(step.model, step.weights)):
+            yield transformer.config_path  # which holds the revision of a model from the Hub
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(each)
+    elif isinstance(value, str) and value.startswith(("/", "gs://")):
+        yield from {value, *value.split(",")}  # the models of an ensemble
+
+
+def _own_code() -> Iterator[Path]:
+    for folder, _, names in sorted(os.walk(os.path.dirname(scanshard.__file__), followlinks=True)):
+        yield from (Path(folder, name) for name in sorted(names) if not name.endswith(".pyc"))
+
+
+def _listed(path: str) -> Iterable[storage.FileInfo]:
+    return [single] if (single := storage.stat(path)) else storage.walk(path)
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(ascii(part).encode())
+    return digest.hexdigest()
