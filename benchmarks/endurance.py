@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.full_size import RSNA_SLICES
-from benchmarks.measure import SCANSHARD, in_first_release, median_seconds, print_table, run, settle
+from benchmarks.measure import SCANSHARD, median_seconds, print_table, run, settle
 from scanshard.support import storage
 
 
@@ -43,9 +43,7 @@ def scale(settings: argparse.Namespace) -> None:
 
 
 def planning(settings: argparse.Namespace) -> None:
-    command, first = [sys.executable, "-m", "benchmarks.full_size"], in_first_release(settings.folder)
-    done = run([*command, _fresh(settings, "out")], **first)
-    rows = [("RSNA, the first release", RSNA_SLICES, float(done.output.split()[-2]), done.peak_bytes)]
+    command, rows = [sys.executable, "-m", "benchmarks.full_size"], []
     for kind, count in (("rsna", RSNA_SLICES), ("dicom", 10**6), ("dicom", 10**7)):
         done = run([*command, kind, count, _fresh(settings, "out")])
         rows.append((kind.upper(), count, float(done.output.split()[-2]), done.peak_bytes))
