@@ -70,7 +70,7 @@ def convert(
     arguments = (
         [] if checked.dry_run or is_small else _beam_arguments(common_options(checked).runner, checked.beam_options)
     )
-    with closing(WorkerPool(checked.workers)) as pool:
+    with closing(WorkerPool(kind, checked.workers)) as pool:
         executor = _jobs(arguments, checked.workers, [source, destination]) if arguments else pool
         if not arguments and not storage.exists(storage.join(destination, MANIFEST)):  # or there may be nothing to do
             pool.warm_up()
@@ -91,7 +91,7 @@ def write_cases(kind: str, source: storage.AnyPath, table: storage.AnyPath, **op
     source, path = storage.absolute(source), storage.absolute(table)
     if not path.lower().endswith(".csv"):
         raise ScanshardError(f"{path} is to hold a CSV table. End its name in .csv.")
-    with closing(WorkerPool(checked.workers)) as pool:
+    with closing(WorkerPool(kind, checked.workers)) as pool:
         pool.warm_up()
         return write_case_table(kind, Listing.of(source, path, bool, checked), path, checked, pool)
 

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -178,11 +178,9 @@ def _rescale_integers(stored: NDArray[Any], slope: int, intercept: int) -> NDArr
     for dtype in (np.int16, np.int32):
         bounds = np.iinfo(dtype)
         if all(bounds.min <= number <= bounds.max for number in (*ends, slope, intercept)):
-            values: NDArray[Any] = stored.astype(dtype)  # may wrap, but wraps back since the results fit
-            if slope != 1:
-                values *= slope
-            values += intercept
-            return values
+            # These may wrap, but wrap back since the results fit.
+            own = stored.view(dtype) if stored.itemsize * 8 == bounds.bits else stored.astype(dtype)
+            return cast(NDArray[Any], (own if slope == 1 else own * slope) + intercept)
     return stored.astype(np.float64) * slope + intercept
 
 

@@ -196,6 +196,10 @@ def _value(dataset: Dataset, keyword: str) -> Any:
     if element.value and vr in ("DS", "IS", "CS"):
         spelled = element.value.decode("ascii").strip(" \0")
         return spelled if vr == "CS" else spelled.split("\\")
+    if vr == "US or SS" and element.VR in ("US", "SS") and element.length == 2:
+        return int.from_bytes(
+            element.value or b"", "little" if element.is_little_endian else "big", signed=element.VR == "SS"
+        )
     return dataset[tag].value
 
 

@@ -127,7 +127,7 @@ def _pixel_data(content: bytes, position: int, explicit: bool) -> DataElement:
     if not (is_pixel_data and start < end <= len(content)):
         raise ValueError
     is_encapsulated = _LENGTH.unpack_from(content, start - 4)[0] == _UNDEFINED
-    value = content[start : end - 8 if is_encapsulated else end]  # without the delimiter
+    value = content[start : end - 8] if is_encapsulated else memoryview(content)[start:end]  # without the delimiter
     tag, name = shared_tag(_PIXEL_DATA), vr.decode() if explicit else "OW"
     return DataElement(tag, name, value, is_undefined_length=is_encapsulated, already_converted=True)
 

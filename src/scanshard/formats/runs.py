@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from scanshard.support import limits
 
@@ -108,12 +107,12 @@ class Runs:
         """A small mask as 0s and 1s. Downscaled, a pixel is on if half of what it covers is."""
         if not len(self):
             return np.zeros((height // downscale, width // downscale), np.uint8)
-        if downscale == 1:
-            edges = np.stack([self.starts, self.ends], axis=1).ravel().clip(max=height * width)
-            stretches = np.diff(edges, prepend=0, append=height * width)
-            sideways = np.repeat(np.arange(len(stretches), dtype=np.uint8) % 2, stretches).reshape(width, height)
-            return np.asarray(Image.fromarray(sideways).transpose(Image.Transpose.TRANSPOSE))  # quicker than NumPy
         columns, tops, bottoms = self.segments(height, 0, 0, width, height)
+        if downscale == 1:  # each edge flips all below it, in eight columns at a time
+            flips = np.zeros((height + 1, width + -width % 8), np.uint8)
+            flips[tops, columns] = 1
+            flips[bottoms, columns] ^= 1
+            return np.bitwise_xor.accumulate(flips[:-1].view(np.uint64)).view(np.uint8)[:, :width]
         steps = np.zeros((height + 1, width // downscale), np.int16)
         np.add.at(steps, (tops, columns // downscale), 1)
         np.add.at(steps, (bottoms, columns // downscale), -1)

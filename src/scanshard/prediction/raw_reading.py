@@ -15,7 +15,7 @@ from scanshard.models.running import batched
 from scanshard.shards.encoding import Announce, encoded_items, probed
 from scanshard.shards.inputs import Prober
 from scanshard.shards.volumes import Row, StoredCase
-from scanshard.sources import is_custom_kind, open_source
+from scanshard.sources import is_custom_kind, modules_of, open_source
 from scanshard.sources.base import Item, Reject, Source
 from scanshard.support import storage
 from scanshard.support.config.options import ConvertOptions
@@ -45,7 +45,7 @@ class Reader:
         """With `threads`, it has only so many, and no workers."""
         self._kind, self._root, self._options = kind, root, options
         self.ahead = max(threads or usable_cores(), storage.requests_ahead(root))
-        self._workers = Workers(__name__, options.workers)
+        self._workers = Workers([__name__, *modules_of(kind)], options.workers)
         self._may_spread = not threads and self._workers.count > 1 and not is_custom_kind(kind)
         on_leaving(self._workers.close)
 

@@ -25,6 +25,11 @@ def is_custom_kind(kind: str) -> bool:
     return ":" in kind
 
 
+def modules_of(kind: str) -> list[str]:
+    """What a worker may import before its first task. A user's kind is left for that, which reports its faults."""
+    return [KINDS[kind].partition(":")[0]] if kind in KINDS else []
+
+
 def has_case_table(kind: str) -> bool:
     return kind in KINDS and "cases" not in options_of_other_kinds(kind)
 

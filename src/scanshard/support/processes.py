@@ -4,6 +4,7 @@
 afresh, talk over pipes, end with their parent, and name the input that killed them.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, BinaryIO, TypeVar, cast
@@ -30,11 +31,11 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_N
 
 
 class _Worker:
-    def __init__(self, module: str) -> None:
+    def __init__(self, modules: Sequence[str]) -> None:
         # It notes each input in a file, since a message would wake this process thousands of times a second.
         self._note = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, module, str(self._note.fileno())],
+            [sys.executable, "-P", "-m", __name__, str(self._note.fileno()), *modules],
             pass_fds=[self._note.fileno()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -67,10 +68,10 @@ class _Worker:
 
 
 class Workers:
-    """Up to `count` processes, which import `module` first. Each starts when a call finds no other free."""
+    """Up to `count` processes, which import some `modules` first. Each starts when a call finds no other free."""
 
-    def __init__(self, module: str, count: int | None = None) -> None:
-        self.count, self._module = count or usable_cores(), module
+    def __init__(self, modules: Sequence[str], count: int | None = None) -> None:
+        self.count, self._modules = count or usable_cores(), modules
         self._failure: ScanshardError | None = None  # the first one
         self._started, self._starting = list[_Worker](), threading.Lock()
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -107,7 +108,7 @@ class Workers:
     def _start(self) -> None:
         with self._starting:
             if len(self._started) < self.count and not self._failure:
-                self._started.append(_Worker(self._module))
+                self._started.append(_Worker(self._modules))
                 self._idle.put(self._started[-1])
 
 
@@ -126,7 +127,7 @@ def _noted(note: int) -> str:
     return os.pread(note, _LONGEST_PATH, 0).partition(b"\0")[0].decode(errors="replace")
 
 
-def _serve(module: str, note: int) -> None:
+def _serve(note: int, modules: Sequence[str]) -> None:
     reuse_freed_memory()
     events = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's prints must not pass for events
@@ -141,8 +142,10 @@ def _serve(module: str, note: int) -> None:
         os.pwrite(note, path.encode(errors="backslashreplace") + b"\0", 0)
 
     threading.Thread(target=listen, daemon=True).start()
-    with fewer_collections():
-        import_module(module)
+    with fewer_collections(), suppress(ImportError):  # a call that needs the module says so
+        for module in modules:
+            import_module(module)
+    gc.freeze()
     while True:
         result, failure = None, ""
         try:
@@ -165,4 +168,4 @@ def _serve(module: str, note: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    _serve(int(sys.argv[1]), sys.argv[2:])

@@ -18,6 +18,8 @@ RAW_LEVEL = 2  # isal's fastest level that stays within a few percent of zlib's 
 ENCODED_LEVEL = 1  # packed pixels and JPEGs hold few repeats, so searching harder for them gains nothing
 HEADER_BYTES = 12  # before each payload: its length, and a checksum of that
 FRAME_BYTES = 16  # the header, and the payload's checksum
+_WHOLE_WINDOW, _RUNS_ONLY = 15, 1  # bits of the distance to a repeat; looking only for runs takes 60% of the time
+_LARGE_RECORD, _SAMPLE_BYTES, _NOISE_SHARE = 2**17, 2**13, 0.8
 _MOST_INFLATION = 1032  # that deflate can reach
 _IS_GLIBC_ON_X86 = platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc"
 _GET_CONTEXT = ctypes.PyDLL(None).getcontext if _IS_GLIBC_ON_X86 else None
@@ -43,7 +45,16 @@ def pack_record(payload: bytes, level: int = RAW_LEVEL) -> bytes:
     """One record as a gzip member of its own. A shard is such members end to end, once they are `aligned`."""
     length = struct.pack("<Q", len(payload))
     framed = b"".join((length, _checksum(length), payload, _checksum(payload)))
+    if len(framed) >= _LARGE_RECORD and (level == ENCODED_LEVEL or _is_noise(framed)):
+        return gzip_member(framed, ENCODED_LEVEL, _RUNS_ONLY)
     return gzip_member(framed, level)
+
+
+def _is_noise(content: bytes) -> bool:
+    """Whether a sample has hardly any repeats, as in stained tissue. It leaves out the end, where a mask may be."""
+    starts = (len(content) * eighths // 8 for eighths in (1, 2, 4, 5))
+    sample = b"".join(content[start : start + _SAMPLE_BYTES // 4] for start in starts)
+    return len(gzip_member(sample, ENCODED_LEVEL)) > _NOISE_SHARE * _SAMPLE_BYTES
 
 
 def unpack_record(member: bytes) -> bytes:
@@ -100,7 +111,7 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
         raise DamagedRecords(f"its compression is broken or cut short near record {max(number, 1)}") from error
 
 
-def gzip_member(content: bytes, level: int) -> bytes:
+def gzip_member(content: bytes, level: int, window: int = _WHOLE_WINDOW) -> bytes:
     """Compresses a record to the same bytes in every thread and every process.
 
     ISA-L alone does not. On x86-64, its levels 1 and 2 file the input's third byte in their hash table under a hash of
@@ -111,8 +122,8 @@ def gzip_member(content: bytes, level: int) -> bytes:
     """
     if _stack_would_change(content):
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(gzip_member, content, level).result()
-    return igzip_lib.compress(content, level, flag=igzip_lib.COMP_GZIP)
+            return pool.submit(gzip_member, content, level, window).result()
+    return igzip_lib.compress(content, level, flag=igzip_lib.COMP_GZIP, hist_bits=window)
 
 
 def _stack_would_change(content: bytes) -> bool:

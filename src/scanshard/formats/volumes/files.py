@@ -26,6 +26,7 @@ VOLUME_SUFFIX = re.compile(r"\.(nii(\.gz)?|nrrd)$", re.IGNORECASE)
 
 _GZIP = b"\x1f\x8b"
 _BLOCK_BYTES = 2**22
+_CACHED_BYTES = 2**19  # that are still in the cache when they are copied
 _FROM_RAS = np.diag([-1.0, -1, 1, 1])  # NIfTI counts towards the right and the front
 _REVERSED = [2, 1, 0, 3]  # both formats list the fastest axis first
 _MILLIMETRES = {"meter": 1e3, "m": 1e3, "cm": 10.0, "micron": 1e-3, "um": 1e-3, "microns": 1e-3}
@@ -73,7 +74,7 @@ class VolumeFile:
         together = self.channels if self.interleaved else 1
         depth, *plane = self.grid.shape
         size = math.prod(plane) * together * self.dtype.itemsize
-        step, position = max(_BLOCK_BYTES // size, 1), -self.skip
+        step, position = max(_CACHED_BYTES // size, 1), -self.skip
         with _opened(self.path) as file, rejecting("its voxels cannot be read"):
             file.seek(self.start)
             stream = _unpacking(file, self.compression)

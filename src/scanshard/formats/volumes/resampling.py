@@ -5,6 +5,7 @@ Nearly always the two grids' axes are parallel. Each axis is then resampled by i
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -115,7 +116,7 @@ def _resampled(
     for start in range(0, target.shape[0], depth):
         box = needed_box(source, slab := target.slab(start, start + depth))
         own, grid, out = values[box], source.crop(box), found[start : start + depth]
-        if not own.any():
+        if not (own[len(own) // 2].any() or own.any()):  # one slice nearly always tells
             continue
         if parallel := _parallel_axes(grid, slab):
             along(parallel, own.transpose([axis.source for axis in parallel]), out)
@@ -128,8 +129,12 @@ def _resampled(
 
 def _apply(weights: list[Any], values: NDArray[Any], out: NDArray[np.float32]) -> NDArray[np.float32]:
     through, down, across = weights
-    planes = through @ np.ascontiguousarray(values, np.float32).reshape(len(values), -1)
-    for plane, result in zip(planes.reshape(-1, *values.shape[1:]), out, strict=True):  # a plane stays in the cache
+    values = values if abs(values.strides[2]) == values.itemsize else np.ascontiguousarray(values)
+    plane_at = lru_cache(int(np.diff(through.indptr).max()) + 1)(lambda at: values[at].astype(np.float32))
+    for at, result in enumerate(out):  # a plane stays in the cache
+        taps, plane = slice(*through.indptr[at : at + 2]), np.zeros(values.shape[1:], np.float32)
+        for source, share in zip(through.indices[taps], through.data[taps], strict=True):
+            plane += plane_at(source) * share
         result[:] = (across @ (down @ plane).T).T
     return out
 

@@ -110,7 +110,9 @@ def _resampled(values: NDArray[Any], grid: Grid, slab: Grid, is_whole: bool) -> 
     found = resample_image(values, grid, slab)
     if not is_whole or max(-low, high) >= 2**31:
         return found.astype(np.float32, copy=False)
-    return (np.rint(found) if found.dtype.kind == "f" else found).astype(dtype, copy=False)
+    if found.dtype.kind == "f":
+        return np.rint(found, out=np.empty(found.shape, dtype), casting="unsafe")
+    return found.astype(dtype, copy=False)
 
 
 def _read_scan(root: str, recipe: Mapping[str, Any], slabs: Sequence[Grid]) -> _Part:
