@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 import tensorflow as tf
 
-from scanshard.feeding import reading
-from scanshard.feeding.reading import Feed, untuned
+from scanshard import ScanshardError
+from scanshard.feeding import reading, shard_readers
+from scanshard.feeding.reading import Feed, naming_faults, untuned
 from scanshard.shards.dataset import Dataset
 from scanshard.support.config.options import TrainOptions
 from scanshard.training.plan import make_plan
@@ -22,9 +23,10 @@ def dataset(tmp_path_factory):
     return folder / "d"
 
 
-def ids(folder, start, stop, seed=1, copies=None):
+def ids(folder, start, stop, seed=1, copies=None, stays_here=False):
     plan = make_plan(Dataset.open(folder), TrainOptions())
-    feed = Feed(plan.dataset, plan.dataset.shards(["train"]), plan.preprocessing, plan.stored, may_keep=False)
+    shards = plan.dataset.shards(["train"])
+    feed = Feed(plan.dataset, shards, plan.preprocessing, plan.stored, may_keep=False, stays_here=stays_here)
     stream = tf.data.Dataset.range(seed, seed + 1).flat_map(lambda own: feed.shuffled(own, copies, start, stop))
     return stream.map(lambda example: example["id"])
 
@@ -64,3 +66,28 @@ def test_a_pass_reads_each_record_once(dataset, monkeypatch):
         ),
     )
     assert len(listed(ids(dataset, 0, 200))) == len(read) == 200
+
+
+@pytest.fixture
+def by_index(monkeypatch):
+    """These small records count as large ones, on a machine with few cores. TensorFlow's reader is out of reach."""
+    monkeypatch.setattr(shard_readers, "_LARGE_RECORD", 0)
+    monkeypatch.setattr(shard_readers, "_READ_BYTES", 1000)
+    monkeypatch.setattr(shard_readers, "usable_cores", lambda: 2)
+    monkeypatch.delattr(shard_readers.ShardReader, "_shard")
+
+
+@pytest.mark.parametrize("copies", [None, [0.5, 1.5]])
+def test_the_order_is_the_same_whichever_reader_a_machine_has(dataset, request, copies):
+    expected = listed(ids(dataset, 30, 300, copies=copies))
+    request.getfixturevalue("by_index")
+    assert listed(ids(dataset, 30, 300, copies=copies, stays_here=True)) == expected
+
+
+def test_the_reader_by_index_names_a_damaged_shard(dataset, tmp_path, by_index):
+    row = index(folder := shutil.copytree(dataset, tmp_path / "d"))[17]
+    with open(folder / row["shard"], "r+b") as file:
+        file.seek(row["offset"] + row["length"] // 2)
+        file.write(b"damage")
+    with pytest.raises(ScanshardError, match=row["shard"]), naming_faults():
+        listed(ids(folder, 0, 200, stays_here=True))

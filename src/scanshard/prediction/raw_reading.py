@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -47,7 +47,8 @@ class Reader:
         self.ahead = max(threads or usable_cores(), storage.requests_ahead(root))
         self._workers = Workers([__name__, *modules_of(kind)], options.workers)
         self._may_spread = not threads and self._workers.count > 1 and not is_custom_kind(kind)
-        on_leaving(self._workers.close)
+        if self._may_spread:
+            on_leaving(self._workers.close)
 
     def probed(self, function: Prober, root: str, paths: Sequence[str], arguments: Mapping[str, Any]) -> Iterator[Any]:
         if not (self._may_spread and len(paths) >= _FILES_WORTH_WORKERS):
@@ -95,14 +96,11 @@ def _probed(
     return list(map_ahead(outcome, paths, storage.requests_ahead(root)))
 
 
-_source = lru_cache(maxsize=1)(open_source)
-
-
 @process_settings()
 def _prepared(
     kind: str, root: str, options: ConvertOptions, forms: Sequence[Preprocessing], items: list[Item], announce: Announce
 ) -> list[list[Read | Exception]]:
-    source, stored, found = _source(kind, root, options), Stored.anything(), list[list[Any]]()
+    source, stored, found = open_source(kind, root, options), Stored.anything(), list[list[Any]]()
     for _, records in encoded_items(source, items, options, storage.requests_ahead(root), announce, if_missing=MISSING):
         found.append([])
         try:
