@@ -13,8 +13,7 @@ from typing import NoReturn
 
 from scanshard.support import masking
 from scanshard.support.errors import ScanshardError, Stopped, Terminated, one_line, terminate
-from scanshard.support.host import own_process
-from scanshard.support.memory import reuse_freed_memory
+from scanshard.support.memory import own_process, reuse_freed_memory
 from scanshard.support.messages import ERROR_FILE_VARIABLE, PARENT_VARIABLE, TIMEOUT_VARIABLE, duration, is_verbose, log
 
 _SECONDS_TO_STOP = 120  # after the timeout, for saving a checkpoint or cancelling a job

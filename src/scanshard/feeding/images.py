@@ -4,6 +4,7 @@ import io
 import statistics
 from collections.abc import Iterator, Sequence
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, ClassVar, Literal, Self, cast
 
 import imagecodecs
@@ -22,9 +23,11 @@ from scanshard.fields.schema import Schema
 from scanshard.formats.windows import Window, parse_windows
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import Row, StoredCase
+from scanshard.support import storage
 from scanshard.support.config.options import TrainOptions
 from scanshard.support.errors import ScanshardError
 from scanshard.support.messages import counted, log
+from scanshard.support.threads import map_ahead, usable_cores
 
 _GENERAL_WINDOWS = "soft-tissue,angio,lung"
 _LARGEST_DEFAULT_SIDE = 1024
@@ -105,10 +108,14 @@ class ImagePreprocessing(Preprocessing):
 
     @classmethod
     def files(cls, dataset: Dataset, splits: Sequence[str]) -> Iterator[tuple[Row, Files]]:
-        for row in dataset.index(["id", "split", "shard", "offset", "length"], splits).to_pylist():
+        def files_of(row: Row) -> tuple[Row, Files]:
             record = dataset.record(row)
             mask = {"mask": _as_file(stored_mask(record))} if "mask" in record else {}
-            yield row, {"image": _as_file(Image().decode(record))} | mask
+            return row, {"image": _as_file(Image().decode(record))} | mask
+
+        rows = dataset.index(["id", "split", "shard", "offset", "length"], splits).to_pylist()
+        ahead = max(2 * usable_cores(), storage.requests_ahead(dataset.folder))
+        return map_ahead(files_of, rows, ahead, itemgetter("length"))
 
     def tensors(self, record: Any, stored: Stored) -> dict[str, Any]:
         from scanshard.feeding.decoding import image_tensors
@@ -188,9 +195,10 @@ def _as_file(pixels: NDArray[Any]) -> tuple[str, bytes]:
     """Both formats keep every value, and PNG is used where it can hold them."""
     plain = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     if pixels.shape[2] in (1, 3) and pixels.dtype in (np.uint8, np.uint16):
-        return ".png", bytes(imagecodecs.png_encode(plain, 3))
+        return ".png", bytes(imagecodecs.png_encode(plain, 1))
     import tifffile
 
     content = io.BytesIO()
-    tifffile.imwrite(content, plain, photometric="minisblack", planarconfig="contig", compression="zlib")
+    packing = {"compression": "zlib", "compressionargs": {"level": 1}, "maxworkers": 1}
+    tifffile.imwrite(content, plain, photometric="minisblack", planarconfig="contig", **cast(Any, packing))
     return ".tiff", content.getvalue()

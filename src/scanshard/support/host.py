@@ -28,7 +28,6 @@ _ADJUSTED_LATER = ("apache_beam", "huggingface_hub", "tensorflow")  # loggers
 _lock = threading.Lock()
 _visit = ExitStack()
 _guests = 0
-own_process = threading.Event()  # is set in a command or a step, where no program of the user's goes on afterwards
 
 
 @contextmanager

@@ -3,12 +3,15 @@
 import ctypes
 import gc
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from scanshard.support.threads import usable_cores
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+
+own_process = threading.Event()  # is set in a command or a step, where no program of the user's goes on afterwards
 
 
 def reuse_freed_memory() -> None:

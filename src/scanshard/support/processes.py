@@ -73,7 +73,8 @@ class Workers:
     def __init__(self, modules: Sequence[str], count: int | None = None) -> None:
         self.count, self._modules = count or usable_cores(), modules
         self._failure: ScanshardError | None = None  # the first one
-        self._started, self._starting = list[_Worker](), threading.Lock()
+        self._started: list[_Worker] = []
+        self._starting = threading.Lock()
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
     def warm_up(self) -> None:

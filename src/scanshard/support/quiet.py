@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
-from scanshard.support.host import GCS_READING, own_process
-from scanshard.support.memory import fewer_collections
+from scanshard.support.host import GCS_READING
+from scanshard.support.memory import fewer_collections, own_process
 from scanshard.support.messages import is_verbose
 
 # A shell that waits for a line from us. If the pipe closes without one we have crashed, so it prints the held-back log.
