@@ -57,13 +57,13 @@ def _study(name: str, kind: str, source: str, converting: dict[str, Any], **trai
     yield Feature(f"convert {name}", f"convert {kind} in/{source} {data}", f"files:in/{source}", converting)
     parts = f"shards:{data} steps:{model} forward:{model}:{data}:validation charts"
     yield Feature(f"train {name}", f"train {data} {model}", parts, {"epochs": 1} | training)
-    parts = f"shards:{data} forward:{model}:{data} charts"
+    parts = f"shards:{data} forward:{model}:{data} overlays:{own}-out charts"
     yield Feature(f"predict {name}", f"predict {model} {data} {own}-out", parts, {"split": "all", "any_input": True})
 
 
 def _raw(name: str, source: str, model: str = "-model") -> Feature:
     title = f"predict raw {source}" + ("" if model == "-model" else " with a package")
-    parts = f"decode:in/{source} forward:{name}{model}:{name} charts"
+    parts = f"decode:in/{source} forward:{name}{model}:{name} overlays:{name}{model}-raw charts"
     return Feature(title, f"predict {name}{model} in/{source} {name}{model}-raw", parts, {"any_input": True})
 
 

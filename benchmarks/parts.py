@@ -46,9 +46,10 @@ def _decoded(path: Path) -> bytes:
     if path.name == "texts.csv":
         import tokenizers
 
-        lines, tokenizer = path.read_text().splitlines(), tokenizers.Tokenizer(tokenizers.models.WordLevel())
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        tokenizer.train_from_iterator(lines)
+        lines = path.read_text().splitlines()
+        words = {word: number for number, word in enumerate({"[UNK]"}.union(*map(str.split, lines)))}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(words))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         compiled = tokenizer.compile()
         return b"".join(np.array(compiled.encode(line).ids).tobytes() for line in lines)
     return igzip.decompress(path.read_bytes()) if path.name.endswith(".tfrec.gz") else path.read_bytes()
@@ -146,8 +147,14 @@ def scores(table: str) -> None:
     import pyarrow.csv
     from sklearn.metrics import classification_report
 
-    rows = pyarrow.csv.read_csv(table)
+    rows = pyarrow.csv.read_csv(table).drop_null()
     classification_report(rows["truth"].to_pylist(), rows["label"].to_pylist(), zero_division=0)
+
+
+def _overlay(path: Path) -> None:
+    from PIL import Image
+
+    Image.open(path).save(io.BytesIO(), "PNG", compress_level=1)
 
 
 def charts() -> None:
@@ -165,6 +172,7 @@ PARTS: dict[str, Callable[..., object]] = {
     "files": lambda folder: _on_all_cores(_convert, _files(folder)),
     "shards": lambda dataset, split="": _on_all_cores(_decode, _files(dataset, f"{split}*.tfrec.gz")),
     "export": lambda dataset: _on_all_cores(_export, _files(dataset, "*.tfrec.gz")),
+    "overlays": lambda out: _on_all_cores(_overlay, _files(out, "slides/*.png")),
     "explain": lambda model: _run(model, lambda _: 12 * 82),  # the images that are shown, and the covers of each
     **{part.__name__: part for part in (index, forward, steps, onnx, text, scores, charts)},
 }

@@ -47,7 +47,8 @@ def encoder_weights(model):
 def test_a_frozen_encoder_runs_once_and_the_saved_model_gives_what_its_head_gave(pictures, vit, tmp_path, said):
     card = scanshard.train(pictures, tmp_path / "m", model=vit, freeze=True, epochs=3)
     assert (card.format_version, card.preprocessing.shape, card.options["augment"]) == (3, (32, 32, 1), False)
-    metrics = scanshard.predict(tmp_path / "m", pictures, tmp_path / "p")
+    metrics = scanshard.predict(tmp_path / "m", pictures, tmp_path / "p", precision="float32")
+    assert "need not run" not in said()
     assert metrics["log_loss"] == pytest.approx(card.metrics["val_loss"], abs=1e-4)
     scanshard.train(pictures, tmp_path / "m", model=shutil.copytree(vit, tmp_path / "moved"), freeze=True, epochs=5)
     assert said().count("Embedding 40 records") == 1
@@ -142,3 +143,20 @@ def test_a_model_of_the_other_input_is_refused(pictures, comments, vit, roberta,
             scanshard.train(dataset, tmp_path / "m", model=model)
         with pytest.raises(ScanshardError, match="has none"):
             scanshard.embed(model, dataset, tmp_path / "e")
+
+
+def test_predicting_the_training_data_takes_its_stored_embeddings(vit, tmp_path, said):
+    for number in range(6):
+        write_slide(tmp_path / f"in/s{number}.tiff", tissue(96, 128, seed=number))
+    labels = write_csv(tmp_path / "labels.csv", [("slide", "label"), *((f"s{at}", at % 2) for at in range(6))])
+    convert("slides", tmp_path / "in", data := tmp_path / "d", labels=labels, tile=32, validation=0.34)
+    scanshard.train(data, model := tmp_path / "m", model=str(vit), freeze=True, epochs=2)
+    scanshard.predict(model, data, tmp_path / "stored")
+    assert said().count("need not run") == 1
+    convert("slides", tmp_path / "in", tmp_path / "other", labels=labels, tile=32, overlap=8, validation=0.34)
+    scanshard.predict(model, tmp_path / "other", tmp_path / "of-other")
+    shutil.rmtree(model / "embeddings")
+    scanshard.predict(model, data, tmp_path / "run")
+    assert said().count("need not run") == 1
+    assert probabilities(tmp_path / "stored") == pytest.approx(probabilities(tmp_path / "run"), abs=1e-5)
+    assert len(list((tmp_path / "stored/slides").glob("*.png"))) == 2

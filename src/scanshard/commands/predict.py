@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Unpack
 
 from scanshard.prediction.decoders import decoder_for
-from scanshard.prediction.embedded_input import EmbeddedInput
+from scanshard.prediction.embedded_input import EmbeddedInput, embeddings_at_hand
 from scanshard.prediction.ensemble import Member, open_ensemble, pooled_unit
 from scanshard.prediction.explaining import require_explainable
 from scanshard.prediction.inference import infer
@@ -137,6 +137,8 @@ def _prepared(
     input = input or _open_input(storage.absolute(dataset), out, members, checked)
     input.shares_ids = not checked.new_patients
     exporter = exporter_for(input.kind, members[0].schema)
+    if isinstance(input, EmbeddedInput):
+        checked = dataclasses.replace(checked, embeddings=input.folder)
     checked = dataclasses.replace(checked, by=checked.by or pooled or exporter.unit_of(members[0], input))
     request = Request(members, input, checked, out)
     _check_models(request)
@@ -200,6 +202,9 @@ def _open_input(path: str, out: str, members: Sequence[Member], options: Predict
         refuse_raw_options(options, (*RAW_OPTIONS, "convert"), path)
         dataset = Dataset.open(path)
         splits, stored = _splits(dataset, members, options.split), options.embeddings
+        is_as_trained = not options.flips and options.precision == "auto"
+        if not stored and is_as_trained and (stored := embeddings_at_hand(dataset, splits, members)):
+            log.info("The frozen encoder need not run, since its embeddings are in %s.", stored)
         return EmbeddedInput(dataset, splits, stored, members) if stored else DatasetInput(dataset, splits)
     input = Night(path, out, members, options, is_result)
     require_unedited_table(input.tonight.converting)

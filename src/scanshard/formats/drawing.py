@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
@@ -42,9 +43,12 @@ def outlined(
 
 
 def encoded(picture: NDArray[np.uint8], format: str = "JPEG", longest_side: int | None = None) -> bytes:
+    if format == "PNG" and not longest_side:  # Pillow tries every filter on every row, which takes three times as long
+        how = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.UP}
+        return bytes(imagecodecs.png_encode(np.ascontiguousarray(picture), 3, **how))
     image, content = Image.fromarray(picture), io.BytesIO()
     if longest_side:
-        image.thumbnail((longest_side, longest_side))
+        image.thumbnail((longest_side, longest_side), Image.Resampling.HAMMING)
     image.save(content, format, quality=88, compress_level=3)
     return content.getvalue()
 

@@ -47,8 +47,9 @@ class LabelPicture:
 
     def painted(self, class_of: dict[int, int]) -> NDArray[np.uint8]:
         """The class of each pixel."""
-        codes, places = np.unique(self.sharp_codes, return_inverse=True)
-        return np.array([class_of.get(code, 0) for code in codes.tolist()], np.uint8)[places].reshape(self.codes.shape)
+        codes, classes = np.array([*sorted(class_of.items()), (np.iinfo(np.int64).max, 0)]).T
+        places = codes.searchsorted(self.sharp_codes)
+        return classes.astype(np.uint8)[places] * (codes[places] == self.sharp_codes)
 
 
 def name_of(code: int) -> str:

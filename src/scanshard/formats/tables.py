@@ -15,7 +15,9 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from isal import igzip, igzip_lib
+from numpy.typing import NDArray
 
 from scanshard.support import identifiers, limits, masking, storage
 from scanshard.support.errors import ScanshardError, did_you_mean, one_line
@@ -29,6 +31,7 @@ TABLE_NAME = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
 LONGEST_EXCEL_CELL = 32_767
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
+_FRACTION = "%.7g"
 _ROWS_AT_ONCE = 4096
 _TEXT_AFTER_QUOTES = re.compile(r'(?<![^\t])"(?:[^"\t]++|"")*+"[^\t\r\n]')
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -124,15 +127,36 @@ def cleaned_rows(table: Table) -> list[Row]:
     return [(line, [clean(cell) for cell in cells]) for line, cells in table.rows()]
 
 
-def write_table(path: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a CSV file in which no cell can pass for a spreadsheet formula."""
+@dataclass(frozen=True)
+class Spelled:
+    """A column of fractions, as a table shows them."""
+
+    values: NDArray[Any]
+
+    def __iter__(self) -> Iterator[str]:
+        return map(_FRACTION.__mod__, self.values.tolist())
+
+
+def write_table(
+    path: str, header: Sequence[str], rows: Iterable[Sequence[object]], last: Sequence[Spelled] = ()
+) -> None:
+    """Write a CSV file in which no cell can pass for a spreadsheet formula. The `last` columns follow each row."""
     with storage.Draft(storage.parent(path)) as draft:
         # The writer quotes a carriage return only if its own line ending has one.
-        lines = SimpleNamespace(write=lambda line: f"{line[:-2]}\n")
-        spelled = map(csv.writer(lines, lineterminator="\r\n").writerow, map(_as_text, itertools.chain([header], rows)))
-        while some := "".join(itertools.islice(spelled, _ROWS_AT_ONCE)):
+        writer = csv.writer(SimpleNamespace(write=lambda line: line[:-2]), lineterminator="\r\n")
+        starts = map(writer.writerow, map(_as_text, itertools.chain([header], rows)))
+        lines = map(str.__add__, starts, itertools.chain(["\n"], _endings(last) if last else itertools.repeat("\n")))
+        while some := "".join(itertools.islice(lines, _ROWS_AT_ONCE)):
             draft.write(some.encode())
         draft.publish(path)
+
+
+def _endings(columns: Sequence[Spelled]) -> Iterator[str]:
+    """Spells a row in one step, since a table of a thousand classes has many millions of cells."""
+    pattern = f",{_FRACTION}" * len(columns) + "\n"
+    for start in range(0, len(columns[0].values), _ROWS_AT_ONCE):
+        rows = np.stack([column.values[start : start + _ROWS_AT_ONCE] for column in columns], axis=1)
+        yield from (pattern % tuple(row.tolist()) for row in rows)
 
 
 def _as_text(row: Sequence[object]) -> list[object]:
@@ -300,4 +324,6 @@ def _workbook_rows(path: str, content: bytes) -> Callable[[], Iterator[Row]]:
 
 
 def write_columns(path: str, *columns: tuple[str, Iterable[Any]]) -> None:
-    write_table(path, [name for name, _ in columns], zip(*(values for _, values in columns), strict=True))
+    names, cells = zip(*columns, strict=True)
+    last = list(itertools.takewhile(lambda column: isinstance(column, Spelled), cells[:0:-1]))[::-1]
+    write_table(path, names, zip(*cells[: len(cells) - len(last)], strict=True), last)

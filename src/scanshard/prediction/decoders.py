@@ -143,6 +143,8 @@ class TileRecords(Records):
     """A row of outputs for each tile, with the picture that its slide's heat map needs."""
 
     def decode(self, case: StoredCase, votes: Votes) -> Kept:
+        if self.input.embedded:  # no pixels were read for the model
+            votes = votes._replace(inputs=self.members[0].card.preprocessing.arrays(case, self.input.stored))
         return super().decode(case, votes) | _tile_picture(case, votes)
 
 

@@ -12,15 +12,18 @@ from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import StoredCase
+from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.training.embeddings import Embeddings
+from scanshard.support.hashing import fingerprint
+from scanshard.training.embeddings import IN_MODEL, Embeddings
 
 
 class EmbeddedInput(DatasetInput):
-    """It opens no shard."""
+    """It opens no shard, except for the pictures of a slide's tiles."""
 
     def __init__(self, dataset: Dataset, splits: Sequence[str], folder: str, members: Sequence[Member]) -> None:
         super().__init__(dataset, splits)
+        self.folder = folder
         self._embeddings, self._rows = Embeddings.open(folder), dataset.examples(["id", "digest"], splits)
         for member in members:
             if member.card.encoder != self._embeddings.card.encoder:
@@ -43,3 +46,17 @@ class EmbeddedInput(DatasetInput):
     def _vectors(self) -> tuple[dict[str, int], NDArray[Any]]:
         places = {id: at for at, id in enumerate(self._rows["id"].to_pylist())}
         return places, self._embeddings.of_records(self._rows, self.name)
+
+
+def embeddings_at_hand(dataset: Dataset, splits: Sequence[str], members: Sequence[Member]) -> str | None:
+    """The folder in which training left the frozen encoder's embeddings of just these records, if it is whole."""
+    first = members[0]
+    learnt = [*first.card.trained_on, *filter(None, [first.card.validated_on])]
+    if not (first.card.encoder and not first.packaged and {*splits} <= {*learnt} <= {*dataset.manifest.splits}):
+        return None
+    found = Embeddings.find(storage.join(first.folder, IN_MODEL))
+    if not found or found.card.records is None or not found.written() >= set(found.card.files):
+        return None
+    is_same_encoder = all(member.card.encoder == found.card.encoder and not member.exams for member in members)
+    keys = {fingerprint([DatasetInput(dataset, learnt).key, own]) for own in ("float32", "mixed_bfloat16")}
+    return found.folder if is_same_encoder and found.card.input in keys else None

@@ -106,7 +106,7 @@ class Memos:
         for stem, memo in self._cases.items():
             names = (stem + ending for ending in _ENDINGS)
             memo.setdefault("files", {name: checksums[name] for name in names if name in checksums})
-        return {"cases": self._cases, "units": self._units}
+        return {"cases": dict(sorted(self._cases.items())), "units": self._units}
 
     def _stands(self, memo: Mapping[str, Any]) -> bool:
         return all(self._standing.get(name) == checksum for name, checksum in memo["files"].items())

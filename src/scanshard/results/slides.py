@@ -14,7 +14,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from scanshard.feeding.arrays import LUMINANCE
 from scanshard.fields.label_map import UNANNOTATED
 from scanshard.formats.drawing import TRUE, colour_key, colour_of, encoded, outlined
 from scanshard.formats.polygons import feature_collection
@@ -34,11 +33,13 @@ from scanshard.support import limits, storage
 from scanshard.support.errors import ScanshardError, some_of
 from scanshard.support.hashing import content_digest
 from scanshard.support.progress import progress
+from scanshard.support.threads import map_ahead, usable_cores
 from scanshard.tasks.evaluation import SCORED
 from scanshard.tasks.mask_scores import ObjectScore, measure_objects, score_objects
 from scanshard.training.chunk_store import Kept
 
 _SHOWN_SIDE = 1000
+_MOST_THREADS = 8  # each holds a slide's picture several times
 _OPACITY = 0.55
 ByClass = dict[int, Runs]
 
@@ -139,8 +140,9 @@ class HeatMapExporter(TableExporter):
         records, units, results = write_tables(predicted, predicted.outputs)
         task, decision, gallery = records.task, records.decision, Gallery()
         titles, heats = task.heats(records.outputs, decision)
-        (low, high), under = task.heat_range(heats), "the mean of that over the slide's tiles"
-        for slide in predicted_slides(predicted):
+        (low, high), is_pooled = task.heat_range(heats), units and units.attention is not None
+
+        def drawn(slide: PredictedSlide) -> tuple[Drawable | None, str, float]:
             at, truth = slide.positions, records.truth[slide.positions[:1]]
             answer, attention = records.outputs[at].mean(axis=0, keepdims=True), None
             if units and units.attention is not None:
@@ -156,9 +158,12 @@ class HeatMapExporter(TableExporter):
                 title = f"{titles[shown]}: blue {low:.3g}, red {high:.3g}"
             else:
                 values, title = attention / (attention.max() or 1), f"attention: blue 0, red {attention.max():.1%}"
-                under = "the pooled answer"
             settings = title, content_digest(values.tobytes())
-            gallery.add(slide.once(partial(_write_heat_map, slide, values, title), settings)[1], caption, -error)
+            return slide.once(partial(_write_heat_map, slide, values, title), settings)[1], caption, -error
+
+        for picture in map_ahead(drawn, predicted_slides(predicted), min(usable_cores(), _MOST_THREADS)):
+            gallery.add(*picture)
+        under = "the pooled answer" if is_pooled else "the mean of that over the slide's tiles"
         key = f"Each picture says what its colours show. Under it stands {under}."
         pictures = gallery.section("Slides", key, bool(results.metrics))
         return dataclasses.replace(results, sections=[*results.sections, pictures])
@@ -186,10 +191,12 @@ def _heated(picture: NDArray[np.uint8], slide: PredictedSlide, values: NDArray[n
         left, top, right, bottom = slide.place_of(tile)
         total[top:bottom, left:right] += value
         count[top:bottom, left:right] += 1
-    grey = np.repeat(picture @ np.array(LUMINANCE, np.float32), 3, axis=2)
-    heat = colormaps["coolwarm"](total[count > 0] / count[count > 0], bytes=True)[:, :3]
-    grey[count > 0] = grey[count > 0] * (1 - _OPACITY) + heat * _OPACITY
-    return grey.astype(np.uint8)
+    shades = np.clip(total / np.maximum(count, 1) * 256, 0, 255).astype(np.uint8)
+    heat = Image.fromarray(shades)
+    heat.putpalette(colormaps["coolwarm"](np.arange(256), bytes=True)[:, :3].tobytes())
+    grey = Image.fromarray(picture).convert("L").convert("RGB")
+    grey.paste(heat.convert("RGB"), mask=Image.fromarray((count > 0) * np.uint8(255 * _OPACITY)))
+    return np.asarray(grey)
 
 
 class SlideMaskExporter(MaskExporter):

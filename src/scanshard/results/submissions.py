@@ -69,6 +69,7 @@ def numbers_in(table: Table, columns: Sequence[int], *, probabilities: bool) -> 
 def require_same_ids(
     wanted: Collection[str], given: Collection[str], truth: str, submission: str, partial: bool
 ) -> None:
+    wanted, given = dict.fromkeys(wanted), dict.fromkeys(given)  # searching a list for each would take minutes
     if extra := [id for id in given if id not in wanted]:
         raise ScanshardError(
             f"{submission} has ids that {truth} lacks: {some_of(extra)}. Check that the two belong together."
@@ -119,7 +120,7 @@ class TruthTable:
             *(id for id, file in files.items() if id in listed or file in listed),
             *(key for key in read.labels if not named_by[key]),
         ]
-        require_same_ids(dict.fromkeys(wanted), labels, self.path, self._submission, options.partial)
+        require_same_ids(wanted, labels, self.path, self._submission, options.partial)
         unseen = self.about.unseen([id for id, label in labels.items() if label is not None], self._submission)
         labels = {id: label if id in unseen else None for id, label in labels.items()}
         if all(label is None for label in labels.values()):

@@ -14,7 +14,7 @@ from scanshard.fields.base import Truth
 from scanshard.fields.classes import Class
 from scanshard.fields.labels import Labels
 from scanshard.fields.numbers import Numbers
-from scanshard.formats.tables import write_columns
+from scanshard.formats.tables import Spelled, write_columns
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.entries import STUDY
 from scanshard.prediction.explaining import explain
@@ -38,7 +38,7 @@ from scanshard.results.submissions import score_table
 from scanshard.support import storage
 from scanshard.support.config.options import ScoreOptions, UnitName
 from scanshard.support.messages import counted, log
-from scanshard.tasks.base import Outputs, spelled
+from scanshard.tasks.base import Outputs
 from scanshard.tasks.units import Units, bags_of, require_unit
 from scanshard.training.card import Embed
 
@@ -185,8 +185,8 @@ def _write_attention(
         predicted.path(ATTENTION),
         ("id", ids.to_pylist()),
         ("first_id", ids.take(units.first_rows[units.numbers]).to_pylist()),
-        ("attention", spelled(shown)),
-        *((f"attention_{name}", spelled(values)) for name, values in each),
+        ("attention", Spelled(shown)),
+        *((f"attention_{name}", Spelled(values)) for name, values in each),
     )
     return shown
 

@@ -1,6 +1,5 @@
 """The base classes of tasks. A task decides the head, the loss, the sampling, the metrics and the charts."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanshard.fields.base import InputField, Move, Target, Truth
+from scanshard.formats.tables import Spelled
 from scanshard.models import FeatureName, Features, ModelSpec, Recipe, is_custom
 from scanshard.models.transformers.files import Transformer
 from scanshard.support import plugins
@@ -286,7 +286,7 @@ class RecordTask(Task):
 
     def columns(self, outputs: Outputs, decision: Decision) -> dict[str, Iterable[Any]]:
         """The columns of `predictions.csv` after the id."""
-        return {name: spelled(values) for name, values in zip(self.target.names, outputs.T, strict=True)}
+        return {name: Spelled(values) for name, values in zip(self.target.names, outputs.T, strict=True)}
 
     def more_columns(self, outputs: Outputs, decision: Decision) -> list[tuple[str, Iterable[Any]]]:
         """The columns of `probabilities.csv` after the id, if that file is needed."""
@@ -335,12 +335,6 @@ def _ends_in_probabilities(network: Any) -> bool:
             step = step.input._keras_history.operation
     name = getattr(getattr(step, "activation", None), "__name__", type(step).__name__)
     return name.lower().replace("_", "") in ("softmax", "sigmoid", "hardsigmoid")
-
-
-def spelled(values: NDArray[Any]) -> Iterator[str]:
-    """Works piece by piece, since a table of a thousand classes would not fit in memory as text."""
-    pieces = (values[start : start + 256].tolist() for start in range(0, len(values), 256))
-    return map("%.7g".__mod__, itertools.chain.from_iterable(pieces))
 
 
 def known_part(target: Any) -> tuple[Any, Any]:

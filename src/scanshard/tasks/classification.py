@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from scanshard.fields.base import InputField, Truth
 from scanshard.fields.classes import BINARY_CLASSES
+from scanshard.formats.tables import Spelled
 from scanshard.support.errors import ScanshardError, did_you_mean, some_of
 from scanshard.support.messages import log
 from scanshard.tasks import metrics
-from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, ops, spelled
+from scanshard.tasks.base import Decision, Measure, Outputs, RecordTask, ops
 from scanshard.tasks.charts import MOST_CHARTS, Chart, calibration, confusion, histogram, roc
 from scanshard.tasks.metrics import Finding
 
@@ -118,13 +119,13 @@ class Classification(RecordTask):
         return found
 
     def columns(self, outputs: Outputs, decision: Decision) -> dict[str, Iterable[Any]]:
-        return {"label": self._chosen(outputs, decision).tolist(), "probability": spelled(outputs.max(axis=1))}
+        return {"label": self._chosen(outputs, decision).tolist(), "probability": Spelled(outputs.max(axis=1))}
 
     def more_columns(self, outputs: Outputs, decision: Decision) -> list[tuple[str, Iterable[Any]]]:
         names = self.target.names
         if names == BINARY_CLASSES:
             return []
-        each = zip(names, map(spelled, self._probabilities(outputs).T), strict=True)
+        each = zip(names, map(Spelled, self._probabilities(outputs).T), strict=True)
         return [("class", [names[chosen] for chosen in self._chosen(outputs, decision)]), *each]
 
     def submitted(self, outputs: Outputs, decision: Decision, probability: str | None) -> dict[str, Iterable[Any]]:
