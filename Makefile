@@ -84,8 +84,13 @@ format: $(READY) ## Fix style
 docs: $(READY) ## Write docs/reference.md from the code
 	$(BIN)/python docs/reference.py
 
-bench: $(READY) ## Time Scanshard against the baselines; SCANSHARD_TEST_DATA=DIR uses real images
-	$(BIN)/python -m benchmarks $(ARGS)
+# Kept apart, because nothing but the benchmarks uses them.
+$(VENV)/peers: | $(READY)
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.22 transformers==5.27.1 nnunetv2==2.8.1
+
+bench: $(READY) $(VENV)/peers ## Time Scanshard against the baselines; SCANSHARD_TEST_DATA=DIR uses real images
+	$(BIN)/python -m benchmarks --peers $(VENV)/peers/bin/python $(ARGS)
 
 constraints: ## Pin any new dependency; ARGS=--upgrade moves all pins forward
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --python-version 3.11 --universal \

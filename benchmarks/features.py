@@ -102,7 +102,7 @@ def features() -> Iterator[Feature]:
     yield _raw("pooled-slides", "slides")
     yield from _study("hubmap", "hubmap", "hubmap", {"validation": 0.5}, size=128)
     yield from _study("text", "text", "texts", {"tokenizer": "fit"})
-    yield Feature("embed text", f"embed {TEXT_ENCODER} text text-vectors", "text:text", {"split": "validation"})
+    yield Feature("embed text", f"embed {TEXT_ENCODER} in/notes/texts.csv text-vectors", "text:in/notes/texts.csv")
 
 
 def measure(settings: argparse.Namespace) -> None:

@@ -135,9 +135,13 @@ def onnx(model: str) -> None:
     network.export("part.onnx", format="onnx")
 
 
-def text(dataset: str) -> None:
-    """DistilBERT's products of matrices, on as many tokens as the validation texts have words and marks."""
-    tokens = int(np.sum(index(dataset, "validation")["token_count"]))
+def text(table: str) -> None:
+    """DistilBERT's products of matrices, for as many tokens as it makes of the table."""
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download("distilbert/distilbert-base-uncased", "tokenizer.json"))
+    tokens = len(tokenizer.compile().encode(Path(table).read_text(), truncation=None).ids)
     weights = np.ones((6, 768, 12 * 768), np.float32)
     for _ in range(math.ceil(tokens / 256)):
         np.ones((256, 768), np.float32) @ weights

@@ -88,6 +88,7 @@ USUAL: dict[str, tuple[Callable[[Path, Path | None, int], object], int]] = {
     "slides": (slides, 10),
     "hubmap": (lambda folder, data, count: workloads.slides(folder, data, 2, 3840, 960 * count), 3),
     "texts": (texts, 2000),
+    "notes": (texts, 40),
 }
 
 
