@@ -15,12 +15,14 @@ import xxhash
 
 import scanshard
 from scanshard.cases.given_table import masks_outside
+from scanshard.commands.search import FAILURE
 from scanshard.models import is_custom
-from scanshard.models.transformers.files import find_transformer
+from scanshard.models.transformers.files import find_transformer, is_folder
 from scanshard.sources import is_custom_kind
 from scanshard.sources.volumes.descriptions import DESCRIPTION
 from scanshard.support import storage
 from scanshard.support.config.file import Config
+from scanshard.support.config.options import declaration_of
 from scanshard.support.errors import ScanshardError
 from scanshard.support.pseudonyms import users_key
 
@@ -39,20 +41,26 @@ class Rerun:
         return bool(self._inputs) and storage.exists(self._note) and storage.read_bytes(self._note) == self._state()
 
     def note_finished(self) -> None:
-        if self._inputs:
+        """A search with a failed trial is not finished, since the next run tries that again."""
+        if self._inputs and not any(file.path.endswith(f"/{FAILURE}") for file in _listed(self._output)):
             storage.write_bytes(self._note, self._state())
 
     def _state(self) -> bytes:
         return f"{self._inputs} {_digest(file for file in _listed(self._output) if file.path != NOTE)}".encode()
 
 
+def _steps(config: Config) -> list[Any]:
+    """The options of each."""
+    steps = [config.convert, config.predict, config.embed, config.exams, *(each.train for each in config.variants)]
+    return list(filter(None, steps))
+
+
 def _is_all_listed(config: Config) -> bool:
     """Whether nothing but files decides the result. The user's own code might read anything, and so does `register`."""
-    steps = [config.convert, config.predict, config.embed, config.exams, *(each.train for each in config.variants)]
     if config.register or is_custom_kind(config.kind):
         return False
-    named = (getattr(step, name, None) for step in steps for name in ("model", "task"))
-    asked = (getattr(step, name, None) for step in steps for name in ("overwrite", "import_module"))
+    named = (getattr(step, name, None) for step in _steps(config) for name in ("model", "task"))
+    asked = (getattr(step, name, None) for step in _steps(config) for name in ("overwrite", "import_module"))
     return not any(asked) and not any(map(is_custom, filter(None, named)))
 
 
@@ -60,22 +68,22 @@ def _inputs(config: Config) -> Iterator[Any]:
     yield dataclasses.replace(config, path="")
     yield users_key().public
     yield [(path.name, path.stat().st_mtime_ns) for path in _own_code()]
-    outside = masks_outside(config.convert) if config.convert.cases else ()
-    description = storage.join(storage.parent(config.source), DESCRIPTION)  # that of volumes may lie above them
-    named = _paths_in(dataclasses.asdict(dataclasses.replace(config, path="", output="")))
-    for path in sorted({*named, *outside, description}):
+    for path in sorted(set(_paths(config))):
         yield from itertools.chain([path], _listed(path))
-    for step in (config.embed, *(each.train for each in config.variants)):
-        if step and step.model and (transformer := find_transformer(step.model, step.weights)):
+    for step in _steps(config):
+        if getattr(step, "model", None) and (transformer := find_transformer(step.model, step.weights)):
             yield transformer.config_path  # which holds the revision of a model from the Hub
 
 
-def _paths_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _paths_in(each)
-    elif isinstance(value, str) and value.startswith(("/", "gs://")):
-        yield from {value, *value.split(",")}  # the models of an ensemble
+def _paths(config: Config) -> Iterator[str]:
+    yield config.source
+    yield from [config.model, *config.model.split(",")] if config.model else ()
+    yield from masks_outside(config.convert) if config.convert.cases else ()
+    if config.kind == "volumes":  # whose description may lie above them
+        yield storage.join(storage.parent(config.source), DESCRIPTION)
+    for step in _steps(config):
+        named = (getattr(step, field.name) for field in dataclasses.fields(step) if declaration_of(field).path)
+        yield from filter(is_folder, named)
 
 
 def _own_code() -> Iterator[Path]:

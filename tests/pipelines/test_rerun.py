@@ -76,3 +76,8 @@ def test_a_failed_run_is_not_finished(runs):
     with pytest.raises(ZeroDivisionError):
         runs(lambda: 1 / 0)
     assert runs()
+
+
+def test_a_failed_trial_is_tried_again(runs, tmp_path):
+    (failure := tmp_path / "out/trials/one/failure.txt").parent.mkdir(parents=True)
+    assert [runs(failure.touch), runs()] == [True, True]

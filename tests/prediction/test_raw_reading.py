@@ -33,7 +33,7 @@ def test_the_same_results_and_rejects(tmp_path, monkeypatch, study):
     here = scanshard.predict(tmp_path / "m", tmp_path / "in", tmp_path / "here", **options)
     calls, call = [], processes.Workers.call
     monkeypatch.setattr(processes.Workers, "call", lambda self, *own: calls.append(own[0].func) or call(self, *own))
-    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
+    monkeypatch.setattr(raw_reading, "usable_cores", lambda: 2)
     for name, value in {"_FILES_WORTH_WORKERS": 1, "_BYTES_WORTH_WORKERS": 1, "_FILES_A_CALL": 7}.items():
         monkeypatch.setattr(raw_reading, name, value)
     assert scanshard.predict(tmp_path / "m", tmp_path / "in", tmp_path / "there", **options) == here

@@ -78,10 +78,10 @@ class Supply:
         examples = tf.data.Dataset.counter(first_epoch).flat_map(epoch_examples)
         return untuned(examples.enumerate(how.first).map(finish, tf.data.AUTOTUNE))
 
-    def validation(self, own: slice) -> tuple[tf.data.Dataset | None, int]:
+    def validation(self, own: slice, *, stays_here: bool = True) -> tuple[tf.data.Dataset | None, int]:
         """A host's `own` share of the examples, and how often each id comes in it."""
         shards = self.dataset.shards(self.splits)[own]
-        feed = shards and Feed(self.dataset, shards, self.preprocessing, self.stored, stays_here=True)
+        feed = shards and Feed(self.dataset, shards, self.preprocessing, self.stored, stays_here=stays_here)
         return feed.in_order() if feed else None, 1
 
     def one_pass(self, shuffle: bool) -> tf.data.Dataset:
@@ -118,7 +118,7 @@ class VolumeSupply(Supply):
         )
         return from_numpy(patches.example, how.first, in_parallel=True)
 
-    def validation(self, own: slice) -> tuple[tf.data.Dataset | None, int]:
+    def validation(self, own: slice, *, stays_here: bool = True) -> tuple[tf.data.Dataset | None, int]:
         """The patches are the same in every epoch."""
         count = len(self.dataset.examples(["id"], self.splits))
         repeats = 1 if self.preprocessing.is_whole else math.ceil(_HELD_OUT_PATCHES / count)

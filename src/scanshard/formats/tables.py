@@ -134,7 +134,9 @@ class Spelled:
     values: NDArray[Any]
 
     def __iter__(self) -> Iterator[str]:
-        return map(_FRACTION.__mod__, self.values.tolist())
+        """Works piece by piece, since a table of a thousand classes would not fit in memory as text."""
+        pieces = (self.values[start : start + 256].tolist() for start in range(0, len(self.values), 256))
+        return map(_FRACTION.__mod__, itertools.chain.from_iterable(pieces))
 
 
 def write_table(

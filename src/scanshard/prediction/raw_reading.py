@@ -27,6 +27,7 @@ from scanshard.support.threads import map_ahead, usable_cores
 MISSING = "the file is missing"  # in the reason of each reader, for a file that has left since it was listed
 _FILES_WORTH_WORKERS, _BYTES_WORTH_WORKERS = 1000, 2**27  # less is done in the time that they take to start
 _FILES_A_CALL, _BYTES_A_CALL = 100, 2**23
+_MOST_WORKERS = 32  # this process could not take in what more would give
 _LARGEST_ITEM = 2**26  # in bytes; a worker holds all of an item's records, and this process streams them
 
 
@@ -45,7 +46,7 @@ class Reader:
         """With `threads`, it has only so many, and no workers."""
         self._kind, self._root, self._options = kind, root, options
         self.ahead = max(threads or usable_cores(), storage.requests_ahead(root))
-        self._workers = Workers([__name__, *modules_of(kind)], options.workers)
+        self._workers = Workers([__name__, *modules_of(kind)], min(usable_cores(), _MOST_WORKERS))
         self._may_spread = not threads and self._workers.count > 1 and not is_custom_kind(kind)
         if self._may_spread:
             on_leaving(self._workers.close)

@@ -56,7 +56,7 @@ class _Worker:
         ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise ScanshardError(
             f"A worker {ending} while {working_on}. Run the command again; finished work is kept. "
-            "If it recurs, move that input away, or lower --workers if memory is short."
+            "If it recurs, move that input away, or use fewer cores if memory is short (convert has --workers)."
         )
 
     def stop(self) -> None:

@@ -42,6 +42,7 @@ def importing() -> Iterator[None]:
     """Halves the time that a large library takes to import, in a process that is Scanshard's own."""
     unused = [*_UNUSED, *([] if os.environ.get("KERAS_BACKEND") == "jax" else ["jax"])]
     hidden = [name for name in unused if own_process.is_set() and name not in sys.modules]
+    known = len(sys.modules)
     sys.modules.update(cast(Any, dict.fromkeys(hidden)))
     try:
         with fewer_collections():
@@ -49,7 +50,7 @@ def importing() -> Iterator[None]:
     finally:
         for name in hidden:
             del sys.modules[name]
-    if own_process.is_set():
+    if own_process.is_set() and len(sys.modules) > known:
         gc.freeze()  # or each later collection would search the library's million objects again
 
 

@@ -118,7 +118,8 @@ class Validator:
             self._repeats, self._size = 1, min(len(self._row_of), _SCORED_AT_ONCE)
         else:
             supply = plan.preprocessing.supply(plan.dataset, [plan.validation], plan.stored)
-            examples, self._repeats = supply.validation(slice(backend.host, None, backend.hosts))
+            share = slice(backend.host, None, backend.hosts)
+            examples, self._repeats = supply.validation(share, stays_here=not remote_tpu(plan.options))
             self._size = batch_size // backend.hosts
             self._batches = list if examples is None else partial(_batches_of, examples, self._size)
         self._score = backend.forward(Scorer(network, plan.task))

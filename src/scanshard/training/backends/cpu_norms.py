@@ -20,9 +20,10 @@ def quicken_norms(network: keras.Model) -> None:
             layer.call = partial(_normalised, layer)
 
 
-def _normalised(layer: keras.layers.GroupNormalization, x: Any) -> Any:
-    if len(x.shape) < 3 or None in (shape := tuple(x.shape[1:])) or math.prod(shape) < _LEAST_VALUES:
-        return type(layer).call(layer, x)
+def _normalised(layer: keras.layers.GroupNormalization, x: Any, **more: Any) -> Any:
+    shape, is_masked = tuple(x.shape[1:]), any(each is not None for each in more.values())
+    if is_masked or len(shape) < 2 or None in shape or math.prod(shape) < _LEAST_VALUES:
+        return type(layer).call(layer, x, **more)
     width, each = shape[-2], shape[-1] // layer.groups
     rows = ops.reshape(x, (-1, math.prod(shape[:-2]), width * shape[-1]))
 
