@@ -19,7 +19,7 @@ from scanshard.commands.search import FAILURE
 from scanshard.models import is_custom
 from scanshard.models.transformers.files import find_transformer, is_folder
 from scanshard.sources import is_custom_kind
-from scanshard.sources.volumes.descriptions import DESCRIPTION
+from scanshard.sources.volumes.descriptions import description_above
 from scanshard.support import storage
 from scanshard.support.config.file import Config
 from scanshard.support.config.options import declaration_of
@@ -79,8 +79,7 @@ def _paths(config: Config) -> Iterator[str]:
     yield config.source
     yield from [config.model, *config.model.split(",")] if config.model else ()
     yield from masks_outside(config.convert) if config.convert.cases else ()
-    if config.kind == "volumes":  # whose description may lie above them
-        yield storage.join(storage.parent(config.source), DESCRIPTION)
+    yield from filter(None, [description_above(config.source)])
     for step in _steps(config):
         named = (getattr(step, field.name) for field in dataclasses.fields(step) if declaration_of(field).path)
         yield from filter(is_folder, named)

@@ -25,15 +25,16 @@ class Description:
     path: str = ""
 
 
-def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
-    """Reads each `dataset.json`, and returns it under the folder that it describes.
+def description_above(root: str) -> str | None:
+    """If the source is a folder such as `imagesTs`, its description lies one folder up."""
+    return storage.join(storage.parent(root), DESCRIPTION) if posixpath.basename(root) in SPLIT_FOLDERS else None
 
-    If the source is a folder such as `imagesTs`, its description lies one folder up.
-    """
+
+def read_descriptions(root: str, paths: Iterable[str]) -> dict[str, Description]:
+    """Reads each `dataset.json`, and returns it under the folder that it describes."""
     paths = (path for path in paths if posixpath.basename(path) == DESCRIPTION)
     own = {posixpath.dirname(path): storage.join(root, path) for path in paths}
-    above = storage.join(storage.parent(root), DESCRIPTION)
-    if posixpath.basename(root) in SPLIT_FOLDERS and storage.stat(above):
+    if (above := description_above(root)) and storage.stat(above):
         own.setdefault("", above)
     return {folder: _read(path) for folder, path in own.items()}
 
