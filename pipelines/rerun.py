@@ -42,11 +42,11 @@ class Rerun:
 
     def note_finished(self) -> None:
         """A search with a failed trial is not finished, since the next run tries that again."""
-        if self._inputs and not any(file.path.endswith(f"/{FAILURE}") for file in _listed(self._output)):
+        if self._inputs and not any(file.path.endswith(f"/{FAILURE}") for file in storage.walk(self._output)):
             storage.write_bytes(self._note, self._state())
 
     def _state(self) -> bytes:
-        return f"{self._inputs} {_digest(file for file in _listed(self._output) if file.path != NOTE)}".encode()
+        return f"{self._inputs} {_digest(file for file in storage.walk(self._output) if file.path != NOTE)}".encode()
 
 
 def _steps(config: Config) -> list[Any]:
@@ -69,7 +69,7 @@ def _inputs(config: Config) -> Iterator[Any]:
     yield users_key().public
     yield [(path.name, path.stat().st_mtime_ns) for path in _own_code()]
     for path in sorted(set(_paths(config))):
-        yield from itertools.chain([path], _listed(path))
+        yield from itertools.chain([path], storage.files_at(path))
     for step in _steps(config):
         if getattr(step, "model", None) and (transformer := find_transformer(step.model, step.weights)):
             yield transformer.config_path  # which holds the revision of a model from the Hub
@@ -88,10 +88,6 @@ def _paths(config: Config) -> Iterator[str]:
 def _own_code() -> Iterator[Path]:
     for folder, _, names in sorted(os.walk(os.path.dirname(scanshard.__file__), followlinks=True)):
         yield from (Path(folder, name) for name in sorted(names) if not name.endswith(".pyc"))
-
-
-def _listed(path: str) -> Iterable[storage.FileInfo]:
-    return [single] if (single := storage.stat(path)) else storage.walk(path)
 
 
 def _digest(parts: Iterable[Any]) -> str:

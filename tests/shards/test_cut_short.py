@@ -61,6 +61,7 @@ def test_load_gives_every_record():
 
 
 def test_a_split_of_many_shards_is_read_whole_in_rounds(monkeypatch):
+    monkeypatch.setattr(reading, "OPEN_SHARDS", 1)
     monkeypatch.setattr("scanshard.feeding.shard_readers.OPEN_SHARDS", 1)
     shuffled = scanshard.load(STORED, ["train", "validation"], shuffle=True).as_numpy_iterator()
     assert sorted(each["id"].decode() for each in shuffled) == sorted(row["id"] for row in index(STORED))

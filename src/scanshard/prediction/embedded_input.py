@@ -8,13 +8,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from scanshard.models.running import Arrays
+from scanshard.prediction.embedding import input_key
 from scanshard.prediction.ensemble import Member
 from scanshard.prediction.inputs import DatasetInput
 from scanshard.shards.dataset import Dataset
 from scanshard.shards.volumes import StoredCase
 from scanshard.support import storage
 from scanshard.support.errors import ScanshardError
-from scanshard.support.hashing import fingerprint
 from scanshard.training.embeddings import IN_MODEL, Embeddings
 
 
@@ -58,5 +58,6 @@ def embeddings_at_hand(dataset: Dataset, splits: Sequence[str], members: Sequenc
     if not found or found.card.records is None or not found.written() >= set(found.card.files):
         return None
     is_same_encoder = all(member.card.encoder == found.card.encoder and not member.exams for member in members)
-    keys = {fingerprint([DatasetInput(dataset, learnt).key, own]) for own in ("float32", "mixed_bfloat16")}
+    input = DatasetInput(dataset, learnt)
+    keys = {input_key(input, own) for own in ("float32", "mixed_bfloat16")}
     return found.folder if is_same_encoder and found.card.input in keys else None

@@ -30,6 +30,10 @@ from scanshard.training.encoders import Embedder
 Embedding = Callable[[Iterable[Any], Callable[[Any], Arrays]], Iterator[tuple[Any, Arrays]]]
 
 
+def input_key(input: Input, precision: str) -> str:
+    return fingerprint([input.key, precision])
+
+
 def folder_for(out: str, embedder: Embedder, input: Input, precision: str) -> Embeddings:
     card = EmbeddingCard(
         format_version=FORMAT_VERSION,
@@ -38,7 +42,7 @@ def folder_for(out: str, embedder: Embedder, input: Input, precision: str) -> Em
         is_trained=embedder.is_trained,
         preprocessing=cast(AnyPreprocessing, embedder.preprocessing),
         encoder=embedder.key,
-        input=fingerprint([input.key, precision]),
+        input=input_key(input, precision),
         files=[Embeddings.file_of(chunk.name) for chunk in input.chunks],
     )
     return Embeddings(out, card)

@@ -24,9 +24,7 @@ _UNUSED = ("IPython", "matplotlib", "pandas", "sklearn")
 def import_tensorflow() -> Any:
     for name, value in GCS_READING.items():
         os.environ.setdefault(name, value)
-    if (
-        platform.machine() == "x86_64"
-    ):  # TensorFlow turns it on only for the newest CPUs, but it is twice as fast on all
+    if platform.machine() == "x86_64":  # TensorFlow turns it on only for the newest CPUs, and older ones gain too
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if not is_verbose():
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

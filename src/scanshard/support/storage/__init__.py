@@ -79,10 +79,14 @@ def walk(folder: str) -> Iterator[FileInfo]:
     return _store(folder).list_files(folder)
 
 
+def files_at(path: str) -> Iterable[FileInfo]:
+    """The one file that a path names, or those below it."""
+    return [single] if (single := stat(path)) else walk(path)
+
+
 def total_bytes(path: AnyPath) -> int:
     """Returns the size of a file, or of all the files below a folder, on disk or on GCS."""
-    single = stat(absolute(path))
-    return sum(file.size for file in ([single] if single else walk(absolute(path))))
+    return sum(file.size for file in files_at(absolute(path)))
 
 
 def stat(path: str) -> FileInfo | None:
